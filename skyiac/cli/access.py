@@ -68,7 +68,7 @@ def port_forward(
     rank: Rank = 0,
 ) -> None:
     """Reach a node's ports from this machine, until Ctrl-C."""
-    from skyiac.workflows.access import port_forward
+    from skyiac.workflows.forwarding import port_forward
 
     pairs = list(map(_port_pair, ports))
     with (

@@ -208,10 +208,11 @@ def _with_intent(task: ApprovedTask, intent: Intent, situation: Situation, optio
         autostop = told.autostop
     before = situation.approved_task(task.name)
     made_with = {cluster.id: before.placement_of(cluster.id)} if before and cluster and cluster.status != "DOWN" else {}
+    release = task.is_released or (options.down and not task.is_dev_box)
     return task.model_copy(
         update={
             "outdated": {key: one for key, one in made_with.items() if not one.is_same_machine(task.pin.placement)},
-            "intent": intent.model_copy(update={"release": task.is_released or (options.down and not task.is_dev_box)}),
+            "intent": intent.model_copy(update={"release": release, "discards_output": options.down}),
             "autostop": autostop,
             "job": task.job.model_copy(update={"force_setup": options.rerun_setup}),
         }

@@ -60,11 +60,13 @@ class LoadedTask:
 
     @property
     def is_released(self) -> bool:
-        """Whether its nodes go when its job ends."""
-        spec = self.spec
+        """Whether its nodes go when its job ends. A task with its own `autostop` keeps them until that is due."""
+        spec, requests = self.spec, self.spec.resources.requests
         is_a_step = self.after or self.is_followed or self.sweep or self.membership or self.name == CONTROLLER
         has_a_job = (spec.run or "").strip()
-        return bool(has_a_job and not spec.keep_nodes and (is_a_step or spec.service or spec.resources.recovery))
+        asks_to_recover = spec.resources.recovery and any(request.fields.job_recovery for request in requests)
+        keeps_nodes = spec.keep_nodes or (self.name != CONTROLLER and any(one.fields.autostop for one in requests))
+        return bool(has_a_job and not keeps_nodes and (is_a_step or spec.service or asks_to_recover))
 
 
 @dataclass

@@ -73,6 +73,8 @@ class Intent(Record):
     cancels: tuple[int, ...] = ()
     release: bool = False
     """Delete the nodes as soon as the job has ended."""
+    discards_output: bool = False
+    """The user gave --down, so the nodes go without what the job wrote in its workdir being saved."""
     held: bool = False
     """--target left it out, so this `up` does nothing to it. Whoever reconciles goes on with it as before."""
     still_owed: bool = False

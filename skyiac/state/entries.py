@@ -36,6 +36,8 @@ class AutostopRule(Record):
     wait_for: str = "jobs_and_ssh"
     by_hand: bool = False
     """Set with `skyiac autostop`, so it stands until the task has a rule of its own."""
+    is_default: bool = False
+    """The task has no `autostop`, so this rule is skyiac's. It never deletes nodes whose output is not saved."""
 
     def describe(self) -> str:
         idle = "" if self.wait_for == "none" else " idle"
