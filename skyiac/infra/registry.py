@@ -35,3 +35,9 @@ def is_node(resource: Resource) -> bool:
 
 def is_on_this_machine(pin: Pin) -> bool:
     return TARGETS[pin.placement.infra].runs_on_this_machine
+
+
+def can_stop(pin: Pin) -> bool:
+    """Whether the pin's nodes can be stopped and keep their disks. Makes no network call, and takes a fallback too."""
+    target = TARGETS[pin.placement.infra]
+    return target.can_stop and not (target.market and target.market.why_no_stop(pin))

@@ -214,6 +214,9 @@ class Market(Protocol):
     def settle(self, pin: Pin, known: Mapping[str, Any], *, offline: bool) -> Pin:
         """Looks up what is not `known` from an earlier pin, and compiles the blueprint."""
 
+    def why_no_stop(self, pin: Pin) -> str | None:
+        """Why the pin's machines cannot be stopped with their disks. `pin` may be a fallback that is not compiled."""
+
     def delegate(self, charge: Charge) -> Delegation:
         """Plans the identity of a controller that is here and has none of the user's, or raises why it cannot."""
 
@@ -231,6 +234,7 @@ class Target(Protocol):
     runs_on_this_machine: bool
     """Such a target is never chosen unattended, and costs nothing to observe."""
     can_stop: bool
+    """Whether any of its nodes can. `registry.can_stop` answers for the nodes of one pin."""
     nodes_go_together: bool
     """To make one node anew, all of the task's are."""
     parcels: Parcels | None

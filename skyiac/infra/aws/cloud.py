@@ -43,6 +43,10 @@ _REFUSALS: dict[str, tuple[Literal["zone", "region"], str]] = {
 }
 
 
+def why_no_stop(placement: Placement) -> str | None:
+    return "spot machines on AWS cannot be stopped" if placement.spot else None
+
+
 class Aws:
     name = "aws"
     node_types: tuple[str, ...] = (INSTANCE,)
@@ -98,6 +102,9 @@ class Aws:
         from skyiac.infra.aws.compile import compile_task
 
         return compile_task(order, placement, find)
+
+    def why_no_stop(self, placement: Placement, settings: Mapping[str, Any]) -> str | None:
+        return why_no_stop(placement)
 
     def refusal(self, complaint: str) -> Refusal | None:
         found = re.search(rf"\b({'|'.join(_REFUSALS)}):", complaint)

@@ -7,6 +7,7 @@ from typing import Any
 
 from skyiac.graph import Resource, ref
 from skyiac.infra.aws import disks, log_access, names, policies
+from skyiac.infra.aws.cloud import why_no_stop
 from skyiac.infra.aws.grants import statements
 from skyiac.infra.aws.mandate import Mandate, Rights
 from skyiac.infra.aws.policies import document
@@ -47,8 +48,8 @@ class _Compiler:
 
     def run(self) -> Compiled:
         order, settings = self._order, self._settings
-        why_no_stop = "spot machines on AWS cannot be stopped" if self._placement.spot else ""
-        facts: dict[str, Any] = {"account": self._account, "bucket": self._bucket, "whyNoStop": why_no_stop}
+        facts: dict[str, Any] = {"account": self._account, "bucket": self._bucket}
+        facts["whyNoStop"] = why_no_stop(self._placement) or ""
         ids = {disk.name: ref((names.VOLUME, disk.resource_name)) if disk.is_own else disk.id for disk in order.disks}
         devices = {name: f"/dev/sd{letter}" for name, letter in zip(ids, ascii_lowercase[5:], strict=False)}
         facts |= parts.disks(order, {name: {"id": ids[name], "device": devices[name]} for name in ids})

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, Literal
 
 from skyiac.errors import SkyiacError
-from skyiac.infra.gcp.names import INSTANCE, TPU
+from skyiac.infra.gcp.names import INSTANCE, TPU, TPU_MACHINE
 from skyiac.infra.target import Refusal
 from skyiac.names import CONTROLLER
 
@@ -34,6 +34,12 @@ _NO_CAPACITY = re.compile(
 _NOT_IN_THE_ZONE = re.compile(r"does not exist in zone|acceleratorTypes/[\w-]+' was not found")
 _RARELY_ON_DEMAND = re.compile(r"a3-highgpu-[124]g|a3-ultragpu|a4")
 _QUOTA = re.compile(r"Quota (?:limit )?'([^']+)'[^.]*exceeded(?:\.\s+Limit:? ([\d.]*\d))?|QUOTA_EXCEEDED")
+
+
+def why_no_stop(placement: Placement, settings: Mapping[str, Any]) -> str | None:
+    if placement.instance_type == TPU_MACHINE:
+        return "spot TPUs and pod slices cannot be stopped" if placement.hosts > 1 or placement.spot else None
+    return "DWS machines cannot be stopped" if settings.get("managed_instance_group") else None
 
 
 class Gcp:
@@ -105,6 +111,9 @@ class Gcp:
         from skyiac.infra.gcp.compile import compile_task
 
         return compile_task(order, placement, find)
+
+    def why_no_stop(self, placement: Placement, settings: Mapping[str, Any]) -> str | None:
+        return why_no_stop(placement, settings)
 
     def refusal(self, complaint: str) -> Refusal | None:
         if quota := _QUOTA.search(complaint):

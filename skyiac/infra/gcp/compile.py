@@ -6,6 +6,7 @@ from skyiac.graph import Key, Resource, ref
 from skyiac.infra.gcp import log_access, machines, names
 from skyiac.infra.gcp.buckets import READER, WRITER
 from skyiac.infra.gcp.capabilities import IMAGE
+from skyiac.infra.gcp.cloud import why_no_stop
 from skyiac.infra.machines import parts
 from skyiac.infra.machines.cloud import Compiled
 from skyiac.infra.machines.finder import Finder
@@ -41,7 +42,8 @@ class _Compiler:
         order, placement = self._order, self._placement
         facts = {"project": self._project, "bucket": self._bucket, "isTpu": self._is_tpu}
         facts |= parts.disks(order, {one.name: {"device": f"/dev/disk/by-id/google-{one.name}"} for one in order.disks})
-        self._resources.append(parts.access(order, placement, user=_USER, whyNoStop=self._why_no_stop(), **facts))
+        facts["whyNoStop"] = why_no_stop(placement, self._settings) or ""
+        self._resources.append(parts.access(order, placement, user=_USER, **facts))
         vpc = self._settings.get("vpc_name", "default")
         network = self._find(
             "network",
@@ -57,11 +59,6 @@ class _Compiler:
                 rank, inputs, [network, self._bucket, *made_of, *(one.name for one in order.disks)], needs, email
             )
         return Compiled(self._resources, self._notes, self._dws["run_duration"] // 60 if self._dws else None)
-
-    def _why_no_stop(self) -> str:
-        if self._is_tpu and (self._placement.hosts > 1 or self._placement.spot):
-            return "spot TPUs and pod slices cannot be stopped"
-        return "DWS machines cannot be stopped" if self._dws else ""
 
     def _add(self, kind: str, inputs: dict[str, Any], *after: Key, suffix: str = "", **more: Any) -> Key:
         resource = Resource(

@@ -128,6 +128,9 @@ class Cloud(Protocol):
     def compile(self, order: Order, placement: Placement, find: Finder) -> Compiled:
         """Pure, but for what it asks through `find`."""
 
+    def why_no_stop(self, placement: Placement, settings: Mapping[str, Any]) -> str | None:
+        """Why such machines cannot be stopped with their disks. `settings` is the cloud's section of the config."""
+
     def refusal(self, complaint: str) -> Refusal | None: ...
 
     def delegate(self, charge: Charge, market: Market) -> Delegation:

@@ -75,6 +75,9 @@ class CloudTarget:
         facts = {"found": find.found, "notes": notes, "most_minutes": compiled.most_minutes}
         return pin.model_copy(update={"resources": tuple(compiled.resources), **facts})
 
+    def why_no_stop(self, pin: Pin) -> str | None:
+        return self._cloud.why_no_stop(pin.placement, pin.blueprint.get("settings", {}))
+
     def refusal(self, complaint: str) -> Refusal | None:
         return self._cloud.refusal(complaint)
 
