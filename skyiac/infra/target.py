@@ -101,6 +101,8 @@ class Pin(Record):
     missing_login: str | None = None
     """How to get the credentials without which it can only be shown."""
     mounts: tuple[Mount, ...] = ()
+    private_ports: tuple[str, ...] = ()
+    """Those of the task's ports that the target keeps from the outside."""
 
 
 class Shared(Record):

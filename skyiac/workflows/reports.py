@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from skyiac.errors import ExitCode, worst
 from skyiac.infra.cluster import Cluster
+from skyiac.infra.registry import is_on_this_machine
 from skyiac.planning.situation import Situation
 from skyiac.record import Record
 from skyiac.state.approval import ApprovedTask
@@ -85,6 +86,8 @@ class Result(Record):
     """Tasks that did not get their turn."""
     urls: dict[str, str | None] = {}
     """By server that is ready. None while it has no address."""
+    port_forwards: dict[str, str] = {}
+    """By server that is ready: the command that brings its port to this machine."""
     events: list[EventReport] = []
     """For `queue`: what was decided between the jobs."""
     interrupted: bool = False
@@ -100,6 +103,12 @@ class Result(Record):
 def endpoints_of(task: ApprovedTask, cluster: Cluster) -> list[str]:
     own = (f"{cluster.nodes[0].address}:{port}" for port in task.ports)
     return list(own if cluster.seen.endpoints is None else cluster.seen.endpoints)
+
+
+def forward_command(stack: str, task: ApprovedTask, port: object) -> str:
+    """A node on this machine may hold the port's own number, so the command then picks a free one."""
+    where = stack if task.name == stack else f"{stack}/{task.name}"
+    return f"skyiac port-forward {where} {'0:' if is_on_this_machine(task.pin) else ''}{port}"
 
 
 def url_of(task: ApprovedTask, situation: Situation) -> str | None:

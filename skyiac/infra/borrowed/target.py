@@ -21,6 +21,7 @@ class BorrowedTarget:
     node_types: tuple[str, ...]
     replaced_by: tuple[str, ...]
     runs_on_this_machine = False
+    controls_ports = False
     nodes_go_together = True
     parcels: Parcels | None = None
     market: Market | None = None

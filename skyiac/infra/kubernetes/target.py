@@ -54,6 +54,8 @@ class KubernetesTarget:
     node_types: tuple[str, ...] = (names.POD,)
     runs_on_this_machine = False
     can_stop = False
+    has_default_timer = True
+    controls_ports = True
     nodes_go_together = True
     parcels: Parcels | None = _SecretParcels()
     market: Market | None = None

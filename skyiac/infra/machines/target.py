@@ -28,6 +28,8 @@ _CONTAINER = "sky_container"
 class CloudTarget:
     runs_on_this_machine = False
     can_stop = True
+    has_default_timer = True
+    controls_ports = True
     nodes_go_together = False
     parcels: Parcels | None = None
 

@@ -39,6 +39,7 @@ class SlurmTarget(BorrowedTarget):
     node_types: tuple[str, ...] = (names.ALLOCATION,)
     replaced_by = names.REPLACED_BY
     can_stop = False
+    has_default_timer = True
     parcels: Parcels | None = _FileParcels()
 
     def is_at_hand(self, question: Question) -> bool:

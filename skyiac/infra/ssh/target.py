@@ -23,6 +23,7 @@ class SshTarget(BorrowedTarget):
     node_types: tuple[str, ...] = (names.CLAIM,)
     replaced_by = names.REPLACED_BY
     can_stop = True
+    has_default_timer = False
 
     def is_at_hand(self, question: Question) -> bool:
         from skyiac.infra.ssh.pools import is_set_up
