@@ -22,6 +22,8 @@ class Entry:
     after: tuple[str, ...] = ()
     sweep: Sweep | None = None
     membership: Membership | None = None
+    point: Node | None = None
+    """The values that a matrix gives this task. It is also the last of `parts`."""
 
 
 def documents_as_entries(

@@ -55,7 +55,7 @@ class Listing:
         limit = written.get("max_parallel")
         sweep = Sweep(name=plain.name, values=point.values, max_parallel=int(limit.value) if limit else None)
         own = normal_task(point.fields, self._findings).with_field("name", written.holding(point.name))
-        return Entry(safe_name(point.name), [*plain.parts, own], plain.after, sweep)
+        return Entry(safe_name(point.name), [*plain.parts, own], plain.after, sweep, point=own)
 
     def _after(self, name: str) -> list[str]:
         stack, entries = self._stack, self._written

@@ -1,7 +1,8 @@
 """From a task file or a stack file to its tasks, with every layer applied."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -15,6 +16,7 @@ from skyiac.spec.documents import Entry, documents_as_entries, is_stack, no_such
 from skyiac.spec.layers import layered
 from skyiac.spec.limits import MAX_TASKS
 from skyiac.spec.listing import Listing
+from skyiac.spec.matrix import overridden
 from skyiac.spec.model import validated
 from skyiac.spec.mounts import DeclaredVolume
 from skyiac.spec.overrides import OverrideLayer, Overrides
@@ -105,9 +107,13 @@ def load(
     name: str | None = None,
     base: Path | None = None,
     user_config: bool = True,
+    known_secrets: Collection[str] = (),
 ) -> Loaded:
-    """Errors are collected in the result, not raised. `name` and `base` replace the file's own."""
-    loader = _Loader(path, project, overrides or Overrides(), name, base, user_config)
+    """Errors are collected in the result, not raised. `name` and `base` replace the file's own.
+
+    `known_secrets` are names that count as secrets though the file does not declare them.
+    """
+    loader = _Loader(path, project, overrides or Overrides(), name, base, user_config, known_secrets)
     try:
         loader.read()
     except InputError as error:
@@ -123,11 +129,17 @@ def load_command(
     *,
     user_config: bool = False,
     base: Path | None = None,
+    known_secrets: Collection[str] = (),
 ) -> Loaded:
     """A shell command, as a task that has only `run`."""
-    loader = _Loader(Path(name), project, overrides, name, base, user_config)
+    loader = _Loader(Path(name), project, overrides, name, base, user_config, known_secrets)
     loader.read_tasks([Node.of({"run": command}, "the command line")])
     return loader.loaded
+
+
+def _real(path: Path) -> Path:
+    """Unlike `Path.resolve`, leaves a loop of links to be reported when the file is read."""
+    return Path(os.path.realpath(path))
 
 
 class _Loader:
@@ -139,23 +151,22 @@ class _Loader:
         name: str | None,
         base: Path | None,
         user_config: bool,
+        known_secrets: Collection[str],
     ) -> None:
         self._path, self._project, self._chosen_name, self._user_config = path, project, name, user_config
         self._findings = Findings()
-        self._overrides = OverrideLayer(overrides, self._findings)
+        self._overrides = OverrideLayer(overrides, self._findings, known_secrets)
         self._task_name = overrides.name
         self._skypilot_config: list[Node] | None = None
         self._secret_names: set[str] = set()
         """Those that any task declares. A value for one is never another task's env."""
         self.loaded = Loaded(safe_name(name or path.stem), base or Path.cwd(), self._findings, safe_name(path.stem))
-        self.loaded.own_files.add(path.resolve())
+        self.loaded.own_files.add(_real(path))
         self.loaded.given_secrets = self._overrides.secret_names
-        self.loaded.variable_files.update(
-            file.resolve() for file in (overrides.env_file, overrides.secret_file) if file
-        )
+        self.loaded.variable_files.update(_real(file) for file in (overrides.env_file, overrides.secret_file) if file)
 
     def read(self) -> None:
-        if self._project.is_declared and self._path.resolve() != self._project.root / PROJECT_FILE:
+        if self._project.is_declared and _real(self._path) != self._project.root / PROJECT_FILE:
             self.loaded.policies |= project_policy(self._project.root, self._findings)
             self.loaded.own_files.add(self._project.root / PROJECT_FILE)
         documents = read_documents(self._path, str(self._path), self._findings)
@@ -207,7 +218,7 @@ class _Loader:
             if task := self._task(Entry(self.loaded.name, outline))[1]:
                 self.loaded.outline = replace(task, source=task.source.with_field("queues", stack.fields["queues"]))
         listing = Listing(stack, self._project.root, self._findings)
-        self._add(listing.entries(shared))
+        self._add(listing.entries(shared), settings.controller.secrets if settings and settings.controller else ())
         self.loaded.own_files |= listing.files
         if settings and settings.controller:
             self._add_controller(stack, settings.controller.secrets)
@@ -224,19 +235,35 @@ class _Loader:
             self.loaded.sources.append(source)
             self.loaded.tasks += [task] if task else []
 
-    def _add(self, entries: list[Entry]) -> None:
+    def _add(self, entries: list[Entry], controller_secrets: Sequence[str] = ()) -> None:
         declared = (part.get("secrets") for entry in entries for part in entry.parts)
         self._secret_names = {name for secrets in declared if secrets for name in secrets.fields}
+        self._findings.errors += self._overrides.leaks({*self._secret_names, *controller_secrets})
         followed = {name for entry in entries for name in entry.after}
         for entry in entries:
             source, task = self._task(entry)
             self.loaded.sources.append(source)
             self.loaded.tasks += [replace(task, is_followed=task.name in followed)] if task else []
+            self._findings.errors += self._matrix_conflicts(entry, source)
             if entry.name == CONTROLLER:
                 self._findings.errors.append(source.says("is kept for the stack's controller. Choose another.", "name"))
             if task and task.sweep and task.spec.keep_nodes and task.sweep.max_parallel:
                 message = "would leave no room for the rest of the matrix. Remove it, or max_parallel."
                 self._findings.errors.append(source.says(message, "keep_nodes"))
+
+    def _matrix_conflicts(self, entry: Entry, source: Node) -> list[Diagnostic]:
+        """Compares the outcome with the matrix, so that it does not matter how a flag came to displace a value."""
+        if not (entry.point and entry.sweep):
+            return []
+        errors = []
+        for path in overridden(entry.point, source):
+            origin = self._overrides.origin(path)
+            message = (
+                f"would override {path[-1]}, which the matrix of {entry.sweep.name} varies. "
+                "Leave it out, and edit the matrix or choose among its tasks with --target."
+            )
+            errors.append(Diagnostic(message, origin.file, origin.line))
+        return errors
 
     def _task(self, entry: Entry, flags: OverrideLayer | None = None) -> tuple[Node, LoadedTask | None]:
         findings, parts, flags = self._findings, entry.parts, flags or self._overrides

@@ -1,15 +1,16 @@
 """Expands a stack's task over the values of its `matrix`."""
 
-import math
+import operator
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
 
 from skyiac.spec.limits import MAX_TASKS
 from skyiac.spec.tree import Findings, Node, merged
 
 _KEY = re.compile(r"[A-Za-z_]\w*|resources\.\w+", re.ASCII)
+_EMPTY = Node({}, "")
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ def points(stack: Node, name: str, findings: Findings) -> list[Point]:
             refuse("is neither a variable name, nor num_nodes, nor resources.FIELD.", "matrix", key)
         elif not values.items or not all(one.is_scalar and one.value is not None for one in values.items):
             refuse("must be a list of values, as in [0.1, 0.01].", "matrix", key)
-    if (count := math.prod(len(values.items) for values in matrix.fields.values())) > MAX_TASKS:
-        refuse(f"has {count:,} combinations, which passes the limit of {MAX_TASKS} tasks. Split it.", "matrix")
+    counts = accumulate((len(values.items) for values in matrix.fields.values()), operator.mul)
+    if any(count > MAX_TASKS for count in counts):
+        refuse(f"has more combinations than the limit of {MAX_TASKS} tasks. Split it.", "matrix")
     if len(findings.errors) > errors_before:
         return []
     keys = sorted(matrix.fields)
@@ -55,6 +57,16 @@ def points(stack: Node, name: str, findings: Findings) -> list[Point]:
     for twice in [one for one, times in Counter(point.name for point in found).items() if times > 1][:1]:
         refuse(f"gives the task '{twice}' twice. Remove or change one of its values.", "matrix")
     return found if len(findings.errors) == errors_before else []
+
+
+def overridden(point: Node, task: Node) -> list[tuple[str, ...]]:
+    """The paths of the values that a matrix gave in `point`, and that `task` no longer has."""
+    paths = [(section, key) for section in ("envs", "resources") for key in point.fields.get(section, _EMPTY).fields]
+    return [
+        path
+        for path in (*paths, ("num_nodes",))
+        if (varied := point.get(*path)) and not ((final := task.get(*path)) and final.text == varied.text)
+    ]
 
 
 def _point(name: str, matrix: Node, values: dict[str, Node]) -> Point:

@@ -1,17 +1,22 @@
 """What the command line, or a caller, lays over every task."""
 
-import io
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 from skyiac.errors import Diagnostic, InputError
+from skyiac.spec.env_files import leaked_secrets, read_env_file
 from skyiac.spec.layers import layered, without_everywhere
 from skyiac.spec.spellings import normal_config, normal_task
 from skyiac.spec.text import read_text
 from skyiac.spec.tree import Findings, Node, merged
 from skyiac.spec.yaml_reader import parse_documents
+
+_Value = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +27,7 @@ class Overrides:
     """The task's name. For a file with one task."""
     num_nodes: int | None = None
     workdir: str | None = None
-    envs: Mapping[str, str | None] = field(default_factory=dict)
+    envs: Mapping[str, _Value | None] = field(default_factory=dict)
     """None takes the value from this process's environment."""
     secrets: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     env_file: Path | None = None
@@ -54,7 +59,8 @@ def _flag(resource: str) -> str:
 
 def secrets_in(overrides: Overrides) -> dict[str, str]:
     findings = Findings()
-    found = _from_file(overrides.secret_file, findings) | _from_flags(overrides.secrets, "--secret", findings)
+    found = read_env_file(overrides.secret_file, findings).variables
+    found |= _from_flags(overrides.secrets, "--secret", findings)
     findings.raise_errors()
     return {name: node.text for name, node in found.items()}
 
@@ -62,7 +68,8 @@ def secrets_in(overrides: Overrides) -> dict[str, str]:
 class OverrideLayer:
     """Overrides, read once and ready to lay over any number of tasks."""
 
-    def __init__(self, overrides: Overrides, findings: Findings) -> None:
+    def __init__(self, overrides: Overrides, findings: Findings, known_secrets: Collection[str] = ()) -> None:
+        """A value for one of `known_secrets` is a secret, whichever flag brings it."""
         self._removed = [key for key, value in overrides.resources.items() if str(value).lower() == "none"]
         resources = {
             key: _flag_value(value, _flag(key))
@@ -74,19 +81,32 @@ class OverrideLayer:
             fields["num_nodes"] = Node.of(overrides.num_nodes, "--num-nodes")
         if overrides.workdir is not None:
             fields["workdir"] = Node.of(os.path.abspath(os.path.expanduser(overrides.workdir)), "--workdir")
-        for key, flag, file, given in (
-            ("envs", "--env", overrides.env_file, overrides.envs),
-            ("secrets", "--secret", overrides.secret_file, overrides.secrets),
-        ):
-            if variables := _from_file(file, findings) | _from_flags(given, flag, findings):
+        self._env_file = read_env_file(overrides.env_file, findings)
+        envs = self._env_file.variables | _from_flags(overrides.envs, "--env", findings)
+        secrets = {name: envs.pop(name) for name in known_secrets if name in envs}
+        secrets |= read_env_file(overrides.secret_file, findings).variables
+        secrets |= _from_flags(overrides.secrets, "--secret", findings)
+        for key, flag, variables in (("envs", "--env", envs), ("secrets", "--secret", secrets)):
+            if variables:
                 fields[key] = Node(variables, flag)
+        self._values = {name: node.text for name, node in (envs | secrets).items()}
+        self._known_secrets = known_secrets
         self._reviewed = overrides.reviewed_secrets
-        secrets = fields["secrets"].fields if "secrets" in fields else {}
         self.secret_names = tuple(secrets)
         if self._reviewed:
             fields["secrets"] = Node(dict.fromkeys(self._reviewed, Node(None, "the plan")) | secrets, "--secret")
         self._task = normal_task(Node(fields, "the command line"), findings)
         self.config = [layer for setting in overrides.config if (layer := _config_layer(setting, findings))]
+
+    def leaks(self, declared_secrets: Collection[str]) -> list[Diagnostic]:
+        """An error for each line of the env file whose reference would make a plain env of a secret."""
+        names = {*declared_secrets, *self._known_secrets, *self.secret_names, *(self._reviewed or ())}
+        return leaked_secrets(self._env_file, names, [self._values[name] for name in names & self._values.keys()])
+
+    def origin(self, path: tuple[str, ...]) -> Node:
+        """The flag or line that sets a task's field, or else a node that stands for the whole command line."""
+        as_secret = self._task.get("secrets", path[-1]) if path[0] == "envs" else None
+        return self._task.get(*path) or as_secret or self._task
 
     def over(self, task: Node, secret_elsewhere: Collection[str] = ()) -> Node:
         if not task.is_map:
@@ -113,7 +133,7 @@ class OverrideLayer:
 def _flag_value(value: object, flag: str) -> Node:
     if flag == "--gpus" and isinstance(value, str) and "," in value:
         value = dict.fromkeys(value.strip("{}").split(","))
-    return Node.of(list(value) if isinstance(value, tuple) else value, flag)
+    return Node.of(value, flag)
 
 
 def _from_flags(given: Mapping[str, str | None], flag: str, findings: Findings) -> dict[str, Node]:
@@ -126,27 +146,6 @@ def _from_flags(given: Mapping[str, str | None], flag: str, findings: Findings) 
             message = f"{name} is not set in this shell. Export it, or write {flag} {name}=VALUE."
             findings.errors.append(Diagnostic(message, flag))
         variables[name] = Node.of(os.environ.get(name, "") if value is None else value, flag)
-    return variables
-
-
-def _from_file(path: Path | None, findings: Findings) -> dict[str, Node]:
-    if path is None:
-        return {}
-    from dotenv.parser import parse_stream
-
-    try:
-        text = read_text(path, str(path), findings.warnings)
-    except InputError as error:
-        findings.errors += error.diagnostics
-        return {}
-    variables = {}
-    for entry in parse_stream(io.StringIO(text)):
-        written = entry.original.string
-        line = entry.original.line + written[: len(written) - len(written.lstrip())].count("\n")
-        if entry.error or (entry.key is not None and entry.value is None):
-            findings.errors.append(Diagnostic("is not NAME=VALUE. Check the = and the quotes.", str(path), line))
-        elif entry.key is not None and entry.value is not None:
-            variables[entry.key] = Node(entry.value, str(path), line, entry.value)
     return variables
 
 

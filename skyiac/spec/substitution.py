@@ -2,6 +2,8 @@
 
 import re
 
+from skyiac.errors import InputError
+from skyiac.spec.limits import MAX_EXPANDED_CHARACTERS
 from skyiac.spec.tree import Findings, Node
 
 _FIELDS = ("workdir", "file_mounts", "volumes", "artifacts", "service")
@@ -17,8 +19,14 @@ def substituted(task: Node, findings: Findings) -> Node:
     """Unknown names stay as written. So do secrets, because these fields are stored and shown."""
     envs = task.get("envs")
     values = {name: env.value for name, env in envs.fields.items() if isinstance(env.value, str)} if envs else {}
+    added = 0
 
     def in_text(text: str, node: Node, field: str) -> str:
+        nonlocal added
+        added += sum(len(values.get(name, "")) for name in variables_in(text))
+        if added > MAX_EXPANDED_CHARACTERS:
+            message = f"with its variables filled in, passes the limit of {MAX_EXPANDED_CHARACTERS >> 20} MB."
+            raise InputError([node.says(f"{message} Use fewer or shorter ones.", field)])
         if _WITH_DEFAULT.search(text):
             message = "${NAME:-default} works in scripts only. Give the default under 'envs'."
             findings.warnings.append(node.says(message, field))

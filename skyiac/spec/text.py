@@ -1,4 +1,4 @@
-"""Reads a text file however an editor saved it."""
+"""Reads a user's text file: UTF-8, or the encoding that its byte-order mark names."""
 
 import codecs
 import os
@@ -11,27 +11,14 @@ from skyiac.spec.limits import MAX_FILE_BYTES
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
 _MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
 )
 
 
 def read_text(path: Path, shown: str, warnings: list[Diagnostic]) -> str:
     """The file's text with Unix line ends. `shown` is its name in messages."""
-    raw = _read_bytes(path, shown)
-    encoding = _encoding(raw)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        text = raw.decode("cp1252", "replace")
-        # Valid UTF-8 elsewhere in the file means mixed encodings, where any guess garbles something.
-        if encoding != "utf-8" or "\ufffd" in text or not raw.decode("utf-8", "ignore").isascii():
-            raise InputError([Diagnostic("is not valid text. Save it as UTF-8.", shown, line)]) from None
-        message = "is not UTF-8, so it was read as Windows-1252. Save it as UTF-8."
-        warnings.append(Diagnostic(message, shown, line))
-    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = _decoded(_read_bytes(path, shown), shown).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     if pasted := re.search(r"^[^#\n]*\xa0", text, re.MULTILINE):
         message = "has a non-breaking space, which is no space to YAML or bash. Retype it, unless it is meant."
         warnings.append(Diagnostic(message, shown, text.count("\n", 0, pasted.start()) + 1))
@@ -65,10 +52,15 @@ def _read_bytes(path: Path, shown: str) -> bytes:
     raise InputError([Diagnostic(problem, shown)])
 
 
-def _encoding(raw: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if raw.startswith(marks):
-            return encoding
-    if len(raw) >= 2 and (raw[0] == 0) != (raw[1] == 0):
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    return "utf-8"
+def _decoded(raw: bytes, shown: str) -> str:
+    encoding = next((name for marks, name in _MARKS if raw.startswith(marks)), "UTF-8")
+    try:
+        text = raw.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
+        message = f"is not valid {encoding} at byte {error.start:,} ({error.reason}). Save the file as UTF-8."
+        raise InputError([Diagnostic(message, shown, line)]) from None
+    if "\0" in text:
+        message = "holds a NUL character, as binary data and UTF-16 with no byte-order mark do. Save the file as UTF-8."
+        raise InputError([Diagnostic(message, shown, text.count("\n", 0, text.index("\0")) + 1)])
+    return text

@@ -75,7 +75,7 @@ def test_a_protected_task_keeps_its_nodes_and_a_timer_that_has_no_effect_says_so
         ({"t": {"matrix": {"a b": [1]}}}, "neither a variable name"),
         ({"t": {"matrix": {"A": [1, 1]}}}, "gives the task 't-1' twice"),
         ({"t": {"matrix": {"A": [1]}}, "t-1": HERE}, "two tasks named 't-1'"),
-        ({"t": {"matrix": {key: list(range(11)) for key in "ABC"}}}, "1,331 combinations"),
+        ({"t": {"matrix": {key: list(range(11)) for key in "ABC"}}}, "more combinations than the limit of 1000 tasks"),
         ({"t": {"matrix": {"resources.gpu": [1]}}}, "resources.gpu: unknown key"),
         ({"t": {"matrix": {"A": [1]}, "envs": [1]}}, "envs: must be a map"),
         ({"t": {"secrets": {"T": [1]}}, "controller": {"resources": {"infra": "local"}, "secrets": "T"}}, "one value"),

@@ -31,7 +31,7 @@ def report(machine, content):
         ("run: a\n<<<<<<< HEAD\nname: b\n=======\n", "merge conflict"),
         ("resources:\n\xa0\xa0cpus: 2", "t.yaml:2: .*non-breaking spaces"),
         ("```yaml\nrun: a\n```", "t.yaml:1: .*Remove the Markdown fence"),
-        ("run: a\x00", "t.yaml:1: holds the control character U\\+0000"),
+        ("run: a\x01", "t.yaml:1: holds the control character U\\+0001"),
         ("run: !!python/object/apply:os.system [x]", "t.yaml:1: YAML tags are not supported"),
         ("run: *nowhere", "t.yaml:1: this alias names no earlier anchor"),
         ("envs: &loop {A: *loop}", "t.yaml:1: this alias names no earlier anchor"),
@@ -91,7 +91,7 @@ def report(machine, content):
             "aliases expanded",
         ),
         (f"a: &a {'x' * 1_000_000}\nb: [{'*a, ' * 100}]", "aliases expanded"),
-        (b"run: \xc3\xa9\nname: \xff\x81", "t.yaml:2: is not valid text. Save it as UTF-8"),
+        (b"run: \xc3\xa9\nname: \xff\x81", "t.yaml:2: is not valid UTF-8.*Save the file as UTF-8"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -155,9 +155,7 @@ CLEAN = "name: café\nresources: {infra: local}\nenvs: {CITY: Zürich}\nrun: |\n
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-32"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("|\n  echo «$CITY»\n  echo done", '"echo «$CITY»\\r\\necho done\\r\\n"').encode(),
     ],
 )
@@ -170,6 +168,39 @@ def test_a_file_reads_the_same_however_it_was_saved(machine, saved):
 
     assert tasks(saved) == tasks(CLEAN.encode())
     assert tasks(saved)[0].job.run == "echo «$CITY»\necho done\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        ("name: a\nrun: echo привет\n".encode("cp1251"), "t.yaml:2: is not valid UTF-8 at byte 18"),
+        (CLEAN.encode("cp1252"), "t.yaml:1: is not valid UTF-8 at byte 9"),
+        ("run: echo 日本語\n".encode("shift_jis"), "t.yaml:1: is not valid UTF-8"),
+        (codecs.BOM_UTF8 + b"name: a\n# \xe9\n", "t.yaml:2: is not valid UTF-8"),
+        ("name: Ċ\nrun: a".encode("utf-16")[:-1], "t.yaml:2: is not valid UTF-16 .* .truncated data"),
+        ("run: a\n".encode("utf-16-le"), "t.yaml:1: holds a NUL .* UTF-16 with no byte-order mark"),
+        ("run: a\n".encode("utf-16-be"), "t.yaml:1: holds a NUL .* UTF-16 with no byte-order mark"),
+    ],
+)
+def test_an_encoding_is_never_guessed(machine, saved, expected):
+    [error] = report(machine, saved).errors
+    assert re.match(expected, error) and error.endswith("Save the file as UTF-8.")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "tasks: {t: {matrix: {" + ",".join(f"K{n}: [0,1,2,3,4,5,6,7,8,9]" for n in range(5000)) + "}}}",
+            "more combinations than the limit of 1000 tasks",
+        ),
+        (f"envs: {{A: {'a' * 100_000}}}\nworkdir: {'$A' * 500_000}", "workdir: .* the limit of 16 MB"),
+    ],
+    ids=["matrix", "substitution"],
+)
+def test_what_would_expand_far_past_a_limit_is_refused_unexpanded(machine, text, expected):
+    [error] = report(machine, text).errors
+    assert re.search(expected, error)
 
 
 def _keys(schema):
