@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import select
 from typing import IO, TYPE_CHECKING
@@ -15,6 +16,29 @@ if TYPE_CHECKING:
     from skyiac.state.history import Job
 
 _LONGEST_HELD_LINE = 1 << 16
+
+
+def _whole_characters(data: bytes) -> tuple[bytes, bytes]:
+    """Splits off the start of a UTF-8 character whose end has not arrived. Other bytes need not be UTF-8."""
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    decoder.decode(data[-3:])
+    started = decoder.getstate()[0]
+    return (data[: -len(started)], started) if started else (data, b"")
+
+
+class _Unlabelled:
+    """Passes one rank's output on in whole characters, so that a message never lands inside one."""
+
+    def __init__(self) -> None:
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        whole, self._held = _whole_characters(self._held + data)
+        return whole
+
+    def finish(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
 
 
 class _Lines:
@@ -37,7 +61,10 @@ class _Lines:
             whole = self._prefix + self._prefix.join(whole.splitlines(keepends=True))
         elif whole:
             whole = self._prefix + whole[:-1].replace(b"\n", b"\n" + self._prefix) + b"\n"
-        return ending + whole + (self.finish() if len(self._held) > _LONGEST_HELD_LINE else b"")
+        if len(self._held) > _LONGEST_HELD_LINE:
+            part, self._held = _whole_characters(self._held)
+            whole += self._prefix + part + b"\n"
+        return ending + whole
 
     def finish(self) -> bytes:
         held, self._held = self._held, b""
@@ -48,7 +75,7 @@ class LiveView:
     def __init__(self, output: IO[str], messages: IO[str], *, name_tasks: bool = False, one_rank: bool = False) -> None:
         self._output, self._messages, self._style = output, messages, Style(messages)
         self._name_tasks, self._one_rank = name_tasks, one_rank
-        self._lines: dict[tuple[str, int], dict[int, tuple[str, _Lines]]] = {}
+        self._lines: dict[tuple[str, int], dict[int, tuple[str, _Lines | _Unlabelled]]] = {}
         self._line_is_open = False
 
     def __call__(self, event: Event) -> None:
@@ -90,12 +117,10 @@ class LiveView:
         job = output.job
         parts = [job.task] if self._name_tasks else []
         parts += [f"rank {output.rank}"] if job.created.num_nodes > 1 and not self._one_rank else []
-        if not parts:
-            return output.data
         ranks, rest = self._lines.setdefault((job.task, job.id), {}), b""
         if output.rank not in ranks or ranks[output.rank][0] != output.phase:
             rest = ranks[output.rank][1].finish() if output.rank in ranks else b""
-            ranks[output.rank] = output.phase, _Lines(f"({', '.join(parts)}) ".encode())
+            ranks[output.rank] = output.phase, _Lines(f"({', '.join(parts)}) ".encode()) if parts else _Unlabelled()
         return rest + ranks[output.rank][1].feed(output.data)
 
     def _finish_job(self, task: str, job_id: int) -> None:

@@ -58,7 +58,7 @@ def create(inputs: Mapping[str, Any]) -> dict[str, Any]:
 def update(inputs: Mapping[str, Any], node_id: str) -> dict[str, Any]:
     node = NodeFolder(Path(inputs["folder"]))
     fetch = join(["env", f"SKYIAC_CACHE={folders.cache()}", sys.executable, "-I", "-m", f"{__package__}.fetch"])
-    node.profile.write_text(_PROFILE.format(bin=quote(str(node.bin)), fetch=fetch))
+    node.profile.write_bytes(os.fsencode(_PROFILE.format(bin=quote(str(node.bin)), fetch=fetch)))
     shims.write_program(node.bin / "conda", _CONDA.format(fetch=fetch))
     uv = quote(str(uv_prefix()))
     shims.give_uv(node, f"{uv}/bin", f"[ -e {uv}/.skyiac-installed ] || {fetch} uv")
@@ -90,4 +90,5 @@ def _make_python_environment(node: NodeFolder, python: str) -> None:
         lent = node.path / "lent"
         lent.mkdir()
         (lent / "pip").symlink_to(Path(pip.origin).parent)
-        shims.lend_pip(environment, str(lent))
+        # Python reads a .pth file in the locale's encoding, and the node's own path need not be ASCII.
+        shims.lend_pip(environment, os.path.relpath(lent, environment / "lib" / "python" / "site-packages"))
