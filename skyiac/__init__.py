@@ -73,7 +73,13 @@ _EXPORTS = {
 def __getattr__(name: str) -> object:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'skyiac' has no attribute {name!r}")
-    return getattr(import_module(f"skyiac.{_EXPORTS[name]}"), name)
+    found = getattr(import_module(f"skyiac.{_EXPORTS[name]}"), name)
+    # Pulumi itself handles what its program raises.
+    if not isinstance(found, type) and name != "pulumi_program":
+        from skyiac.spec.arguments import checked
+
+        found = checked(found)
+    return globals().setdefault(name, found)
 
 
 def __dir__() -> list[str]:

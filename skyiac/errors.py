@@ -55,11 +55,25 @@ class InputError(SkyiacError):
         self.diagnostics = in_reading_order(diagnostics)
         super().__init__("\n".join(map(str, self.diagnostics)))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.diagnostics,)
+
 
 class NotFoundError(SkyiacError):
     """No such stack, task or job."""
 
     exit_code = ExitCode.NOT_FOUND
+
+
+def cause_of(error: BaseException) -> str | None:
+    """The message for an exception that the user's input or machine has caused. None means a bug in skyiac."""
+    if isinstance(error, SkyiacError | OSError):
+        return str(error)
+    if type(error) is RuntimeError and isinstance(error.__context__, OSError):
+        return str(error.__context__)  # before Python 3.13, pathlib reports a loop of links in this way
+    if isinstance(error, UnicodeEncodeError):
+        return f"A name or an argument is not valid {error.encoding.upper()}. Rename it, or type it in a UTF-8 locale."
+    return None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

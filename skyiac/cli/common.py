@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from skyiac.cli import completion
+from skyiac.cli.json_output import print_document, print_serialised
 
 if TYPE_CHECKING:
     from skyiac.events import Confirm
@@ -73,9 +73,12 @@ LockTimeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the
 
 
 def print_json(report: Record) -> None:
-    """JSON escapes only the first 32 of the characters that a terminal obeys."""
-    text = report.model_dump_json(indent=2)
-    print(re.sub("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: f"\\u{ord(found[0]):04x}", text))
+    from pydantic_core import PydanticSerializationError
+
+    try:
+        print_serialised(report.model_dump_json(indent=2))
+    except PydanticSerializationError:  # a file name in it is not UTF-8
+        print_document(report.model_dump(mode="json"))
 
 
 def print_plan(plan: Plan, form: PlanFormat, view: LiveView) -> None:

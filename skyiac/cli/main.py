@@ -4,14 +4,15 @@ import io
 import os
 import signal
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
 from skyiac import __version__
 from skyiac.cli import access, files, inventory, jobs, power, reconcile, review, stacks, state
-from skyiac.errors import ExitCode, InputError, SkyiacError
-from skyiac.views.text import Style
+from skyiac.cli.failures import report_failure
+from skyiac.errors import ExitCode, SkyiacError
 
 app = typer.Typer(
     help="Plan, apply, run and destroy AI jobs from SkyPilot task files.",
@@ -58,16 +59,29 @@ def run_command_line() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
+        _refuse_repeated_files(own)
         sys.exit(_run(arguments))
     except BrokenPipeError:  # as with `skyiac logs ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Exception, KeyboardInterrupt) as error:
+        code = report_failure(error, as_json=_values_of("--format", own)[-1:] == ["json"])
         if debug:
             raise
-        for line in _explained(error):
-            print(Style(sys.stderr)(f"error: {line}", "red"), file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, SkyiacError) else ExitCode.ERROR)
+        sys.exit(code)
     sys.exit(ExitCode.ERROR)
+
+
+def _values_of(flag: str, arguments: list[str]) -> list[str]:
+    """Reads a flag without the parser, which gives up at the first usage error and keeps only a flag's last value."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
+    return [value for word, value in pairwise(words) if word == flag]
+
+
+def _refuse_repeated_files(arguments: list[str]) -> None:
+    """Otherwise the first file would go unread, and be uploaded with the workdir like any other."""
+    for flag in ("--env-file", "--secret-file"):
+        if len(set(_values_of(flag, arguments))) > 1:
+            raise SkyiacError(f"{flag} takes one file, and was given several. Join them into one.")
 
 
 def _run(arguments: list[str]) -> int:
@@ -80,17 +94,4 @@ def _run(arguments: list[str]) -> int:
             command.invoke(context)
     except typer.Exit as done:
         return done.exit_code
-    except typer.TyperException as wrong_usage:
-        wrong_usage.show()  # type: ignore[attr-defined]
-        return ExitCode.ERROR
     return ExitCode.DONE
-
-
-def _explained(error: BaseException) -> list[str]:
-    if isinstance(error, InputError):
-        return list(map(str, error.diagnostics))
-    if isinstance(error, KeyboardInterrupt):
-        return ["Interrupted. What was finished is recorded, and the same command will go on from there."]
-    if isinstance(error, SkyiacError | OSError):
-        return [str(error)]
-    return [f"Unexpected {type(error).__name__}. This is a bug in skyiac; --debug shows the details."]

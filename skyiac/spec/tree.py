@@ -22,7 +22,7 @@ class Node:
     def of(cls, data: object, file: str) -> Node:
         if isinstance(data, dict):
             return cls({key: cls.of(item, file) for key, item in data.items()}, file)
-        if isinstance(data, list):
+        if isinstance(data, list | tuple):
             return cls([cls.of(item, file) for item in data], file)
         return cls(data, file, text=str(data))
 

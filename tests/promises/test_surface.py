@@ -76,7 +76,9 @@ def surface():
         yield from call(name, thing)
         if inspect.isfunction(thing):
             result = inspect.signature(thing).return_annotation
-            yield from values(eval(result, thing.__globals__) if isinstance(result, str) else result, seen)
+            yield from values(
+                eval(result, inspect.unwrap(thing).__globals__) if isinstance(result, str) else result, seen
+            )
     for event in typing.get_args(events.Event):
         yield from (f"events.{event.__name__}.{field.name}" for field in dataclasses.fields(event))
 
