@@ -130,9 +130,9 @@ def finish(result: Result, view: LiveView, form: Format) -> NoReturn:
             view.say(f"{task} is ready, at:", "green")
             print(url, flush=True)
         elif not url:
-            view.say(
-                f"{task} is ready, but has no address. `skyiac port-forward {result.stack}/{task} PORT` reaches it."
-            )
+            view.say(f"{task} is ready.", "green")
+        if command := result.port_forwards.get(task):
+            view.say(f"`{command}` brings its port to this machine.")
     if active[_MOST_JOBS:]:
         view.say(
             f"{'Detached. ' * result.interrupted}{len(active)} jobs go on. `skyiac queue {result.stack}` lists them."

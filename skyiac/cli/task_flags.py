@@ -30,10 +30,10 @@ _RESOURCES = {
     "disk_tier": _flag(str, "low, medium, high, ultra or best."),
     "network_tier": _flag(str, "standard or best."),
     "local_disk": _flag(str, "Instance storage, as nvme:1TB+."),
-    "ports": _flag(list[str], "Ports to open, as 8080 or 8000-8010. May be repeated."),
+    "ports": _flag(list[str], "Ports to reach, as 8080 or 8000-8010. May be repeated."),
     "priority": _flag(int, "The job's place in the queue, from -1000 to 1000. Higher goes first."),
     "max_duration": _flag(str, "Delete the nodes this long after they start, as 12h."),
-    "idle": _flag(str, "Stop the nodes after this long idle, as 30 or 2h.", "--idle-minutes-to-autostop", "-i"),
+    "idle": _flag(str, "Stop the nodes when idle: 30, 2h or false.", "--idle-minutes-to-autostop", "-i"),
 }
 _OTHERS = {
     "name": _flag(str, "The task's name, or with `exec` the job's.", "--name", "-n"),
@@ -105,7 +105,7 @@ def _overrides(flags: dict[str, Any]) -> "Overrides":
     if "ports" in resources:
         resources["ports"] = ",".join(resources["ports"])
     if idle := resources.pop("idle", None):
-        resources["autostop"] = idle if idle == "none" else {"idle_minutes": idle}
+        resources["autostop"] = {"none": "none", "false": False}.get(idle, {"idle_minutes": idle})
     return Overrides(
         resources=resources,
         name=flags["name"],
