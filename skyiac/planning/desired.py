@@ -78,8 +78,10 @@ def node_settings(task: ApprovedTask) -> dict[str, Any]:
     """What reaches the nodes over the transport, and so can change without touching a resource."""
     mounts = task.pin.mounts
     places = [*(upload.destination for upload in task.uploads), *(mount.destination for mount in mounts)]
+    # A false `is_default` is left out, so that the digest of nodes that were told a timer without it stays the same.
+    left_out = set() if task.autostop and task.autostop.is_default else {"is_default"}
     return {
-        "autostop": task.autostop.model_dump() if task.autostop else None,
+        "autostop": task.autostop.model_dump(exclude=left_out) if task.autostop else None,
         "max_minutes": task.max_minutes,
         "hooks": [hook.model_dump() for hook in task.hooks],
         "envs": task.job.envs if task.hooks else {},

@@ -3,10 +3,12 @@
 from typing import Any, Literal
 
 from skyiac.infra.log_stores.destination import Destination
+from skyiac.infra.registry import can_stop
 from skyiac.infra.target import Pin, Placement, Shared
 from skyiac.record import Record
 from skyiac.spec.limits import MAX_WAIT_SECONDS
 from skyiac.spec.roles import Membership, Sweep
+from skyiac.state.default_timer import IdleDefault, default_timer
 from skyiac.state.entries import AutostopRule, Fingerprint
 from skyiac.storage.model import Remote
 from skyiac.uploads.checkout import Checkout
@@ -91,6 +93,8 @@ class ApprovedTask(Record):
     """Its digest."""
     uploads: tuple[Upload, ...] = ()
     autostop: AutostopRule | None = None
+    idle_default: IdleDefault | None = None
+    """How far the default timer may go. None while the nodes are those of a release that had no such timer."""
     max_minutes: int | None = None
     """From the start of its nodes until they are deleted."""
     hooks: tuple[Hook, ...] = ()
@@ -129,9 +133,15 @@ class ApprovedTask(Record):
         return self.outdated.get(cluster, self.pin.placement)
 
     def at(self, pin: Pin) -> "ApprovedTask":
-        """With another of its placements."""
+        """With another of its placements, and the default timer that suits the nodes there."""
         job = self.job.model_copy(update={"gpus": sum(pin.placement.gpus.values())})
-        return self.model_copy(update={"pin": pin, "job": job})
+        return self.model_copy(update={"pin": pin, "job": job}).with_default_timer(can_stop=can_stop(pin))
+
+    def with_default_timer(self, *, can_stop: bool) -> "ApprovedTask":
+        """A timer that the task or a person has set stays."""
+        if self.autostop and not self.autostop.is_default:
+            return self
+        return self.model_copy(update={"autostop": default_timer(self.idle_default or "off", can_stop=can_stop)})
 
 
 class Approval(Record):

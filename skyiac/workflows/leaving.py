@@ -8,7 +8,7 @@ from skyiac.state.approval import ApprovedTask
 from skyiac.state.history import History, Job
 from skyiac.workflows.following import follow_to_the_end
 from skyiac.workflows.loop import Loop
-from skyiac.workflows.reports import Result, url_of
+from skyiac.workflows.reports import Result, forward_command, url_of
 from skyiac.workflows.waiting import is_awaited
 
 
@@ -139,5 +139,8 @@ def _result(loop: Loop, *, detached: bool = False, interrupted: bool = False) ->
         elif not detached or (standing.is_over and standing.run and standing.run not in fresh):
             codes.append(standing.outcome)
     urls = {task.name: url_of(task, situation) for task in tasks if now[task.name].state == "READY"}
+    servers = ((task, task.job.server) for task in tasks if task.name in urls and task.job.server)
+    forwards = {task.name: forward_command(loop.stack.name, task, server.port) for task, server in servers}
     result = Result.of(loop.stack.name, filter(None, (now[task.name].run for task in tasks)), interrupted=interrupted)
-    return result.model_copy(update={"exit_code": worst(codes), "not_started": unstarted, "urls": urls})
+    facts = {"exit_code": worst(codes), "not_started": unstarted, "urls": urls, "port_forwards": forwards}
+    return result.model_copy(update=facts)

@@ -56,7 +56,7 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
 
 
 def start(stack: Reference, *, emit: Emit = ignore) -> None:
-    """Runs no job. The task's own autostop is armed again; one that was set by hand is not."""
+    """Runs no job. The task's own or default autostop is armed again; one that was set by hand is not."""
     state, task = open_stack(stack)
     with operating(state, "start", emit) as operator:
         clusters = _clusters(state, situation := operator.survey(), task)
@@ -70,6 +70,7 @@ def start(stack: Reference, *, emit: Emit = ignore) -> None:
             approved, cluster = usable_cluster(state, operator.survey(), stopped.task)
             if approved.autostop and approved.autostop.by_hand:
                 approved = approved.model_copy(update={"autostop": None})
+                approved = approved.with_default_timer(can_stop=True)
             operator.configure(approved, cluster)
 
 

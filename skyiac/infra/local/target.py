@@ -28,6 +28,8 @@ class LocalTarget:
     node_types: tuple[str, ...] = (NODE_TYPE,)
     runs_on_this_machine = True
     can_stop = True
+    has_default_timer = False
+    controls_ports = False
     nodes_go_together = False
     parcels: Parcels | None = None
     market: Market | None = None
