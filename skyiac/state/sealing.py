@@ -14,7 +14,7 @@ WRONG_PASSPHRASE = (
     "Nothing was changed."
 )
 _KEY_SERVICES = ("awskms://", "gcpkms://", "azurekeyvault://", "hashivault://")
-_ITERATIONS = 1_000_000
+ITERATIONS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def opens(passphrase: str, salt: str) -> bool:
     match salt.split(":"):
         case ["v1", seed, "v1", nonce, ciphertext]:
             try:
-                key = hashlib.pbkdf2_hmac("sha256", os.fsencode(passphrase), base64.b64decode(seed), _ITERATIONS)
+                key = hashlib.pbkdf2_hmac("sha256", os.fsencode(passphrase), base64.b64decode(seed), ITERATIONS)
                 AESGCM(key).decrypt(base64.b64decode(nonce), base64.b64decode(ciphertext), None)
             except (InvalidTag, ValueError):
                 return False

@@ -8,27 +8,38 @@ from functools import cache
 
 
 @dataclass(frozen=True)
-class _Rule:
+class Rule:
     folder: str
-    """Of the ignore file, within the upload: empty, or ending in a slash."""
+    """Where the rule holds: empty, or ending in a slash."""
     pattern: re.Pattern[str]
     ignores: bool
     folders_only: bool
+    file: str
+
+    def names(self, path: str, is_folder: bool) -> bool:
+        if (self.folders_only and not is_folder) or not path.startswith(self.folder):
+            return False
+        return self.pattern.match(path[len(self.folder) :]) is not None
 
 
 @dataclass(frozen=True)
 class Rules:
-    rules: tuple[_Rule, ...] = ()
+    rules: tuple[Rule, ...] = ()
 
-    def extended(self, lines: Iterable[str], folder: str = "") -> "Rules":
-        return Rules((*self.rules, *filter(None, (_parse(line, folder) for line in lines))))
+    def extended(self, lines: Iterable[str], folder: str = "", file: str = "") -> "Rules":
+        return Rules((*self.rules, *filter(None, (_parse(line, folder, file) for line in lines))))
+
+    def deciding(self, path: str, *, is_folder: bool) -> Rule | None:
+        """The last rule that names this very path. Its parents are the caller's business."""
+        for rule in reversed(self.rules):
+            if rule.names(path, is_folder):
+                return rule
+        return None
 
     def verdict(self, path: str, *, is_folder: bool) -> bool | None:
-        """Whether the last rule that names this very path ignores it. Its parents are the caller's business."""
-        for rule in reversed(self.rules):
-            if (is_folder or not rule.folders_only) and rule.pattern.match(path[len(rule.folder) :]):
-                return rule.ignores
-        return None
+        """Whether the deciding rule ignores the path. None if no rule names it."""
+        rule = self.deciding(path, is_folder=is_folder)
+        return rule.ignores if rule else None
 
     def selects(self, path: str) -> bool:
         """For patterns that pick files out: the verdict on the file, else on its nearest folder."""
@@ -38,7 +49,7 @@ class Rules:
         return bool(verdict)
 
 
-def _parse(line: str, folder: str) -> _Rule | None:
+def _parse(line: str, folder: str, file: str) -> Rule | None:
     line = re.sub(r"(?<!\\) +$", "", line)
     if line.startswith("#"):
         return None
@@ -47,7 +58,7 @@ def _parse(line: str, folder: str) -> _Rule | None:
     if not glob.strip("/"):
         return None
     glob = glob.removeprefix("/") if "/" in glob else f"**/{glob}"
-    return _Rule(folder, _compiled(glob), not line.startswith("!"), folders_only)
+    return Rule(folder, _compiled(glob), not line.startswith("!"), folders_only, file)
 
 
 @cache

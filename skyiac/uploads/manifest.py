@@ -1,17 +1,22 @@
 """The list of what goes to the nodes, by content."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from skyiac.agent.files import FILE, FOLDER, Entry
 from skyiac.names import digest
+from skyiac.scratch import folder_until_exit
 from skyiac.spec.mounts import WORKDIR
 from skyiac.uploads.hashes import Stamp, hash_file, stamp
 from skyiac.uploads.ignore import Rules
+from skyiac.uploads.repository import Commit
 from skyiac.uploads.upload import Upload
+
+_BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -25,20 +30,53 @@ class Manifest:
     format_version: int = 1
     replacing: Sequence[str] = ()
     """The entries that may take the place of a file in storage."""
+    commits: Mapping[str, Commit] = field(default_factory=dict)
+    """By the path of the `.git` that `entries` has for each. Those entries are sent, but are in no digest."""
+    unsent: Sequence[Entry] = ()
+    """Entries that are in the digest but are not sent. See `continuing`."""
+    logs: Collection[str] = ()
+    """The paths that were left out because they hold skyiac's own output."""
+    withheld: Collection[str] = ()
+    """The paths that were left out by anything but an ignore file within the source."""
+    withheld_nothing: bool = False
+    """True if release 0.1.0 stored this manifest. It may list files that a scan now withholds."""
+
+    @cached_property
+    def own_entries(self) -> Sequence[Entry]:
+        """The user's files, without those that stand for a commit."""
+        made = tuple(f"{folder}/" for folder in self.commits)
+        return [entry for entry in self.entries if not f"{entry.path}/".startswith(made)] if made else self.entries
 
     @cached_property
     def facts(self) -> dict[str, tuple[str, bool, str]]:
-        return facts_of(self.entries)
+        return facts_of([*self.own_entries, *self.unsent])
 
     @cached_property
     def digest(self) -> str:
         return digest(self.facts)
 
     def watched(self, patterns: Sequence[str] | None) -> list[Entry]:
+        entries = [*self.own_entries, *self.unsent]
         if patterns is None:
-            return list(self.entries)
+            return entries
         rules = Rules().extended(pattern.removeprefix("./") for pattern in patterns)
-        return [entry for entry in self.entries if rules.selects(short_path(entry.path).lstrip("~/"))]
+        return [entry for entry in entries if rules.selects(short_path(entry.path).lstrip("~/"))]
+
+    def continuing(self, before: "Manifest", patterns: Sequence[str] | None) -> "Manifest":
+        """Keeps an earlier manifest's fingerprint if the only difference is that skyiac now leaves some files out.
+
+        That happens when a file turns out to be a log, and after an upgrade. Neither may run a job again.
+        """
+        gone = {*self.logs, *(self.withheld if before.withheld_nothing else ())}
+
+        def is_gone(path: str) -> bool:
+            return path in gone or ("/" in path and is_gone(path.rpartition("/")[0]))
+
+        candidates = [*before.unsent, *(entry for entry in before.entries if gone and is_gone(entry.path))]
+        if not (unsent := [entry for entry in candidates if entry.path not in self.facts]):
+            return self
+        same = replace(self, unsent=unsent)
+        return same if facts_of(same.watched(patterns)) == facts_of(before.watched(patterns)) else self
 
     def outside(self, folders: Sequence[str]) -> "Manifest":
         inside = tuple(f"{folder}/" for folder in folders)
@@ -47,6 +85,20 @@ class Manifest:
     def changed_on_disk(self) -> list[str]:
         """The files that no longer hold what the manifest says."""
         return [self.sources[entry.path] for entry in self.entries if entry.kind == FILE and self._changed(entry)]
+
+    def freeze_grown(self) -> tuple[list[str], list[str]]:
+        """Has each file that was only appended to, as a log is, read from a copy of the bytes that were planned.
+
+        Returns those files, and the ones that have changed in any other way.
+        """
+        grown: list[str] = []
+        changed: list[str] = []
+        for entry in (entry for entry in self.entries if entry.kind == FILE and self._changed(entry)):
+            source = self.sources[entry.path]
+            if copy := _copy_of_start(source, entry):
+                self.sources[entry.path] = copy
+            (grown if copy else changed).append(source)
+        return grown, changed
 
     def _changed(self, entry: Entry) -> bool:
         source = self.sources[entry.path]
@@ -57,12 +109,33 @@ class Manifest:
 
     def encoded(self) -> bytes:
         # Not pydantic, which refuses file names that are not UTF-8.
-        return json.dumps({"format_version": self.format_version, "entries": self.entries}).encode()
+        stored = {"format_version": self.format_version, "entries": self.own_entries, "unsent": self.unsent}
+        return json.dumps(stored).encode()
 
     @classmethod
     def decoded(cls, raw: bytes) -> "Manifest":
         stored = json.loads(raw)
-        return cls([Entry(*fields) for fields in stored["entries"]], format_version=stored["format_version"])
+        return cls(
+            [Entry(*fields) for fields in stored["entries"]],
+            format_version=stored["format_version"],
+            unsent=[Entry(*fields) for fields in stored.get("unsent", ())],
+            withheld_nothing="unsent" not in stored,
+        )
+
+
+def _copy_of_start(source: str, entry: Entry) -> str | None:
+    """None unless the file still starts with all that the entry describes."""
+    content, left = hashlib.sha256(), entry.size
+    try:
+        if os.path.getsize(source) <= entry.size:
+            return None
+        with open(source, "rb") as file, open(copy := f"{folder_until_exit()}/start", "wb") as start:
+            while data := file.read(min(left, _BLOCK_BYTES)):
+                content.update(data)
+                left -= start.write(data)
+    except OSError:
+        return None
+    return copy if content.hexdigest() == entry.content else None
 
 
 def facts_of(entries: Iterable[Entry]) -> dict[str, tuple[str, bool, str]]:

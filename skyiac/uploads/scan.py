@@ -1,41 +1,43 @@
-"""Walks a task's workdir and local file mounts, and makes their manifest."""
+"""Makes the manifest of a task's workdir and local file mounts."""
 
 import os
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from skyiac.agent.files import FILE, FOLDER, LINK, Entry, describe
+from skyiac.agent.files import FILE, FOLDER, Entry
 from skyiac.errors import InputError
 from skyiac.names import counted, first_few, printable
 from skyiac.spec import mounts
+from skyiac.spec.secret_files import SecretFiles
 from skyiac.spec.substitution import variables_in
-from skyiac.spec.text import read_text, similar_file
+from skyiac.spec.text import similar_file
 from skyiac.spec.tree import Findings, Node
-from skyiac.uploads.hashes import HashCache, stamp
-from skyiac.uploads.ignore import Rules
+from skyiac.uploads.commits import with_commits
+from skyiac.uploads.hashes import stamp
 from skyiac.uploads.manifest import Manifest
+from skyiac.uploads.repository import Commit, Repository
 from skyiac.uploads.upload import Upload
-
-
-@dataclass
-class _Tree:
-    """One source, with paths relative to it: empty for itself, else starting with a slash."""
-
-    root: str
-    found: list[tuple[Entry, os.stat_result]] = field(default_factory=list)
-    ignore_files: list[str] = field(default_factory=list)
-    special: list[str] = field(default_factory=list)
-    outward_links: list[str] = field(default_factory=list)
+from skyiac.uploads.walk import Tree, Walker
 
 
 class Scanner:
     """Each source is read once, however many tasks upload it."""
 
-    def __init__(self, base: Path, project_root: Path, left_out: Collection[Path], findings: Findings) -> None:
+    def __init__(
+        self,
+        base: Path,
+        project_root: Path,
+        left_out: Collection[Path],
+        findings: Findings,
+        secret_files: SecretFiles | None = None,
+    ) -> None:
+        """`left_out` are passed over in a folder, whereas `secret_files` are not sent even where they are named."""
         self._base, self._project_root, self._findings = base, project_root, findings
-        self._left_out = {str(path) for path in left_out}
-        self._trees: dict[str, _Tree] = {}
+        self._walker = Walker(left_out, secret_files or SecretFiles(), findings.warnings)
+        self._head_of = cache(Repository.head)
+        self._trees: dict[str, Tree] = {}
         self._manifests: dict[tuple[tuple[str, str], ...], Manifest] = {}
 
     def scan(self, task: Node) -> Manifest:
@@ -75,6 +77,9 @@ class Scanner:
     def _assemble(self, task: Node, wanted: list[tuple[str, str, tuple[str, ...]]]) -> Manifest:
         entries: dict[str, Entry] = {}
         uploads, sources, stamps = [], {}, {}
+        commits: dict[str, Commit] = {}
+        logs: set[str] = set()
+        withheld: set[str] = set()
         for destination, source, where in wanted:
             tree = self._tree(task, source, where)
             if tree is None or self._collides(task, where, tree, destination, entries):
@@ -84,21 +89,39 @@ class Scanner:
                 entries[path] = Entry(path, *entry[1:])
                 if entry.kind == FILE:
                     sources[path], stamps[path] = tree.root + entry.path, stamp(status)
+            commits |= self._commits(tree, destination, where)
+            logs.update(destination + path for path in (*tree.logs, *tree.earlier_logs))
+            withheld.update(
+                destination + path for path in (*tree.ignored_from_outside, *tree.secret_files, *tree.left_out)
+            )
             uploads.append(
                 Upload(
                     source=source,
                     destination=destination,
                     files=sum(entry.kind != FOLDER for entry, _ in tree.found),
                     bytes=sum(entry.size for entry, _ in tree.found),
-                    ignore_files=tuple(map(printable, tree.ignore_files)),
+                    ignore_files=tuple(map(printable, sorted(tree.ignore_files))),
                     outside_project=not Path(tree.root).is_relative_to(self._project_root),
                     to_bucket=len(where) > 2,
                 )
             )
-        return Manifest([entries[path] for path in sorted(entries)], uploads, sources, stamps)
+        listed = [entries[path] for path in sorted(entries)]
+        # A task that mounts a `.git` of its own, or a part of one, gets just that.
+        taken = [f"{destination}/" for destination in _mount_destinations(task)]
+        commits = {path: one for path, one in commits.items() if not any(to.startswith(f"{path}/") for to in taken)}
+        return with_commits(Manifest(listed, uploads, sources, stamps, logs=logs, withheld=withheld), commits)
+
+    def _commits(self, tree: Tree, destination: str, where: tuple[str, ...]) -> dict[str, Commit]:
+        """A workdir has its commit wherever it lies in a checkout. A file mount must hold the checkout's top."""
+        commits = {}
+        for path, repository in tree.repositories.items() if len(where) <= 2 else ():
+            is_wanted = where == ("workdir",) or repository.top == tree.root + path
+            if is_wanted and (commit := self._head_of(repository)):
+                commits[f"{destination}{path}/.git"] = commit
+        return commits
 
     def _collides(
-        self, task: Node, where: tuple[str, ...], tree: _Tree, destination: str, entries: dict[str, Entry]
+        self, task: Node, where: tuple[str, ...], tree: Tree, destination: str, entries: dict[str, Entry]
     ) -> bool:
         """Writing below an uploaded link would write to wherever it leads."""
         if len(where) > 2 and (inner := next((path for path in entries if path.startswith(f"{destination}/")), None)):
@@ -120,7 +143,7 @@ class Scanner:
                 return True
         return False
 
-    def _tree(self, task: Node, source: str, where: tuple[str, ...]) -> _Tree | None:
+    def _tree(self, task: Node, source: str, where: tuple[str, ...]) -> Tree | None:
         path = self._base / os.path.expanduser(source.replace("\0", ""))
         root = os.path.realpath(path)
         problem = None
@@ -131,75 +154,40 @@ class Scanner:
             problem = f"'{source}' is not a folder. Upload a single file with 'file_mounts'."
         elif root not in self._trees:
             try:
-                self._trees[root] = self._walk(root)
+                self._trees[root] = self._walker.walk(root)
                 self._warn_of_oddities(task, where, self._trees[root])
             except OSError as error:
                 problem = f"{error.filename} cannot be read: {error.strerror}. Fix that, or add it to .skyignore."
             except InputError as error:
                 self._findings.errors += error.diagnostics
                 return None
+        if not problem and "" in self._trees[root].secret_files:
+            problem = (
+                f"'{source}' was given as a secret file, or is a copy of one, so it is never uploaded. Remove this "
+                "entry, and have the task read the values from its environment."
+            )
         if problem:
             self._findings.errors.append(task.says(problem, *where))
             return None
         return self._trees[root]
 
-    def _walk(self, root: str) -> _Tree:
-        tree, hashes = _Tree(root), HashCache(root)
-        name = ".skyignore" if os.path.isfile(f"{root}/.skyignore") else ".gitignore"
-        rules = Rules() if name == ".skyignore" else self._with_file(tree, Rules(), ".git/info/exclude", "")
-        pending = [("", os.stat(root), rules)]
-        while pending:
-            path, status, rules = pending.pop()
-            entry = describe(root + path, path, status)
-            if entry is None:
-                tree.special.append(path[1:] or root)
-                continue
-            if entry.kind == FILE:
-                entry = Entry(*entry[:4], hashes.of(root + path, status))
-                if not entry.content:
-                    continue
-            elif entry.kind == LINK and _leads_out(entry):
-                tree.outward_links.append(path[1:])
-            elif entry.kind == FOLDER:
-                folder = f"{path}/"[1:]
-                for file in dict.fromkeys((name, ".skyignore")):
-                    rules = self._with_file(tree, rules, folder + file, folder)
-                with os.scandir(root + path) as children:
-                    pending += [
-                        (f"{path}/{child.name}", child.stat(follow_symlinks=False), rules)
-                        for child in children
-                        if child.name != ".git"
-                        and child.path not in self._left_out
-                        and not rules.verdict(folder + child.name, is_folder=child.is_dir(follow_symlinks=False))
-                    ]
-            tree.found.append((entry, status))
-        hashes.save()
-        tree.ignore_files.sort()
-        return tree
+    def _warn_of_oddities(self, task: Node, where: tuple[str, ...], tree: Tree) -> None:
+        def warn(paths: list[str], noun: str, message: str) -> None:
+            if paths:
+                names = printable(first_few(sorted(path[1:] or tree.root for path in paths)))
+                text = message.format(f"{counted(len(paths), noun)} ({names})")
+                self._findings.warnings.append(task.says(text, *where))
 
-    def _with_file(self, tree: _Tree, rules: Rules, file: str, folder: str) -> Rules:
-        path = Path(tree.root, file)
-        if not os.path.isfile(path):
-            return rules
-        extended = rules.extended(read_text(path, os.path.relpath(path), self._findings.warnings).split("\n"), folder)
-        if extended != rules or file == ".skyignore":
-            tree.ignore_files.append(file)
-        return extended
-
-    def _warn_of_oddities(self, task: Node, where: tuple[str, ...], tree: _Tree) -> None:
-        def listed(paths: list[str], noun: str) -> str:
-            return f"{counted(len(paths), noun)} ({printable(first_few(sorted(paths)))})"
-
-        found = self._findings.warnings
-        if tree.special:
-            found.append(task.says(f"leaves out {listed(tree.special, 'special file')}.", *where))
-        if tree.outward_links:
-            message = (
-                f"has {listed(tree.outward_links, 'link')} to outside it. Links go as links, without their targets."
-            )
-            found.append(task.says(message, *where))
+        warn(tree.special, "special file", "leaves out {}.")
+        warn(tree.outward_links, "link", "has {} to outside it. Links go as links, without their targets.")
+        warn(list(filter(None, tree.secret_files)), "file", "leaves out {} once given as a secret file, or its copy.")
+        warn(tree.earlier_logs, "file", "leaves out {} with skyiac's own output. To send one, name it in file_mounts.")
+        if where != ("workdir",):
+            message = "leaves out {} that the repository ignores. An empty .skyignore in the source sends them all."
+            warn(tree.ignored_from_outside, "path", message)
 
 
-def _leads_out(link: Entry) -> bool:
-    target = os.path.normpath(os.path.join(os.path.dirname(link.path[1:]), link.content))
-    return target.startswith("/") or target.split("/")[0] == ".."
+def _mount_destinations(task: Node) -> Iterator[str]:
+    for written in (task.get("file_mounts") or task.holding({})).fields:
+        with suppress(ValueError):  # it is reported elsewhere
+            yield mounts.destination(written)

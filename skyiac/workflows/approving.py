@@ -1,18 +1,26 @@
 """Stores a plan as the stack's approval, with the files that will be needed later."""
 
+from functools import cache, partial
+
+from skyiac.agent.files import FILE
 from skyiac.errors import SkyiacError
-from skyiac.names import CONTROLLER, printable
+from skyiac.events import Emit, Warned
+from skyiac.names import CONTROLLER, first_few, printable
 from skyiac.planning.bounds import beyond
 from skyiac.planning.build import Proposal, propose
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import standings
+from skyiac.spec.secret_files import SecretFiles
 from skyiac.state import kept_logs, kept_uploads
 from skyiac.state.approval import Approval
 from skyiac.state.entries import Approved, TaskRemoved
+from skyiac.state.secret_paths import note_secret_paths
+from skyiac.uploads.manifest import Manifest
 from skyiac.workflows.inputs import Inputs
 from skyiac.workflows.operator import Operator
 from skyiac.workflows.options import PlanOptions
 from skyiac.workflows.strays import remove_strays
+from skyiac.workflows.upload_key import ensure_upload_key
 
 
 def same_input(one: Approval, other: Approval | None) -> bool:
@@ -39,7 +47,8 @@ def approve(
     if not fresh.plan.has_work and same_input(fresh.approval, situation.approval):
         return fresh.approval  # another `up` of the same input got there first
     approval = fresh.approval.model_copy(update={"retries_until_up": retry_until_up})
-    needed = _keep_uploads(inputs, fresh, situation)
+    needed = _keep_uploads(inputs, fresh, situation, operator.emit)
+    note_secret_paths(stack, SecretFiles().paths)
     remove_strays(situation, operator.emit)  # only the old approval knows where they are
     stack.store_approval(approval)
     for task in situation.approval.tasks if situation.approval else ():
@@ -52,22 +61,37 @@ def approve(
     return approval
 
 
-def _keep_uploads(inputs: Inputs, proposal: Proposal, situation: Situation) -> set[str]:
+def _keep_uploads(inputs: Inputs, proposal: Proposal, situation: Situation, emit: Emit) -> set[str]:
     """Returns the manifests of all tasks that are not over. Copying takes time, so only some have their files kept."""
     approval, waiting = proposal.approval, {task.name for task in proposal.plan.tasks if task.action == "wait"}
-    now, checked = standings(approval, situation), set()
+    stack, now, checked, listed, kept = inputs.stack, standings(approval, situation), set(), set(), set()
+    upload_key = cache(partial(ensure_upload_key, stack))
     unfinished = [task for task in approval.tasks if not now[task.name].is_over]
     has_controller = approval.task(CONTROLLER) is not None
     for task in (task for task in unfinished if not task.intent.held and (task.intent.owed or task.recovery)):
         manifest = inputs.manifests[task.name]
-        if manifest.digest not in checked and (changed := manifest.changed_on_disk()):
-            raise SkyiacError(
-                f"{printable(changed[0])} has changed since the plan was made, so nothing was changed. "
-                "Run the command again."
-            )
-        if manifest.digest not in checked:
-            kept_uploads.keep_manifest(inputs.stack, manifest)
-        checked.add(manifest.digest)
-        if has_controller or task.recovery or task.membership or task.name in waiting or not now[task.name].has_turn:
-            kept_uploads.keep_content(inputs.stack, manifest)
+        if id(manifest.sources) not in checked:  # tasks with the same uploads share it
+            checked.add(id(manifest.sources))
+            _require_as_planned(manifest, emit)
+        if manifest.digest not in listed:
+            listed.add(manifest.digest)
+            kept_uploads.keep_manifest(stack, manifest)
+        is_for_later = task.recovery or task.membership or task.name in waiting or not now[task.name].has_turn
+        is_wanted = (has_controller or is_for_later) and manifest.digest not in kept
+        if is_wanted and any(entry.kind == FILE for entry in manifest.own_entries):
+            kept.add(manifest.digest)
+            kept_uploads.keep_content(stack, manifest, upload_key())
+            if not has_controller:  # one that release 0.1.0 started can read only the copy in clear
+                kept_uploads.drop_clear_content(stack, manifest)
     return {task.manifest for task in unfinished}
+
+
+def _require_as_planned(manifest: Manifest, emit: Emit) -> None:
+    grown, changed = manifest.freeze_grown()
+    if changed:
+        raise SkyiacError(
+            f"{printable(changed[0])} has changed since the plan was made, so nothing was changed. "
+            "Run the command again."
+        )
+    if grown:
+        emit(Warned(f"What was appended to {printable(first_few(grown))} since the plan was made is not uploaded."))

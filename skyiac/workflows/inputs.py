@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from skyiac import folders
@@ -15,10 +15,12 @@ from skyiac.planning.saved import Choices
 from skyiac.planning.situation import Situation
 from skyiac.spec.load import Loaded
 from skyiac.spec.project import Project
+from skyiac.spec.secret_files import SecretFiles, remember_secret_file
 from skyiac.state import LOCK_TIMEOUT_SECONDS
 from skyiac.state.approval import Approval
 from skyiac.state.backend import Backend
 from skyiac.state.kept_uploads import kept_manifest
+from skyiac.state.secret_paths import secret_paths
 from skyiac.state.stack import StackState
 from skyiac.uploads.manifest import Manifest
 from skyiac.uploads.scan import Scanner
@@ -32,7 +34,12 @@ from skyiac.workflows.survey import survey
 from skyiac.workflows.variables import check_variables, missing_secrets, secrets_of
 
 # CI steps that log in to a cloud write such a file into the checkout.
-_CREDENTIAL_FILES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
+_CREDENTIAL_FILES = (
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "PULUMI_CONFIG_PASSPHRASE_FILE",
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,19 @@ def read_files(
     for source in loaded.sources:
         check_variables(source, loaded.findings)
         scanner.scan(source)
-    return Reading(path, loaded, stack, {task.name: scanner.scan(task.source) for task in loaded.tasks})
+    return Reading(path, loaded, stack, _manifests(loaded, stack, scanner))
+
+
+def _manifests(loaded: Loaded, stack: StackState, scanner: Scanner) -> dict[str, Manifest]:
+    """By task. Each continues the manifest that the task last ran with or, having no job, was last sent."""
+    history, kept, manifests = stack.ledger.read(), cache(partial(kept_manifest, stack)), {}
+    for task in loaded.tasks:
+        now, synced = scanner.scan(task.source), history.synced.get(task.name)
+        jobs = (job.created for job in reversed(history.jobs.get(task.name, {}).values()))
+        last = next((job.manifest for job in jobs if job.job_kind == "run"), synced.manifest if synced else None)
+        before = kept(last) if last and last != now.digest else None
+        manifests[task.name] = now.continuing(before, task.spec.watch) if before else now
+    return manifests
 
 
 def _state_for(project: Project, loaded: Loaded, *, offline: bool) -> StackState:
@@ -162,7 +181,16 @@ def scanner_for(loaded: Loaded, stack: StackState, also_left_out: Collection[Pat
     skyiacs = filter(None, (stack.backend.folder, folders.home(), folders.cache()))
     credentials = (Path(file).resolve() for file in map(os.environ.get, _CREDENTIAL_FILES) if file)
     left_out = {*loaded.own_files, *loaded.variable_files, *also_left_out, *skyiacs, *credentials}
-    return Scanner(loaded.base, stack.project.root, left_out, loaded.findings)
+    for file in _files_with_secrets(loaded):
+        remember_secret_file(file)
+    return Scanner(loaded.base, stack.project.root, left_out, loaded.findings, SecretFiles(secret_paths(stack)))
+
+
+def _files_with_secrets(loaded: Loaded) -> set[Path]:
+    """An env file that has the value of a declared secret is a secret file too."""
+    secrets = (found for source in loaded.sources if (found := source.get("secrets")))
+    origins = {Path(value.file) for found in secrets for value in found.fields.values()}
+    return {file for file in origins if file.resolve() in loaded.variable_files}
 
 
 def own_files_of(stack: StackState, approval: Approval) -> list[Path]:

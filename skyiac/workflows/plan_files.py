@@ -25,7 +25,7 @@ from skyiac.state.backend import NO_ID_YET
 from skyiac.state.history import History
 from skyiac.state.stack import StackState
 from skyiac.state.store import FileStore
-from skyiac.uploads.manifest import facts_of, short_path
+from skyiac.uploads.manifest import short_path
 from skyiac.workflows.inputs import Inputs, Reading, observed, read_files
 from skyiac.workflows.lookup import Reference
 from skyiac.workflows.options import PlanOptions
@@ -143,7 +143,7 @@ def _digests(reading: Reading) -> Digests:
         tasks={task.name: _parts(task) for task in loaded.tasks},
         manifests={name: manifest.digest for name, manifest in reading.manifests.items()},
         files={
-            key: {printable(short_path(path)): digest(facts)[:12] for path, facts in facts_of(one.entries).items()}
+            key: {printable(short_path(path)): digest(facts)[:12] for path, facts in one.facts.items()}
             for key, one in manifests.items()
         },
     )

@@ -1,0 +1,52 @@
+"""Encrypts what the state keeps of uploads. It uses the `cryptography` package's authenticated stream cipher."""
+
+import hashlib
+import io
+import os
+from typing import IO
+
+KEY_BYTES = 32
+_BLOCK_BYTES = 1 << 20
+
+
+class DecryptionError(Exception):
+    """The key is another one, or the data has been changed."""
+
+
+def encrypt(key: bytes, name: str, source: IO[bytes], target: IO[bytes]) -> str:
+    """Returns the SHA-256 of what it read. The result can be decrypted only under the same `name`."""
+    from cryptography.cobblestone import Cobblestone256Encryptor
+
+    cipher, content = Cobblestone256Encryptor(key, name.encode()), hashlib.sha256()
+    while data := source.read(_BLOCK_BYTES):
+        content.update(data)
+        target.write(cipher.update(data))
+    target.write(cipher.finalize())
+    return content.hexdigest()
+
+
+def decrypt(key: bytes, name: str, source: IO[bytes], target: IO[bytes]) -> None:
+    from cryptography.cobblestone import Cobblestone256Decryptor
+    from cryptography.exceptions import InvalidTag
+
+    cipher = Cobblestone256Decryptor(key, name.encode())
+    try:
+        while data := source.read(_BLOCK_BYTES):
+            target.write(cipher.update(data))
+        target.write(cipher.finalize())
+    except InvalidTag:
+        raise DecryptionError from None
+
+
+def encrypted(key: bytes, name: str, data: bytes) -> bytes:
+    encrypt(key, name, io.BytesIO(data), result := io.BytesIO())
+    return result.getvalue()
+
+
+def decrypted(key: bytes, name: str, data: bytes) -> bytes:
+    decrypt(key, name, io.BytesIO(data), result := io.BytesIO())
+    return result.getvalue()
+
+
+def key_from(passphrase: str, salt: bytes, iterations: int) -> bytes:
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(passphrase), salt, iterations, KEY_BYTES)

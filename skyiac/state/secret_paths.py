@@ -1,0 +1,51 @@
+"""Where a project's secret files lie in a checkout, so that other stacks, checkouts and machines leave them out too."""
+
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from skyiac.state.ledger import parse_stored
+from skyiac.state.stack import StackState
+
+_NAME = "secret-files.json"
+
+
+def secret_paths(stack: StackState) -> list[Path]:
+    """Those of all the stacks of this stack's project."""
+    names = stack.store.names(stack.key().rpartition("/")[0])
+    stacks = [stack if name == stack.name else StackState(stack.project, name, stack.backend) for name in names]
+    if stack.backend.folder:
+        listed = list(map(_paths_of, stacks))
+    else:
+        with ThreadPoolExecutor() as pool:
+            listed = list(pool.map(_paths_of, stacks))
+    return [stack.project.root / path for paths in listed for path in paths]
+
+
+def note_secret_paths(stack: StackState, known: Iterable[str]) -> None:
+    """Adds those of the absolute paths that lie in the project. It takes the stack's lock to be held."""
+    root = stack.project.root
+    inside = (str(Path(path).relative_to(root)) for path in known if Path(path).is_relative_to(root))
+    paths = {*_paths_of(stack), *(inside if stack.project.is_declared else ())}
+    raw = json.dumps({"format_version": 1, "paths": sorted(paths)}).encode()
+    if stack.store.read(stack.key(_NAME)) != raw:
+        stack.store.write(stack.key(_NAME), raw)
+
+
+def _paths_of(stack: StackState) -> list[str]:
+    if (raw := stack.store.read(key := stack.key(_NAME))) is not None:
+        return parse_stored(lambda raw: list(map(str, json.loads(raw)["paths"])), raw, key)
+    # Without that record, the latest approval lists the stack's secret files among its env files.
+    serials = [name.removesuffix(".json") for name in stack.store.names(stack.key("approvals"))]
+    latest = max(filter(str.isdigit, serials), key=int, default=None)
+    if latest is None or (raw := stack.store.read(key := stack.key("approvals", f"{latest}.json"))) is None:
+        return []
+    return parse_stored(_secret_files_in, raw, key)
+
+
+def _secret_files_in(approval: bytes) -> list[str]:
+    fields = json.loads(approval)
+    env_files = {os.path.basename(flag.partition(" ")[2]) for flag in fields["flags"] if flag.startswith("--env-file ")}
+    return [path for path in fields["variable_files"] if os.path.basename(path) not in env_files]
