@@ -64,7 +64,8 @@ def execute(
     from skyiac.workflows.execute import exec_job
     from skyiac.workflows.lookup import find_stack
 
-    is_file = len(words) == 1 and words[0].endswith(YAML_SUFFIXES) and (os.path.isfile(words[0]) or " " not in words[0])
+    names_yaml = len(words) == 1 and words[0].lower().endswith(YAML_SUFFIXES)
+    is_file = names_yaml and (os.path.isfile(words[0]) or " " not in words[0])
     command = None if is_file else words[0] if len(words) == 1 else words
     where = find_stack(task, stack).name if stack else task
     with common.live_view(form) as view:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections import ChainMap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -10,11 +9,10 @@ from pathlib import Path
 
 from skyiac.errors import Diagnostic, InputError
 from skyiac.spec.limits import MAX_ENV_BYTES, MAX_EXPANDED_CHARACTERS
-from skyiac.spec.spellings import TOKEN_LIKE
+from skyiac.spec.spellings import LOGIN_LIKE
 from skyiac.spec.text import read_text
 from skyiac.spec.tree import Findings, Node
 
-_LOGIN_LIKE = re.compile(r"(PASSWORD|PASSPHRASE|_KEY|^GOOGLE_CREDENTIALS)$", re.IGNORECASE)
 _SHORTEST_TELLING_SECRET = 8
 """A shorter value, such as `1`, can be part of another variable by chance."""
 
@@ -58,7 +56,7 @@ def leaked_secrets(file: EnvFile, secret_names: Collection[str], secret_values: 
         name = reference.name
         if name in secret_names or any(value in reference.value for value in telling):
             what = f"the secret {name}"
-        elif reference.is_from_shell and (TOKEN_LIKE.search(name) or _LOGIN_LIKE.search(name)):
+        elif reference.is_from_shell and LOGIN_LIKE.search(name):
             what = f"this shell's {name}, which looks like a secret"
         else:
             continue

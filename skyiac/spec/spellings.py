@@ -14,6 +14,8 @@ _SET_FOR_EACH_JOB = re.compile(
     r"SKYPILOT_((SETUP_)?(NODE_RANK|NODE_IPS|NUM_GPUS_PER_NODE)|NUM_NODES|TASK_ID|CLUSTER_INFO|USER|INTERNAL_JOB_ID)"
 )
 TOKEN_LIKE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PAT|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE)
+LOGIN_LIKE = re.compile(rf"{TOKEN_LIKE.pattern}|(PASSWORD|PASSPHRASE|_KEY|^GOOGLE_CREDENTIALS)$", re.IGNORECASE)
+"""Wider than `TOKEN_LIKE`, for where a false alarm costs little."""
 
 
 def normal_task(task: Node, findings: Findings) -> Node:

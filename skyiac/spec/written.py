@@ -1,13 +1,15 @@
 """What a task's author wrote, flat, so that two versions of it can be compared."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from skyiac.names import digest
-from skyiac.spec.spellings import TOKEN_LIKE
+from skyiac.spec.spellings import LOGIN_LIKE, TOKEN_LIKE
 from skyiac.spec.tree import Node
 
 _SHOWN_OTHERWISE = ("name", "setup", "run", "secrets")
+_PASSWORD_IN_URL = re.compile(r"(://[^/:@\s]*:)([^/\s]+)@")
 
 
 def written_fields(task: Node) -> dict[str, str]:
@@ -16,10 +18,21 @@ def written_fields(task: Node) -> dict[str, str]:
     found |= {f"secrets.{name}": "(a secret)" for name in (task.get("secrets") or task.holding({})).fields}
     # Plans are posted where everyone reads them, and nothing masks a comment.
     for path in (path for path in found if path.startswith("envs.") and TOKEN_LIKE.search(path[5:])):
-        found[path] = f"(hidden, {digest(found[path])[:4]})"
+        found[path] = _hidden(found[path])
     if (workdir := task.get("workdir")) and workdir.file == "--workdir":  # which is another path in each checkout
         found["workdir"] = "(from --workdir)"
     return found
+
+
+def without_logins(path: str, value: str) -> str:
+    """A written field as a plan may show it. A short digest stands for a password, so that an edit still shows."""
+    if path.startswith("envs.") and LOGIN_LIKE.search(path[5:]) and not value.startswith("(hidden, "):
+        return _hidden(value)
+    return _PASSWORD_IN_URL.sub(lambda found: f"{found[1]}{_hidden(found[2])}@", value)
+
+
+def _hidden(value: str) -> str:
+    return f"(hidden, {digest(value)[:4]})"
 
 
 def _leaves(node: Node, path: str) -> Iterator[tuple[str, str]]:

@@ -57,6 +57,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, shown: str) -> Diagnos
         advice = "Indent with spaces, not tabs."
     elif "\xa0" in nearby:
         advice = "Replace the non-breaking spaces with plain ones."
+    elif pasted := re.search(r"^[ -]*[\w.~/-]+:\xa0", "\n".join(lines[:index]), re.MULTILINE):
+        number = text.count("\n", 0, pasted.start()) + 1
+        advice = f"Replace the non-breaking space on line {number} with a plain one."
     elif lines[index].startswith("```"):
         advice = "Remove the Markdown fence."
     elif re.match(r"<{7}|={7}|>{7}", lines[index]) or "\n<<<<<<< " in f"\n{text}":

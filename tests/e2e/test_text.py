@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from skyiac.errors import SkyiacError
 from skyiac.events import Output, Progress
+from skyiac.infra.log_stores.keys import read_key
 from skyiac.views.live import LiveView
 
 
@@ -51,3 +53,12 @@ def test_a_message_never_lands_inside_a_character(tmp_path):
 def test_output_that_is_not_text_passes_unchanged(tmp_path):
     data = bytes(range(256)) + b"\xf0\x9f"
     assert shown(tmp_path / "out", data, num_nodes=1, step=3) == data
+
+
+def test_a_key_file_is_decoded_as_any_other(tmp_path):
+    key, path = "[default]\naws_access_key_id = AKIA\naws_secret_access_key = é\n", tmp_path / "key"
+    path.write_bytes(key.encode("utf-16"))
+    assert read_key("aws", path) == key
+    path.write_bytes(key.encode("cp1252"))
+    with pytest.raises(SkyiacError, match="key:3: is not valid UTF-8"):
+        read_key("aws", path)

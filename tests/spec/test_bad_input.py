@@ -29,6 +29,7 @@ def report(machine, content):
         ("resources:\n\tcpus: 2", "t.yaml:2: invalid YAML.*not tabs"),
         ("run: 'open\n\n", "t.yaml:1: invalid YAML.*Close the quote"),
         ("run: a\n<<<<<<< HEAD\nname: b\n=======\n", "merge conflict"),
+        ("name:\xa0a\n\nrun: b", "t.yaml:3: .*non-breaking space on line 1"),
         ("resources:\n\xa0\xa0cpus: 2", "t.yaml:2: .*non-breaking spaces"),
         ("```yaml\nrun: a\n```", "t.yaml:1: .*Remove the Markdown fence"),
         ("run: a\x01", "t.yaml:1: holds the control character U\\+0001"),

@@ -1,6 +1,7 @@
 """What flags and env files may change, and what they may not."""
 
 import io
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from skyiac.spec.load import load, load_command
 from skyiac.spec.overrides import Overrides
 from skyiac.spec.project import find_project
+from skyiac.spec.written import without_logins
 
 SECRET = "hunter2-hunter2"
 
@@ -142,3 +144,17 @@ def test_a_reference_to_nothing_draws_a_warning(machine):
     loaded = loaded_with(machine, "run: a", env_file="OUT=${TYPO}/ckpt\nB=${TYPO:-b}")
     [warning] = map(str, loaded.findings.warnings)
     assert warning.startswith("env_file:1: has a ${...} that neither") and loaded.tasks[0].spec.envs["OUT"] == "/ckpt"
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "expected"),
+    [
+        ("envs.PGPASSWORD", SECRET, r"\(hidden, \w{4}\)"),
+        ("envs.OPENAI_KEY", SECRET, r"\(hidden, \w{4}\)"),
+        ("envs.DB", f"postgres://me:{SECRET}@db:5432/a", r"postgres://me:\(hidden, \w{4}\)@db:5432/a"),
+        ("envs.MODEL", "hf://team/model@main", "hf://team/model@main"),
+        ("envs.HOST", "http://db:80/a@b", "http://db:80/a@b"),
+    ],
+)
+def test_a_plan_shows_no_password_of_a_plain_env(path, value, expected):
+    assert re.fullmatch(expected, without_logins(path, value))

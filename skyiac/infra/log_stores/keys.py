@@ -5,6 +5,7 @@ from pathlib import Path
 
 from skyiac.errors import SkyiacError
 from skyiac.infra.log_stores.registry import STORES
+from skyiac.spec.text import read_text
 
 _LARGEST_BYTES = 8 << 10
 
@@ -24,7 +25,7 @@ def read_key(store_name: str, path: Path) -> str:
             )
         if path.stat().st_size > _LARGEST_BYTES or not path.is_file():
             raise ValueError("is not a key's file. Name the file that holds the key.")
-        return store.key_in(path.read_text(encoding="utf-8-sig", errors="replace"))
+        return store.key_in(read_text(path, str(path), []))
     except OSError as error:
         raise SkyiacError(f"{path} cannot be read: {error.strerror}. Put the key there, or name its file.") from None
     except ValueError as error:
