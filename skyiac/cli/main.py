@@ -59,6 +59,7 @@ def run_command_line() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
+        _remember_secret_files(own)
         _refuse_repeated_files(own)
         sys.exit(_run(arguments))
     except BrokenPipeError:  # as with `skyiac logs ... | head`
@@ -77,8 +78,16 @@ def _values_of(flag: str, arguments: list[str]) -> list[str]:
     return [value for word, value in pairwise(words) if word == flag]
 
 
+def _remember_secret_files(arguments: list[str]) -> None:
+    """Comes before the parser, so that a mistyped command has still been given the file."""
+    for file in _values_of("--secret-file", arguments):
+        from skyiac.spec.secret_files import remember_secret_file
+
+        remember_secret_file(file)
+
+
 def _refuse_repeated_files(arguments: list[str]) -> None:
-    """Otherwise the first file would go unread, and be uploaded with the workdir like any other."""
+    """Otherwise all but the last would go unread."""
     for flag in ("--env-file", "--secret-file"):
         if len(set(_values_of(flag, arguments))) > 1:
             raise SkyiacError(f"{flag} takes one file, and was given several. Join them into one.")

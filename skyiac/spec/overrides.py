@@ -11,6 +11,7 @@ from pydantic import BeforeValidator
 from skyiac.errors import Diagnostic, InputError
 from skyiac.spec.env_files import leaked_secrets, read_env_file
 from skyiac.spec.layers import layered, without_everywhere
+from skyiac.spec.secret_files import remember_secret_file
 from skyiac.spec.spellings import normal_config, normal_task
 from skyiac.spec.text import read_text
 from skyiac.spec.tree import Findings, Node, merged
@@ -36,6 +37,11 @@ class Overrides:
     """Each is `section.key=value`, or the path of a config file."""
     reviewed_secrets: Sequence[str] | None = None
     """With a saved plan: the secrets that its flags added. Any other goes only to the tasks that declare it."""
+
+    def __post_init__(self) -> None:
+        # Every function is given one of these before it starts, so one that then fails has still been given the file.
+        if isinstance(self.secret_file, str | os.PathLike):
+            remember_secret_file(self.secret_file)
 
     def flags(self) -> list[str]:
         """As they would be typed, less anything secret."""

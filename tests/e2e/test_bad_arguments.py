@@ -16,6 +16,7 @@ import typer
 
 import skyiac
 from skyiac.cli.main import app, run_command_line
+from skyiac.spec.secret_files import SecretFiles
 
 FUNCTIONS = [name for name in dir(skyiac) if name.islower() and name != "pulumi_program"]
 ODD = [None, object(), -1, 10**5000, float("nan"), b"\xff", "", "a\0", "\ud800", "\udcff", "é" * 300, "~nobody-here/a"]
@@ -144,6 +145,12 @@ def test_wrong_usage_of_any_command_is_json(failure):
         "takes one file"
         in failure("plan", "t.yaml", "--secret-file=a", "--secret-file", "b", "--format=json")["errors"][0]
     )
+
+
+def test_a_mistyped_command_has_still_been_given_its_secret_file(failure, project):
+    keys = project.write("keys.env", "PIN=1234")
+    failure("up", "t.yaml", "--secret-file", "keys.env", "--yse", "--format", "json")
+    assert SecretFiles().is_at(str(keys))
 
 
 def test_any_other_failure_is_json(failure, project, monkeypatch):
