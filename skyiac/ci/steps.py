@@ -23,8 +23,8 @@ from skyiac.spec.project import Project, find_project
 from skyiac.spec.schedule import last_due
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.backend import Backend
-from skyiac.state.stack import StackState
 from skyiac.views import markdown
+from skyiac.workflows.folder_stacks import stack_named, stacks_of
 from skyiac.workflows.inputs import read_inputs
 from skyiac.workflows.options import PlanOptions
 from skyiac.workflows.plan import plan
@@ -163,7 +163,7 @@ def run_what_is_due(secret_file: Path | None, emit: Emit) -> ExitCode:
     def one(name: str) -> ExitCode:
         if (key := _options(project, name).run_key) is None:
             return ExitCode.DONE
-        state = StackState(project, name)
+        state = stack_named(project, name)
         if state.ledger.read().destroy:
             emit(Progress(f"{name} has been destroyed, so its schedule rests until it is applied again."))
             return ExitCode.DONE
@@ -187,9 +187,8 @@ def check_drift(emit: Emit) -> ExitCode:
     project = _project()
 
     def one(name: str) -> ExitCode:
-        if (last := StackState(project, name).approval()) is None or not StackState(
-            project, name
-        ).ledger.read().is_live:
+        state = stack_named(project, name)
+        if (last := state.approval()) is None or not state.ledger.read().is_live:
             return ExitCode.DONE
         if name not in project.stack_files() and not last.source.startswith("stacks/"):
             return ExitCode.DONE  # someone's own task file
@@ -202,5 +201,5 @@ def check_drift(emit: Emit) -> ExitCode:
         add_to_summary(markdown.plan_markdown(found))
         return ExitCode.CHANGES
 
-    codes = _each(Backend.of(project).stack_names(project.name), one, emit)
+    codes = _each(dict.fromkeys(stack.name for stack in stacks_of(project, Backend.of(project))), one, emit)
     return worst(codes) or max(codes, default=ExitCode.DONE)

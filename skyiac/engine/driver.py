@@ -11,6 +11,7 @@ from pulumi import automation
 
 from skyiac.engine.command import Command, EventLog
 from skyiac.engine.failure import EngineError
+from skyiac.engine.guard import check_run, require_own
 from skyiac.engine.install import check_postgres_support, find_cli, install_plugin, pulumi_home
 from skyiac.engine.plugins import any_on_path, missing_plugin_advice
 from skyiac.engine.program import Keys, register
@@ -23,7 +24,7 @@ from skyiac.graph import Graph, Key, Step
 from skyiac.provider import KEYS_VARIABLE
 from skyiac.scratch import scratch_folder
 from skyiac.state.backend import Backend
-from skyiac.state.checkpoint import key_in
+from skyiac.state.checkpoint import Checkpoint, key_in
 from skyiac.state.sealing import WRONG_PASSPHRASE, Seal
 from skyiac.state.stack import StackState
 
@@ -52,35 +53,56 @@ class _Stack(automation.Stack):
 
 def preview(state: StackState, graph: Graph, settled: Keys, emit: Emit) -> list[Step]:
     """Asks the providers what exists and what they would do. Writes nothing to the state."""
-    reader = EventReader(graph, ignore)
-    with _engine(state, graph, reader, emit, read_only=True) as stack:
-        stack.preview(program=partial(register, graph, settled), refresh=state.checkpoint().exists, on_event=reader)
+    reader, checkpoint = EventReader(graph, ignore), state.checkpoint()
+    require_own(state, checkpoint)
+    with _engine(state, checkpoint, graph, reader, emit, read_only=True) as stack:
+        stack.preview(program=partial(register, graph, settled), refresh=checkpoint.exists, on_event=reader)
     return reader.steps
 
 
 def apply(
-    state: StackState, graph: Graph, settled: Keys, emit: Emit, *, refresh: bool, keys: Mapping[str, str] | None = None
+    state: StackState,
+    graph: Graph,
+    settled: Keys,
+    may_go: Keys,
+    emit: Emit,
+    *,
+    refresh: bool,
+    keys: Mapping[str, str] | None = None,
+    is_destroy: bool = False,
 ) -> None:
-    """`refresh` first drops from the state whatever has gone by itself. `keys` open S3-compatible stores."""
-    reader = EventReader(graph, emit)
-    with _engine(state, graph, reader, emit) as stack:
-        stack.workspace.env_vars = {**stack.workspace.env_vars, KEYS_VARIABLE: json.dumps(keys or {})}
-        stack.up(program=partial(register, graph, settled), refresh=refresh, on_event=reader)
+    """The only function that changes resources. It refuses to delete or replace any but those in `may_go`.
 
-
-def destroy(state: StackState, kept: Graph, emit: Emit, *, refresh: bool) -> None:
-    """Some providers fail to delete what has gone by itself, unless `refresh` has first dropped it."""
-    reader, settled = EventReader(kept, emit), {one.key for resources in kept.values() for one in resources}
-    with _engine(state, kept, reader, emit) as stack:
-        if kept:
-            stack.up(program=partial(register, kept, settled), on_event=reader, continue_on_error=True, refresh=refresh)
+    `refresh` first drops from the state whatever has gone by itself, which some providers fail to delete. `keys` open
+    S3-compatible stores. With `is_destroy`, one deletion that fails does not hold up the others.
+    """
+    reader, checkpoint = EventReader(graph, emit), state.checkpoint()
+    check_run(state, checkpoint, graph, settled, may_go)
+    options: dict[str, Any] = {"refresh": refresh, "on_event": reader, "continue_on_error": is_destroy or None}
+    with _engine(state, checkpoint, graph, reader, emit) as stack:
+        if not is_destroy:
+            stack.workspace.env_vars = {**stack.workspace.env_vars, KEYS_VARIABLE: json.dumps(keys or {})}
+        if checkpoint.foreign:
+            _delete_own(stack, checkpoint, graph, options)
+        elif is_destroy and not graph:
+            stack.destroy(**options)
         else:
-            stack.destroy(on_event=reader, continue_on_error=True, refresh=refresh)
+            stack.up(program=partial(register, graph, settled), **options)
+
+
+def _delete_own(stack: _Stack, checkpoint: Checkpoint, kept: Graph, options: Mapping[str, Any]) -> None:
+    """Names each resource to the engine, which then leaves another program's resources and outputs alone."""
+    protected = {resource.key: resource.protect for resources in kept.values() for resource in resources}
+    for entry in checkpoint.entries:
+        if entry.get("protect") and protected.get(key_in(entry["urn"])) is False:
+            stack._run_pulumi_cmd_sync(["state", "unprotect", "--yes", entry["urn"]])
+    if urns := checkpoint.own_urns(but=protected):  # with no target at all, the engine would delete everything
+        stack.destroy(target=urns, **options)
 
 
 def reveal(state: StackState, key: Key, output: str) -> str:
     """A secret output, which only the engine can read whatever it was sealed with."""
-    with _engine(state, {}, EventReader({}, ignore), ignore, read_only=True) as stack:
+    with _engine(state, state.checkpoint(), {}, EventReader({}, ignore), ignore, read_only=True) as stack:
         entries = (stack.export_stack().deployment or {}).get("resources", ())
     sealed = next(entry["outputs"][output] for entry in entries if key_in(entry["urn"]) == key)
     return str(json.loads(sealed["plaintext"]))
@@ -89,7 +111,8 @@ def reveal(state: StackState, key: Key, output: str) -> str:
 def try_key(state: StackState, emit: Emit) -> None:
     """Raises unless the key service lets this user open the stack, or seal a new one. Writes nothing to the state."""
     try:
-        with _engine(state, {}, EventReader({}, ignore), emit, read_only=True, with_real_seal=True) as stack:
+        reader = EventReader({}, ignore)
+        with _engine(state, state.checkpoint(), {}, reader, emit, read_only=True, with_real_seal=True) as stack:
             stack.export_stack()
     except EngineError as error:
         raise SkyiacError(
@@ -101,6 +124,7 @@ def try_key(state: StackState, emit: Emit) -> None:
 @contextmanager
 def _engine(
     state: StackState,
+    checkpoint: Checkpoint,
     graph: Graph,
     reader: EventReader,
     emit: Emit,
@@ -115,7 +139,7 @@ def _engine(
         check_postgres_support()
     command = Command(find_cli(lambda message: emit(Progress(message))), on_interrupt, state.store.check_locks)
     install_plugin(pulumi_home())
-    checkpoint, (project, name) = state.checkpoint(), state.pulumi_names
+    project, name = state.pulumi_names
     types = {one.type for resources in (*graph.values(), *checkpoint.resources.values()) for one in resources}
     # The engine runs in a folder of its own, so nothing of the repository is run, or even read.
     with command.forwarding_signals(), scratch_folder("" if read_only else engine_label(state)) as folder:
@@ -138,7 +162,7 @@ def _engine(
         try:
             mode = automation._stack.StackInitMode
             stack = _Stack(name, workspace, mode.SELECT if checkpoint.exists else mode.CREATE)
-            if checkpoint.was_interrupted and not read_only:
+            if checkpoint.was_interrupted and not read_only and not checkpoint.foreign:
                 # The marker alone goes: a create adopts what it finds, and a sweep removes the rest.
                 stack.refresh(clear_pending_creates=True)
             yield stack

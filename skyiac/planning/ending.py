@@ -10,7 +10,7 @@ from skyiac.planning.diff import by_name, steps_to
 from skyiac.planning.model import Cost, Plan
 from skyiac.planning.policy import unprotected
 from skyiac.planning.situation import Situation
-from skyiac.planning.storage import data_plans, data_risks, holdings
+from skyiac.planning.storage import data_plans, data_risks, holdings, kept_for_others
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Intent
 
@@ -28,6 +28,8 @@ def propose_destroy(
 ) -> Plan:
     """`source` is the file by which the stack was named, if it was."""
     kept = {} if delete_data else situation.lasting
+    used = situation.used_by_others(situation.held.keys() - kept.keys())
+    kept |= {name: situation.clusters[name].existing for name in used}
     stored, plans = holdings(kept), []
     for name in situation.task_clusters:
         cancels = tuple(job.id for job in situation.active(name))
@@ -39,6 +41,7 @@ def propose_destroy(
     changes += stray_changes(strays)
     at_stake = data_risks(stored, (), changes, situation)
     notices = [*other_source(stack, source, situation), *at_stake]
+    notices += [kept_for_others(stored[name], users) for name, users in used.items()]
     return Plan(
         project=project,
         stack=stack,

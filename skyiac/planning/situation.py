@@ -1,7 +1,7 @@
 """All that is known of a stack at one moment."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from skyiac.graph import Resource, is_data, is_shared
@@ -22,6 +22,8 @@ class Situation:
     revision: str | None = None
     """Set if nothing was observed, and all is as that git revision would have made it."""
     at: float = field(default_factory=time.time)
+    users_of: Callable[[Holding], Sequence[str]] = field(default=lambda _: (), compare=False, repr=False)
+    """The other stacks that use a bucket or a volume. It reads them all, so ask only of data that would go."""
 
     @property
     def approval(self) -> Approval | None:
@@ -47,6 +49,13 @@ class Situation:
     def lasting(self) -> dict[str, Sequence[Resource]]:
         """The data that only --delete-data removes."""
         return {name: self.clusters[name].existing for name, holding in self.held.items() if holding.persistent}
+
+    def used_by_others(self, groups: Iterable[str]) -> dict[str, Sequence[str]]:
+        """Of these buckets and volumes, those that other stacks use, with their users. They must not be deleted."""
+        own = {one.name for one in self.last_approval.shared if one.goes_with} if self.last_approval else set()
+        held = self.held
+        found = {name: self.users_of(held[name]) for name in groups if name in held and name not in own}
+        return {name: users for name, users in found.items() if users}
 
     def approved_task(self, name: str) -> ApprovedTask | None:
         return self.last_approval.task(name) if self.last_approval else None

@@ -7,6 +7,7 @@ from skyiac.graph import Resource
 from skyiac.infra.depots import Purpose, buckets_of, core_of, depot_of, holding_of
 from skyiac.infra.target import Pin, Shared
 from skyiac.planning.situation import Situation
+from skyiac.planning.storage import kept_for_others
 from skyiac.storage.model import Data, Holding
 
 
@@ -22,6 +23,11 @@ class Stock:
 
     @property
     def shared(self) -> list[Shared]:
+        """With what no task asks for any more and would be deleted, were another stack not using it."""
+        unwanted = [name for name, one in self._before.items() if name not in self._declared and not one.persistent]
+        for name, users in self._situation.used_by_others(unwanted).items():
+            self._declared[name] = Shared(name=name, summary="", resources=tuple(self._as_it_is(name)))
+            self.notices.append(kept_for_others(self._before[name], users))
         return list(self._declared.values())
 
     def lacks_data_of(self, pin: Pin) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from skyiac.graph import Graph, is_data
 from skyiac.infra.depots import holding_of
+from skyiac.names import first_few
 from skyiac.planning.model import Change, MountPlan, SharedPlan
 from skyiac.planning.situation import Situation
 from skyiac.state.approval import ApprovedTask
@@ -18,6 +19,10 @@ def price_text(holding: Holding) -> str:
     if holding.monthly_usd is not None:
         return f"{'at least ' * holding.is_lower_bound}${holding.monthly_usd:,.2f} a month"
     return f"${holding.usd_per_gb_month:g} a GB a month" if holding.usd_per_gb_month else "price unknown"
+
+
+def kept_for_others(holding: Holding, users: Sequence[str]) -> str:
+    return f"The {holding.title} ({holding.location}) is not deleted, because it is in use by {first_few(users)}."
 
 
 def mount_plans(task: ApprovedTask) -> tuple[MountPlan, ...]:
@@ -50,7 +55,9 @@ def data_plans(after: Mapping[str, Holding], used: set[str], situation: Situatio
     for name, one in (situation.held | dict(after)).items():
         fate = "kept after `destroy`" if one.persistent else "deleted by `destroy` at the latest"
         if name not in used:
-            fate = "kept, until `skyiac destroy --delete-data`"
+            fate = (
+                f"kept, {'until `skyiac destroy --delete-data`' if one.persistent else 'while another stack uses it'}"
+            )
         facts = [one.location, *([f"{one.gigabytes:g} GB"] if one.gigabytes else []), price_text(one), fate]
         summary = ", ".join(facts) if name in after else f"{one.location}, will be deleted with all that it holds"
         found.append(SharedPlan(name=name, summary=summary))

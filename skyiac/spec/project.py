@@ -9,6 +9,8 @@ from skyiac.errors import Diagnostic, InputError
 from skyiac.names import safe_name
 
 YAML_SUFFIXES = (".yaml", ".yml")
+NO_PROJECT = "default"
+"""The name that stands in for a project's outside any project."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,15 @@ class Project:
     backend_url: str | None = None
     is_declared: bool = True
     """False outside a project, where the root is just the current folder."""
+    stored_as: str | None = None
+    """Set for one stack that was started outside a project: the project name under which the state holds it."""
+    stack_folder: Path | None = None
+    """Where the folder of that stack's file is now. None until the stack has been applied."""
+
+    @property
+    def stored_name(self) -> str:
+        """The name from which keys in the state and the names of resources derive."""
+        return self.stored_as or self.name
 
     def stack_files(self) -> dict[str, Path]:
         files = sorted((self.root / "stacks").glob("*.y*ml"), reverse=True)
@@ -25,8 +36,19 @@ class Project:
 
     def relative(self, path: Path) -> str:
         """A path as it is stored: the same in every checkout, where it can be."""
-        path = Path(os.path.realpath(path.parent)) / path.name
+        path = absolute(path)
         return str(path.relative_to(self.root) if self.is_declared and path.is_relative_to(self.root) else path)
+
+
+def absolute(file: Path) -> Path:
+    """Resolves the links in the file's folder, but not the file itself if that is a link."""
+    return Path(os.path.realpath(file.parent)) / file.name
+
+
+def root_around(folder: Path) -> Path | None:
+    """The root of the project that a folder is in. It reads no file."""
+    roots = (folder, *folder.parents)
+    return next((one for one in roots if any(os.path.isfile(one / f"Pulumi{end}") for end in YAML_SUFFIXES)), None)
 
 
 def find_project(start: Path | None = None) -> Project:
@@ -35,7 +57,7 @@ def find_project(start: Path | None = None) -> Project:
     for origin in (start.resolve(), here) if start else (here,):
         if project := project_in((origin, *origin.parents)):
             return project
-    return Project("default", here, is_declared=False)
+    return Project(NO_PROJECT, here, is_declared=False)
 
 
 def project_in(folders: Iterable[Path]) -> Project | None:

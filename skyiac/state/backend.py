@@ -107,6 +107,11 @@ class Backend:
             raise marker.refusal(str(self))
 
     @property
+    def has_moved(self) -> bool:
+        marker = read_marker(self.store)
+        return marker is not None and marker.phase != "leaving"
+
+    @property
     def passphrase_file(self) -> Path | None:
         """Where a generated one is kept. Beside a remote state it would open the secrets to every reader."""
         return self.folder / PASSPHRASE_KEY if self.folder else None
@@ -141,4 +146,5 @@ class Backend:
         return [name for name in self.store.names(f"skyiac/projects/{project}") if self._has_ledger(project, name)]
 
     def _has_ledger(self, project: str, stack: str) -> bool:
-        return "ledger" in self.store.names(f"skyiac/projects/{project}/{stack}")
+        """Or had one, as its approvals show."""
+        return bool({"ledger", "approvals"}.intersection(self.store.names(f"skyiac/projects/{project}/{stack}")))

@@ -1,6 +1,8 @@
 """Reads Pulumi's state without the engine. Pulumi replaces the file whole, so a read is never torn."""
 
 import json
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,10 @@ from skyiac.state.sealing import Seal
 from skyiac.state.store import Store
 
 _KNOWN_VERSIONS = (3, 4)
+_ROOT, _PROVIDER = "pulumi:pulumi:Stack", "pulumi:providers:"
+_OWN_PROVIDER_NAME = re.compile(r"default(_.*)?|\w+-[0-9a-f]{8}")
+
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,14 @@ class Checkpoint:
     was_interrupted: bool = False
     """An engine began an operation and never recorded its end."""
     seal: Seal | None = None
+    foreign: tuple[str, ...] = ()
+    """The resources and the stack outputs that another program has put there, as a person would name them."""
+    entries: list[Entry] = field(default_factory=list, repr=False)
+    """As Pulumi stores them."""
+
+    def own_urns(self, *, but: Collection[Key]) -> list[str]:
+        """Of skyiac's resources except these, and of its components and providers that the rest do not need."""
+        return _own_urns(self.entries, but)
 
 
 def checkpoint_key(project: str, stack: str) -> str:
@@ -52,6 +66,51 @@ def key_in(urn: str) -> Key:
     return urn.split("::")[2].rpartition("$")[2], name_in(urn)
 
 
+def without_own(raw: bytes) -> bytes:
+    """The checkpoint with only what other programs have put there."""
+    document = json.loads(raw)
+    latest = document["checkpoint"]["latest"]
+    own = set(_own_urns(latest["resources"], but=()))
+    latest["resources"] = [entry for entry in latest["resources"] if entry["urn"] not in own]
+    for entry in latest["resources"]:
+        for urns in (entry.get("dependencies") or [], *(entry.get("propertyDependencies") or {}).values()):
+            for urn in own.intersection(urns or ()):
+                urns.remove(urn)
+    return json.dumps(document, indent=4).encode()
+
+
+def _is_own(entry: Entry) -> bool:
+    """True of a task's component at the top of the stack, and of its children."""
+    types = entry["urn"].split("::")[2].split("$")
+    return bool(types[0] == TASK_COMPONENT and len(types) <= 2)
+
+
+def _is_own_provider(entry: Entry) -> bool:
+    return bool(entry["type"].startswith(_PROVIDER) and _OWN_PROVIDER_NAME.fullmatch(name_in(entry["urn"])))
+
+
+def _own_urns(entries: list[Entry], but: Collection[Key]) -> list[str]:
+    own = [entry for entry in entries if _is_own(entry)]
+    staying = [entry for entry in entries if not _is_own(entry) or key_in(entry["urn"]) in but]
+
+    def providers(some: list[Entry]) -> set[str]:
+        return {entry["provider"].rpartition("::")[0] for entry in some if entry.get("provider")}
+
+    needed = providers(staying) | {entry.get("parent") for entry in staying}
+    going = {entry["urn"] for entry in own if key_in(entry["urn"]) not in but} | providers(own)
+    return sorted(going - needed)
+
+
+def _foreign(entries: list[Entry]) -> tuple[str, ...]:
+    found = []
+    for entry in entries:
+        if entry["type"] == _ROOT:
+            found += [f"the output {name}" for name in entry.get("outputs") or ()]
+        elif not (_is_own(entry) or _is_own_provider(entry)):
+            found.append(f"{entry['type']} {name_in(entry['urn'])}")
+    return tuple(sorted(found, key=lambda part: part.startswith("the output")))
+
+
 def _settings(provider: dict[str, Any] | None) -> dict[str, Any] | None:
     """Without what the engine adds. A default provider has nothing else."""
     inputs = provider.get("inputs", {}) if provider else {}
@@ -60,7 +119,7 @@ def _settings(provider: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def _parse(latest: dict[str, Any]) -> Checkpoint:
     entries = latest.get("resources") or []
-    tasks = {entry["urn"]: name_in(entry["urn"]) for entry in entries if entry["type"] == TASK_COMPONENT}
+    tasks = {one["urn"]: name_in(one["urn"]) for one in entries if one["type"] == TASK_COMPONENT and _is_own(one)}
     providers = {f"{entry['urn']}::{entry.get('id')}": entry for entry in entries}
     resources: dict[str, list[Deployed]] = {}
     for entry in entries:
@@ -88,4 +147,6 @@ def _parse(latest: dict[str, Any]) -> Checkpoint:
         is_empty=not entries,
         was_interrupted=bool(latest.get("pending_operations")),
         seal=Seal(sealed.get("salt"), sealed.get("url"), sealed.get("encryptedkey")) if sealed else None,
+        foreign=_foreign(entries),
+        entries=entries,
     )

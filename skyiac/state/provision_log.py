@@ -7,6 +7,7 @@ from typing import Self
 
 from skyiac.errors import SkyiacError
 from skyiac.record import Record
+from skyiac.state.failure import UnreadableError
 from skyiac.state.ledger import parse_stored
 from skyiac.state.stack import StackState
 
@@ -45,10 +46,20 @@ class ProvisionLog:
 
     def add(self, task: str | None, text: str) -> None:
         with self._adding:
-            lines = read_lines(self._stack) if self._lines is None else self._lines
+            lines = self._earlier_lines() if self._lines is None else self._lines
             line = Line(number=lines[-1].number + 1 if lines else 1, at=time.time(), task=task, text=text)
             self._lines = [*lines[1 - _KEPT_LINES :], line]
         self._has_news.set()
+
+    def _earlier_lines(self) -> list[Line]:
+        """A log that cannot be read is set aside, so that it stops no command."""
+        try:
+            return read_lines(self._stack)
+        except UnreadableError:
+            with suppress(OSError):
+                raw = self._stack.store.read(self._stack.key(_KEY)) or b""
+                self._stack.store.write(self._stack.key(f"{_KEY}.unreadable-{int(time.time())}"), raw)
+            return []
 
     def __enter__(self) -> Self:
         self._writer.start()

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,13 +14,16 @@ from skyiac.agent.waiting import backoff
 from skyiac.errors import SkyiacError
 from skyiac.names import ascii_name, digest, who
 from skyiac.spec.project import Project
-from skyiac.state import LOCK_TIMEOUT_SECONDS, kept_logs
+from skyiac.state import LOCK_TIMEOUT_SECONDS, kept_logs, known_states, stack_folder
 from skyiac.state.approval import Approval
 from skyiac.state.backend import Backend
-from skyiac.state.checkpoint import Checkpoint, checkpoint_key, read_checkpoint
+from skyiac.state.checkpoint import Checkpoint, checkpoint_key, read_checkpoint, without_own
+from skyiac.state.entries import Approved
+from skyiac.state.failure import UnreadableError
 from skyiac.state.history import History, Job
 from skyiac.state.ledger import Ledger, parse_stored
 from skyiac.state.sealing import WRONG_PASSPHRASE, Seal, opens
+from skyiac.state.stack_folder import StackFolder
 
 if TYPE_CHECKING:
     from skyiac.state.store import Store
@@ -37,28 +40,49 @@ class StackState:
         self.project, self.name = project, name
         self.backend = backend or Backend.of(project)
         self.store: Store = self.backend.store
-        self.ledger = Ledger(self.store, self.key("ledger"), self.backend.check_not_moved)
+        self.ledger = Ledger(self.store, self.key("ledger"), name, self.backend.check_not_moved)
         self._approvals: dict[int, Approval] = {}
 
     def key(self, *parts: object) -> str:
-        return "/".join(["skyiac/projects", self.project.name, self.name, *map(str, parts)])
+        return "/".join(["skyiac/projects", self.project.stored_name, self.name, *map(str, parts)])
 
     @property
     def pulumi_names(self) -> tuple[str, str]:
         """Of the project and the stack."""
-        return ascii_name(self.project.name), ascii_name(self.name)
+        return ascii_name(self.project.stored_name), ascii_name(self.name)
 
     @property
     def exists(self) -> bool:
-        return self.ledger.read().approved is not None
+        """Whether it has ever been applied. Raises if it has been, and the ledger no longer says so."""
+        if self.ledger.read().approved is not None:
+            return True
+        checkpoint = self.checkpoint()
+        has_been_applied = checkpoint.resources or (not checkpoint.is_empty and self.approval_serials())
+        if has_been_applied and self.ledger.read().approved is None:  # a first `up` may have begun meanwhile
+            raise UnreadableError(f"{self.key('ledger')} is missing from the state", stack=self.name)
+        return bool(has_been_applied)
+
+    @property
+    def is_known(self) -> bool:
+        """As `exists`, but also true of a stack whose ledger cannot be read."""
+        try:
+            return self.exists
+        except UnreadableError:
+            return True
 
     @property
     def owner(self) -> str:
         """Marks the stack's resources. It derives from neither user nor host."""
-        return f"{ascii_name(self.name)[:24]}-{digest([self.backend.id(), self.project.name, self.name])[:12]}"
+        return f"{ascii_name(self.name)[:24]}-{digest([self.backend.id(), self.project.stored_name, self.name])[:12]}"
 
     def checkpoint(self) -> Checkpoint:
         return read_checkpoint(self.store, *self.pulumi_names)
+
+    def other_checkpoints(self) -> tuple[str, ...]:
+        """The keys of Pulumi stacks of this name in forms that skyiac never writes: compressed, or in no project."""
+        key, old_key = checkpoint_key(*self.pulumi_names), f".pulumi/stacks/{self.pulumi_names[1]}.json"
+        forms = (f"{key}.gz", f"{key}.zst", old_key, f"{old_key}.gz")
+        return tuple(form for form in forms if self.store.read(form) is not None)
 
     def seal(self, checkpoint: Checkpoint | None = None) -> Seal:
         """A stack keeps the one that it began with."""
@@ -72,26 +96,87 @@ class StackState:
         return passphrase
 
     def set_checkpoint_aside(self) -> None:
+        """Drops skyiac's resources from Pulumi's state, and keeps a copy of it. What others have added stays."""
         key = checkpoint_key(*self.pulumi_names)
         if raw := self.store.read(key):
             self.store.write(self.key("forgotten", f"{self.ledger.read().serial}.json"), raw)
-        self.store.delete(key)
+        if raw and self.checkpoint().foreign:
+            self.store.write(key, without_own(raw))
+        else:
+            self.store.delete(key)
         self.store.delete(f"{key}.attrs")
 
     def approval(self, history: History | None = None) -> Approval | None:
         """The latest, even if `destroy` has voided it, with each task where failover has taken it."""
         history = history or self.ledger.read()
         if history.approved is None:
+            _ = self.exists
             return None
-        if (serial := history.approved.serial) not in self._approvals:
-            key = self.key("approvals", f"{serial}.json")
-            self._approvals[serial] = parse_stored(Approval.model_validate_json, self.store.read(key), key)
-        approval, moved = self._approvals[serial], history.moved
+        approval, moved = self.stored_approval(history.approved.serial), history.moved
         tasks = tuple(task.at(moved[task.name].pin) if task.name in moved else task for task in approval.tasks)
         return approval.model_copy(update={"tasks": tasks}) if moved else approval
 
+    def stored_approval(self, serial: int) -> Approval:
+        """Its paths follow the stack's folder, if that has been moved."""
+        if serial not in self._approvals:
+            key = self.key("approvals", f"{serial}.json")
+            try:
+                approval = parse_stored(Approval.model_validate_json, self.store.read(key), key)
+            except UnreadableError as error:
+                raise error.of_stack(self.name) from None
+            self._approvals[serial] = stack_folder.with_folder(approval, self.project.stack_folder)
+        return self._approvals[serial]
+
+    def approval_serials(self) -> list[int]:
+        names = (name.removesuffix(".json") for name in self.store.names(self.key("approvals")))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def last_readable_approval(self) -> Approval | None:
+        """It does without the ledger, so the approval may be one that never came into force."""
+        for serial in reversed(self.approval_serials()):
+            with suppress(UnreadableError):
+                return self.stored_approval(serial)
+        return None
+
+    def assume(self, approval: Approval) -> None:
+        """Makes this object alone take the approval to be the latest. Nothing is stored."""
+        self._approvals[approval.serial] = approval
+        self.ledger.read().add(Approved(serial=approval.serial))
+
+    def folder_record(self) -> StackFolder | None:
+        """None for a stack that was started in a project. Without the record, the last approval's paths serve."""
+        key = self.key(stack_folder.KEY)
+        with suppress(UnreadableError):
+            return parse_stored(StackFolder.model_validate_json, self.store.read(key), key)
+        last = self.last_readable_approval()
+        return StackFolder(source=last.source, base=last.base) if last and os.path.isabs(last.base) else None
+
+    def write_folder_record(self, record: StackFolder) -> None:
+        if self.project.is_declared:
+            inside = self.project.relative(Path(record.source))
+            within = None if os.path.isabs(inside) else str(Path(inside).parent)
+            record = record.model_copy(update={"project": self.project.name, "in_project": within})
+        key, raw = self.key(stack_folder.KEY), record.model_dump_json().encode()
+        if self.store.read(key) != raw:
+            self.store.write(key, raw)
+
+    def note_folder(self, approval: Approval) -> None:
+        """Records where the file of a stack is now, if the stack was started outside a project."""
+        source, base = (self.project.root / path for path in (approval.source, approval.base))
+        if not (self.project.stored_as and source.is_file()):
+            return
+        record = self.folder_record() or StackFolder(source=str(source), base=str(base))
+        if self.project.stack_folder is None and record.folder != source.parent:
+            raise SkyiacError(
+                f"A stack called {self.name} has just been started from {record.folder}. Nothing was changed. Run the "
+                "command again, and this folder gets a stack of its own."
+            )
+        self.write_folder_record(record.at(source, base))
+
     def store_approval(self, approval: Approval) -> None:
         """It counts only once the ledger names it."""
+        self.note_folder(approval)
+        known_states.note(self.backend)
         self.store.write(self.key("approvals", f"{approval.serial}.json"), approval.model_dump_json().encode())
 
     def has_kept_logs(self, job: Job) -> bool:

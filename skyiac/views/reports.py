@@ -6,13 +6,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from skyiac.names import counted, size
+from skyiac.infra.registry import TARGETS
+from skyiac.names import counted, first_few, size
 from skyiac.views.text import dollars, duration, inert, table
 
 if TYPE_CHECKING:
     from skyiac.infra.target import Placement
     from skyiac.storage.model import Holding
     from skyiac.workflows.cost import CostReport
+    from skyiac.workflows.elsewhere import OtherStack
     from skyiac.workflows.reports import EventReport, JobReport
     from skyiac.workflows.status import Status, TaskStatus
 
@@ -41,8 +43,9 @@ def job_status_text(job: JobReport) -> str:
 
 
 def status_text(status: Status) -> str:
+    elsewhere = [inert(_other_stack(other)) for other in status.elsewhere]
     if not status.stacks:
-        return f"No stacks in the project {status.project}."
+        return "\n".join([f"No stacks in the project {status.project}.", *elsewhere])
     rows = [
         (stack.name, task.name, task.status, nodes_text(task.num_nodes, task.placement), _autostop(task), _latest(task))
         for stack in status.stacks
@@ -51,6 +54,7 @@ def status_text(status: Status) -> str:
     notes = []
     for stack in status.stacks:
         notes += [f"{stack.name} has been destroyed. Its logs are still readable."] if stack.destroyed else []
+        notes += [f"{stack.name} belongs to the folder {stack.folder}."] if stack.folder else []
         notes += [f"{stack.name} is locked by {stack.locked_by}."] if stack.locked_by else []
         notes += [f"{stack.name} has {', '.join(stack.shared).replace(':', ' ')}."] if stack.shared else []
         for task in stack.tasks:
@@ -60,12 +64,40 @@ def status_text(status: Status) -> str:
                 notes.append(f"{where}: {' '.join(task.state_reason.split())}")
             if task.endpoints:
                 notes.append(f"{where} is at {', '.join(task.endpoints)}")
-            elif task.ports and task.status == "UP":
+            elif task.ports != task.private_ports and task.status == "UP":
                 notes.append(f"{where} has no address yet. `skyiac port-forward` reaches its ports meanwhile.")
+            if task.private_ports and task.status == "UP":
+                ports, first = ", ".join(task.private_ports), task.private_ports[0].partition("-")[0]
+                notes.append(f"{where} keeps {ports} private. `skyiac port-forward {where} {first}` is the way in.")
+            notes += [f"{where} {bill}"] if (bill := _endless_bill(task)) else []
     header = ("STACK", "TASK", "STATUS", "NODES", "AUTOSTOP", "LATEST JOB")
     stored = [_storage_row(stack.name, one) for stack in status.stacks for one in stack.storage]
     storage = ["", table(("STACK", "STORAGE", "WHERE", "SIZE", "A MONTH", "DESTROY"), stored)] if stored else []
-    return "\n".join([table(header, rows), *map(inert, notes), *storage])
+    return "\n".join([table(header, rows), *map(inert, notes), *storage, *[""] * bool(elsewhere), *elsewhere])
+
+
+def _other_stack(other: OtherStack) -> str:
+    price = f" at {dollars(other.hourly_usd)} an hour" if other.hourly_usd else ""
+    held = [f"{counted(other.nodes, 'node')}{price}"] if other.nodes else []
+    held += [f"the {title}" for title in other.storage]
+    where = f", in the state {other.state}," if other.state else ""
+    return f"Elsewhere: {other.title}{where} still had {first_few(held)} when it was last seen."
+
+
+def _endless_bill(task: TaskStatus) -> str | None:
+    """What the task's nodes cost for as long as nobody acts. Local nodes and those of a pool cost nothing."""
+    place = task.placement
+    if place is None or not TARGETS[place.infra].has_default_timer:
+        return None
+    if task.status == "STOPPED" and place.disk_hourly_usd:
+        daily = dollars(place.disk_hourly_usd * task.num_nodes * 24)
+        return f"is stopped, and its disks bill {daily} a day until `skyiac destroy`."
+    if task.status != "UP" or task.autostop:
+        return None
+    if not place.hourly_usd:
+        return "has no idle timer, so it holds its nodes, and whatever they bill, until `skyiac destroy`."
+    daily = dollars(place.hourly_usd * task.num_nodes * 24)
+    return f"has no idle timer, so its nodes bill {daily} a day until `skyiac destroy`."
 
 
 def _storage_row(stack: str, one: Holding) -> tuple[str, ...]:

@@ -4,12 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from skyiac.engine.failure import EngineError
+from skyiac.engine.guard import check_run, not_in_the_plan
 from skyiac.errors import SkyiacError
 from skyiac.events import Warned
-from skyiac.graph import Graph, Resource, Step, is_data
-from skyiac.infra.registry import is_node, target_of
+from skyiac.graph import Graph, Key, Resource, Step, is_data, is_shared
+from skyiac.infra.depots import core_of
+from skyiac.infra.registry import TARGETS, is_node, target_of
 from skyiac.planning.diff import settled
 from skyiac.planning.situation import Situation
+from skyiac.planning.storage import kept_for_others
+from skyiac.state.stack import StackState
 from skyiac.workflows.operator import Operator
 from skyiac.workflows.strays import remove_strays
 
@@ -25,6 +29,9 @@ def apply(
     from skyiac.agent.remotes import keys_in
     from skyiac.engine import driver
 
+    # The driver checks again, but by then hooks have run and nodes may have been cleared away.
+    may_go, unchanged = approved_to_go(operator.stack, steps, situation), settled(graph, steps)
+    check_run(operator.stack, operator.stack.checkpoint(), graph, unchanged, may_go)
     is_stale = any(cluster.has_gaps or cluster.seen.edits for cluster in situation.clusters.values())
     doomed = {step.resource.key for step in steps if step.is_destructive}
     for cluster in situation.clusters.values():
@@ -51,7 +58,7 @@ def apply(
     stores = [step.resource.inputs for step in steps if is_data(step.task) and "keys" in step.resource.inputs]
     keys = {name: key for store in stores for some in variables.values() for name, key in keys_in(store, some).items()}
     try:
-        driver.apply(operator.stack, graph, settled(graph, steps), operator.emit, refresh=is_stale, keys=keys)
+        driver.apply(operator.stack, graph, unchanged, may_go, operator.emit, refresh=is_stale, keys=keys)
     except SkyiacError as error:
         operator.stack.store.check_locks()  # without the lock, the nodes may be another command's by now
         # Part of a group can run nothing, and would hold its accelerators all the same.
@@ -61,6 +68,24 @@ def apply(
                 target_of(resources[0].type).clear(list(filter(is_node, resources)))
         raise
     sweep(operator, situation, keep=[resource for resources in graph.values() for resource in resources])
+
+
+def approved_to_go(stack: StackState, steps: Sequence[Step], situation: Situation) -> set[Key]:
+    """The resources that these steps delete or replace, and those that have gone by themselves.
+
+    Raises if a step harms a task that the approval in force does not know, or data that another stack uses.
+    """
+    standing = {one.key for cluster in situation.clusters.values() for one in cluster.existing}
+    harmful = [step for step in steps if step.is_destructive and step.resource.key in standing]
+    if approval := situation.approval:
+        known = {task.name for task in approval.tasks} | approval.removed.keys()
+        if unknown := [step for step in harmful if not is_shared(step.task) and step.task not in known]:
+            raise not_in_the_plan(stack, [f"{step.operation} {step.resource.name}" for step in unknown])
+    data = {step.task for step in harmful if is_data(step.task) and core_of(step.task, [step.resource])}
+    for name, users in situation.used_by_others(data).items():
+        raise SkyiacError(f"{kept_for_others(situation.held[name], users)} Run the command again for a new plan.")
+    recorded = {one.key for cluster in situation.clusters.values() for one in cluster.resources}
+    return {step.resource.key for step in harmful} | (recorded - standing)
 
 
 def _is_only_a_refusal(error: SkyiacError, steps: Sequence[Step]) -> bool:
@@ -98,6 +123,9 @@ def sweep(operator: Operator, situation: Situation, keep: Sequence[Resource]) ->
         known += [
             one for shared in situation.last_approval.shared if not is_data(shared.name) for one in shared.resources
         ]
-    for target in dict.fromkeys(target_of(resource.type) for resource in known):
+    targets = [target_of(resource.type) for resource in known]
+    if not keep:  # the owner alone finds what is on this machine, even if the state has lost all trace of it
+        targets += [target for target in TARGETS.values() if target.runs_on_this_machine]
+    for target in dict.fromkeys(targets):
         for name in target.sweep(operator.stack.owner, known, keep):
             operator.emit(Warned(f"Removed {name}, which an interrupted run had left."))

@@ -8,6 +8,7 @@ from skyiac.record import Record
 from skyiac.spec.project import find_project
 from skyiac.state.backend import Backend
 from skyiac.state.stack import StackState
+from skyiac.workflows.folder_stacks import stacks_of
 from skyiac.workflows.lookup import Reference, open_stack
 from skyiac.workflows.survey import survey
 
@@ -42,8 +43,7 @@ def cost(stack: Reference | None = None) -> CostReport:
     task = None
     if stack is None:
         project = find_project()
-        backend = Backend.of(project)
-        states = [StackState(project, name, backend) for name in backend.stack_names(project.name)]
+        states = stacks_of(project, Backend.of(project))
     else:
         state, task = open_stack(stack)
         project, states = state.project, [state]

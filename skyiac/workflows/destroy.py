@@ -14,17 +14,21 @@ from skyiac.infra.machines import keyring
 from skyiac.names import first_few, who
 from skyiac.planning.build import propose
 from skyiac.planning.cost import hourly_now
+from skyiac.planning.diff import settled
 from skyiac.planning.model import Plan
 from skyiac.planning.situation import Situation
+from skyiac.planning.storage import kept_for_others
 from skyiac.state import LOCK_TIMEOUT_SECONDS, kept_logs, kept_uploads
 from skyiac.state.entries import Destroyed, DestroyRequested
 from skyiac.state.history import History, Job
+from skyiac.state.salvage import as_if_salvaged, salvage, why_unreadable
 from skyiac.state.stack import StackState
 from skyiac.transport import UnreachableError, with_second_try
-from skyiac.workflows.applying import apply, sweep
+from skyiac.workflows.applying import apply, approved_to_go, sweep
 from skyiac.workflows.approving import approve
 from skyiac.workflows.cancelling import cancel_jobs
 from skyiac.workflows.consent import require_consent, require_no_violations
+from skyiac.workflows.folder_stacks import standing_namesakes
 from skyiac.workflows.following import Followers
 from skyiac.workflows.inputs import Inputs
 from skyiac.workflows.lookup import Reference, find_stack, source_of
@@ -61,27 +65,40 @@ def destroy(
         raise SkyiacError("--forget drops a whole stack. Leave --target out.")
     if forget and delete_data:
         raise SkyiacError("--forget deletes nothing. Leave it or --delete-data out.")
-    state = find_stack(target, stack)
+    stored = find_stack(target, stack)
+    if (damage := why_unreadable(stored)) and targets:
+        raise damage
+    if damage:
+        advice = "Upgrade to read it." if damage.is_newer else "It is left as it is."
+        emit(Warned(f"{damage.cause}. {advice} This `destroy` goes by Pulumi's state and the owner tags instead."))
+    state = as_if_salvaged(stored)
+
+    def ask(question: str) -> None:
+        require_consent(question, yes=yes, confirm=confirm)
+        if damage:
+            with stored.lock("destroy", lambda message: emit(Progress(message)), lock_timeout):
+                salvage(stored)
+
     try:
-        before = survey(state, record=not forget, offline=forget)
+        before = survey(state, record=not (forget or damage), offline=forget)
     except UnreachableError as error:
         advice = f"If it is gone for good, `skyiac destroy {state.name} --forget` drops the stack."
         raise UnreachableError(f"{error}\nNothing was deleted. {advice}") from error
-    if is_over(state, before, delete_data=delete_data or forget):
+    if not damage and is_over(state, before, delete_data=delete_data or forget):
         emit(Progress(f"Stack {state.name} has nothing to destroy."))
+        for other in standing_namesakes(state):
+            emit(Progress(f"The stack of that name that was started from {other} is another, and is left alone."))
         tell_what_is_kept(state, before, emit)
         return Result(stack=state.name)
     if forget:
-        return _forget(
-            state, before, lambda question: require_consent(question, yes=yes, confirm=confirm), emit, lock_timeout
-        )
+        return _forget(stored, before, ask, emit, lock_timeout)
     check_engine_can_open(state, emit)
     shown = plan_removal(state, source_of(target, state), before, targets, delete_data=delete_data)
     emit(Planned(shown))
     require_no_violations(shown)
     what = f"{', '.join(shown.targets)} of stack" if targets else "stack"
-    require_consent(f"Destroy {what} {state.name}{', and delete its data' * delete_data}?", yes=yes, confirm=confirm)
-    return carry_out(state, before, shown, emit, lock_timeout)
+    ask(f"Destroy {what} {state.name}{', and delete its data' * delete_data}?")
+    return carry_out(stored, before, shown, emit, lock_timeout)
 
 
 def carry_out(
@@ -98,6 +115,7 @@ def carry_out(
 
     def request(history: History) -> DestroyRequested:
         check(history)
+        _require_shown(state, history, before)
         return DestroyRequested()
 
     # Before the lock, so that an `up` that holds it stops, and takes no lost node for a preemption.
@@ -110,20 +128,19 @@ def carry_out(
     with operating(state, "destroy", emit, lock_timeout) as operator:
         cancelled = _end_jobs(operator)
         situation = operator.survey()
+        doomed, used = _data_to_delete(shown, situation)
+        kept: Graph = {name: situation.clusters[name].existing for name in situation.held.keys() - doomed}
         if situation.in_use:
-            _destroy_all_but_what_is_in_use(operator, situation)
+            _destroy_all_but_what_is_in_use(operator, situation, kept)
         for cluster in situation.clusters.values():
             operator.wind_down(cluster, cluster.nodes, "down", situation)
         remove_strays(situation, operator.emit)
         checkpoint = state.checkpoint()
-        # Only what the plan showed is deleted, not data that another `up` has made since.
-        doomed = {one.task for one in shown.changes} if shown.delete_data else set()
         if doomed & situation.lasting.keys():
-            _run_engine(operator, situation, _unprotected(situation.lasting, doomed))
-            situation_then = operator.survey()
-            _run_engine(operator, situation_then, situation_then.lasting)
-        elif not checkpoint.is_empty or checkpoint.was_interrupted:
-            _run_engine(operator, situation, situation.lasting)
+            _run_engine(operator, situation, _unprotected({**kept, **situation.lasting}, doomed))
+            _run_engine(operator, operator.survey(), kept)
+        elif checkpoint.resources or (not checkpoint.foreign and (checkpoint.entries or checkpoint.was_interrupted)):
+            _run_engine(operator, situation, kept)
         sweep(operator, situation, keep=())
         after = operator.survey()
         _remove_detours(operator, after)
@@ -131,10 +148,37 @@ def carry_out(
         kept_uploads.drop_unused(state, (), ())
         state.ledger.append(Destroyed(keeps_data=bool(after.held)))
         operator.emit(Progress(f"Destroyed stack {state.name}."))
+        if checkpoint.foreign:
+            operator.emit(Progress(f"Left {first_few(checkpoint.foreign)}, which skyiac did not make."))
         tell_what_is_kept(state, after, operator.emit)
     kept_logs.trim(state, state.approval())
+    if used and shown.delete_data:
+        reasons = " ".join(kept_for_others(situation.held[name], users) for name, users in used.items())
+        raise SkyiacError(f"{reasons} Run the command again once that has been destroyed, or no longer uses it.")
     jobs = state.ledger.read().jobs
     return Result(stack=state.name, jobs=[JobReport.of(jobs[job.task][job.id]) for job in cancelled])
+
+
+def _data_to_delete(shown: Plan, situation: Situation) -> tuple[set[str], dict[str, Sequence[str]]]:
+    """The buckets and volumes that go, and those that stay only because other stacks use them, with their users.
+
+    Data that another `up` has made since the plan was shown stays too, unless it comes and goes with a task's nodes.
+    """
+    at_stake = situation.held.keys() - (() if shown.delete_data else situation.lasting.keys())
+    used = situation.used_by_others(at_stake)
+    shared = situation.last_approval.shared if situation.last_approval else ()
+    listed = {change.task for change in shown.changes} | {one.name for one in shared if one.goes_with}
+    return (at_stake & listed) - used.keys(), used
+
+
+def _require_shown(state: StackState, history: History, before: Situation) -> None:
+    """Raises if an `up` has added a task since the plan was made, because the plan does not list its nodes."""
+    shown = {*before.clusters, *(task.name for task in (before.last_approval.tasks if before.last_approval else ()))}
+    approval = state.approval(history) if history.is_live else None
+    if approval and (added := [task.name for task in approval.tasks if task.name not in shown]):
+        raise SkyiacError(
+            f"The stack has gained {first_few(added)} since the plan was made. Nothing was changed. Run it again."
+        )
 
 
 def _destroy_tasks(
@@ -186,7 +230,8 @@ def _run_engine(operator: Operator, before: Situation, kept: Graph) -> None:
 
     try:
         has_gaps = any(one.has_gaps and (one.target.market or is_data(one.task)) for one in before.clusters.values())
-        driver.destroy(operator.stack, kept, operator.emit, refresh=has_gaps)
+        may_go = approved_to_go(operator.stack, _deletions(before, kept), before)
+        driver.apply(operator.stack, kept, settled(kept, ()), may_go, operator.emit, refresh=has_gaps, is_destroy=True)
     except EngineError as error:
         situation = operator.survey()
         nodes = [node for one in situation.clusters.values() for node in one.nodes_left]
@@ -198,10 +243,14 @@ def _run_engine(operator: Operator, before: Situation, kept: Graph) -> None:
         raise SkyiacError(f"{error.details}\n{billing} The state is kept. Run `skyiac destroy` again.") from error
 
 
-def _destroy_all_but_what_is_in_use(operator: Operator, situation: Situation) -> NoReturn:
-    kept = situation.in_use | situation.lasting
+def _deletions(situation: Situation, kept: Graph) -> list[Step]:
     going = {name: cluster for name, cluster in situation.clusters.items() if name not in kept}
-    if steps := [Step(operation="delete", task=name, resource=one) for name in going for one in going[name].resources]:
+    return [Step(operation="delete", task=name, resource=one) for name in going for one in going[name].resources]
+
+
+def _destroy_all_but_what_is_in_use(operator: Operator, situation: Situation, data: Graph) -> NoReturn:
+    kept = {**situation.in_use, **situation.lasting, **data}
+    if steps := _deletions(situation, kept):
         apply(operator, kept, steps, situation, {})
     users = [user for name in situation.in_use for user in situation.clusters[name].seen.used_by]
     raise SkyiacError(

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skyiac.errors import NotFoundError, SkyiacError, did_you_mean
+from skyiac.engine.guard import require_own
+from skyiac.errors import Diagnostic, NotFoundError, SkyiacError, did_you_mean
 from skyiac.names import CONTROLLER, printable, safe_name
-from skyiac.spec.project import YAML_SUFFIXES, Project, find_project
+from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, find_project, root_around
 from skyiac.state.backend import Backend
+from skyiac.state.neighbours import all_stacks, title_of
 from skyiac.state.stack import StackState
+from skyiac.workflows.folder_stacks import is_standing, project_for, stack_named, stacks_of, standing_namesakes
 
 if TYPE_CHECKING:
     from skyiac.infra.cluster import Cluster
@@ -38,32 +42,67 @@ def load_target(
     project, name = find_project(), safe_name(str(target))
     if file := project.stack_files().get(name):
         path, base = file, project.root
-    elif approval := StackState(project, name).approval():
+    elif (approval := (state := stack_named(project, name)).approval()) and approval.source:
         path, base = project.root / approval.source, project.root / approval.base
+        project = state.project if stack in (None, name) else project
+        project = project if project.is_declared else replace(project, root=base)
     else:
         raise _no_such_stack(str(target), project)
     path = Path(os.path.relpath(path))
     return project, path, load(path, project, overrides, name=stack or name, base=base)
 
 
+def open_target(
+    target: Reference, stack: str | None, overrides: Overrides | None, *, offline: bool = False
+) -> tuple[Project, Path, Loaded]:
+    """As `load_target`, for a plan: the project also says where the stack is stored."""
+    project, path, loaded = load_target(target, stack, overrides)
+    return project_to_plan(project, path, loaded, is_named=stack is not None, offline=offline), path, loaded
+
+
+def project_to_plan(project: Project, path: Path, loaded: Loaded, *, is_named: bool, offline: bool = False) -> Project:
+    """Finds the file's stack, and raises if that is not skyiac's to change. `offline` opens no remote state."""
+    if offline and not _has_local_state(project):
+        return project
+    stack = StackState(project := project_for(project, path, loaded, is_named=is_named), loaded.name)
+    require_own(stack)
+    if project.stack_folder and (record := stack.folder_record()):
+        root = root_around(project.stack_folder) or project.root
+        loaded.own_files.update((root / file).resolve() for file in record.added_by_init)
+    elif project.stored_as:
+        loaded.findings.warnings += [
+            Diagnostic(f"Another stack called {stack.name} was started from {other}. This one is new, and separate.")
+            for other in standing_namesakes(stack)
+        ]
+    return project
+
+
+def _has_local_state(project: Project) -> bool:
+    try:
+        return Backend.of(project).folder is not None
+    except SkyiacError:
+        return False
+
+
 def find_stack(reference: Reference, stack: str | None = None) -> StackState:
     """A stack, from its name or its file. The file may be broken, edited or deleted. The stack may never have run."""
     if not is_file(reference):
-        project = find_project()
-        state = StackState(project, safe_name(stack or str(reference)))
-        if not state.exists and state.name not in project.stack_files():
+        project, name = find_project(), safe_name(stack or str(reference))
+        state, file = stack_named(project, name), project.stack_files().get(name)
+        if file and state.project.stack_folder not in (None, file.parent) and not project.is_declared:
+            return _stack_beside(file, state)
+        if not (file or state.is_known):
             raise _no_such_stack(stack or str(reference), project)
         return state
     project, path, loaded = load_target(reference, stack)
-    named = StackState(project, loaded.name)
-    if stack or named.exists:
+    named = StackState(project_for(project, path, loaded, is_named=stack is not None), loaded.name)
+    if stack or named.is_known:
         return named
     # The file has gone, or its name was edited. A stack that --stack named is never picked by its file alone.
-    stacks = [StackState(project, name) for name in Backend.of(project).stack_names(project.name)]
-    approvals = {one: one.approval() for one in stacks}
-    from_file = {one: last for one, last in approvals.items() if last and last.source == project.relative(path)}
+    approvals = {one: one.last_readable_approval() for one in stacks_of(project, Backend.of(project))}
+    from_file = {one: last for one, last in approvals.items() if last and project.root / last.source == absolute(path)}
     own = [one for one, last in from_file.items() if last.own_name == one.name]
-    standing = [one for one in from_file if not one.ledger.read().is_destroyed]
+    standing = [one for one in from_file if is_standing(one)]
     if len(own) == 1:
         return own[0]
     if standing:
@@ -71,6 +110,12 @@ def find_stack(reference: Reference, stack: str | None = None) -> StackState:
     if not (from_file or path.exists()):
         raise NotFoundError(f"{path} does not exist, and no stack was applied from it. `skyiac status` lists stacks.")
     return named
+
+
+def _stack_beside(file: Path, namesake: StackState) -> StackState:
+    """A name that stands for a file in stacks/ reaches another folder's stack only if that folder has gone."""
+    folder = namesake.project.stack_folder
+    return find_stack(file) if folder and folder.is_dir() and folder != Path.cwd() else namesake
 
 
 def source_of(reference: Reference, stack: StackState) -> str | None:
@@ -138,9 +183,9 @@ def is_file(reference: Reference) -> bool:
 
 def _no_such_stack(name: str, project: Project) -> NotFoundError:
     backend = Backend.of(project)
-    known = [*project.stack_files(), *backend.stack_names(project.name)]
-    others = (other for other in backend.project_names() if name in backend.stack_names(other))
-    elsewhere = next((f" The project {other} has one; run this in its folder." for other in others), "")
+    known = [*project.stack_files(), *(stack.name for stack in stacks_of(project, backend))]
+    others = (other for other in all_stacks(backend) if other.name == name and other.is_known)
+    elsewhere = next((f" There is the {title_of(other)}; run this in its folder." for other in others), "")
     files = [path.name for suffix in YAML_SUFFIXES for path in Path().glob(f"*{suffix}") if path.stem == name]
     advice = (
         elsewhere

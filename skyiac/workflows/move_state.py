@@ -8,13 +8,14 @@ from skyiac.engine.stale_lock import wait_for_engine
 from skyiac.errors import SkyiacError
 from skyiac.events import Confirm, Emit, Progress, ignore
 from skyiac.names import counted, first_few
-from skyiac.spec.project import Project, find_project
+from skyiac.spec.project import find_project
 from skyiac.state import LOCK_TIMEOUT_SECONDS, move_marker
 from skyiac.state.backend import NO_ID_YET, PASSPHRASE_KEY, Backend
-from skyiac.state.mirror import mirror, stack_keys
+from skyiac.state.checkpoint import checkpoint_key
+from skyiac.state.mirror import mirror
 from skyiac.state.move_marker import MoveMarker, read_marker, write_marker
+from skyiac.state.neighbours import all_stacks
 from skyiac.state.sealing import given_passphrase
-from skyiac.state.stack import StackState
 from skyiac.workflows.consent import require_consent
 
 # One to copy and one to verify. The others are for the ends of jobs, which are recorded without a lock.
@@ -37,18 +38,13 @@ def move_state(
             raise marker.refusal(str(source))
     else:
         _check(source, destination)
-        names = [f"{stack.project.name}/{stack.name}" for stack in _stacks(source)]
+        names = [f"{stack.project.name}/{stack.name}" for stack in all_stacks(source)]
         emit(Progress(f"The state in {source} holds {counted(len(names), 'stack')}: {first_few(names) or 'none'}."))
         require_consent(f"Move all of it to {destination}?", yes=yes, confirm=confirm)
         _move(source, destination, emit, lock_timeout)
     if (arrival := read_marker(destination.store)) and arrival.phase == "arriving":
         destination.store.delete(move_marker.KEY)
     emit(Progress(f"Moved the state. Now set backend.url in Pulumi.yaml, or SKYIAC_STATE, to {destination}"))
-
-
-def _stacks(backend: Backend) -> list[StackState]:
-    names = (key.split("/")[-2:] for key in stack_keys(backend.store))
-    return [StackState(Project(project, Path.cwd()), name, backend) for project, name in names]
 
 
 def _check(source: Backend, destination: Backend) -> None:
@@ -60,6 +56,11 @@ def _check(source: Backend, destination: Backend) -> None:
         marker = read_marker(destination.store)
         if marker is None or marker.phase == "leaving":
             raise SkyiacError(f"{destination} holds this very state, and is in use. Name an empty place.")
+        if marker.phase == "left" and (changed := _foreign_changes(source, destination)):
+            raise SkyiacError(
+                f"{destination} holds {first_few(changed)}, which skyiac did not make and the move would overwrite or "
+                "delete. Name an empty place. Nothing was moved."
+            )
     elif destination.id() != NO_ID_YET or destination.project_names() or destination.store.names(".pulumi/stacks"):
         raise _taken(destination)
     if not destination.folder and (generated := source.generated_passphrase()) and generated != given_passphrase():
@@ -68,6 +69,13 @@ def _check(source: Backend, destination: Backend) -> None:
             "state. Put it where your team keeps secrets: everyone will need it. Then set PULUMI_CONFIG_PASSPHRASE to "
             "it, or PULUMI_CONFIG_PASSPHRASE_FILE to that file, and repeat the command. Nothing was changed."
         )
+
+
+def _foreign_changes(source: Backend, destination: Backend) -> list[str]:
+    """Other programs' Pulumi stacks in a state that was moved away, unless the source has the very same."""
+    own = {checkpoint_key(*stack.pulumi_names) for stack in all_stacks(destination) if not stack.checkpoint().foreign}
+    keys = (key for key in destination.store.keys(".pulumi/stacks") if key.endswith((".json", ".gz", ".zst")))
+    return [key for key in keys if key not in own and destination.store.read(key) != source.store.read(key)]
 
 
 def _taken(destination: Backend) -> SkyiacError:
@@ -79,7 +87,7 @@ def _move(source: Backend, destination: Backend, emit: Emit, lock_timeout: float
         locked: set[str] = set()
 
         def lock_all() -> None:
-            for stack in (stack for stack in _stacks(source) if stack.key() not in locked):
+            for stack in (stack for stack in all_stacks(source) if stack.key() not in locked):
                 locks.enter_context(stack.bare_lock("state move", lambda text: emit(Progress(text)), lock_timeout))
                 wait_for_engine(stack, emit, lock_timeout)
                 locked.add(stack.key())

@@ -53,6 +53,7 @@ def removal_draft(
         raise SkyiacError(f"Stack {stack.name} has been destroyed, or is being. Leave --target out to finish that.")
     others = tuple(task for task in last.tasks if task.name not in names)
     used = {mount.data.group for task in others for mount in task.pin.mounts if mount.data}
+    used |= situation.used_by_others(situation.held.keys() - situation.lasting.keys() - used).keys()
     return Draft(
         project=stack.project.name,
         stack=stack.name,

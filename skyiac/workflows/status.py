@@ -1,12 +1,14 @@
 """How stacks stand. It does not load the engine, and waits for no lock."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import is_data, is_shared
 from skyiac.infra.depots import core_of, depot_of
 from skyiac.infra.target import Placement
+from skyiac.names import printable
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import Standing, State, in_force
 from skyiac.record import Record
@@ -15,6 +17,8 @@ from skyiac.state.backend import Backend
 from skyiac.state.entries import AutostopRule
 from skyiac.state.stack import StackState
 from skyiac.storage.model import Holding
+from skyiac.workflows.elsewhere import OtherStack, other_stacks
+from skyiac.workflows.folder_stacks import stacks_of
 from skyiac.workflows.lookup import Reference, open_stack, task_names
 from skyiac.workflows.reports import JobReport, endpoints_of
 from skyiac.workflows.survey import survey
@@ -41,6 +45,8 @@ class TaskStatus(Record):
     nodes: list[NodeStatus]
     endpoints: list[str]
     ports: list[str]
+    private_ports: list[str] = []
+    """Those of `ports` that have no address outside the stack."""
     autostop: AutostopRule | None
     jobs: list[JobReport]
     """Oldest first."""
@@ -49,6 +55,8 @@ class TaskStatus(Record):
 class StackStatus(Record):
     name: str
     source: str | None
+    folder: str | None = None
+    """Where its file is, for a stack that was started outside a project and in another folder than the current one."""
     destroyed: bool
     locked_by: str | None
     tasks: list[TaskStatus]
@@ -64,6 +72,8 @@ class Status(Record):
     stacks: list[StackStatus]
     errors: list[str] = []
     """Of the stacks that could not be read. One such must not hide the others, whose nodes may be billing."""
+    elsewhere: list[OtherStack] = []
+    """The stacks of other projects that still have nodes or data. Empty if a stack was named."""
 
 
 def status(stack: Reference | None = None) -> Status:
@@ -73,22 +83,24 @@ def status(stack: Reference | None = None) -> Status:
         return Status(project=state.project.name, stacks=[_stack_status(state, task)])
     project = find_project()
     backend = Backend.of(project)
-    stacks, errors = [], []
-    for state in (StackState(project, name, backend) for name in backend.stack_names(project.name)):
+    stacks, errors, states = [], [], stacks_of(project, backend)
+    for state in states:
         try:
             if state.exists and ((history := state.ledger.read()).keeps_data or not history.is_destroyed):
                 stacks.append(_stack_status(state, None))
         except SkyiacError as error:
             errors.append(str(error))
-    return Status(project=project.name, stacks=stacks, errors=errors)
+    return Status(project=project.name, stacks=stacks, errors=errors, elsewhere=other_stacks(backend, states))
 
 
 def _stack_status(state: StackState, task: str | None) -> StackStatus:
     situation = survey(state, record=True)
     now = in_force(situation)
+    folder = None if state.project.is_declared else state.project.stack_folder
     return StackStatus(
         name=state.name,
         source=situation.last_approval.source if situation.last_approval else None,
+        folder=printable(str(folder)) if folder and folder != Path.cwd() else None,
         destroyed=situation.history.is_destroyed,
         locked_by=state.lock_holder(),
         tasks=[
@@ -139,6 +151,7 @@ def _task_status(name: str, standing: Standing | None, situation: Situation) -> 
         ],
         endpoints=endpoints,
         ports=list(approved.ports) if approved else [],
+        private_ports=list(approved.pin.private_ports) if approved else [],
         autostop=told.autostop if told and is_up else None,
         jobs=list(map(JobReport.of, situation.jobs_of(name))),
     )

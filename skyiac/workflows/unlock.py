@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+from skyiac.engine.guard import require_own
 from skyiac.engine.stale_lock import clear_engine_locks
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, ignore
@@ -12,6 +13,8 @@ from skyiac.workflows.lookup import Reference, find_stack
 def unlock(target: Reference, *, stack: str | None = None, emit: Emit = ignore) -> None:
     """It refuses while the holder is known to be alive."""
     state = find_stack(target, stack)
+    if not state.checkpoint().resources:
+        require_own(state)  # its lock is another program's too
     with ExitStack() as holding:
         try:
             # Taking the lock is what ends a dead holder's claim, and it keeps a new engine from starting meanwhile.

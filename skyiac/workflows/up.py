@@ -1,5 +1,6 @@
 """Plans, asks, and then starts the loop."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,10 +13,12 @@ from skyiac.planning.model import Plan
 from skyiac.planning.saved import SavedPlan
 from skyiac.planning.standing import needs_job
 from skyiac.state import LOCK_TIMEOUT_SECONDS
+from skyiac.state.backend import Backend
 from skyiac.state.stack import StackState
 from skyiac.workflows import leaving
 from skyiac.workflows.approving import approve, same_input
 from skyiac.workflows.consent import require_consent, require_no_violations
+from skyiac.workflows.folder_stacks import folder_stacks, stack_named
 from skyiac.workflows.following import Followers
 from skyiac.workflows.inputs import Inputs, read_inputs
 from skyiac.workflows.lookup import Reference
@@ -73,6 +76,9 @@ def up(
     if agreed := tuple(task.name for task in shown.plan.tasks if task.action == "refuse"):
         inputs = replace(inputs, draft=replace(inputs.draft, may_restart=agreed))
         shown = propose(inputs.draft, inputs.situation, options)
+    if (last := inputs.situation.last_approval) and inputs.stack.project.stack_folder:
+        with suppress(OSError):  # the folder may have been moved, though there is nothing to approve
+            inputs.stack.note_folder(last)
     with Followers(inputs.stack, emit) as followers:
         supplies = Supplies(inputs.stack, inputs.manifests, inputs.secrets)
         loop = Loop(inputs.stack, shown.approval, inputs.situation, supplies, followers, "up")
@@ -99,7 +105,7 @@ def _require_within(saved: SavedPlan, fresh: Plan, stack: StackState) -> None:
 def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
     from skyiac.workflows.destroy import carry_out
 
-    stack = StackState(project_of(saved), saved.plan.stack)
+    stack = _stack_to_destroy(saved)
     require_fresh(saved, stack, stack.ledger.read())
     before = survey(stack, record=True)
     if is_over(stack, before, delete_data=saved.plan.delete_data):
@@ -111,6 +117,22 @@ def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
     emit(Planned(fresh))
     require_no_violations(fresh)
     return carry_out(stack, before, fresh, emit, lock_timeout, partial(require_fresh, saved, stack))
+
+
+def _stack_to_destroy(saved: SavedPlan) -> StackState:
+    """Where several folders have a stack of the plan's name, the resources that the plan lists tell them apart."""
+    project, name = project_of(saved), saved.plan.stack
+    namesakes = [one.opened() for one in folder_stacks(project, Backend.of(project), name)]
+    if project.is_declared or not namesakes[1:]:
+        return stack_named(project, name)
+    for stack in namesakes:
+        stored = [one.inputs for resources in stack.checkpoint().resources.values() for one in resources]
+        if saved.plan.changes and all(change.inputs in stored for change in saved.plan.changes):
+            return stack
+    raise SkyiacError(
+        f"The plan is stale: no stack called {name} has the resources that it lists. Nothing was changed. "
+        "Make a new plan."
+    )
 
 
 def _get_consent(plan: Plan, inputs: Inputs, yes: bool, confirm: Confirm | None) -> None:

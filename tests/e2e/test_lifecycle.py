@@ -205,8 +205,8 @@ def test_a_file_never_stands_for_a_stack_that_a_flag_named(machine):
     machine.up("t.yaml", "--stack", "keep")
     assert "was applied as keep. Name the stack" in machine.run("destroy", "t.yaml", "--yes", code=1).err
     machine.up()
-    machine.write("other/t.yaml", "run: x")
-    assert "last applied from another file" in machine.json("plan", "other/t.yaml", "--destroy")["warnings"][0]
+    machine.write("other.yaml", "name: t\nrun: x")
+    assert "last applied from another file" in machine.json("plan", "other.yaml", "--destroy")["warnings"][0]
     for _ in range(2):
         machine.run("destroy", "t.yaml", "--yes")
     assert [stack["name"] for stack in machine.json("status")["stacks"]] == ["keep"]

@@ -93,17 +93,23 @@ class StoreContract:
             (b'{"kind": "appro', "00000002.json in the state is damaged"),
             (b'{"kind": "job_ended", "task": "t", "job": 9, "status": "FAILED"}', "2.json in the state is damaged"),
             (b'{"format_version": 2, "kind": "teleported"}', "written by a newer skyiac"),
+            (b'{"format_version": 1, "kind": "teleported"}', "written by a newer skyiac"),
         ],
     )
-    def test_a_ledger_that_cannot_be_trusted_is_refused(self, store, open_backend, content, message):
+    def test_a_ledger_that_cannot_be_trusted_stops_all_but_destroy(self, store, open_backend, content, message):
         for serial in (1, 2, 3):
             stack_in(open_backend()).ledger.append(Approved(serial=serial))
         key = "skyiac/projects/default/t/ledger/00000002.json"
         store.delete(key) if content is None else store.write(key, content)
         before = store.keys("skyiac")
-        with pytest.raises(skyiac.SkyiacError, match=message):
-            skyiac.destroy("t", yes=True)
+        with pytest.raises(skyiac.SkyiacError, match=f"{message}.*`skyiac destroy t` works"):
+            skyiac.queue("t")
         assert message in skyiac.status().errors[0] and store.keys("skyiac") == before
+
+        events = []
+        skyiac.destroy("t", yes=True, emit=events.append)
+        assert message in events[0].message and store.read(key) == content
+        assert stack_in(open_backend()).ledger.read().is_destroyed and skyiac.status().errors == []
 
     def test_a_folder_is_whole_or_absent_and_the_first_one_stands(self, store, open_backend):
         other = open_backend().store

@@ -1,4 +1,4 @@
-# The tasks that are planned, applied and destroyed together, as the stack `dev`.
+# The tasks that are planned, applied and destroyed together, as the stack `<<STACK>>`.
 defaults:
   resources:
     autostop: {idle_minutes: 10, down: true}

@@ -1,0 +1,99 @@
+"""The folder to which a stack belongs that was started outside a project, and how it is found after a move."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from skyiac.record import Record
+from skyiac.state.approval import Approval
+
+KEY = "folder.json"
+
+_AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
+
+
+class StackFolder(Record):
+    format_version: int = 1
+    source: str
+    """The absolute path of the stack's file. The stack belongs to the folder that holds it."""
+    base: str
+    """The absolute path at which the file's relative paths started."""
+    folder_identity: str | None = None
+    file_identity: str | None = None
+    file_modified_ns: int | None = None
+    project: str | None = None
+    """The project that has since been started around the folder."""
+    in_project: str | None = None
+    """The folder, relative to that project's root."""
+    added_by_init: tuple[str, ...] = ()
+    """Files relative to that root. They stay out of the stack's uploads, or `init` would make its jobs run again."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.source).parent
+
+    def at(self, source: Path, base: Path) -> "StackFolder":
+        """The record for the stack's file as it is now."""
+        modified = source.stat().st_mtime_ns if source.exists() else None
+        facts = {"folder_identity": identity(source.parent), "file_identity": identity(source)}
+        return self.model_copy(update={"source": str(source), "base": str(base), "file_modified_ns": modified, **facts})
+
+    def find(self, near: Iterable[Path]) -> Path | None:
+        """Where the folder is now, looking also below each of `near` and beside its old place. None if it has gone."""
+        if self.folder_identity and identity(self.folder) != self.folder_identity:
+            for candidate in self._candidates(near):
+                if identity(candidate) == self.folder_identity:
+                    return candidate.resolve()
+        return self.folder if os.path.isdir(self.folder) else None
+
+    def _candidates(self, near: Iterable[Path]) -> Iterator[Path]:
+        parts = self.folder.parts
+        yield from (start.joinpath(*parts[cut:]) for start in near for cut in range(len(parts), 0, -1))
+        for renamed in (self.folder, *self.folder.parents):
+            if renamed in (self.folder, Path(self.base)) or not os.path.isdir(renamed):
+                with suppress(OSError):
+                    yield from (sibling / self.folder.relative_to(renamed) for sibling in renamed.parent.iterdir())
+
+
+def identity(path: Path) -> str | None:
+    """Survives a rename and differs for a copy. An inode number alone will not do, as a new file soon reuses it."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    born = getattr(status, "st_birthtime", None) or _birth_time(path)
+    return f"{status.st_ino}-{born}" if born else None
+
+
+def _birth_time(path: Path) -> int | None:
+    """Python's `os.stat` does not report it on Linux."""
+    statx, result = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(_STATX_BYTES)
+    if statx is None or statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, result) != 0:
+        return None
+    seconds, nanoseconds = struct.unpack_from("qI", result, _BTIME_OFFSET)
+    return seconds * 10**9 + nanoseconds if struct.unpack_from("I", result)[0] & _STATX_BTIME else None
+
+
+def after_move(path: str, old: Path, new: Path) -> str:
+    """Where an absolute path leads now that the folder `old` is at `new`."""
+    moved = os.path.normpath(new / os.path.relpath(path, old))
+    has_moved = Path(path).is_relative_to(old) or (os.path.exists(moved) and not os.path.exists(path))
+    return moved if has_moved else path
+
+
+def with_folder(approval: Approval, folder: Path | None) -> Approval:
+    """The approval with its paths as they are now that the stack's file is in `folder`."""
+    old = Path(approval.source).parent
+    if folder is None or folder == old or not os.path.isabs(approval.base):
+        return approval
+    variable_files = {*approval.variable_files, *(after_move(file, old, folder) for file in approval.variable_files)}
+    paths = {
+        "source": after_move(approval.source, old, folder),
+        "base": after_move(approval.base, old, folder),
+        "own_files": tuple(sorted(after_move(file, old, folder) for file in approval.own_files)),
+        "variable_files": tuple(sorted(variable_files)),
+    }
+    return approval.model_copy(update=paths)
