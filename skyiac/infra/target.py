@@ -56,6 +56,10 @@ class Placement(Record):
     def is_same_machine(self, other: Placement) -> bool:
         return all(getattr(self, key) == getattr(other, key) for key in _MACHINE)
 
+    def is_near(self, other: Placement) -> bool:
+        """Whether both are in one region of one target, where private addresses lead from one to the other."""
+        return (self.infra, self.region) == (other.infra, other.region)
+
     @property
     def gpus(self) -> dict[str, int | float]:
         """The accelerators that jobs take turns on. A TPU is not shared out."""
@@ -68,6 +72,12 @@ class OpenPorts(Record):
     sources: tuple[str, ...]
     is_public: bool
     """Anyone on the internet can connect."""
+
+
+def port_numbers(ports: Sequence[str]) -> list[int]:
+    """Each port, of a task's single ports and ranges."""
+    ends = (one.partition("-") for one in ports)
+    return [number for first, _, last in ends for number in range(int(first), int(last or first) + 1)]
 
 
 class Pin(Record):
@@ -134,6 +144,7 @@ class Offer:
     """Why it may well not work as it is asked for. It is then no fallback."""
     most_minutes: int | None = None
     mounts: tuple[Mount, ...] = ()
+    private_ports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -185,6 +196,12 @@ class Question:
     held: Mapping[str, Holding] = field(default_factory=dict)
     """The buckets and volumes that the stack has, or that its earlier tasks are to get."""
     declared_volumes: Mapping[str, DeclaredVolume] = field(default_factory=dict)
+    staying: Pin | None = None
+    """`in_use`, unless the nodes are to be made anew or --upgrade is given. Their open ports then stay open."""
+    peers: Sequence[str] = ()
+    """For a task with ports: the stack's other tasks, which must be able to reach them."""
+    near: Placement | None = None
+    """Where the rest of its job group is. Private addresses reach no further than that region."""
 
     def says(self, message: str, resource_field: str) -> Diagnostic:
         """A diagnostic about one of the request's fields, wherever that is written."""
@@ -237,6 +254,10 @@ class Target(Protocol):
     """Such a target is never chosen unattended, and costs nothing to observe."""
     can_stop: bool
     """Whether any of its nodes can. `registry.can_stop` answers for the nodes of one pin."""
+    has_default_timer: bool
+    """Whether idle nodes bill or keep others waiting, so that a task with no `autostop` gets one."""
+    controls_ports: bool
+    """Whether skyiac decides who reaches a node's ports from outside. If not, the hosts' own firewalls do."""
     nodes_go_together: bool
     """To make one node anew, all of the task's are."""
     parcels: Parcels | None

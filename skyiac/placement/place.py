@@ -31,6 +31,9 @@ def place(questions: Sequence[Question], pinned: Pin | None, findings: Findings)
     field = gather(questions, is_ordered=is_ordered)
     if field.has_objections and not field.ranked:  # the plan then shows the best fit, with the rule that it breaks
         field = gather(_without_policy(questions), is_ordered=is_ordered)
+    if (near := questions[0].near) and field.ranked:
+        wanted = field.ranked[0].alternative if is_ordered else None
+        field.ranked.sort(key=lambda one: not (wanted in (None, one.alternative) and near.is_near(one.offer.placement)))
     # A new port or label must not move nodes to wherever is cheapest today.
     field.ranked.sort(
         key=lambda one: not (standing and one.target.market and standing.is_same_machine(one.offer.placement))
@@ -106,6 +109,7 @@ def _pin(one: Candidate, request: str) -> Pin:
         prices=offer.prices,
         missing_login=offer.missing_login,
         mounts=offer.mounts,
+        private_ports=offer.private_ports,
         most_minutes=offer.most_minutes,
     )
 

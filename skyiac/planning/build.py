@@ -30,10 +30,10 @@ from skyiac.planning.policy import approved_policies, as_data, together, unprote
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import in_force, standings
 from skyiac.planning.storage import data_plans, data_risks, holdings
+from skyiac.planning.timers import missing_timers, with_timer
 from skyiac.planning.together import as_a_group, for_the_controller, held
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
-from skyiac.state.entries import AFTER_THE_JOB
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class Draft:
     """By task: what an interrupted apply has left in a cloud."""
     may_restart: tuple[str, ...] = ()
     """Tasks whose running jobs a person has agreed to cancel."""
+    upgrades: bool = False
+    """--upgrade was given, so nodes that exist get today's defaults."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def propose(
     decisions = _decisions(draft, situation, options_for)
     policies = together(draft.policies, draft.base_policies)
     tasks = [_with_intent(task, decisions[task.name].intent, situation, options) for task in draft.tasks]
+    tasks = [with_timer(task, situation, down=options.down, upgrade=draft.upgrades) for task in tasks]
     removals = {name: _removal(name, situation, options_for(name)) for name in _removed(draft, situation)}
     if draft.destroys:
         removals = {name: replace(one, reason="it is destroyed") for name, one in removals.items()}
@@ -138,7 +141,7 @@ def propose(
     footprints = footprints_after(tasks, plans, situation)
     broken = violations(policies, [one for one in tasks if not one.intent.held], footprints)
     harmed = unprotected(together(policies, approved_policies(last)), draft.stack, plans, changes)
-    about_turns = [*held_quota(tasks), *peers.cautions(tasks)]
+    about_turns = [*held_quota(tasks), *peers.cautions(tasks), *missing_timers(tasks)]
     plan = Plan(
         project=draft.project,
         stack=draft.stack,
@@ -201,19 +204,13 @@ def _decisions(draft: Draft, situation: Situation, options_for: Callable[[str], 
 def _with_intent(task: ApprovedTask, intent: Intent, situation: Situation, options: RunOptions) -> ApprovedTask:
     if intent.held:
         return task.model_copy(update={"intent": intent})
-    cluster, told = situation.clusters.get(task.name), situation.history.configured.get(task.name)
-    autostop = AFTER_THE_JOB if options.down else task.autostop
-    set_by_hand = told and told.autostop and told.autostop.by_hand
-    if autostop is None and told and set_by_hand and cluster and cluster.status == "UP":
-        autostop = told.autostop
-    before = situation.approved_task(task.name)
+    cluster, before = situation.clusters.get(task.name), situation.approved_task(task.name)
     made_with = {cluster.id: before.placement_of(cluster.id)} if before and cluster and cluster.status != "DOWN" else {}
     release = task.is_released or (options.down and not task.is_dev_box)
     return task.model_copy(
         update={
             "outdated": {key: one for key, one in made_with.items() if not one.is_same_machine(task.pin.placement)},
             "intent": intent.model_copy(update={"release": release, "discards_output": options.down}),
-            "autostop": autostop,
             "job": task.job.model_copy(update={"force_setup": options.rerun_setup}),
         }
     )

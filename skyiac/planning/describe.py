@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from skyiac.graph import Resource, Step, is_data, is_shared
 from skyiac.infra.depots import core_of
-from skyiac.infra.registry import is_node, target_of
+from skyiac.infra.registry import TARGETS, is_node, target_of
 from skyiac.infra.target import Shared
-from skyiac.names import counted, first_few
+from skyiac.names import CONTROLLER, counted, first_few
 from skyiac.planning.cost import as_it_stands, hourly
 from skyiac.planning.decide import Decision
 from skyiac.planning.desired import settings_digest
@@ -17,6 +17,7 @@ from skyiac.planning.log_settings import log_notes
 from skyiac.planning.model import RUNS, Change, ClusterAction, Drift, FieldChange, SharedPlan, TaskPlan
 from skyiac.planning.situation import Situation
 from skyiac.planning.storage import mount_plans
+from skyiac.planning.timers import timer_note
 from skyiac.state.approval import ApprovedTask
 
 _MOST_FILES = 100
@@ -42,6 +43,8 @@ def task_plan(
     cluster_action = "none" if task.intent.held else _cluster_action(task, steps, situation)
     # Unless it is owed its job, its nodes stay as they are, even if it now asks for others.
     now, stays = as_it_stands(cluster, situation.approved_task(task.name)), cluster_action != "delete"
+    target = TARGETS[task.pin.placement.infra]
+    may_publish = task.ports and (target.market or target.exposure(task.pin).public_ports)
     return TaskPlan(
         name=task.name,
         action=decision.action,
@@ -61,7 +64,11 @@ def task_plan(
         uploads=task.uploads,
         mounts=mount_plans(task),
         ports=task.ports,
+        private_ports=task.pin.private_ports if may_publish else task.ports,
+        guards_ports=target.controls_ports,
         autostop=task.autostop,
+        timer_note=timer_note(task),
+        saves_workdir=_saves_workdir(task),
         released=task.intent.release,
         recovery=task.recovery,
         serves=f":{server.port}{server.path}" if (server := task.job.server) and server.port else None,
@@ -76,6 +83,13 @@ def task_plan(
         hourly_usd_before=now,
         hourly_usd_after=hourly(task.pin.placement, task.job.num_nodes) if task.intent.owed else now if stays else 0,
     )
+
+
+def _saves_workdir(task: ApprovedTask) -> bool:
+    rule = task.autostop
+    is_deleted_unasked = task.intent.release or (rule is not None and rule.is_default and rule.down)
+    has_a_place = task.job.artifacts or any(mount.writes and mount.mode != "ARTIFACTS" for mount in task.pin.mounts)
+    return is_deleted_unasked and not (has_a_place or task.intent.discards_output or task.name == CONTROLLER)
 
 
 def asks_for_other_machines(task: ApprovedTask, situation: Situation) -> bool:

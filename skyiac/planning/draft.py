@@ -5,10 +5,12 @@ import posixpath
 import re
 
 from skyiac.agent.files import Entry
+from skyiac.infra.registry import TARGETS, can_stop
 from skyiac.infra.target import Pin
 from skyiac.names import CONTROLLER, digest
 from skyiac.spec import mounts
 from skyiac.spec.config import HOOK_EVENTS
+from skyiac.spec.idle import idle_default_of
 from skyiac.spec.load import LoadedTask
 from skyiac.spec.scripts import uses_conda, without_comments
 from skyiac.spec.service import ReadinessProbe
@@ -69,7 +71,7 @@ def draft(
     drain_minutes = settings_of(task).drain_timeout if pin.mounts else 0
     if any(mount.mode == "ARTIFACTS" or (mount.takes_fuse and mount.writes) for mount in pin.mounts):
         hooks.append(Hook(run="", events=HOOK_EVENTS, timeout=drain_minutes * 60))
-    return ApprovedTask(
+    drafted = ApprovedTask(
         name=task.name,
         after=task.after,
         pin=pin,
@@ -78,6 +80,7 @@ def draft(
         manifest=manifest.digest,
         uploads=tuple(manifest.uploads),
         autostop=autostop,
+        idle_default=idle_default_of(task) if TARGETS[pin.placement.infra].has_default_timer else "off",
         max_minutes=fields.max_duration,
         hooks=tuple(hooks),
         drain_minutes=drain_minutes,
@@ -92,6 +95,7 @@ def draft(
         ),
         written=written_fields(task.source),
     )
+    return drafted.with_default_timer(can_stop=can_stop(pin))
 
 
 def _recovery(task: LoadedTask, job: JobSpec) -> Recovery | None:

@@ -66,7 +66,15 @@ class TaskPlan(Record):
     uploads: tuple[Upload, ...] = ()
     mounts: tuple[MountPlan, ...] = ()
     ports: tuple[str, ...] = ()
+    private_ports: tuple[str, ...] = ()
+    """Those of `ports` that are not published."""
+    guards_ports: bool = False
+    """skyiac keeps the private ports from the outside. If not, only the hosts' own firewalls do."""
     autostop: AutostopRule | None = None
+    timer_note: str = ""
+    """On the default timer: that it is the default, how it differs on a fallback, or why there is none."""
+    saves_workdir: bool = False
+    """What jobs wrote in the workdir is saved before skyiac deletes the nodes by itself."""
     released: bool = False
     """The nodes go as soon as the job ends."""
     recovery: Recovery | None = None

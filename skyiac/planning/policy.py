@@ -165,7 +165,7 @@ def violations(policies: Policies, tasks: Sequence[ApprovedTask], footprints: Ma
         for task in tasks:
             broken = (rule for pin in (task.pin, *task.pin.fallbacks) for rule in _broken_by(policy, task, pin))
             found += [f"{_rule(origin, key)} {how}" for key, how in broken]
-            if policy.require_autostop and (task.autostop is None or task.autostop.by_hand):
+            if policy.require_autostop and (not task.autostop or task.autostop.by_hand or task.autostop.is_default):
                 rule = _rule(origin, "require_autostop")
                 found.append(f"{rule} is set, but {task.name} has no resources.autostop.")
     return list(dict.fromkeys(found))

@@ -75,9 +75,9 @@ Ranges = Annotated[tuple[str, ...], read_with(_read_ranges, str | list[str])]
 
 class VirtualMachines(Model):
     source_ranges: Ranges | None = None
-    """Who may reach SSH and the task's ports. By default anyone."""
+    """Publishes the task's ports to these ranges, and narrows SSH to them."""
     ssh_source_ranges: Ranges | None = None
-    """The same for SSH alone."""
+    """Who may reach SSH. By default `source_ranges`, or else anyone."""
     vpc_name: str | None = None
     subnet_names: Texts = ()
     use_internal_ips: bool = False
@@ -178,7 +178,9 @@ class KubernetesContext(_Pods):
     set_pod_resource_limits: Annotated[Any, _either("true, false or a factor", bool | float, int, float)] = False
     namespace: str | None = None
     autoscaler: Annotated[str, one_of("gke", "karpenter", "coreweave", "nebius", "generic")] | None = None
+    # Only a value that is given counts. The stand-in is what stored placements leave out of their digest.
     ports: Annotated[str, one_of("loadbalancer", "ingress", "podip")] = "loadbalancer"
+    """How the task's ports are published. Without it they are private."""
     networking: str | None = None
     allowed_nodes: AllowedNodes | None = None
     fuse: Annotated[str, one_of("csi", "privileged")] = "csi"

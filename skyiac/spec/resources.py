@@ -97,11 +97,12 @@ class ResourceFields(Model):
     network_tier: Annotated[str, one_of("standard", "best")] | None = None
     local_disk: LocalDisk | None = None
     ports: Ports | None = None
+    """They are private, unless source_ranges or config.kubernetes.ports publishes them."""
     image_id: Annotated[dict[str, str], read_with(_read_images, str | dict[str, str])] | None = None
     """A cloud image, docker:REF, or a map by region."""
     labels: Annotated[dict[str, str], read_with(lambda labels: labels, dict[str, str | float | bool])] = {}
     autostop: Annotated[Autostop | None, read_with(_read_autostop, bool | float | str | Autostop | None)] = None
-    """Stop or delete the nodes once idle: true, 30m, or {idle_minutes: 10, down: true}."""
+    """Stop or delete the nodes once idle: 30m, or {idle_minutes: 10, down: true}. false turns off the default, 60m."""
     max_duration: Annotated[Minutes, Field(gt=0)] | None = None
     """Delete the nodes this long after they start, whatever they are doing: 12h."""
     job_recovery: Annotated[JobRecovery, short_for(JobRecovery, "strategy", str)] | None = None

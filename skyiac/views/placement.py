@@ -24,7 +24,7 @@ def price_rows(task: TaskPlan) -> list[Row]:
     place = task.placement
     if place is None or not task.prices:
         return []
-    rows = [("open", _opening(one, place)) for one in _shown(task.open_ports, place)]
+    rows = [("open", _opening(one, place, task)) for one in _shown(task.open_ports, place)]
     rows.append(("cost", _cost(place, task.num_nodes)))
     rows += [("prices" if n == 0 else "", source) for n, source in enumerate(task.prices)]
     if task.cluster_action in ("create", "replace"):
@@ -42,12 +42,14 @@ def _shown(open_ports: Sequence[OpenPorts], place: Placement) -> list[OpenPorts]
     return [one for one in open_ports if one.infra == place.infra or (one.ports, one.sources) not in here]
 
 
-def _opening(opened: OpenPorts, place: Placement) -> str:
+def _opening(opened: OpenPorts, place: Placement, task: TaskPlan) -> str:
     ports = ", ".join("22 (SSH)" if port == "22" else port for port in opened.ports)
     sources = (
         "the whole internet" if opened.is_public and opened.sources == ("0.0.0.0/0",) else ", ".join(opened.sources)
     )
-    advice = f"; config.{opened.infra}.source_ranges narrows that" if opened.is_public else ""
+    # source_ranges would also publish the private ports.
+    setting = "ssh_source_ranges" if task.private_ports and opened.ports == ("22",) else "source_ranges"
+    advice = f"; config.{opened.infra}.{setting} narrows that" if opened.is_public else ""
     return f"{f'on {opened.infra}, ' * (opened.infra != place.infra)}{ports} to {sources}{advice}"
 
 

@@ -20,6 +20,7 @@ _NODES = {
     "delete": "will be deleted",
     "none": "no change",
 }
+_SAVED = "what the job wrote in its workdir is saved first, up to 1 GB a node; --down or `down: true` discards it"
 
 
 def task_rows(task: TaskPlan, plan: Plan) -> list[Row]:
@@ -39,19 +40,30 @@ def task_rows(task: TaskPlan, plan: Plan) -> list[Row]:
         rows += [*machine_rows(task), *notes, *price_rows(task)]
         rows += [("uploads", _upload_text(upload)) for upload in task.uploads]
         rows += list(map(_mount_row, task.mounts))
-        if task.ports and not task.open_ports:
-            rows.append(("ports", ", ".join(task.ports)))
+        rows += _port_rows(task)
         rows.append(("then", _afterwards(task)))
+        rows += [("", text) for text in (task.timer_note, _SAVED * task.saves_workdir) if text]
         if task.max_duration_minutes and (task.released or task.autostop):
             rows.append(("", f"at the latest, {_deadline(task.max_duration_minutes)}"))
     return rows
+
+
+def _port_rows(task: TaskPlan) -> list[Row]:
+    unguarded = "unless the host's own firewall lets others in"
+    reach = "for the stack's nodes, not the internet" if task.guards_ports else unguarded
+    published = [port for port in task.ports if port not in task.private_ports]
+    lines = [f"{', '.join(task.private_ports)}: private, {reach}"] if task.private_ports else []
+    lines += [f"{', '.join(published)}: published"] if published else []
+    lines += ["forwarded to this machine while `up` or `logs` is attached, or by `port-forward`"] if lines else []
+    return [("" if number else "ports", line) for number, line in enumerate(lines)]
 
 
 def _role_rows(task: TaskPlan) -> Iterator[Row]:
     if task.sweep:
         limit = task.sweep.max_parallel
         yield "matrix", task.sweep.values
-        yield from [("", f"at most {limit} at a time, as the stack's cost assumes")] * bool(limit)
+        cost = "as the stack's cost assumes" if task.released else "but the nodes of those that have ended stay"
+        yield from [("", f"at most {limit} at a time, {cost}")] * bool(limit)
     if member := task.membership:
         ending = "" if member.is_primary else f", and is ended {member.delay_seconds} s after its primary tasks"
         yield "group", f"starts with the rest of {member.group}{ending}"

@@ -9,13 +9,15 @@ from skyiac.errors import Diagnostic, SkyiacError, did_you_mean, in_reading_orde
 from skyiac.graph import Resource, is_data
 from skyiac.infra.delegation import StatePart
 from skyiac.infra.registry import TARGETS
-from skyiac.infra.target import Pin, Question, Shared
+from skyiac.infra.target import Pin, Placement, Question, Shared
 from skyiac.names import CONTROLLER, printable, safe_name, size
 from skyiac.placement.place import is_unasked, place, place_as_reviewed
 from skyiac.planning.build import Draft
+from skyiac.planning.diff import keeps_the_nodes, steps_for
 from skyiac.planning.draft import draft
 from skyiac.planning.edits import FileEdit, file_changes
 from skyiac.planning.log_settings import with_logs
+from skyiac.planning.peers import kept_together
 from skyiac.planning.policy import objection, protects, together, trimmed
 from skyiac.planning.saved import Choices
 from skyiac.planning.situation import Situation
@@ -64,11 +66,12 @@ class Drafter:
         last = {task.name: task for task in self.situation.approval.tasks} if self.situation.approval else {}
         held = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
         planned = [resource for task in held.values() for resource in task.pin.resources]
-        tasks, unasked, stock = {}, [], Stock(self.situation)
+        tasks: dict[str, ApprovedTask] = {}
+        unasked, stock = [], Stock(self.situation)
         for one in held.values():
             stock.keep_for(one.pin)
         for task in (task for task in loaded.tasks if task.name in chosen):
-            if drafted := self._task(task, planned, policies, stock):
+            if drafted := self._task(task, planned, policies, stock, self._near(task, held | tasks)):
                 tasks[task.name] = drafted
                 planned += drafted.pin.resources
                 unasked += [task.name] * is_unasked(task, drafted.pin)
@@ -88,7 +91,7 @@ class Drafter:
             own_files=tuple(sorted(printable(project.relative(file)) for file in loaded.own_files)),
             variable_files=tuple(sorted(printable(project.relative(file)) for file in loaded.variable_files)),
             flags=self.options.flags(),
-            tasks=(*trimmed(policies, list(tasks.values())), *held.values()),
+            tasks=(*trimmed(policies, kept_together(list(tasks.values()))), *held.values()),
             shared=tuple(shared),
             policies=loaded.policies,
             base_policies=self.base_policies,
@@ -98,6 +101,7 @@ class Drafter:
             held=frozenset(held),
             warnings=(*(printable(str(one)) for one in in_reading_order(findings.warnings)), *stock.notices),
             unasked=tuple(unasked),
+            upgrades=self.options.upgrade,
         )
 
     def _state_part(self) -> StatePart:
@@ -118,7 +122,7 @@ class Drafter:
         return chosen | {CONTROLLER} if chosen else set(known)
 
     def _task(
-        self, task: LoadedTask, planned: Sequence[Resource], policies: Policies, stock: Stock
+        self, task: LoadedTask, planned: Sequence[Resource], policies: Policies, stock: Stock, near: Placement | None
     ) -> ApprovedTask | None:
         situation, options, findings = self.situation, self.options, self.loaded.findings
         if any(protects(policy, self.loaded.name, task.name, task.sweep) for policy in self.loaded.policies.values()):
@@ -129,6 +133,7 @@ class Drafter:
             stored = stored.model_copy(update={"request": ""})
         in_use = last.pin if last and cluster and cluster.status != "DOWN" else None
         facts = (self.owner, planned, self.loaded.queues, self.offline, stored.placement if stored and in_use else None)
+        peers = self._peers(task)
         questions = [
             Question(
                 task,
@@ -139,12 +144,12 @@ class Drafter:
                 in_use,
                 stock.held,
                 self.loaded.volumes,
+                peers=peers,
+                near=near,
             )
             for request in task.spec.resources.requests
         ]
-        reviewed = self.choices.pins.get(task.name) if self.choices else None
-        pin = place_as_reviewed(questions, reviewed, findings) if reviewed else place(questions, stored, findings)
-        if pin is None:
+        if (pin := self._place(questions, stored)) is None:
             return None
         if self.to_apply and pin.missing_login:
             message = f"fits {pin.placement.infra}, and nothing that is set up. {pin.missing_login}"
@@ -160,6 +165,39 @@ class Drafter:
         drafted = draft(task, pin, manifest, self._checkout(task), options.run_key)
         drafted = drafted.model_copy(update={"detour": detour}) if detour else drafted
         return with_logs(drafted, task, self.project.name, self.loaded.name, self.owner)
+
+    def _place(self, questions: Sequence[Question], stored: Pin | None) -> Pin | None:
+        """Nodes that stay keep the ports that they have open, and new nodes get private ones."""
+        task, in_use, findings = questions[0].task, questions[0].in_use, self.loaded.findings
+        reviewed = self.choices.pins.get(task.name) if self.choices else None
+
+        def placed(staying: Pin | None, found: Findings) -> Pin | None:
+            asked = [replace(question, staying=staying) for question in questions]
+            return place_as_reviewed(asked, reviewed, found) if reviewed else place(asked, stored, found)
+
+        if in_use and _has_ports(task) and TARGETS[in_use.placement.infra].controls_ports and not self.options.upgrade:
+            pin = placed(in_use, found := Findings())
+            if pin is None or keeps_the_nodes(steps_for(task.name, pin.resources, self.situation.clusters[task.name])):
+                findings.errors += found.errors
+                findings.warnings += found.warnings
+                return pin
+        return placed(None, findings)
+
+    def _peers(self, task: LoadedTask) -> list[str]:
+        """The runs of one matrix are independent, so they do not count for each other."""
+        if not _has_ports(task):
+            return []
+        others = (one for one in self.loaded.tasks if one.name not in (task.name, CONTROLLER))
+        return [one.name for one in others if not (one.sweep and task.sweep and one.sweep.name == task.sweep.name)]
+
+    def _near(self, task: LoadedTask, placed: Mapping[str, ApprovedTask]) -> Placement | None:
+        """Where the task's job group has been placed so far, if its members reach each other at their ports."""
+        if not (task.membership and task.membership.is_connected):
+            return None
+        group = task.membership.group
+        members = [one for one in self.loaded.tasks if one.membership and one.membership.group == group]
+        first = next((placed[one.name].pin.placement for one in members if one.name in placed), None)
+        return first if first and TARGETS[first.infra].market and any(map(_has_ports, members)) else None
 
     def _checkout(self, task: LoadedTask) -> Checkout | None:
         workdir, before = task.spec.workdir, self.situation.approved_task(task.name)
@@ -212,16 +250,14 @@ class Drafter:
         return watched, changed
 
 
+def _has_ports(task: LoadedTask) -> bool:
+    return any(request.fields.ports for request in task.spec.resources.requests)
+
+
 def _warn_of_limits(task: LoadedTask, manifest: Manifest, findings: Findings) -> None:
     if task.spec.watch and not manifest.watched(task.spec.watch):
         message = "matches no uploaded file, so no change to a file will make the job run again."
         findings.warnings.append(task.source.says(message, "watch"))
-    timer = task.spec.resources.requests[0].fields.autostop
-    if task.is_released and timer and not timer.down and timer.wait_for != "none":
-        message = (
-            "has no effect: the nodes are deleted, with their disks, when the job ends. `keep_nodes: true` keeps them."
-        )
-        findings.warnings.append(task.source.says(message, "resources", "autostop"))
 
 
 def _warn_if_it_cannot_wait(task: LoadedTask, pin: Pin, manifest: Manifest, findings: Findings) -> None:

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Self
 
@@ -13,10 +13,12 @@ from skyiac.executor.connection import Connection
 from skyiac.executor.logs import LogCursor
 from skyiac.infra.cluster import Cluster
 from skyiac.infra.nodes import Node
+from skyiac.planning.situation import Situation
 from skyiac.state.history import Job
 from skyiac.state.kept_logs import why_dropped
 from skyiac.state.stack import StackState
 from skyiac.transport import UnreachableError
+from skyiac.workflows.forwarding import TaskForwards
 from skyiac.workflows.probe import head_of, with_record
 from skyiac.workflows.reports import Result
 from skyiac.workflows.shipping_notes import shipping_notes
@@ -36,9 +38,17 @@ class _Ready(Exception):
 
 class _Follower:
     def __init__(
-        self, stack: StackState, job: Job, cursor: LogCursor, emit: Emit, *, follow: bool, until_ready: bool
+        self,
+        stack: StackState,
+        job: Job,
+        cursor: LogCursor,
+        emit: Emit,
+        *,
+        follow: bool,
+        until_ready: bool,
+        forward: Callable[[Job, Situation], None],
     ) -> None:
-        self._until_ready = until_ready
+        self._until_ready, self._forward = until_ready, forward
         self._stack, self._job, self._cursor, self._emit, self._follow = stack, job, cursor, emit, follow
         self._connection: Connection | None = None
         self._told: tuple[str, str] | None = None
@@ -71,6 +81,7 @@ class _Follower:
         situation = survey(self._stack, record=True, only=[self._job.task])
         job, cluster = situation.jobs[self._job.task][self._job.id], situation.clusters.get(self._job.task)
         head = head_of(job, cluster)
+        self._forward(job, situation)
         if folder := self._stack.kept_logs(job):
             self._cursor.read_folder(folder)
             self._cursor.notes += shipping_notes(situation, job)
@@ -133,6 +144,8 @@ class Followers:
         self._followers: dict[tuple[str, int, bool], _Follower] = {}
         self._ends: queue.SimpleQueue[tuple[Job | BaseException | None, bool]] = queue.SimpleQueue()
         self._watchers: dict[str, NodeWatcher] = {}
+        self._forwards: dict[tuple[str, int], TaskForwards] = {}
+        self._forwarding = threading.Lock()
         self._is_open = True
         self.running = 0
         self.on_the_side = 0
@@ -160,7 +173,9 @@ class Followers:
             return False
         cursor = LogCursor(job.id, partial(self._on_output, job), _NO_RANK if quiet else rank, 0 if quiet else tail)
         emit = ignore if on_the_side else self.emit
-        follower = _Follower(self._stack, job, cursor, emit, follow=follow, until_ready=until_ready)
+        # A ready server is followed on the side of `up`. All other quiet following has no user who waits for it.
+        forward = self._forward if follow and (on_the_side or not quiet) else lambda *_: None
+        follower = _Follower(self._stack, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward)
         self._followers[key] = follower
         self._start(follower.run, partial(self._followers.pop, key), on_the_side=on_the_side)
         return True
@@ -183,7 +198,27 @@ class Followers:
         self.running, self.on_the_side = self.running - 1, self.on_the_side - on_the_side
         if isinstance(ended, BaseException):
             raise ended
+        if ended and not ended.is_active:
+            self._stop_forwarding([(ended.task, ended.id)])
         return ended
+
+    def _forward(self, job: Job, situation: Situation) -> None:
+        """Brings the ports of the job's task to this machine, once its head is up."""
+        task, cluster = situation.approved_task(job.task), situation.clusters.get(job.task)
+        head = head_of(job, cluster)
+        if not (task and task.ports and cluster and head and head.state == "up" and job.is_active):
+            return
+        with self._forwarding:
+            # A later job takes the ports over, since it may be on other nodes.
+            for key in [key for key in self._forwards if key[0] == job.task and key[1] < job.id]:
+                self._forwards.pop(key).close()
+            if self._is_open and not any(name == job.task for name, _ in self._forwards):
+                self._forwards[job.task, job.id] = TaskForwards(job.task, task.ports, cluster.target, head, self.emit)
+
+    def _stop_forwarding(self, jobs: Iterable[tuple[str, int]]) -> None:
+        with self._forwarding:
+            for key in [key for key in jobs if key in self._forwards]:
+                self._forwards.pop(key).close()
 
     def _on_output(self, job: Job, phase: str, rank: int, data: bytes) -> None:
         self.emit(Output(job, phase, rank, data))
@@ -210,6 +245,7 @@ class Followers:
             follower.stop()
         for watcher in self._watchers.copy().values():
             watcher.stop()
+        self._stop_forwarding(self._forwards)
 
 
 def follow_to_the_end(

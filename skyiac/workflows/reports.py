@@ -101,8 +101,10 @@ class Result(Record):
 
 
 def endpoints_of(task: ApprovedTask, cluster: Cluster) -> list[str]:
+    """A private port has none, since nothing outside the stack can connect to it."""
     own = (f"{cluster.nodes[0].address}:{port}" for port in task.ports)
-    return list(own if cluster.seen.endpoints is None else cluster.seen.endpoints)
+    found = own if cluster.seen.endpoints is None else cluster.seen.endpoints
+    return [one for one in found if one.rpartition(":")[2] not in task.pin.private_ports]
 
 
 def forward_command(stack: str, task: ApprovedTask, port: object) -> str:

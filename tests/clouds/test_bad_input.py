@@ -38,7 +38,7 @@ GPU = {"accelerators": "A100"}
         ("aws", {"labels": {"aws:x": "1"}}, {}, "no aws: prefix"),
         ("aws", {"labels": {"skyiac-owner": "other"}}, {}, "is set by skyiac"),
         ("aws", {"disk_size": "20TB"}, {}, "8 to 16384 GB"),
-        ("aws", {"ports": list(range(1000, 1200, 2))}, {}, "Use ranges"),
+        ("aws", {"ports": list(range(1000, 1200, 2))}, {"source_ranges": "192.0.2.0/24"}, "Use ranges"),
         ("aws", {"max_duration": 0}, {}, "max_duration"),
         ("aws", {}, {"source_ranges": "10.1.2.3/8"}, "is not an IPv4 range"),
         ("aws", {}, {"source_ranges": []}, "nobody could connect"),

@@ -134,7 +134,9 @@ def test_patches_merge_layer_by_layer(machine):
     in_context = {"one": patch("context", name="ray-node", volumeMounts=[mount]), "two": patch("other")}
     machine.write(".sky.yaml", json.dumps({"kubernetes": {**patch("global"), "context_configs": in_context}}))
     give_kubeconfig(machine, "one", "two")
-    plan = planned(machine, patch("task"), resources={"labels": {"task": "own"}, "ports": 80})
+    plan = planned(
+        machine, patch("task") | {"ports": "loadbalancer"}, resources={"labels": {"task": "own"}, "ports": 80}
+    )
     made, service = (change.inputs for change in plan.changes)
     [container] = made["spec"]["containers"]
     variables = {one["name"]: one.get("value") for one in container["env"][1:]}
@@ -198,7 +200,9 @@ def test_the_price_is_unknown_where_nodes_are_made_for_the_pods(machine, config,
 
 @pytest.mark.parametrize("name", ["train_dws", "7up", "обучение", "x" * 63])
 def test_any_name_is_made_safe(machine, name):
-    for change in planned(machine, QUEUE, name=name, num_nodes=11, resources={"ports": 80}).changes:
+    for change in planned(
+        machine, QUEUE | {"ports": "ingress"}, name=name, num_nodes=11, resources={"ports": 80}
+    ).changes:
         metadata = change.inputs["metadata"]
         assert all(len(text) <= 63 and text.isascii() for text in (metadata["name"], *metadata["labels"].values()))
         assert metadata["name"][0].islower() and metadata["name"].replace("-", "").isalnum()
@@ -224,7 +228,7 @@ def test_any_name_is_made_safe(machine, name):
         ({}, {"resources": {"accelerators": "tpu-v6e-16"}}, "Write tpu-v6e-slice:1, tpu-v6e-slice:4"),
         ({}, {"resources": {"autostop": 10}}, "pods cannot stop"),
         ({}, {"resources": {"image_id": "ami-0123"}}, "is a VM's image"),
-        ({}, {"resources": {"ports": "1000-2000"}}, "at most 100"),
+        ({"ports": "loadbalancer"}, {"resources": {"ports": "1000-2000"}}, "at most 100"),
         ({}, {"resources": {"labels": {"owner": "a b"}}}, "not a label's value"),
         ({}, {"secrets": {"SKYPILOT_DOCKER_PASSWORD": "x"}}, "needs SKYPILOT_DOCKER_SERVER"),
     ],

@@ -42,10 +42,12 @@ def test_a_matrix_can_vary_the_nodes_and_is_a_target_by_its_name(machine):
     ("fields", "recovers", "released"),
     [
         ({}, False, False),
-        ({"resources": {"use_spot": True}}, True, True),
+        ({"resources": {"use_spot": True}}, True, False),
+        ({"resources": {"use_spot": True, "job_recovery": "FAILOVER"}}, True, True),
+        ({"resources": {"job_recovery": "FAILOVER", "autostop": 120}}, True, False),
         ({"resources": {"use_spot": True, "job_recovery": "none"}}, False, False),
-        ({"resources": {"any_of": [{}, {"use_spot": True}]}}, True, True),
-        ({"resources": {"use_spot": True}, "keep_nodes": True}, True, False),
+        ({"resources": {"any_of": [{}, {"use_spot": True}]}}, True, False),
+        ({"resources": {"job_recovery": "FAILOVER"}, "keep_nodes": True}, True, False),
         ({"resources": {"use_spot": True}, "run": None}, False, False),
         ({"resources": {"ports": 80}, "service": {}}, True, True),
     ],
@@ -56,14 +58,16 @@ def test_what_recovers_and_what_is_released(machine, fields, recovers, released)
     assert (planned.recovery is not None, planned.released) == (recovers, released)
 
 
-def test_a_protected_task_keeps_its_nodes_and_a_timer_that_has_no_effect_says_so(machine):
+def test_a_protected_task_keeps_its_nodes_and_so_does_a_step_with_a_timer(machine):
     tasks = {
         "a": HERE | {"matrix": {"N": [1]}},
         "b": HERE | {"after": "a", "resources": {"infra": "local", "autostop": 5}},
+        "c": HERE | {"after": "b"},
     }
     planned = plan(machine, {"tasks": tasks, "policy": {"protected_tasks": ["a"]}})
-    assert [task.released for task in planned.tasks] == [False, True]
-    assert "autostop: has no effect" in str(planned.warnings)
+    assert [task.released for task in planned.tasks] == [False, False, True]
+    assert (planned.tasks[1].autostop.idle_minutes, planned.tasks[1].autostop.down) == (5, False)
+    assert "autostop" not in str(planned.warnings)
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,8 @@ def plan_of(machine, policy, infra="aws", **task):
         (
             {"no_public_ports": True},
             "k8s",
+            {"resources": {"ports": 80}, "config": {"kubernetes": {"ports": "loadbalancer"}}},
             {"resources": {"ports": 80}},
-            {"resources": {"ports": 80}, "config": {"kubernetes": {"ports": "podip"}}},
             "opens 80",
         ),
     ],

@@ -44,7 +44,8 @@ def _check_order(question: Question, findings: Findings) -> None:
     for image in (image for image in order.images.values() if not re.fullmatch(r"ami-[0-9a-f]{8,17}", image)):
         message = f"'{image}' is not an AMI's id. Write ami-..., or docker:IMAGE for a container."
         findings.errors.append(question.says(message, "image_id"))
-    if sum(len(one.ports) * len(one.sources) for one in order.open_ports) > _MOST_RULES:
+    rules = sum(len(one.ports) * len(one.sources) for one in order.open_ports)
+    if rules + (len(order.ports) if order.peers else 0) > _MOST_RULES:
         message = f"a security group takes {_MOST_RULES} pairs of a port and a source. Use ranges, as 8000-8100."
         findings.errors.append(question.says(message, "ports"))
     if settings.get("use_ssm"):

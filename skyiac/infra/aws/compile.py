@@ -121,10 +121,17 @@ class _Compiler:
         if own := self._settings.get("security_group_name"):
             self._notes["open"] = f"whatever your security group {own} allows"
             return self._find("security_group", self._region, vpc, own, otherwise=NOT_LOOKED_UP)
+        sources: dict[str, list[str]] = {}
+        for one in self._order.open_ports:
+            sources |= {port: [*sources.get(port, ()), *one.sources] for port in one.ports}
+        if self._order.peers:
+            # Each task's group comes and goes with its own turn, and EC2 deletes no group that another's rule names.
+            ranges = self._find("vpc_ranges", self._region, vpc, otherwise=[NOT_LOOKED_UP])
+            sources |= {port: [*sources.get(port, ()), *ranges] for port in self._order.ports}
+            self._notes["peers"] = "all machines in its VPC reach its ports, so that the stack's other tasks can"
         ingress: list[dict[str, Any]] = [
-            {"protocol": "tcp", "fromPort": int(ends[0]), "toPort": int(ends[-1]), "cidrBlocks": list(one.sources)}
-            for one in self._order.open_ports
-            for ends in (port.split("-") for port in one.ports)
+            {"protocol": "tcp", "fromPort": int(ends[0]), "toPort": int(ends[-1]), "cidrBlocks": blocks}
+            for ends, blocks in ((port.split("-"), list(dict.fromkeys(some))) for port, some in sources.items())
         ]
         inputs = {
             "name": name,
@@ -237,7 +244,8 @@ class _Compiler:
         return inputs
 
     def _user_data(self) -> str:
-        script = parts.boot_script(self._order, bucket=self._bucket, region=self._region, spot=self._placement.spot)
+        facts = {"bucket": self._bucket, "region": self._region, "spot": self._placement.spot}
+        script = parts.boot_script(self._order, can_stop=not why_no_stop(self._placement), **facts)
         commands = self._settings.get("post_provision_runcmd")
         lines = ["#cloud-config", *([f"runcmd: {_as_yaml(commands)}"] if commands else []), "write_files:"]
         lines += ["- path: /var/lib/cloud/scripts/per-boot/skyiac", "  permissions: '0700'", "  content: |"]

@@ -66,6 +66,13 @@ def subnet(region: str, zone: str, vpcs: Sequence[str], names: Sequence[str], is
     return {"id": best["SubnetId"], "vpc": best["VpcId"], "isPublic": best["MapPublicIpOnLaunch"]}
 
 
+def vpc_ranges(region: str, vpc: str) -> list[str]:
+    [found] = Api(region).call("ec2", "describe_vpcs", Filters=filters(vpc_id=vpc))["Vpcs"]
+    blocks = found.get("CidrBlockAssociationSet", ())
+    in_use = {one["CidrBlock"] for one in blocks if one["CidrBlockState"]["State"] == "associated"}
+    return sorted({found["CidrBlock"], *in_use})
+
+
 def security_group(region: str, vpc: str, name: str) -> str:
     found = Api(region).call("ec2", "describe_security_groups", Filters=filters(vpc_id=vpc, group_name=name))
     if not found["SecurityGroups"]:

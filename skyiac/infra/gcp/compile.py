@@ -10,7 +10,7 @@ from skyiac.infra.gcp.cloud import why_no_stop
 from skyiac.infra.machines import parts
 from skyiac.infra.machines.cloud import Compiled
 from skyiac.infra.machines.finder import Finder
-from skyiac.infra.machines.names import KEY, NOT_LOOKED_UP
+from skyiac.infra.machines.names import KEY, NOT_LOOKED_UP, cluster_name
 from skyiac.infra.machines.order import ANYWHERE, Order
 from skyiac.infra.target import Placement
 from skyiac.names import digest
@@ -18,6 +18,8 @@ from skyiac.names import digest
 _UBUNTU = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-{}"
 _WITH_NVIDIA = "projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580"
 """The one on 24.04 is reported to lack Docker."""
+_MOST_SOURCE_TAGS = 30
+"""GCP's limit for one firewall rule."""
 _USER = "gcpuser"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
@@ -86,6 +88,15 @@ class _Compiler:
         if order.machines * self._placement.hosts > 1:
             rule = {"allows": [{"protocol": "all"}], "sourceTags": [order.cluster]}
             self._add(names.FIREWALL, {"name": order.name(vpc) + "-peers", **common, **rule}, suffix="-peers")
+        tags = [cluster_name(order.owner, task) for task in order.peers or ()]
+        for number, start in enumerate(range(0, len(tags), _MOST_SOURCE_TAGS)):
+            rule = {
+                "allows": [{"protocol": "tcp", "ports": list(order.ports)}],
+                "sourceTags": tags[start : start + _MOST_SOURCE_TAGS],
+            }
+            suffix = f"-stack{number}"
+            inputs = {"name": order.name(vpc) + suffix, **common, **rule}
+            self._add(names.FIREWALL, inputs, suffix=suffix, updatable=tuple(rule))
 
     def _identity(self) -> str:
         """Nodes may add to their own bucket, use the task's, and delete themselves. Nothing else."""
@@ -141,10 +152,11 @@ class _Compiler:
         name, place = f"{order.cluster}-{rank}", {"name": f"{order.cluster}-{rank}", "zone": placement.zone}
         path = "projects/{}/locations/{}/nodes/{}" if self._is_tpu else "projects/{}/zones/{}/instances/{}"
         facts = {"bucket": self._bucket, "spot": placement.spot, "tpu": self._is_tpu}
+        facts["path"] = path.format(self._project, placement.zone, name)
         metadata = {
             "ssh-keys": ref(KEY, prefix=f"{_USER}:"),
             "enable-oslogin": "FALSE",
-            "startup-script": parts.boot_script(order, path=path.format(self._project, placement.zone, name), **facts),
+            "startup-script": parts.boot_script(order, can_stop=not why_no_stop(placement, self._settings), **facts),
         }
         labels = parts.node_tags(order, placement, rank, *made_of)
         node = self._add(

@@ -5,9 +5,10 @@ import re
 from skyiac.infra.capabilities import refuse_secret_files, warn_of_templates
 from skyiac.infra.kubernetes import images
 from skyiac.infra.kubernetes.patches import check_patches
-from skyiac.infra.kubernetes.services import MAX_PORTS, port_numbers
+from skyiac.infra.kubernetes.services import MAX_PORTS
 from skyiac.infra.kubernetes.settings import Settings
 from skyiac.infra.log_stores.capabilities import check_log_store
+from skyiac.spec.idle import idle_default_of
 from skyiac.spec.registry_login import REGISTRY_VARIABLES, check_registry_login, logs_in_to_a_registry
 from skyiac.spec.tree import Findings
 
@@ -88,10 +89,17 @@ def _check_resources(settings: Settings, findings: Findings) -> None:
     if fields.autostop and not fields.autostop.down:
         message = f"pods cannot stop, only go. Write {{idle_minutes: {fields.autostop.idle_minutes}, down: true}}."
         findings.errors.append(question.says(message, "autostop"))
-    if settings.values.ports != "podip" and len(port_numbers(fields.ports or ())) > MAX_PORTS:
+    if len(settings.service_ports) > MAX_PORTS:
         message = f"a Service takes at most {MAX_PORTS} here. List fewer, or set config.kubernetes.ports to podip."
         findings.errors.append(question.says(message, "ports"))
-    if fields.ports and fields.autostop and settings.values.ports == "loadbalancer":
+    if settings.kept_open:
+        message = (
+            f"the pods are older than private ports, and keep {', '.join(settings.kept_open)} behind a load balancer, "
+            "which may be public. Add --upgrade to remove it, or ask for it with config.kubernetes.ports."
+        )
+        findings.warnings.append(question.says(message, "ports"))
+    deletes_itself = fields.autostop or idle_default_of(question.task) == "stop_or_delete"
+    if fields.ports and deletes_itself and settings.asked_port_mode == "loadbalancer":
         message = "need a load balancer, which stays after autodown and may bill until `skyiac destroy`."
         findings.warnings.append(question.says(message, "ports"))
     for key, value in fields.labels.items():

@@ -38,7 +38,7 @@ def _findings(api: Api, settings: Settings, namespace: str) -> Iterator[Finding]
     seen = "you may not list its nodes, so GPU labels are guessed" if nodes is None else counted(len(nodes), "node")
     yield "context", True, f"Kubernetes {version} at {api.configuration.host}; {seen}"
     needs = [*permissions.FOR_PODS, permissions.FOR_SERVICES, *(permissions.FOR_A_QUEUE if settings.queue else ())]
-    needs += [permissions.FOR_INGRESSES] if settings.values.ports == "ingress" else []
+    needs += [permissions.FOR_INGRESSES] if settings.port_mode == "ingress" else []
     if missing := permissions.denied(api, namespace, needs):
         yield "permissions", False, permissions.advice(missing, namespace)
     elif _is_missing(api, namespace):

@@ -20,8 +20,12 @@ from skyiac.storage.model import Mount
 from skyiac.storage.wishes import has_wishes
 
 
+def first_settings(question: Question) -> Settings:
+    return Settings(question, contexts_for(question, kubeconfig.contexts())[0])
+
+
 def check(question: Question) -> Findings:
-    return capabilities.check(Settings(question, contexts_for(question, kubeconfig.contexts())[0]))
+    return capabilities.check(first_settings(question))
 
 
 def offers(question: Question, findings: Findings) -> list[Offer]:
@@ -90,6 +94,8 @@ def _offer(settings: Settings, known: kubeconfig.Contexts, findings: Findings) -
         is_queued=bool(settings.queue),
         notes=_notes(settings, fitted, namespace),
         mounts=mounts,
+        blueprint={"port_mode": settings.asked_port_mode} if settings.asked_port_mode else {},
+        private_ports=settings.private_ports,
         most_minutes=math.ceil(int(settings.run_seconds) / 60) if settings.queue and settings.run_seconds else None,
     )
     if not question.offline:
@@ -121,7 +127,7 @@ def _notes(settings: Settings, fitted: Fit, namespace: str) -> dict[str, str]:
     seconds = pod["metadata"]["annotations"].get(RUN_SECONDS) if settings.queue else None
     if settings.uses_dws or seconds:
         notes["dws"] = f"nodes for at most {int(seconds) / 3600:.3g} h" if seconds else "nodes for at most 7 days"
-    if fields.ports:
+    if fields.ports and settings.port_mode:
         ways = {"loadbalancer": "a load balancer, which may be public", "ingress": "an ingress, which may be public"}
-        notes["exposed"] = f"through {ways.get(settings.values.ports, 'the address of the head pod')}"
+        notes["exposed"] = f"through {ways.get(settings.port_mode, 'the address of the head pod')}"
     return notes

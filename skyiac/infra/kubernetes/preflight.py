@@ -10,6 +10,7 @@ from skyiac.infra.kubernetes.names import KUEUE, Address, Manifest
 from skyiac.infra.kubernetes.queues import API_VERSION
 from skyiac.infra.kubernetes.settings import Settings
 from skyiac.names import CONTROLLER
+from skyiac.spec.idle import idle_default_of
 from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 
@@ -56,7 +57,8 @@ def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequen
                 settings.says(message, culprit) if culprit else settings.question.says(message, "infra")
             )
         return
-    if pod and settings.question.request.fields.autostop:
+    question = settings.question
+    if pod and (question.request.fields.autostop or idle_default_of(question.task) == "stop_or_delete"):
         _check_sidecars(settings, resources[0].inputs, pod, findings)
     if settings.queue:
         _check_queue(api, settings, head, pod, findings)

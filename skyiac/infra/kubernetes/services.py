@@ -1,6 +1,5 @@
 """How a task's pods are found: by each other, and at their `ports`. These outlive a replacement of the pods."""
 
-from collections.abc import Sequence
 from functools import reduce
 
 from skyiac.graph import Resource
@@ -13,13 +12,8 @@ from skyiac.infra.kubernetes.settings import Settings
 MAX_PORTS = 100
 
 
-def port_numbers(ports: Sequence[str]) -> list[int]:
-    ends = (one.partition("-") for one in ports)
-    return [number for first, _, last in ends for number in range(int(first), int(last or first) + 1)]
-
-
 def services(settings: Settings, namespace: str) -> list[Resource]:
-    task, labels, mode = settings.question.task, own_labels(settings), settings.values.ports
+    task, labels, mode = settings.question.task, own_labels(settings), settings.port_mode
     cluster = labels[names.CLUSTER]
 
     def resource(role: str, kind: str, spec: Manifest, notes: dict[str, str] | None = None) -> Resource:
@@ -33,7 +27,7 @@ def services(settings: Settings, namespace: str) -> list[Resource]:
     if task.spec.num_nodes > 1:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.CLUSTER: cluster}}
         found.append(resource("peers", "Service", spec))
-    ports = port_numbers(settings.question.request.fields.ports or ()) if mode != "podip" else []
+    ports = settings.service_ports
     if ports:
         spec = {
             "type": "LoadBalancer" if mode == "loadbalancer" else "ClusterIP",

@@ -7,8 +7,8 @@ from typing import Any
 from skyiac.errors import Diagnostic
 from skyiac.infra.kubernetes.kubeconfig import Contexts
 from skyiac.infra.kubernetes.merge import patched
-from skyiac.infra.kubernetes.names import RUN_SECONDS, Manifest
-from skyiac.infra.target import Question
+from skyiac.infra.kubernetes.names import RUN_SECONDS, SERVICE, Manifest
+from skyiac.infra.target import Question, port_numbers
 from skyiac.spec.config import QUEUE_LABEL, KubernetesContext
 from skyiac.spec.tree import Node, merged
 
@@ -73,6 +73,36 @@ class Settings:
         if label and not (given and given[-1].file == "--config"):
             return label
         return given[-1].text or None if given else None
+
+    @property
+    def asked_port_mode(self) -> str | None:
+        return self.values.ports if self.is_set("ports") else None
+
+    @cached_property
+    def kept_open(self) -> tuple[str, ...]:
+        """The ports that existing pods have behind a load balancer for which no config asked."""
+        pin = self.question.staying
+        if self.asked_port_mode or pin is None or pin.blueprint.get("port_mode"):
+            return ()
+        specs = (one.inputs["spec"] for one in pin.resources if one.type == SERVICE)
+        opened = {port["port"] for spec in specs if spec.get("type") == "LoadBalancer" for port in spec["ports"]}
+        return tuple(one for one in self.question.request.fields.ports or () if opened.issuperset(port_numbers([one])))
+
+    @property
+    def port_mode(self) -> str | None:
+        """How the task's ports are published. None keeps them private."""
+        return self.asked_port_mode or ("loadbalancer" if self.kept_open else None)
+
+    @property
+    def private_ports(self) -> tuple[str, ...]:
+        ports = () if self.asked_port_mode else self.question.request.fields.ports or ()
+        return tuple(one for one in ports if one not in self.kept_open)
+
+    @property
+    def service_ports(self) -> list[int]:
+        """The ports that a Service leads to."""
+        ports = () if self.port_mode == "podip" else self.question.request.fields.ports or ()
+        return port_numbers([one for one in ports if one not in self.private_ports])
 
     @property
     def uses_dws(self) -> bool:

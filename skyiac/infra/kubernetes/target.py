@@ -76,7 +76,12 @@ class KubernetesTarget:
 
         task = question.task
         layers = [section.data() for layer in task.config_layers if (section := layer.get(self.name))]
-        return [layers, logs_in_to_a_registry(task)]
+        facts: list[object] = [layers, logs_in_to_a_registry(task)]
+        if question.request.fields.ports:
+            from skyiac.infra.kubernetes.offers import first_settings
+
+            facts += filter(None, [first_settings(question).private_ports])
+        return facts
 
     def check(self, question: Question) -> Findings:
         from skyiac.infra.kubernetes.offers import check

@@ -7,6 +7,7 @@ from skyiac.infra.capabilities import refuse_pod_settings, refuse_secret_files, 
 from skyiac.infra.log_stores.capabilities import check_log_store
 from skyiac.infra.machines import names
 from skyiac.infra.machines.order import NO_IDENTITY, for_this_task, settings_of, split_images
+from skyiac.infra.machines.ports import kept_open
 from skyiac.infra.target import Question
 from skyiac.spec.registry_login import check_registry_login
 from skyiac.spec.tree import Findings
@@ -18,6 +19,7 @@ _OWN_TAGS = (names.OWNER, names.TASK, names.RANK, names.CLUSTER, names.SPEC, "Na
 def check(question: Question, cloud: str) -> Findings:
     findings = Findings()
     _check_resources(question, cloud, findings)
+    _check_ports(question, cloud, findings)
     _check_image(question, findings)
     refuse_secret_files(question, findings)
     _check_config(question, cloud, findings)
@@ -41,6 +43,17 @@ def _check_resources(question: Question, cloud: str, findings: Findings) -> None
         findings.errors.append(question.says(f"{key} is set by skyiac. Use another key.", "labels"))
     if fields.priority_class:
         findings.warnings.append(question.says(f"is Kueue's, and has no effect on {cloud}.", "priority_class"))
+
+
+def _check_ports(question: Question, cloud: str, findings: Findings) -> None:
+    settings = settings_of(question, cloud)
+    if kept := kept_open(question, cloud, settings):
+        reach = "all private networks" if settings.get("use_internal_ips") else "the whole internet"
+        message = (
+            f"the nodes are older than private ports, and keep {', '.join(kept)} open to {reach}. "
+            f"Add --upgrade to close that, or name who may connect in config.{cloud}.source_ranges."
+        )
+        findings.warnings.append(question.says(message, "ports"))
 
 
 def _check_image(question: Question, findings: Findings) -> None:

@@ -67,6 +67,7 @@ def offers(cloud: Cloud, question: Question, findings: Findings) -> list[Offer]:
             _placement(cloud, question, choice),
             blueprint=blueprint | {"arch": choice.machine.arch} | _reserved(choice.reservation),
             open_ports=open_ports,
+            private_ports=order.private_ports,
             prices=prices,
             is_reserved=choice.reservation is not None,
             caveat=cloud.caveat(question, choice.machine, is_reserved=choice.reservation is not None),

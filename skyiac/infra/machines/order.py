@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from skyiac.infra.log_stores.registry import written_to_by_nodes
-from skyiac.infra.machines import names
+from skyiac.infra.machines import names, ports
 from skyiac.infra.target import OpenPorts, Pin, Question
 from skyiac.names import digest
 from skyiac.record import Record
+from skyiac.spec.idle import IdleDefault, idle_default_of
 from skyiac.storage.model import Data, Mount
 
 ANYWHERE = "0.0.0.0/0"
@@ -28,6 +29,10 @@ class Order(Record):
     disk_tier: str
     fast_network: bool = False
     ports: tuple[str, ...] = ()
+    private_ports: tuple[str, ...] = ()
+    """Those of `ports` that only the stack's own nodes reach."""
+    peers: tuple[str, ...] | None = None
+    """The stack's other tasks, which reach all of `ports`."""
     labels: dict[str, str] = {}
     images: dict[str, str] = {}
     """By region, with * for any."""
@@ -37,6 +42,7 @@ class Order(Record):
     identity: str | None = None
     """The user's own, for the nodes to run as."""
     timers: dict[str, Any] = {}
+    idle_default: IdleDefault = "off"
     reservation: str | None = None
     is_prepaid_block: bool = False
     ssh_seconds: int = _SSH_SECONDS
@@ -98,7 +104,8 @@ class Order(Record):
             return ()
         sources = tuple(self.settings.get("source_ranges") or (_PRIVATE if self.is_private else [ANYWHERE]))
         by_sources = {tuple(self.settings.get("ssh_source_ranges") or sources): ["22"]}
-        for port in (port for port in self.ports if port not in by_sources.get(sources, ())):
+        published = (port for port in self.ports if port not in self.private_ports)
+        for port in (port for port in published if port not in by_sources.get(sources, ())):
             by_sources.setdefault(sources, []).append(port)
         has_address = not self.is_private or self.settings.get("force_enable_external_ips", False)
         return tuple(
@@ -114,7 +121,10 @@ def _is_wide(sources: Sequence[str]) -> bool:
 
 def settings_of(question: Question, cloud: str) -> dict[str, Any]:
     section = getattr(question.task.config, cloud)
-    return section.model_dump(mode="json", exclude_defaults=True) if section else {}
+    settings = section.model_dump(mode="json", exclude_defaults=True) if section else {}
+    if "security_group_name" in settings:
+        settings["security_group_name"] = for_this_task(settings["security_group_name"], question)
+    return settings
 
 
 def for_this_task(setting: Any, question: Question) -> str | None:
@@ -148,8 +158,6 @@ def order_of(question: Question, cloud: str, arch: str) -> Order:
     images, container = split_images(question)
     options = task.config.docker.run_options if task.config.docker and container else ()
     identity = for_this_task(settings.pop("remote_identity", None), question)
-    if "security_group_name" in settings:
-        settings["security_group_name"] = for_this_task(settings["security_group_name"], question)
     patience = task.config.provision.ssh_timeout if task.config.provision else None
     return Order(
         cloud=cloud,
@@ -161,6 +169,8 @@ def order_of(question: Question, cloud: str, arch: str) -> Order:
         disk_tier=fields.disk_tier or "medium",
         fast_network=fields.network_tier == "best",
         ports=fields.ports or (),
+        private_ports=ports.private_ports(question, cloud, settings),
+        peers=ports.peers(question, cloud, settings),
         labels=settings.pop("labels", {}) | fields.labels,
         images=images,
         container=container,
@@ -168,6 +178,7 @@ def order_of(question: Question, cloud: str, arch: str) -> Order:
         tpu_runtime=fields.accelerator_args.runtime_version if fields.accelerator_args else None,
         identity=None if identity in NO_IDENTITY else identity,
         timers=timers_of(question),
+        idle_default=idle_default_of(task),
         settings=settings,
         log_store=written_to_by_nodes(task, cloud),
         ssh_seconds=patience or _SSH_SECONDS,

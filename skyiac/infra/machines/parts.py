@@ -14,6 +14,7 @@ from skyiac.infra.machines import names
 from skyiac.infra.machines.order import Order
 from skyiac.infra.target import Placement
 from skyiac.names import digest, first_few
+from skyiac.spec.idle import IDLE_MINUTES, idle_event
 
 _HERE = Path(__file__).parent
 _TOO_OLD_FOR_THE_OPEN_DRIVER = ("V100", "V100-32GB", "P100", "P4", "K80", "M60")
@@ -85,9 +86,12 @@ def node_tags(order: Order, placement: Placement, rank: int, *facts: object) -> 
     return order.tags | {names.RANK: str(rank), names.SPEC: spec[:16]}
 
 
-def boot_script(order: Order, **facts: object) -> str:
+def boot_script(order: Order, *, can_stop: bool, **facts: object) -> str:
     """Installs the watchdog. It holds no secret, and little else, since it cannot be changed once the node exists."""
-    config = json.dumps({"timers": order.timers, **facts}, sort_keys=True)
+    timers = order.timers
+    if not timers.get("autostop") and (event := idle_event(order.idle_default, can_stop=can_stop)):
+        timers = timers | {"autostop": {"idle_minutes": IDLE_MINUTES, "down": event == "down"}}
+    config = json.dumps({"timers": timers, **facts}, sort_keys=True)
     files = {"watchdog.py": _compact(_HERE / "on_node" / "watchdog.py"), "config.json": config}
     files["platform_api.py"] = _compact(_HERE.parent / order.cloud / "on_node" / "platform_api.py")
     written = "".join(f"cat >{name} <<'END_OF_FILE'\n{text}\nEND_OF_FILE\n" for name, text in files.items())

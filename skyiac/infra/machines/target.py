@@ -45,12 +45,17 @@ class CloudTarget:
 
     def also_depends_on(self, question: Question) -> object:
         from skyiac.infra.log_stores.registry import written_to_by_nodes
-        from skyiac.infra.machines.order import timers_of
+        from skyiac.infra.machines import ports
+        from skyiac.infra.machines.order import settings_of, timers_of
 
         sections = {"aws", "gcp", "docker", "provision"}
         facts = [timers_of(question), question.task.config.model_dump(include=sections, exclude_defaults=True)]
         log_store = written_to_by_nodes(question.task, self.name)
-        return facts if log_store is None else [*facts, log_store]
+        found: list[object] = [*facts] if log_store is None else [*facts, log_store]
+        settings = settings_of(question, self.name)
+        if (peers := ports.peers(question, self.name, settings)) is not None:
+            found.append([ports.private_ports(question, self.name, settings), peers])
+        return found
 
     def check(self, question: Question) -> Findings:
         from skyiac.infra.machines.capabilities import check

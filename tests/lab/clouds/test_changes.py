@@ -27,7 +27,7 @@ def test_new_images_prices_ports_labels_and_timers_keep_the_machine(machine):
     unchanged = machine.json("plan", "t.yaml", "--detailed-exitcode")
     assert unchanged["changes"] == unchanged["drift"] == [] and "goog-" not in str(unchanged)
 
-    config = {machine.cloud: {"ssh_source_ranges": "192.0.2.0/24"}}
+    config = {machine.cloud: {"ssh_source_ranges": "192.0.2.0/24", "source_ranges": "0.0.0.0/0"}}
     resources = {"labels": {"team": "b", "empty": ""}, "ports": 8080, "autostop": "1h", "max_duration": "12h"}
     machine.lab.inside(before["id"], "touch -d '-2 days' /var/lib/skyiac/agent/started")
     machine.task(resources=resources, config=config, run="echo precious > kept")

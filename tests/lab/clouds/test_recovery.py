@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(900)
 
 def test_training_goes_on_beside_a_healthy_node_and_then_in_another_region(aws):
     hooks = [{"run": "echo ran >> $MARKS/hook", "events": ["preemption"]}]
-    aws.task(**recoverable_task(aws, use_spot=True), config={"hooks": hooks})
+    aws.task(**recoverable_task(aws, use_spot=True, job_recovery="EAGER_NEXT_REGION"), config={"hooks": hooks})
     running = until_it_waits(aws.start("up", "t.yaml", "--yes"), 1)
     head, worker = aws.instance(0), aws.instance(1)
     aws.lab.preempt(worker["id"])

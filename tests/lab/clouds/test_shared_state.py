@@ -28,7 +28,9 @@ def test_a_fresh_home_takes_over_a_stack_whose_state_is_in_s3(aws, lab):
 
     colleague.env["PULUMI_CONFIG_PASSPHRASE"] = "the team's"
     assert colleague.json("plan", "t.yaml", "--detailed-exitcode")["changes"] == []
-    colleague.run("plan", "t.yaml", "--ports", 8080, "--out", aws.cwd / "t.plan")
+    colleague.run(
+        "plan", "t.yaml", "--ports", 8080, "--config", "aws.source_ranges=0.0.0.0/0", "--out", aws.cwd / "t.plan"
+    )
     aws.run("up", "t.plan")
     assert ("8080", ["0.0.0.0/0"]) in lab.firewall()
     assert "hello" in colleague.run("exec", "t", "--", "echo", "hello").out

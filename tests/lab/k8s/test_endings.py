@@ -6,6 +6,7 @@ from tests.lab.k8s.user import KUEUE
 from tests.lab.k8s.webhook import injecting_a_sidecar
 from tests.support import eventually, until
 
+PUBLISHED = {"ports": "loadbalancer"}
 AUTODOWN = {"idle_minutes": 1, "down": True}
 
 
@@ -110,7 +111,8 @@ def test_a_container_that_is_killed_whole_for_memory_keeps_its_last_lines(machin
 
 
 def test_edits_are_drift_and_never_replace_a_running_pod(machine):
-    machine.task(resources={"ports": 8000, "labels": {"team": "vision"}}, run=f"echo started; {until('go')}")
+    resources = {"ports": 8000, "labels": {"team": "vision"}}
+    machine.task("t", PUBLISHED, resources=resources, run=f"echo started; {until('go')}")
     machine.up("t.yaml", "--detach")
     [before] = machine.pods()
     machine.kubectl("label", "pod", machine.pod_name(), "team=speech", "added=1", "--overwrite")
@@ -137,7 +139,7 @@ def test_a_task_moves_between_this_machine_and_the_cluster(machine):
 
 def test_a_container_that_the_cluster_puts_first_is_neither_drift_nor_in_the_way(machine):
     with injecting_a_sidecar(machine):
-        machine.task(resources={"ports": 80, "autostop": AUTODOWN}, run=until("never"))
+        machine.task("t", PUBLISHED, resources={"ports": 80, "autostop": AUTODOWN}, run=until("never"))
         assert "cannot free the pods while injected runs" in machine.up("t.yaml", "--detach").err
         [before] = machine.pods()
         assert before["spec"]["containers"][0]["name"] == "injected"

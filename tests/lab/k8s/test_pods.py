@@ -100,20 +100,26 @@ def test_ports_and_their_endpoints(machine):
             status,
         )
 
-    machine.task(resources={"ports": 8000}, setup="python3 -m http.server 8000 >/dev/null 2>&1 &")
-    machine.up()
+    machine.task(resources={"ports": 8000}, run="python3 -u -m http.server 8000")
+    attached = machine.start("up", "t.yaml", "--yes").wait_for("Serving HTTP").wait_for("port 8000 is at")
     [pod] = machine.pods()
+    assert machine.get("services") == machine.status()["endpoints"] == []
+    with urllib.request.urlopen("http://" + re.search(r"127\.0\.0\.1:\d+", attached.printed())[0]) as answer:
+        assert answer.status == 200
+    attached.press_ctrl_c().finish(None)
+
+    machine.up("t.yaml", "--detach", "--config", "kubernetes.ports=loadbalancer")
     assert "has no address yet" in machine.run("status").out
     [targets] = machine.get("endpointslices")
     assert targets["endpoints"][0]["addresses"] == [pod["status"]["podIP"]] and targets["ports"][0]["port"] == 8000
     give_address("services")  # the test plays the cloud's controller
     assert machine.status()["endpoints"] == ["door.example:8000"]
 
-    machine.up("t.yaml", "--config", "kubernetes.ports=ingress")
+    machine.up("t.yaml", "--detach", "--config", "kubernetes.ports=ingress")
     give_address("ingresses")
     assert re.fullmatch(rf"http://door.example/skyiac/{machine.namespace}/t-\w+/8000", *machine.status()["endpoints"])
 
-    machine.up("t.yaml", "--config", "kubernetes.ports=podip")
+    machine.up("t.yaml", "--detach", "--config", "kubernetes.ports=podip")
     assert machine.get("services,ingresses") == [] and machine.pods()[0]["metadata"]["uid"] == pod["metadata"]["uid"]
     with urllib.request.urlopen(f"http://{machine.status()['endpoints'][0]}") as answer:
         assert answer.status == 200

@@ -63,6 +63,10 @@ def due(config: Any) -> str | None:
     if is_in_use():
         os.utime("active")
     elif rule and age("active") > max(rule["idle_minutes"], LEAST_IDLE_MINUTES) * 60:
+        # Only the agent can save what jobs wrote. A node that cannot stop would be deleted by powering off.
+        must_save = rule.get("is_default") or timers.get("keeps_output") or os.path.exists("agent/held")
+        if rule["down"] and must_save and glob.glob("agent/jobs/*"):
+            return "stop" if timers.get("can_stop") else None
         return "down" if rule["down"] else "stop"
     return None
 

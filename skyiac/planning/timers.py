@@ -1,0 +1,73 @@
+"""Which timer a task's nodes get: its own, the default, one that was set by hand, or none as before."""
+
+from skyiac.infra.cluster import Cluster
+from skyiac.infra.registry import TARGETS, can_stop
+from skyiac.infra.target import Pin
+from skyiac.planning.diff import keeps_the_nodes, steps_for
+from skyiac.planning.situation import Situation
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.default_timer import default_timer
+from skyiac.state.entries import AFTER_THE_JOB
+
+
+def with_timer(task: ApprovedTask, situation: Situation, *, down: bool, upgrade: bool) -> ApprovedTask:
+    """`task` is as drafted, with its intent."""
+    if task.intent.held:
+        return task
+    if down:
+        return task.model_copy(update={"autostop": AFTER_THE_JOB})
+    cluster = _staying_nodes(task, situation)
+    if cluster is None or (task.autostop and not task.autostop.is_default):
+        return task
+    before, told = situation.approved_task(task.name), situation.history.configured.get(task.name)
+    predates_the_default = before and before.idle_default is None and (not before.autostop or before.autostop.by_hand)
+    if predates_the_default and task.autostop and not upgrade:
+        task = task.model_copy(update={"idle_default": None})
+    if told and told.autostop and told.autostop.by_hand and cluster.status == "UP":
+        return task.model_copy(update={"autostop": told.autostop})
+    if keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster)):
+        return task.with_default_timer(can_stop=can_stop(task.pin))
+    # The pin is for the next run. To be told to stop would delete a spot machine that is there until then.
+    if not cluster.target.has_default_timer:
+        return task.model_copy(update={"autostop": None})
+    return task.with_default_timer(can_stop=cluster.target.can_stop and not cluster.seen.why_no_stop)
+
+
+def _staying_nodes(task: ApprovedTask, situation: Situation) -> Cluster | None:
+    cluster = situation.clusters.get(task.name)
+    if cluster is None or cluster.status == "DOWN":
+        return None
+    is_made_anew = task.intent.owed and not keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
+    return None if is_made_anew else cluster
+
+
+def timer_note(task: ApprovedTask) -> str:
+    """What a reviewer should know of the default timer, beside the rule itself."""
+    allowed, rule = task.idle_default or "off", task.autostop
+    if allowed == "off" or (rule and not rule.is_default):
+        return ""
+    if rule is None:
+        return "they cannot stop, and the default timer never deletes those of a dev box or a task that keeps its nodes"
+
+    def differs(pin: Pin) -> bool:
+        return default_timer(allowed, can_stop=can_stop(pin)) != rule
+
+    note = "that is the default, which `autostop: false` turns off"
+    if not any(map(differs, task.pin.fallbacks)):
+        return note
+    if rule.down:
+        return f"{note}; on a fallback that can stop, they stop instead"
+    fate = "are deleted once their output is saved" if allowed == "stop_or_delete" else "have no timer, and bill on"
+    return f"{note}; on a fallback that cannot stop, they {fate}"
+
+
+def missing_timers(tasks: list[ApprovedTask]) -> list[str]:
+    return [
+        f"{task.name} has no idle timer, since its nodes are older than that default, so they are held and billed "
+        "until `skyiac destroy`. Add --upgrade to apply the default to them, or write an `autostop`."
+        for task in tasks
+        if task.idle_default is None
+        and task.autostop is None
+        and not task.intent.held
+        and TARGETS[task.pin.placement.infra].has_default_timer
+    ]
