@@ -1,7 +1,10 @@
 """Whether a task's envs and secrets have their values."""
 
+from collections.abc import Mapping
+
 from skyiac.errors import Diagnostic
 from skyiac.spec.load import LoadedTask
+from skyiac.spec.roles import Sweep
 from skyiac.spec.substitution import variables_in
 from skyiac.spec.tree import Findings, Node
 
@@ -18,6 +21,18 @@ def missing_secrets(task: Node) -> list[Diagnostic]:
         )
         for name, secret in secrets.items()
         if secret.value is None
+    ]
+
+
+def overridden_matrix_envs(job: LoadedTask, inherited: Mapping[str, str], sweep: Sweep | None) -> list[Diagnostic]:
+    """For a command that inherits the envs of one task of a sweep: an error for each that a flag would replace."""
+    varied = f", {sweep.values}, " if sweep else ""
+    message = "would override the value from the task's matrix. Leave it out, or set it within the command."
+    return [
+        job.source.says(message, section, name)
+        for section, given in (("envs", job.spec.envs), ("secrets", job.spec.secrets))
+        for name, value in inherited.items()
+        if name in given and given[name] != value and f", {name}={value}, " in varied
     ]
 
 
