@@ -28,7 +28,7 @@ class Attachment:
         self.mount, self.target, self._state, self._is_shared_machine = mount, target, state, is_shared_machine
         name = hashlib.sha256(json.dumps([mount, target], sort_keys=True).encode()).hexdigest()[:12]
         self.folder = os.path.join(state.storage, name)
-        self.login = os.path.join(self.folder, "login.json")
+        self.login = os.path.join(self.folder, "mounted-with.json")
         """A digest of what its mount was made with."""
         self.copied = os.path.join(self.folder, "copied.json")
 
@@ -128,12 +128,16 @@ def drain_all(state: NodeState, deadline: float, say: Callable[[str], object], *
     problems = []
     for attachment in (one for one in Attachment.recorded(state) if one.uses_fuse and not one.mount["read_only"]):
         fuse, url = attachment.fuse, attachment.mount["remote"]["url"]
+        failed = fuse.failed()
         closed, still_open = attachment.drain(deadline, say)
+        # A shell ignores a `close` that fails, so other nodes may have gone on without these files.
+        if not is_last and (late := sorted(failed - {*closed, *still_open})):
+            problems.append(f"not in {url} when closed, and uploaded only now: {_listed(late)} ({fuse.last_error()})")
         if still_open and not is_last:
             say(f"still open, and uploaded once closed: {_listed(still_open)}")
         if left := closed + still_open * is_last:
             why = "it is still open" if not closed else fuse.last_error()
-            problems.append(f"not uploaded to {url}: {_listed(left)} ({why}). The node has it in {fuse.cache}")
+            problems.append(f"not uploaded to {url}: {_listed(left)} ({why}). The node has it in {fuse.unsent_folder}")
     return problems
 
 

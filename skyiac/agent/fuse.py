@@ -1,4 +1,7 @@
-"""One bucket's FUSE mount: rclone's process, its cache, and the uploads that it still owes."""
+"""One bucket's FUSE mount: its process, and the uploads that it still owes.
+
+A MOUNT is served by `bucket_mount`, and a MOUNT_CACHED by `rclone mount`, which uploads from its cache after a delay.
+"""
 
 from __future__ import annotations
 
@@ -13,21 +16,20 @@ import time
 from contextlib import suppress
 from typing import Callable, Collection
 
-from . import claims, mount_control, processes, renames
-from .layout import read_json
+from . import claims, mount_control, processes, renames, staging
+from .layout import NodeState, read_json, touch
 from .mount_control import ask
 from .remotes import Rclone, cause_in
 from .wire import AgentError, Message
 
 _MOUNT_SECONDS = 60
-_REPORT_SECONDS = 30
+_REPORT_SECONDS, _RETRY_SECONDS = 30, 5
 _MENDING_SECONDS, _LONGEST_MOVE_SECONDS = 0.2, 3600
 # Another node's checkpoint shows within seconds. A file that is renamed at once is uploaded under its new name only.
-_FLAGS = ("--dir-cache-time", "5s", "--poll-interval", "0", "--vfs-write-back", "1s", "--file-perms", "0777")
-_FLAGS_BY_MODE = {
-    "MOUNT": ("--vfs-cache-mode", "writes", "--vfs-cache-max-age", "1m", "--vfs-cache-poll-interval", "10s"),
-    "MOUNT_CACHED": ("--vfs-cache-mode", "full", "--vfs-cache-max-size", "10G", "--vfs-cache-poll-interval", "10s"),
-}
+_FLAGS = (
+    *("--dir-cache-time", "5s", "--poll-interval", "0", "--vfs-write-back", "1s", "--file-perms", "0777"),
+    *("--vfs-cache-mode", "full", "--vfs-cache-max-size", "10G", "--vfs-cache-poll-interval", "10s"),
+)
 
 
 def require_fuse(installer: str | None) -> None:
@@ -42,8 +44,16 @@ def require_fuse(installer: str | None) -> None:
 class Fuse:
     def __init__(self, folder: str, point: str) -> None:
         self._folder, self.point = folder, point
-        self.cache = os.path.join(folder, "cache")
+        self._cache = os.path.join(folder, "cache")
         self._log = os.path.join(folder, renames.LOG)
+
+    @property
+    def _is_cached(self) -> bool:
+        return os.path.isdir(self._cache)
+
+    @property
+    def unsent_folder(self) -> str:
+        return self._cache if self._is_cached else os.path.join(self._folder, staging.FOLDER)
 
     @property
     def is_mounted(self) -> bool:
@@ -54,14 +64,23 @@ class Fuse:
 
     def order(self, rclone: Rclone, mount: Message, *, read_only: bool, for_all_users: bool) -> Message:
         """For `start`, which the daemon runs, so that the mount outlives the job."""
-        flags = [*_FLAGS, *_FLAGS_BY_MODE[mount["mode"]], *mount["flags"], *["--read-only"] * read_only]
         if for_all_users:  # sudo and a job's own containers
             claims.share_mounts()
-            flags.append("--allow-other")
-        own = ["--cache-dir", self.cache, "--vfs-fast-fingerprint", *mount_control.FLAGS]
-        own += ["--use-json-log", "--stats", "0", *["--verbose"] * (not read_only)]
+        # Only `rclone mount` can upload what it has left in its cache.
+        if mount["mode"] == "MOUNT_CACHED" or (self._is_cached and self.unsent(rclone.remote["path"])):
+            os.makedirs(self._cache, exist_ok=True)
+            flags = [*_FLAGS, *mount["flags"], "--read-only" if read_only else "--verbose"]
+            flags += ["--allow-other"] if for_all_users else []
+            own = ["--cache-dir", self._cache, "--vfs-fast-fingerprint", "--rc", *mount_control.FLAGS]
+            argv = [rclone.program, "mount", rclone.address, self.point, *own, "--use-json-log", "--stats", "0", *flags]
+        else:
+            shutil.rmtree(self._cache, ignore_errors=True)
+            options = ["ro" if read_only else "rw", *(["allow_other"] if for_all_users else [])]
+            order = {"program": rclone.program, "folder": self._folder, "point": self.point, "options": options}
+            remote = {key: rclone.remote[key] for key in ("kind", "path")}
+            state = NodeState(os.path.dirname(os.path.dirname(self._folder)))
+            argv = [*state.command("bucket_mount"), json.dumps({**order, "remote": remote})]
         environment = {name: value for name, value in rclone.environment.items() if name != processes.STEP_VARIABLE}
-        argv = [rclone.program, "mount", rclone.address, self.point, *own, *flags]
         return {"folder": self._folder, "point": self.point, "argv": argv, "environment": environment}
 
     def start(self, argv: list[str], environment: dict[str, str]) -> None:
@@ -71,14 +90,14 @@ class Fuse:
         if before and (new := self._cache_names() - before):
             self.stop()
             process.wait()
-            for part in (os.path.join(self.cache, part) for part in ("vfs", "vfsMeta")):
+            for part in (os.path.join(self._cache, part) for part in ("vfs", "vfsMeta")):
                 shutil.rmtree(os.path.join(part, min(new)))
                 os.rename(os.path.join(part, min(before)), os.path.join(part, min(new)))
             process = self._spawn(argv, environment)
         threading.Thread(target=self._watch, args=(process,), daemon=True).start()
 
     def _cache_names(self) -> set[str]:
-        return set(_names_in(os.path.join(self.cache, "vfsMeta")))
+        return set(_names_in(os.path.join(self._cache, "vfsMeta")))
 
     def _spawn(self, argv: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
         with suppress(FileNotFoundError):
@@ -102,13 +121,14 @@ class Fuse:
         return process
 
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
-        while process.poll() is None:
+        while self._is_cached and process.poll() is None:
             with suppress(OSError):
                 time.sleep(_MENDING_SECONDS * (25 if renames.mend(self._folder, _LONGEST_MOVE_SECONDS) else 0))
             time.sleep(_MENDING_SECONDS)
+        process.wait()
 
     def stop(self) -> None:
-        """What it has not uploaded stays in its cache."""
+        """What it has not uploaded stays on the node's disk."""
         with suppress(AgentError):
             processes.send({ask(self._folder, "core/pid")["pid"]}, signal.SIGKILL)
         self.unmount()
@@ -130,9 +150,9 @@ class Fuse:
         return "there was not enough time"
 
     def unsent(self, within: str) -> set[str]:
-        """By the cache's own records, which outlast rclone. `within` is the bucket and the prefix that are mounted."""
-        found: set[str] = set()
-        for root in (os.path.join(self.cache, "vfsMeta", name, within) for name in self._cache_names()):
+        """By records that outlast the mount. `within` is the bucket and the prefix that are mounted."""
+        found = {record["name"] for record in staging.records(self._folder).values()}
+        for root in (os.path.join(self._cache, "vfsMeta", name, within) for name in self._cache_names()):
             for path in (os.path.join(parent, name) for parent, _, names in os.walk(root) for name in names):
                 try:
                     is_dirty = read_json(path, {}).get("Dirty")
@@ -140,6 +160,10 @@ class Fuse:
                     is_dirty = True
                 found.update([os.path.relpath(path, root)] if is_dirty else ())
         return found
+
+    def failed(self) -> set[str]:
+        """The unsent files whose `close` has failed. They are tried again only by `drain`, or by the next mount."""
+        return {record["name"] for record in staging.records(self._folder).values() if record["has_failed"]}
 
     def open_files(self, names: Collection[str] = ("",)) -> set[str]:
         """Those of them that some process has open. An empty name stands for any."""
@@ -155,26 +179,41 @@ class Fuse:
 
     def drain(self, within: str, deadline: float, say: Callable[[str], object]) -> tuple[list[str], list[str]]:
         """Waits for what has been written so far. Returns what is left: closed files, and those that are still open."""
-        left, spoke = self.unsent(within), time.monotonic()
+        left, spoke, hurried = self.unsent(within), time.monotonic(), float("-inf")
         while True:
-            misplaced = renames.mend(self._folder, max(5, deadline - time.monotonic()))
+            misplaced = renames.mend(self._folder, max(5, deadline - time.monotonic())) if self._is_cached else []
             if not (left or misplaced):
                 return [], []
             try:
-                queue, still_open = ask(self._folder, "vfs/queue")["queue"], self.open_files(left)
+                still_open = self.open_files(left)
+                if self._is_cached:
+                    self._hurry_cache()
+                elif time.monotonic() - hurried > _RETRY_SECONDS:
+                    hurried = time.monotonic()
+                    touch(os.path.join(self._folder, staging.RETRY))
             except (AgentError, OSError):
                 return sorted({*left, *misplaced}), []
-            for waiting in (one for one in queue if not one["uploading"] and not one["tries"]):
-                with suppress(AgentError):  # it has just begun
-                    ask(self._folder, "vfs/queue-set-expiry", id=waiting["id"], expiry=-1)
             closed = {*left - still_open, *misplaced}
-            if not closed or time.monotonic() > deadline:
+            if not closed or time.monotonic() > deadline or not self.is_mounted:
                 return sorted(closed), sorted(still_open)
             if time.monotonic() - spoke > _REPORT_SECONDS:
                 spoke = time.monotonic()
-                say(f"{len(closed):,} still to upload ({sum(one['size'] for one in queue) / 2**20:,.0f} MB)")
+                say(f"{len(closed):,} still to upload ({self._unsent_bytes() / 2**20:,.0f} MB)")
             time.sleep(0.1 + len(left) / 1000)
             left &= self.unsent(within)
+
+    def _hurry_cache(self) -> None:
+        for upload in ask(self._folder, "vfs/queue")["queue"]:
+            if not upload["uploading"] and not upload["tries"]:
+                with suppress(AgentError):  # it has just begun
+                    ask(self._folder, "vfs/queue-set-expiry", id=upload["id"], expiry=-1)
+
+    def _unsent_bytes(self) -> int:
+        with suppress(AgentError, OSError):
+            if self._is_cached:
+                return sum(upload["size"] for upload in ask(self._folder, "vfs/queue")["queue"])
+            return sum(map(os.path.getsize, staging.records(self._folder)))
+        return 0
 
 
 def _names_in(folder: str) -> list[str]:

@@ -11,22 +11,43 @@ from .wire import AgentError, Message
 
 # A socket's path may have only about 100 bytes, so it is named from the mount's own folder.
 SOCKET = "rc"
-FLAGS = ("--rc", "--rc-no-auth", "--rc-addr", f"unix://{SOCKET}")
+FLAGS = ("--rc-no-auth", "--rc-addr", f"unix://{SOCKET}")
+_FAULTS = (OSError, ValueError, http.client.HTTPException)
 
 
-def ask(folder: str, call: str, seconds: float = 20, **arguments: object) -> Message:
-    connection, descriptor = http.client.HTTPConnection("rclone"), os.open(folder, os.O_RDONLY)
-    connection.sock = socket.socket(socket.AF_UNIX)
+def ask(folder: str, call: str, seconds: float | None = 20, **arguments: object) -> Message:
+    headers = {"Content-Type": "application/json"}
+    with _request(folder, "POST", f"/{call}", headers, json.dumps(arguments), seconds) as response:
+        try:
+            return dict(json.load(response))
+        except _FAULTS as error:
+            raise AgentError(f"rclone does not answer: {error}") from None
+
+
+def get(folder: str, path: str, headers: dict[str, str]) -> http.client.HTTPResponse:
+    """The caller reads the body, and closes it."""
+    return _request(folder, "GET", path, headers, None, None)
+
+
+def _request(
+    folder: str, method: str, path: str, headers: dict[str, str], body: str | None, seconds: float | None
+) -> http.client.HTTPResponse:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        connection.sock.settimeout(seconds)
-        connection.sock.connect(f"/proc/self/fd/{descriptor}/{SOCKET}")
-        connection.request("POST", f"/{call}", json.dumps(arguments), {"Content-Type": "application/json"})
-        answer = dict(json.load(connection.getresponse()))
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        # The response keeps the socket open for as long as it needs it.
+        with socket.socket(socket.AF_UNIX) as link:
+            link.connect(f"/proc/self/fd/{descriptor}/{SOCKET}")
+            link.settimeout(seconds)
+            connection = http.client.HTTPConnection("rclone")
+            connection.sock = link
+            connection.request(method, path, body, {**headers, "Connection": "close"})
+            response = connection.getresponse()
+        if response.status < 300:
+            return response
+        with response:
+            text = response.read()
+        raise AgentError(json.loads(text)["error"] if text.startswith(b"{") else "rclone could not read the object")
+    except _FAULTS as error:
         raise AgentError(f"rclone does not answer: {error}") from None
     finally:
-        connection.close()
         os.close(descriptor)
-    if answer.get("error"):
-        raise AgentError(answer["error"])
-    return answer

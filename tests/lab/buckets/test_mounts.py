@@ -193,7 +193,8 @@ def test_a_folder_that_is_renamed_while_it_is_uploaded_arrives_whole(machine, st
       mv ~/c/tmp ~/c/$step
     done
     """
-    machine.task(**store.fields(), file_mounts={"~/c": {"source": f"{store.scheme}://runs"}}, run=run)
+    mount = {"source": f"{store.scheme}://runs", "mode": "MOUNT_CACHED"}
+    machine.task(**store.fields(), file_mounts={"~/c": mount}, run=run)
     machine.up("t.yaml", "--down")
     expected = {f"{step}/{shard}": (b"%d\n" % step, 8000000) for step in (1, 2, 3) for shard in range(1, 9)}
     assert {key: (content[:2], len(content)) for key, content in store.objects("runs").items()} == expected
@@ -202,7 +203,7 @@ def test_a_folder_that_is_renamed_while_it_is_uploaded_arrives_whole(machine, st
 def test_a_job_waits_for_an_append_that_must_first_download_its_object(machine, store):
     store.make("runs", log="x" * 30_000_000)
     run = f"exec 7>>~/c/log; echo more >&7; touch $MARKS/written; {until('paused')}"
-    machine.task(**store.fields(), file_mounts={"~/c": {"source": "s3://runs"}}, run=run)
+    machine.task(**store.fields(), file_mounts={"~/c": {"source": "s3://runs", "mode": "MOUNT_CACHED"}}, run=run)
     running = machine.start("up", "t.yaml", "--yes", "--down")
     eventually((machine.marks / "written").exists)
     store.pause()
