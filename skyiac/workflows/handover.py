@@ -19,7 +19,7 @@ VARIABLE = "SKYIAC_HANDOVER"
 
 def handover(stack: StackState, task: ApprovedTask, approval: Approval) -> dict[str, str]:
     project = stack.project
-    facts = {"project": project.name, "stack": stack.name}
+    facts = {"project": project.stored_name, "stack": stack.name}
     if not is_on_this_machine(task.pin):
         return {VARIABLE: json.dumps(facts | {"root": ".", "environment": {"SKYIAC_STATE": str(stack.backend)}})}
     # Here it is the user, like any process that they start, but for the secrets that it was not to have.

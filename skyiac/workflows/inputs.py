@@ -26,7 +26,7 @@ from skyiac.uploads.manifest import Manifest
 from skyiac.uploads.scan import Scanner
 from skyiac.workflows.drafting import Drafter
 from skyiac.workflows.log_keys import key_files, missing_key
-from skyiac.workflows.lookup import Reference, load_target
+from skyiac.workflows.lookup import Reference, open_target
 from skyiac.workflows.options import PlanOptions
 from skyiac.workflows.readiness import check_engine_can_open
 from skyiac.workflows.strays import find_strays
@@ -73,7 +73,7 @@ def read_inputs(
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
 ) -> Inputs:
     """Raises every error in the input at once. Unless it is `to_apply`, it writes nothing and needs no secret."""
-    reading = read_files(*load_target(target, options.stack, options.overrides), offline=offline)
+    reading = read_files(*open_target(target, options.stack, options.overrides, offline=offline), offline=offline)
     if to_apply and not reading.loaded.findings.errors:
         wait_for_orphan(reading.stack, emit, lock_timeout)
     return observed(reading, options, to_apply=to_apply, offline=offline)

@@ -13,10 +13,11 @@ from skyiac.spec.commands import with_commands
 from skyiac.spec.load import load
 from skyiac.spec.project import find_project
 from skyiac.state.backend import Backend
-from skyiac.state.stack import StackState
+from skyiac.state.salvage import as_if_salvaged
 from skyiac.workflows.base import Base, open_base
+from skyiac.workflows.folder_stacks import stack_named
 from skyiac.workflows.inputs import Inputs, drafter_for, inputs_of, observed, read_files, without_state
-from skyiac.workflows.lookup import Reference, find_stack, load_target, source_of
+from skyiac.workflows.lookup import Reference, find_stack, open_target, project_to_plan, source_of
 from skyiac.workflows.options import PlanOptions
 from skyiac.workflows.plan_files import is_plan_file, saved_destroy, saved_plan, write_plan
 from skyiac.workflows.removal import plan_removal
@@ -55,7 +56,7 @@ def plan(
 
 
 def _to_apply(target: Reference, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
-    reading = read_files(*load_target(target, options.stack, options.overrides), offline=offline)
+    reading = read_files(*open_target(target, options.stack, options.overrides, offline=offline), offline=offline)
     inputs = observed(reading, options, to_apply=False, offline=offline)
     return saved_plan(_proposed(inputs, options, offline, emit), reading, inputs, options, {})
 
@@ -65,7 +66,10 @@ def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> Sav
     if not base.path.exists() and base.old:
         raise SkyiacError(f"{base.path} has been deleted since {base.revision.name}. --destroy shows what that means.")
     stack = without_state(base.project, loaded.name) if offline else None
-    written = read_files(base.project, base.path, loaded, offline=offline, stack=stack)
+    project = (
+        base.project if offline else project_to_plan(base.project, base.path, loaded, is_named=bool(options.stack))
+    )
+    written = read_files(project, base.path, loaded, offline=offline, stack=stack)
     commands = base.commands_for(loaded)
     reading = replace(written, loaded=with_commands(loaded, commands))
     if offline:
@@ -90,10 +94,10 @@ def _to_destroy(
     if base is None:
         if offline and Backend.of(find_project()).folder is None:
             raise SkyiacError("The state is not on this machine. Leave --offline out, or add --base.")
-        stack = find_stack(target, options.stack)
+        stack = as_if_salvaged(find_stack(target, options.stack))
     else:
         name = (base.old or load(base.path, base.project, name=base.name)).name
-        stack = without_state(base.project, name) if offline else StackState(base.project, name)
+        stack = without_state(base.project, name) if offline else stack_named(base.project, name)
     situation = base.as_if_applied(options)[0] if base and offline else survey(stack, record=False, offline=offline)
     policies = base.policies() if base else {}
     shown = plan_removal(

@@ -27,7 +27,7 @@ from skyiac.state.stack import StackState
 from skyiac.state.store import FileStore
 from skyiac.uploads.manifest import short_path
 from skyiac.workflows.inputs import Inputs, Reading, observed, read_files
-from skyiac.workflows.lookup import Reference
+from skyiac.workflows.lookup import Reference, project_to_plan
 from skyiac.workflows.options import PlanOptions
 
 _RUN_FLAGS = [one.name for one in fields(PlanOptions) if one.name not in ("stack", "overrides")]
@@ -225,7 +225,8 @@ def inputs_for(saved: SavedPlan, given: Overrides) -> tuple[Inputs, PlanOptions]
     path = here(saved.source or "")
     loaded = load(path, project, overrides, name=saved.plan.stack, base=project.root / saved.base)
     loaded.variable_files.update(project.root / file for file in saved.variable_files)
-    reading = read_files(project, path, loaded, offline=False)
+    is_named = saved.serial > 0 or loaded.name != loaded.own_name
+    reading = read_files(project_to_plan(project, path, loaded, is_named=is_named), path, loaded, offline=False)
     if loaded.findings.errors:
         lines = "\n".join(map(str, loaded.findings.errors))
         raise SkyiacError(f"{lines}\nThe plan is stale, or was made in another checkout. Nothing was changed.")
