@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from skyiac.state.ledger import parse_stored
@@ -14,8 +15,12 @@ _NAME = "secret-files.json"
 
 def secret_paths(stack: StackState) -> list[Path]:
     """Those of all the stacks of this stack's project."""
-    names = stack.store.names(stack.key().rpartition("/")[0])
-    stacks = [stack if name == stack.name else StackState(stack.project, name, stack.backend) for name in names]
+    projects = {stack.project, replace(stack.project, stored_as=None)} if stack.project.is_declared else {stack.project}
+    stacks = [
+        StackState(project, name, stack.backend)
+        for project in projects
+        for name in stack.store.names(f"skyiac/projects/{project.stored_name}")
+    ]
     if stack.backend.folder:
         listed = list(map(_paths_of, stacks))
     else:
@@ -28,7 +33,9 @@ def note_secret_paths(stack: StackState, known: Iterable[str]) -> None:
     """Adds those of the absolute paths that lie in the project. It takes the stack's lock to be held."""
     root = stack.project.root
     inside = (str(Path(path).relative_to(root)) for path in known if Path(path).is_relative_to(root))
-    paths = {*_paths_of(stack), *(inside if stack.project.is_declared else ())}
+    # A stack that was started outside a project is stored beside stacks of other folders, which these paths do not fit.
+    is_in_its_project = stack.project.is_declared and stack.project.stored_name == stack.project.name
+    paths = {*_paths_of(stack), *(inside if is_in_its_project else ())}
     raw = json.dumps({"format_version": 1, "paths": sorted(paths)}).encode()
     if stack.store.read(stack.key(_NAME)) != raw:
         stack.store.write(stack.key(_NAME), raw)
