@@ -40,6 +40,7 @@ def salvage(stack: StackState) -> None:
     if approval:
         view.store_approval(approval)
     view.ledger.record_skipping()
+    stack.ledger.read()
 
 
 def _lenient(stack: StackState) -> tuple[StackState, Approval | None]:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,18 +41,21 @@ class StackFolder(Record):
         facts = {"folder_identity": identity(source.parent), "file_identity": identity(source)}
         return self.model_copy(update={"source": str(source), "base": str(base), "file_modified_ns": modified, **facts})
 
-    def find(self, near: Iterable[Path]) -> Path | None:
-        """Where the folder is now, looking also below each of `near` and beside its old place. None if it has gone."""
+    def find(self, near: Iterable[Path], is_worth_a_search: Callable[[], bool]) -> Path | None:
+        """Where the folder is now, or None if it has gone.
+
+        It looks below each of `near`. If that is worth listing folders for, it also looks beside the old place.
+        """
         if self.folder_identity and identity(self.folder) != self.folder_identity:
-            for candidate in self._candidates(near):
+            for candidate in self._candidates(near, is_worth_a_search):
                 if identity(candidate) == self.folder_identity:
                     return candidate.resolve()
         return self.folder if os.path.isdir(self.folder) else None
 
-    def _candidates(self, near: Iterable[Path]) -> Iterator[Path]:
+    def _candidates(self, near: Iterable[Path], is_worth_a_search: Callable[[], bool]) -> Iterator[Path]:
         parts = self.folder.parts
         yield from (start.joinpath(*parts[cut:]) for start in near for cut in range(len(parts), 0, -1))
-        for renamed in (self.folder, *self.folder.parents):
+        for renamed in (self.folder, *self.folder.parents) if is_worth_a_search() else ():
             if renamed in (self.folder, Path(self.base)) or not os.path.isdir(renamed):
                 with suppress(OSError):
                     yield from (sibling / self.folder.relative_to(renamed) for sibling in renamed.parent.iterdir())

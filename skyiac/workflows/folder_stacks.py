@@ -44,7 +44,7 @@ class FolderStack:
         record, project, here = self.record, self._project, Path.cwd()
         if record and record.in_project and project.is_declared and record.project == project.name:
             return project.root / record.in_project
-        return record.find([*self._near, here, *here.parents]) if record else None
+        return record.find([*self._near, here, *here.parents], lambda: is_standing(self.stored)) if record else None
 
     @property
     def source(self) -> Path | None:
@@ -68,7 +68,9 @@ class FolderStack:
 
     def opened(self) -> StackState:
         project = replace(self.stored.project, stack_folder=self.source.parent if self.source else None)
-        return StackState(project, self.stored.name, self.stored.backend)
+        stack = StackState(project, self.stored.name, self.stored.backend)
+        stack.ledger = self.stored.ledger  # it may have been read already
+        return stack
 
     def __str__(self) -> str:
         return printable(str(self.source or "a file that the state no longer names"))
@@ -114,7 +116,8 @@ def stack_named(project: Project, name: str, backend: Backend | None = None) -> 
         return own
     nearest = min(map(_distance, found))
     found = [one for one in found if _distance(one) == nearest]
-    found = [one for one in found if is_standing(one.stored)] or sorted(found, key=_keeps_data)[-1:]
+    if found[1:]:
+        found = [one for one in found if is_standing(one.stored)] or [max(found, key=_keeps_data)]
     if found[1:]:
         raise SkyiacError(
             f"Several folders have a stack called {name}: {', '.join(map(str, found))}. Give one of these paths in "
@@ -135,12 +138,12 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
     namesakes = folder_stacks(project, backend, loaded.name, [file.parent])
     found = [one for one in namesakes if one.stored.backend is backend or is_standing(one.stored) or _keeps_data(one)]
     visible = [one for one in found if one.is_in_project or not project.is_declared]
-    matches = [one for one in visible if one.folder == file.parent]
+    matches = [one for one in visible if one.source and one.source.parent == file.parent]
     matches = matches or [one for one in visible if _has_moved_to(one, file, loaded) or (is_named and _is_at_hand(one))]
     if project.is_declared and not _is_taken(own, found) and (not matches or _prevails(own, matches, file)):
         return project
     if matches:
-        return max(matches, key=lambda one: is_standing(one.stored)).opened().project
+        return (max(matches, key=lambda one: is_standing(one.stored)) if matches[1:] else matches[0]).opened().project
     for one in (one for one in visible if one.folder is None and is_standing(one.stored)):
         raise SkyiacError(
             f"Stack {loaded.name} was started from {one}, whose folder is no longer there, and it has not been "
@@ -158,6 +161,15 @@ def stacks_of(project: Project, backend: Backend) -> list[StackState]:
     stacks = [stack for stack in own if not _is_taken(stack, found)]
     stacks += [one.opened() for one in found if (one.is_in_project if project.is_declared else _is_in_no_project(one))]
     return sorted(stacks, key=lambda stack: stack.name)
+
+
+def goes_by_its_name(stack: StackState, project: Project, backend: Backend) -> bool:
+    """False if its name stands for another stack here."""
+    try:
+        named = stack_named(project, stack.name, backend)
+    except SkyiacError:
+        return True
+    return (named.key(), named.backend) == (stack.key(), stack.backend)
 
 
 def standing_namesakes(stack: StackState) -> list[FolderStack]:

@@ -69,6 +69,9 @@ def project_to_plan(project: Project, path: Path, loaded: Loaded, *, is_named: b
     if project.stack_folder and (record := stack.folder_record()):
         root = root_around(project.stack_folder) or project.root
         loaded.own_files.update((root / file).resolve() for file in record.added_by_init)
+        if record.folder != project.stack_folder and not record.project:
+            message = f"The folder of stack {stack.name} has been moved from {record.folder}. It is the same stack."
+            loaded.findings.warnings.append(Diagnostic(message))
     elif project.stored_as:
         loaded.findings.warnings += [
             Diagnostic(f"Another stack called {stack.name} was started from {other}. This one is new, and separate.")

@@ -1,5 +1,6 @@
 """How stacks stand. It does not load the engine, and waits for no lock."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -18,7 +19,7 @@ from skyiac.state.entries import AutostopRule
 from skyiac.state.stack import StackState
 from skyiac.storage.model import Holding
 from skyiac.workflows.elsewhere import OtherStack, other_stacks
-from skyiac.workflows.folder_stacks import stacks_of
+from skyiac.workflows.folder_stacks import goes_by_its_name, stacks_of
 from skyiac.workflows.lookup import Reference, open_stack, task_names
 from skyiac.workflows.reports import JobReport, endpoints_of
 from skyiac.workflows.survey import survey
@@ -84,6 +85,8 @@ def status(stack: Reference | None = None) -> Status:
     project = find_project()
     backend = Backend.of(project)
     stacks, errors, states = [], [], stacks_of(project, backend)
+    names = Counter(state.name for state in states)
+    states = [state for state in states if names[state.name] == 1 or goes_by_its_name(state, project, backend)]
     for state in states:
         try:
             if state.exists and ((history := state.ledger.read()).keeps_data or not history.is_destroyed):
