@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import skyiac
-from skyiac.agent.files import receive_tree
+from skyiac.agent.trees import receive_tree
 from skyiac.agent.wire import AgentError, Channel
 from skyiac.planning.saved import SavedPlan, _checksum
 from skyiac.spec import units

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from shlex import quote
 
+from .kept import new_folder_name
 from .wire import Message
 
 # The token stays in the environment, so it is in no file and no argument list.
@@ -14,11 +15,24 @@ _SCRIPT = """\
 (
   export GIT_TERMINAL_PROMPT=0
   git() {{ command git -c credential.helper={helper} -c init.defaultBranch=main "$@"; }}
+  in_the_way() {{
+    git rev-parse -q --verify HEAD >/dev/null || {{ git ls-tree -r -z --name-only {commit}; return; }}
+    git diff -z --name-only --no-renames --ignore-submodules --diff-filter=AMT HEAD
+    git diff -z --name-only --no-renames --ignore-submodules --diff-filter=A HEAD {commit}
+  }}
+  keep_aside() {{
+    while IFS= read -r -d '' path; do
+      [ -e "$path" ] || [ -L "$path" ] || continue
+      [ ! -d "$path" ] || [ -L "$path" ] || [ -n "$(ls -A -- "$path")" ] || continue
+      command mkdir -p {kept}/"$(dirname -- "$path")" && command mv -- "$path" {kept}/"$path" || return
+      printf 'skyiac: the node'\\''s own %s was in the way, and is kept in %s.\\n' "$path" '{kept}'
+    done < <(in_the_way)
+  }}
   [ -d .git ] || git init -q || exit
   [ "$(git rev-parse -q --verify HEAD)" != {commit} ] || exit 0
   git config remote.origin.url {url} && git config remote.origin.fetch '+refs/heads/*:refs/remotes/origin/*' &&
     {{ git fetch -q --depth 1 origin {commit} 2>/dev/null || git fetch -q --tags origin; }} &&
-    git checkout -q --force --detach {commit} && git submodule -q update --init --recursive
+    keep_aside && git checkout -q --force --detach {commit} && git submodule -q update --init --recursive
 ) || {{ echo "skyiac: could not check out the workdir. A private one takes the secret GIT_TOKEN."; exit 128; }}
 """
 
@@ -26,4 +40,5 @@ _SCRIPT = """\
 def script(checkout: Message | None) -> str:
     if not checkout:
         return ""
-    return _SCRIPT.format(helper=quote(CREDENTIAL_HELPER), url=quote(checkout["url"]), commit=quote(checkout["commit"]))
+    url, commit = quote(checkout["url"]), quote(checkout["commit"])
+    return _SCRIPT.format(helper=quote(CREDENTIAL_HELPER), url=url, commit=commit, kept=new_folder_name())

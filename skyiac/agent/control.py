@@ -38,6 +38,13 @@ def _greet(state: NodeState) -> Message:
     raise _silent(state)
 
 
+def replace_daemon(state: NodeState) -> None:
+    """No running script notices. The secrets of those that have yet to start are lost."""
+    processes.send(_daemon_pids(state), signal.SIGKILL)
+    os.close(lock(state.daemon_lock, fcntl.LOCK_SH))
+    _greet(state)
+
+
 def _daemon_pids(state: NodeState) -> set[int]:
     with open(state.daemon_lock) as file:
         return set(map(int, file.read().split())) & processes.find(processes.NODE_VARIABLE, state.folder)

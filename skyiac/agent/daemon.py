@@ -14,7 +14,7 @@ from .head import Head
 from .housekeeping import keep_house
 from .layout import CODE, NEVER_PREPARED, NodeState, read_json, remove, touch, write_json
 from .steps import Steps
-from .wire import PROTOCOL, AgentError, Channel, Message
+from .wire import PROTOCOL, REVISION, AgentError, Channel, Message
 from .worker import Worker
 
 _SHARE_FOR_SCRIPTS = 0.7
@@ -101,9 +101,10 @@ class _Daemon:
         if operation == "hello":
             if isinstance(self._role, Head):
                 self._role.catch_up()
-            return {"protocol": PROTOCOL}
+            return {"protocol": PROTOCOL, "revision": REVISION, "boot": self._steps.boot}
         if operation == "stage":
             remove(self._state.awaited)
+            remove(self._state.held)
             self._steps.stage(request["spec"], request["secrets"], request["environment"], request.get("logins", {}))
         elif operation == "mount":
             from .fuse import Fuse

@@ -19,6 +19,7 @@ from .wire import HEARTBEAT_SECONDS, AgentError, Channel, Message
 
 _LONGEST_WIND_DOWN_SECONDS = 30
 _UNTIL_READY_SECONDS = 0.5
+_LONGEST_SAVE_SECONDS = 600
 
 
 class _Link:
@@ -29,6 +30,7 @@ class _Link:
         self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self.assignments: list[Message] | None = None
         self.activity: list[str] = []
+        self.may_go: bool | None = None
         threading.Thread(target=self._send_all, args=(channel,), daemon=True).start()
 
     def cut(self) -> None:
@@ -76,7 +78,7 @@ class Head:
                 settings["head_port"] = self._listener.getsockname()[1]
                 threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
             self._settings = settings
-            self._timer = power.IdleTimer(settings["autostop"])
+            self._start_timer()
             self._scheduler.set_nodes(settings["nodes"], settings.get("late_seconds", 0))
 
     def submit(self, job_id: int) -> None:
@@ -84,6 +86,10 @@ class Head:
             if self._halting:
                 raise AgentError("The nodes are stopping. Run the command again.")
             self._scheduler.submit(job_id)
+            self._start_timer()
+
+    def _start_timer(self) -> None:
+        self._timer = power.IdleTimer(power.patient(self._state, self._settings["autostop"]))
 
     def cancel(self, job_ids: list[int], reason: str, cause: str | None = None) -> None:
         with self._changing():
@@ -150,7 +156,7 @@ class Head:
                 job = next((one for one in self._scheduler.servers_to_probe() if one["id"] == job_id), None)
                 if job is None:
                     return self._probed.discard(job_id)
-            problem = problem_with(job["server"], job["addresses"][0], self._steps.secrets_of(job_id))
+            problem = problem_with(self._state, job, self._steps.secrets_of(job_id))
             with self._changing():
                 self._scheduler.probed(job_id, job["restart"], problem)
             time.sleep(job["server"]["interval_seconds"] if job["ready_at"] else _UNTIL_READY_SECONDS)
@@ -209,6 +215,9 @@ class Head:
     def _take(self, node: int, link: _Link, message: Message, data: bytes) -> None:
         if "activity" in message:
             link.activity = message["activity"]
+        elif "may_go" in message:
+            with self._changing():
+                link.may_go = message["may_go"]
         elif "leaving" in message:
             with self._changing():
                 self._leaving.add(node)
@@ -227,15 +236,43 @@ class Head:
         while event is None:
             time.sleep(1)
             try:
+                is_overdue = power.is_overdue(self._state, self._settings)
+                event = "down" if is_overdue else self._due()
+                if event == "down" and not is_overdue and not self._nodes_may_go():
+                    event = power.instead_of_down(self._state)
+                    if event is None:
+                        self._start_timer()
                 with self._changing():
-                    activities = {"job"} if self._scheduler.active_ids else set()
-                    activities.update(power.activity(self._state), *(link.activity for link in self._links.values()))
-                    is_overdue = power.is_overdue(self._state, self._settings)
-                    event = "down" if is_overdue else self._timer.due(activities)
+                    event = event if is_overdue or self._due() else None  # a job may have come meanwhile
                     self._halting |= event is not None
             except OSError:  # whatever went wrong, the timer must go on
+                event = event if self._halting else None
                 traceback.print_exc()
         self._halt_cluster(event, "max_duration" if is_overdue else "autostop's time limit")
+
+    def _due(self) -> str | None:
+        with self._lock:
+            activities = {"job"} if self._scheduler.active_ids else set()
+            activities.update(power.activity(self._state), *(link.activity for link in self._links.values()))
+            return self._timer.due(activities)
+
+    def _nodes_may_go(self) -> bool:
+        """All stay if one has the only copy of a job's output."""
+        from . import output
+
+        has_failed, must_be_saved = output.doubts(self._state.job_records())
+        if has_failed:
+            return False
+        if not (must_be_saved or self._settings.get("keeps_output")):
+            return True
+        with self._lock:
+            for link in self._links.values():
+                link.may_go = None
+                link.outbox.put({"must_be_saved": must_be_saved})
+        may_go = output.may_go(self._state, must_be_saved=must_be_saved)
+        with self._lock:
+            self._lock.wait_for(lambda: None not in [one.may_go for one in self._links.values()], _LONGEST_SAVE_SECONDS)
+            return may_go and all(link.may_go for link in self._links.values())
 
     def _halt_cluster(self, event: str, limit: str) -> None:
         try:

@@ -77,6 +77,10 @@ class JobFiles:
         self.record = os.path.join(folder, "job.json")
         """How it stands. On the head only."""
         self.logs = os.path.join(folder, "logs")
+        self.sync = os.path.join(folder, "sync.json")
+        """The files that it is to have, until they have been put in place."""
+        self.began = os.path.join(folder, "began")
+        """As old as the job is on this node."""
 
 
 class StepFiles:
@@ -90,6 +94,7 @@ class StepFiles:
             f"{stem}.{suffix}" for suffix in ("sh", "lock", "pid", "stop", "grace", "json")
         )
         self.began = self.script + ".began"
+        self.traps, self.failures, self.saved = (f"{stem}.{suffix}" for suffix in ("traps", "failures", "saved"))
         self.refusal = self.script + ".refused"
         """An outcome, left by a command that stops the script on purpose, as a forbidden sudo does."""
 
@@ -102,6 +107,12 @@ class NodeState:
         self.settings_file = os.path.join(folder, "settings.json")
         self.uploaded = os.path.join(folder, "uploaded.json")
         self.setup_done = os.path.join(folder, "setup.json")
+        self.setup_reads = os.path.join(folder, "setup-reads.json")
+        self.incoming = os.path.join(folder, "incoming")
+        """The content of uploads that wait for their job's turn."""
+        self.output_saved = os.path.join(folder, "output-saved.json")
+        self.held = os.path.join(folder, "held")
+        """The node was not deleted when its time came, because it has the only copy of a job's output."""
         self.daemon_lock = os.path.join(folder, "daemon.lock")
         self.daemon_log = os.path.join(folder, "daemon.log")
         self.sync_lock = os.path.join(folder, "sync.lock")

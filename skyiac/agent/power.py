@@ -13,6 +13,7 @@ from .wire import Message
 
 _COUNTS_AS_ACTIVITY = {"jobs_and_ssh": {"job", "client", "shell"}, "jobs": {"job", "client"}, "none": set()}
 _AWAITED_SECONDS = 900
+_HELD_MINUTES = 30
 
 
 def activity(state: NodeState) -> list[str]:
@@ -27,6 +28,20 @@ def activity(state: NodeState) -> list[str]:
 def unhurried(autostop: Message | None) -> Message | None:
     """A rule of 0 minutes would end a node in the moment before its client or its head gets back to it."""
     return autostop and {**autostop, "idle_minutes": max(1, autostop["idle_minutes"])}
+
+
+def patient(state: NodeState, autostop: Message | None) -> Message | None:
+    """Whoever starts a node that was held for its output needs time to fetch that."""
+    if not (autostop and os.path.exists(state.held)):
+        return autostop
+    return {**autostop, "idle_minutes": max(_HELD_MINUTES, autostop["idle_minutes"]), "wait_for": "jobs_and_ssh"}
+
+
+def instead_of_down(state: NodeState) -> str | None:
+    """The event for a node that has the only copy of a job's output: "stop", or none where it cannot."""
+    with suppress(OSError):
+        touch(state.held)
+    return "stop" if state.settings().get("can_stop") else None
 
 
 def is_overdue(state: NodeState, settings: Message) -> bool:

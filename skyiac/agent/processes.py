@@ -24,6 +24,7 @@ APART = {"SKYIAC_APART": "1"}
 
 _OWN_TREE = b"SKYIAC_APART=1"
 _PR_SET_CHILD_SUBREAPER = 36
+_MOST_ROUNDS = 500
 
 
 def adopt_orphans() -> None:
@@ -53,6 +54,21 @@ def find(variable: str, value: str) -> set[int]:
     return found - {os.getpid()}
 
 
+def end_session(leader: int, variable: str, value: str) -> None:
+    """Kills what a script has left, unless that has made a session of its own."""
+
+    def is_in_it(pid: int) -> bool:
+        with suppress(OSError):
+            return os.getsid(pid) == leader
+        return False
+
+    for _ in range(_MOST_ROUNDS):
+        if not (left := set(filter(is_in_it, find(variable, value)))):
+            return
+        send(left, signal.SIGKILL)
+        time.sleep(0.01)
+
+
 def send(pids: set[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
@@ -76,12 +92,12 @@ def kill_all(variable: str, value: str, patience: float = 10) -> set[int]:
 
 def _from_proc() -> Iterator[tuple[int, int, bytes]]:
     for name in filter(str.isdigit, os.listdir("/proc")):
-        fields = _proc_file(name, "stat").rpartition(b")")[2].split()
+        fields = proc_file(name, "stat").rpartition(b")")[2].split()
         if fields and fields[0] != b"Z":
-            yield int(name), int(fields[1]), b"\0" + _proc_file(name, "environ")
+            yield int(name), int(fields[1]), b"\0" + proc_file(name, "environ")
 
 
-def _proc_file(pid: str, name: str) -> bytes:
+def proc_file(pid: str, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()

@@ -17,13 +17,16 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from . import processes, shell
 from .joblog import LogWriter
-from .layout import JobFiles, NodeState, StepFiles, read_json, write_json
+from .layout import JobFiles, NodeState, StepFiles, read_json, touch, write_json
 from .masking import Masker
 from .wire import CHUNK_BYTES, USUAL_PIPE_BYTES, AgentError, Message, widen_pipe
+
+if TYPE_CHECKING:
+    from .evidence import Witness
 
 FLUSH_BYTES = 8192
 FLUSH_SECONDS = 0.02
@@ -101,6 +104,9 @@ class _Runner:
         self._signalled = False
         self._bash = 0
         self._code: int | None = None
+        self._witness: Witness | None = None
+        self.saving: Message = {}
+        """How the saving of its results went."""
 
     def run(self) -> int:
         processes.adopt_orphans()
@@ -112,11 +118,15 @@ class _Runner:
         if os.path.exists(self._step.stop):
             return 128 + signal.SIGTERM
         self._output.add(self._order["preface"].encode())
-        if not self._see_to_storage("before"):
-            return 128 + signal.SIGTERM if self._signalled else 1
         try:
             if unwritten:  # bash would run as much of the script as there is, and might succeed
                 raise unwritten
+            self._put_files_in_place()
+            if not self._see_to_storage("before"):
+                return 128 + signal.SIGTERM if self._signalled else 1
+            if self._step.phase == "setup" and self._skips_setup():
+                touch(self._step.began)
+                return 0
             self._start()
         except (OSError, AgentError) as error:
             self._output.add(f"skyiac: the script could not start: {error}\n".encode())
@@ -131,14 +141,60 @@ class _Runner:
         while self._pipe_is_open and time.monotonic() < deadline:
             if not self._pump(_QUIET_SECONDS) and self._step.phase == "setup":
                 break  # its background processes stay, so nothing that they write is lost
-        if self._step.phase == "run":  # its accelerators are about to go to the next job
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._bash, signal.SIGKILL)
+        self._reap()
+        if self._step.phase == "run" and self._has_children:  # its accelerators are about to go to the next job
+            processes.end_session(self._bash, processes.STEP_VARIABLE, self._step.script)
         code = 128 + signal.SIGKILL if self._code is None else self._code
+        if self._witness:
+            self._write_evidence(self._witness, code)
         has_more = self._step.phase == "setup" and code == 0
         self._order = {**self._order, "artifacts": []} if has_more else self._order
         is_saved = self._order["job"] is None or self._see_to_storage("after")
+        if self._order["settings"].get("storage") and self._order["job"] is not None:
+            unmatched = read_json(self._step.saved, [])
+            saves = bool(self._order["artifacts"]) or not is_saved
+            self.saving = {
+                "saves": saves,
+                "unsaved": None if is_saved else self.storage_failure,
+                "unmatched": unmatched,
+            }
         return code or int(not is_saved)
+
+    def _say(self, note: str) -> None:
+        self._output.add(f"skyiac: {note}.\n".encode(errors="replace"))
+
+    def _put_files_in_place(self) -> None:
+        job = self._step.job
+        if os.path.exists(job.sync):
+            from . import deferred
+
+            for note in deferred.carry_out(self._state, self._order["settings"], job):
+                self._say(note)
+        if not os.path.exists(job.began):
+            touch(job.began)
+
+    def _skips_setup(self) -> bool:
+        from . import evidence
+
+        order, is_own = self._order, self._order["script"] != ":"
+        is_first = not (os.path.exists(self._state.setup_reads) or os.path.exists(self._state.setup_done))
+        why = "--rerun-setup was given" if order["force_setup"] else None
+        why = why or evidence.why_repeat(self._state, order["setup_key"], order["boot"])
+        if is_own and not is_first:
+            self._say(f"setup runs again: {why}" if why else "setup is skipped: nothing that it read has changed")
+        if why:
+            folders = shell.storage_folders(self._state, order["settings"]) if is_own else []
+            self._witness = evidence.Witness(self._state, self._step, folders)
+        return why is None
+
+    def _write_evidence(self, witness: Witness, code: int) -> None:
+        witness.finish()
+        with suppress(OSError):  # without it, setup runs again
+            witness.write_reads()
+            if code == 0 and os.path.exists(self._step.began) and not os.path.exists(self._step.refusal):
+                witness.write_success(
+                    self._order["setup_key"], self._order["boot"], has_left_processes=self._has_children
+                )
 
     def _announce(self) -> None:
         write_json(self._step.pid, os.getpid())
@@ -153,7 +209,9 @@ class _Runner:
         command = [*self._state.command("storage"), stage]
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as helper:
             assert helper.stdin and helper.stdout
-            _write_and_close(os.dup(helper.stdin.fileno()), json.dumps(self._order).encode())
+            _write_and_close(
+                os.dup(helper.stdin.fileno()), json.dumps({**self._order, "saved": self._step.saved}).encode()
+            )
             helper.stdin.close()
             while True:
                 ready = select.select([helper.stdout.fileno(), self._signals], [], [])[0]
@@ -170,7 +228,7 @@ class _Runner:
         if helper.returncode:
             masker = Masker(self._order["secrets"].values())
             last = (masker.feed(said) + masker.finish()).decode(errors="replace").strip().rpartition("\n")[2]
-            self.storage_failure = last.partition("skyiac: ")[2].rstrip(".") or last
+            self.storage_failure = last.partition("skyiac: ")[2].rstrip(".") or last or "its storage helper was killed"
         return not helper.returncode
 
     def end_log(self) -> None:
@@ -185,27 +243,37 @@ class _Runner:
     def _start(self) -> None:
         order = self._order
         shell.enter_node(self._state, order["settings"])
-        reader, writer = os.pipe()
-        out = self._pipe_input
-        # Through a pipe, secrets touch neither the disk nor an argument list. An interactive bash with no
-        # terminal starts with complaints, so its output is connected only here; and it would ignore SIGTERM.
-        startup = f"exec >&{out} 2>&1 {out}>&- {reader}<&-\nunset HISTFILE\ntrap 'exit 143' TERM\n"
-        startup += shell.startup_script(order["settings"], {**order["exports"], **order["secrets"]})
-        # An interactive bash would also drop lines that hold a "!".
-        startup += f"set +H\n{order.get('prelude', '')}: >|{shlex.quote(self._step.began)}\n"
+        if self._witness:
+            self._witness.start()
+        # Through pipes, secrets touch neither the disk nor an argument list.
+        (first, to_first), (second, to_second), out = os.pipe(), os.pipe(), self._pipe_input
+        exports = {**order["exports"], **order["secrets"]}
+        interactive, plain = shell.startup_scripts(order["settings"], exports, self._step.script, second)
+        # An interactive bash with no terminal starts with complaints, so its output is connected only here. Its job
+        # control would take processes out of its group, and the signals that it ignores would stay ignored.
+        preamble = f"exec >&{out} 2>&1 {out}>&- {first}<&-\nunset HISTFILE\nset +m\n"
+        interactive = f"{preamble}trap 'exit 143' TERM TSTP TTIN TTOU\n{interactive}"
+        plain += f"{order.get('prelude', '')}: >|{shlex.quote(self._step.began)}\n"
+        if self._witness:
+            from .setup_failures import traps
+
+            plain += traps(self._step)
         quiet, inherited = subprocess.DEVNULL, {k: v for k, v in os.environ.items() if k not in processes.APART}
         self._process = subprocess.Popen(
-            ["bash", "--rcfile", f"/dev/fd/{reader}", "-i", self._step.script],
+            ["bash", "--rcfile", f"/dev/fd/{first}", "-i", "-c", ":"],
             stdin=quiet,
             stdout=quiet,
             stderr=quiet,
-            pass_fds=[reader, out],
+            pass_fds=[first, second, out],
             env={**inherited, **order["environment"], "SKYIAC_RUNNER": str(os.getpid())},
             start_new_session=True,
         )
         self._bash = self._process.pid
-        os.close(reader)
-        threading.Thread(target=_write_and_close, args=(writer, startup.encode()), daemon=True).start()
+        for reader, writer, text in ((first, to_first, interactive), (second, to_second, plain)):
+            os.close(reader)
+            threading.Thread(
+                target=_write_and_close, args=(writer, text.encode(errors="surrogateescape")), daemon=True
+            ).start()
 
     def _pump(self, patience: float | None) -> bool:
         """Handles what happens next. False if nothing did within `patience`."""
@@ -269,6 +337,7 @@ def main(state: NodeState) -> None:
     code = runner.run()
     runner.end_log()
     outcome = read_json(step.refusal, {"code": code})
+    outcome.update(runner.saving)
     if runner.storage_failure:
         outcome.setdefault("reason", runner.storage_failure)
     # Only a container's count is its own.
@@ -276,8 +345,6 @@ def main(state: NodeState) -> None:
         outcome.update(cause="out_of_memory", reason="the node ran out of memory. Raise resources.memory")
     if code == 0 and not os.path.exists(step.began):
         outcome = {"code": 127, "reason": "~/.bashrc ended the shell before the script began"}
-    if outcome["code"] == 0 and order["setup_key"]:
-        _persist(step, lambda: write_json(state.setup_done, order["setup_key"]))
     _persist(step, lambda: write_json(step.outcome, outcome))
     os.close(order["running"])
     runner.linger()

@@ -21,7 +21,8 @@ _STATUS_OF_PHASE = {"setup": "SETTING_UP", "run": "RUNNING"}
 class Scheduler:
     def __init__(self, state: NodeState, on_end: Callable[[int], None]) -> None:
         self._state, self._on_end = state, on_end
-        self._active = {job["id"]: job for job in state.job_records() if job["status"] in ACTIVE}
+        active = (job for job in state.job_records() if job["status"] in ACTIVE)
+        self._active = {job["id"]: {**_new_job(job["id"]), **job} for job in active}
         self._unsaved: dict[int, Message] = {}
         self._saved_phase = {job["id"]: _step(job) for job in self._active.values()}
         self._nodes: list[Message] = []
@@ -69,7 +70,7 @@ class Scheduler:
         job = _new_job(job_id)
         job.update({key: spec[key] for key in ("priority", "num_nodes", "gpus")})
         job["phases"] = [phase for phase in _STATUS_OF_PHASE if spec[phase]]
-        job["server"] = spec.get("server")
+        job["server"], job["generation"] = spec.get("server"), spec.get("generation", 0)
         self._active[job_id] = self._unsaved[job_id] = job
 
     def cancel(self, job_id: int, reason: str, cause: str | None = None) -> None:
@@ -120,6 +121,8 @@ class Scheduler:
         if job is None or _step(job) != (phase, restart) or rank in job["ended_ranks"]:
             return
         self._update(job, ended_ranks=[*job["ended_ranks"], rank])
+        if outcome.get("saves"):
+            self._note_save(job, rank, outcome)
         code, cause = outcome["code"], outcome.get("cause")
         detail = ": ".join(filter(None, (f"rank {rank}" if job["num_nodes"] > 1 else None, outcome.get("reason"))))
         if code is None:
@@ -128,6 +131,13 @@ class Scheduler:
             self._end_or_restart(job, code, detail, cause)
         elif code:
             self._begin_ending(job, "FAILED_SETUP" if phase == "setup" else "FAILED", code, detail, cause)
+
+    def _note_save(self, job: Message, rank: int, outcome: Message) -> None:
+        """A path counts as unmatched only if it is on every rank."""
+        before = job["unmatched"] if job["saves"] else outcome["unmatched"]
+        unsaved = outcome["unsaved"] and f"rank {rank}: " * (job["num_nodes"] > 1) + outcome["unsaved"]
+        unmatched = [pattern for pattern in before if pattern in outcome["unmatched"]]
+        self._update(job, saves=True, unmatched=unmatched, unsaved=job["unsaved"] or unsaved)
 
     def _end_or_restart(self, job: Message, code: int | None, detail: str, cause: str | None) -> None:
         if job["ending"] or job["restarting"]:
@@ -198,6 +208,8 @@ class Scheduler:
                     self._begin_ending(job, "CANCELLED", None, "one of its nodes was lost before it started")
                 self._begin_ending(job, "FAILED", None, "it needs more than the nodes now have")
                 self._next_phase(job)
+            elif ahead := self._using_other_files(job):
+                self._update(job, absent=[], detail=f"waiting for job {min(ahead)}, which is using other files")
             elif setting_up:
                 self._update(job, absent=[], detail="waiting for setup to finish")
             elif all_held or (gpus_held and job["gpus"]):
@@ -215,6 +227,9 @@ class Scheduler:
             else:
                 gpus_held, all_held = True, capacity.find({**job, "gpus": 0}, present) is None
                 self._update(job, absent=[], detail=f"waiting for free {'CPUs' if all_held else 'accelerators'}")
+
+    def _using_other_files(self, job: Message) -> list[int]:
+        return [one["id"] for one in self._active.values() if one["generation"] < job["generation"]]
 
     def _next_phase(self, job: Message) -> None:
         if job["phases"] and not job["ending"]:
@@ -264,6 +279,10 @@ def _new_job(job_id: int) -> Message:
         "cause": None,
         "grace": None,  # the seconds that its ranks get to stop, if not the usual ones
         "lost_nodes": [],  # by id: those on which it may still be running
+        "generation": 0,  # of the node's files. All jobs of one end before any of the next starts
+        "saves": False,  # a rank has tried to save its results
+        "unsaved": None,  # why that failed
+        "unmatched": [],  # the artifacts of which no rank wrote any
         "since": None,  # when its scripts last started
         **servers.NOT_STARTED,
     }

@@ -12,13 +12,13 @@ import sys
 import time
 from contextlib import suppress
 
-from . import control, files, joblog, retention, shell, shipping, sync
-from .layout import ACTIVE, WORKDIR, NodeState, lock, read_json, write_json
+from . import control, files, joblog, retention, shell, shipping, trees
+from .layout import ACTIVE, WORKDIR, NodeState, lock, read_json, touch, write_json
 from .relay import relay
 from .waiting import Watcher
 from .wire import HEARTBEAT_SECONDS, USUAL_PIPE_BYTES, AgentError, Channel, Message, widen_pipe
 
-_HOLD_AUTOSTOP_OFF = ("configure", "sync", "stage", "put", "get", "rclone")
+_HOLD_AUTOSTOP_OFF = ("configure", "sync", "stage", "put", "get", "rclone", "queue", "output")
 
 
 def main(state: NodeState) -> None:
@@ -44,11 +44,19 @@ class _Session:
     def serve(self) -> None:
         handlers = {
             "jobs": self._jobs,
+            "queue": self._queue,
+            "renew": self._renew,
+            "compare": self._compare,
             "sync": self._sync,
+            "setup": self._setup,
+            "output": self._output,
+            "output_saved": self._output_saved,
+            "hold": self._hold,
             "log": self._log,
             "log_files": self._log_files,
             "put": self._put,
             "get": self._get,
+            "exists": self._exists,
             "forward": self._forward,
             "introduce": self._introduce,
             "user": self._user,
@@ -109,12 +117,81 @@ class _Session:
     def _restore(self, request: Message) -> Message:
         return {"failure": shell.restore_storage(self._state, self._state.settings(), request["logins"])}
 
-    def _sync(self, request: Message) -> Message:
+    def _queue(self, request: Message) -> Message:
+        """What a client needs to add a job: those that are active, and any beyond the last that it knows."""
+        jobs = [(record, read_json(self._state.job(record["id"]).spec, {})) for record in self._state.job_records()]
+        return {
+            "last": max(self._state.job_ids(), default=0),
+            "active": [
+                {
+                    "id": record["id"],
+                    "generation": record.get("generation", 0),
+                    "is_server": bool(record["server"]) and not record["ending"],
+                    "needs_secrets": bool(spec.get("secret_names") and (record["phases"] or record["server"])),
+                }
+                for record, spec in jobs
+                if record["status"] in ACTIVE
+            ],
+            "unknown": [spec for record, spec in jobs if spec and record["id"] > request["known"]],
+        }
+
+    def _renew(self, request: Message) -> Message:
+        control.replace_daemon(self._state)
+        return {}
+
+    def _compare(self, request: Message) -> Message:
+        from . import deferred
+
         one_at_a_time = lock(self._state.sync_lock, fcntl.LOCK_EX)
         try:
+            return deferred.compare(self._state, request)
+        finally:
+            os.close(one_at_a_time)
+
+    def _sync(self, request: Message) -> Message:
+        """With jobs `ahead`, the files wait for the turn of the request's `job`."""
+        from . import deferred, sync
+
+        one_at_a_time = lock(self._state.sync_lock, fcntl.LOCK_EX)
+        try:
+            if request.get("ahead"):
+                return deferred.receive(self._channel, self._state, request)
+            deferred.clear(self._state)
             return sync.receive(self._channel, self._state, self._state.settings(), request)
         finally:
             os.close(one_at_a_time)
+
+    def _setup(self, request: Message) -> Message:
+        from .evidence import why_outdated
+
+        return {"outdated": why_outdated(self._state, control.call(self._state, "hello")["boot"])}
+
+    def _output(self, request: Message) -> Message:
+        """Saves what jobs wrote in the workdir: in the request's `folder` if it has one, or else by sending it."""
+        from .output import Output
+
+        output = Output(self._state)
+        if output.is_saved:
+            return {"files": 0}
+        output.require_small_enough()
+        count = sum(entry.kind != files.FOLDER for _, entry in output.found)
+        facts = {"files": count, "bytes": output.bytes, "digest": output.digest}
+        if request["folder"]:
+            output.save_in(request["folder"])
+            return facts
+        self._channel.send(facts)
+        trees.send_entries(self._channel, "", output.found)
+        return {"end": True}
+
+    def _output_saved(self, request: Message) -> Message:
+        from .output import note_saved
+
+        note_saved(self._state, request["digest"])
+        return {}
+
+    def _hold(self, request: Message) -> Message:
+        touch(self._state.held)
+        return {}
 
     def _log(self, request: Message) -> Message:
         """Sends output, and the job's record whenever it changes. The reply comes after the last byte."""
@@ -152,7 +229,7 @@ class _Session:
                     raise ConnectionError("the client has gone")
 
     def _log_files(self, request: Message) -> Message:
-        files.send_tree(self._channel, self._state.job(request["job"]).logs + "/.")
+        trees.send_tree(self._channel, self._state.job(request["job"]).logs + "/.")
         return {}
 
     def _path(self, written: str) -> str:
@@ -161,10 +238,13 @@ class _Session:
         return os.path.join(os.path.expanduser(WORKDIR), os.path.expanduser(written) or ".")
 
     def _put(self, request: Message) -> Message:
-        return {"copied": files.receive_tree(self._channel, self._path(request["path"]))}
+        return {"copied": trees.receive_tree(self._channel, self._path(request["path"]))}
+
+    def _exists(self, request: Message) -> Message:
+        return {"exists": os.path.exists(self._path(request["path"]))}
 
     def _get(self, request: Message) -> Message:
-        files.send_tree(self._channel, self._path(request["path"]))
+        trees.send_tree(self._channel, self._path(request["path"]))
         return {}
 
     def _forward(self, request: Message) -> Message:

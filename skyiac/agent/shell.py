@@ -23,13 +23,46 @@ if TYPE_CHECKING:
 _COUNTERS = {"BASHPID", "HISTCMD", "LINENO", "MAILCHECK", "OPTIND", "RANDOM", "SECONDS", "SRANDOM"}
 
 
-def startup_script(settings: Message, exports: Mapping[str, str]) -> str:
-    """The task's variables come last, so that neither the profile nor ~/.bashrc can change them."""
+# Many a ~/.bashrc does nothing unless the shell is interactive, but such a shell goes on after errors that end a
+# script. So an interactive one reads it, and hands what that has set up on to a plain one, which takes its place.
+_HAND_OVER = """\
+builtin set +eux
+__skyiac_state() {{
+  builtin echo 'shopt -s extglob'
+  builtin declare -f
+  for __skyiac_name in $(builtin compgen -v); do
+    case $__skyiac_name in {own}) ;; *) builtin declare -p "$__skyiac_name" ;; esac
+  done
+  builtin alias -p
+  builtin shopt -p
+}}
+IFS=$' \\t\\n'
+exec {state}< <(__skyiac_state 2>/dev/null)
+BASH_ENV=/dev/fd/{startup} exec "$BASH" {script}
+"""
+_THE_SHELLS_OWN = (
+    "BASH|BASH_*|BASHOPTS|COMP_*|DIRSTACK|EPOCHREALTIME|EPOCHSECONDS|EUID|FUNCNAME|GROUPS|HIST*|IFS|OLDPWD|OPTERR|PIPESTATUS|"
+    "PPID|PROMPT_COMMAND|PS[0-3]|PWD|SHELLOPTS|SHLVL|UID|_|__skyiac_*|" + "|".join(sorted(_COUNTERS))
+)
+
+
+def profile_script(settings: Message) -> str:
     lines = [f". {shlex.quote(settings['profile'])}"] if settings["profile"] else []
-    lines += ["if [ -f ~/.bashrc ]; then . ~/.bashrc; fi", f"cd {WORKDIR} || exit"]
+    return "\n".join([*lines, "if [ -f ~/.bashrc ]; then . ~/.bashrc; fi", f"cd {WORKDIR} || exit", ""])
+
+
+def startup_scripts(settings: Message, exports: Mapping[str, str], script: str, descriptor: int) -> tuple[str, str]:
+    """What the interactive shell reads, and what the script's own then reads from `descriptor`.
+
+    The task's variables come last, so that neither the profile nor ~/.bashrc can change them.
+    """
+    state = descriptor + 100
+    hand_over = _HAND_OVER.format(own=_THE_SHELLS_OWN, state=state, startup=descriptor, script=shlex.quote(script))
+    lines = [f". /dev/fd/{state} 2>/dev/null", f"exec {state}<&- {descriptor}<&-"]
+    lines += ["unset -f __skyiac_state", "unset -v BASH_ENV"]
     lines += [f"unset -v {name}" for name in exports if name in _COUNTERS]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in exports.items()]
-    return "\n".join(lines) + "\n"
+    return profile_script(settings) + hand_over, "\n".join(lines) + "\n"
 
 
 def enter_node(state: NodeState, settings: Message) -> None:
@@ -42,6 +75,10 @@ def enter_node(state: NodeState, settings: Message) -> None:
         mounts.enter(settings["mount_root"], absolute, bound)
     if settings.get("peers") and settings["mount_root"]:
         mounts.cover(peers.HOSTS, state.hosts, is_private=bool(absolute))
+
+
+def storage_folders(state: NodeState, settings: Message) -> list[str]:
+    return [one.target if one.mount["mode"] == "COPY" else one.source for one in _attached(state, settings)]
 
 
 def _attached(state: NodeState, settings: Message) -> list[Attachment]:
@@ -80,7 +117,7 @@ def main(state: NodeState, command: str = "") -> None:
     # The child stays for as long as anything that the shell started, so that the node can find it.
     os.close(held)
     processes.adopt_orphans()
-    os.write(writer, bytes([_run_shell(startup_script(settings, {}), command)]))
+    os.write(writer, bytes([_run_shell(profile_script(settings), command)]))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.closerange(0, writer + 1)
     with suppress(ChildProcessError):

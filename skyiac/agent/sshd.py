@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from .layout import NodeState, lock
-from .shell import startup_script
+from .shell import profile_script
 
 _CONFIG = """\
 HostKey {folder}/host-key
@@ -38,7 +38,7 @@ def main(state: NodeState, public_key: str) -> None:
     os.close(one_at_a_time)
     keys, config = (f"{folder}/{name}-{os.getpid()}" for name in ("keys", "config"))
     # sshd starts a session with no variables, where a job has the image's and the profile's.
-    script = f"exec 3>&1 >&2\n{startup_script(settings, {})}env -0 >&3"
+    script = f"exec 3>&1 >&2\n{profile_script(settings)}env -0 >&3"
     listing = subprocess.check_output(["bash", "-c", script], stdin=subprocess.DEVNULL)
     plain = (entry for entry in os.fsdecode(listing).split("\0") if re.fullmatch(r"[A-Z]\w*=[^\"\\\n]*", entry))
     variables = " ".join(f'"{entry}"' for entry in plain if not entry.startswith(("PWD=", "SHLVL=", "TERM=")))

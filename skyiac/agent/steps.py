@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from . import checkout, joblog, processes
 from .layout import JobFiles, NodeState, StepFiles, is_locked, lock, read_json, remove, touch, write_json
-from .wire import Message
+from .wire import AgentError, Message
 
 _QUOTED_BYTES = 500
 _RUNNER_START_SECONDS = 10
@@ -51,6 +51,14 @@ def running_on(state: NodeState) -> list[StepFiles]:
     return [step for step in state.steps() if not has_ended(step)]
 
 
+def outcomes_on(state: NodeState) -> list[Message]:
+    """Of the steps that have ended, oldest first."""
+    in_order = sorted(
+        state.steps(), key=lambda step: (int(os.path.basename(step.job.folder)), step.phase == "run", step.restart)
+    )
+    return list(filter(None, (read_json(step.outcome) for step in in_order)))
+
+
 def forget_false_starts(state: NodeState) -> None:
     """For a new daemon. If the last one died before a runner had its order, that script has not run, and still may."""
 
@@ -78,6 +86,8 @@ class Steps:
         """By job: its secrets and the client's proxy settings, which never reach the disk."""
         self._assigned: dict[tuple[int, str, int, int], StepFiles] = {}
         self._in_hooks = threading.Lock()
+        self.boot = os.urandom(8).hex()
+        """Differs each time that the agent starts, as it does whenever the node has restarted."""
 
     @property
     def is_busy(self) -> bool:
@@ -91,6 +101,8 @@ class Steps:
         os.makedirs(job.logs, exist_ok=True)
         if not os.path.exists(job.spec):
             write_json(job.spec, spec)
+        elif read_json(job.spec).get("uid") != spec.get("uid"):
+            raise AgentError(f"The node has another job {spec['id']} already. Run the command again.")
         self._private[spec["id"]] = {"secrets": secrets, "environment": environment, "logins": logins}
 
     def secrets_of(self, job_id: int) -> dict[str, str]:
@@ -169,16 +181,11 @@ class Steps:
     def _start(self, step: StepFiles, assignment: Message) -> None:
         spec = read_json(step.job.spec)
         private = self._private.get(assignment["job"], {})
-        is_setup = step.phase == "setup"
         if spec is None:
             _end_at_once(step, 1, "the node was replaced after the job was submitted")
-        elif is_setup and not spec["force_setup"] and read_json(self._state.setup_done) == spec["setup_key"]:
-            _end_at_once(step, 0, None)
         elif spec["secret_names"] and not private:
             _end_at_once(step, 1, "the agent restarted, and secrets are kept in its memory only")
         else:
-            if is_setup:
-                remove(self._state.setup_done)
             _link_logs(step.job, f"job-{spec['id']}")
             contract = _contract(spec, assignment)
             order = {
@@ -186,7 +193,11 @@ class Steps:
                 "environment": contract,
                 "exports": {**contract, **spec["envs"]},
                 "prelude": checkout.script(spec.get("checkout")),
-                "setup_key": spec["setup_key"] if is_setup else None,
+                "setup_key": spec["setup_key"],
+                "force_setup": spec["force_setup"],
+                "boot": self.boot,
+                "uid": spec.get("uid", ""),
+                "first_attempt": spec.get("first_attempt"),
                 "job": spec["id"],
                 "run_of_task": spec["id"] if spec["setup_key"] else None,
                 "artifacts": spec.get("artifacts", []),
@@ -207,7 +218,6 @@ class Steps:
                 "secrets": private.get("secrets", {}),
                 "logins": private.get("logins", {}),
                 "environment": {},
-                "setup_key": None,
                 "job": None,
                 "run_of_task": None,
                 "artifacts": [],

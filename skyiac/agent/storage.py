@@ -15,11 +15,12 @@ import shutil
 import sys
 import time
 from functools import partial
+from typing import Callable
 
-from . import attachments, claims, control, downloads, fuse, programs
+from . import artifacts, attachments, claims, control, copies, downloads, fuse, programs
 from .attachments import Attachment
 from .layout import NodeState, is_locked, lock, read_json, remove, write_json
-from .remotes import Rclone, keys_in
+from .remotes import Rclone, cause_in, keys_in
 from .wire import AgentError, Message
 
 _AS_A_STRANGER = "it is read as a stranger"
@@ -35,9 +36,13 @@ def rclone_for(state: NodeState, settings: Message, remote: Message, order: Mess
     return Rclone(program, remote, variables)
 
 
-def artifact_path(path: str) -> str:
-    """Where a path of the node is kept, among a rank's artifacts."""
-    return f"home{path[1:]}" if path.startswith("~") else f"root{path}"
+def _listing_of(rclone: Rclone) -> copies.Listing:
+    with rclone.start("lsjson", "--recursive", "--no-modtime", "--no-mimetype", rclone.address) as listing:
+        said, complaint = listing.communicate()
+    if listing.returncode:
+        raise AgentError(f"{rclone.remote['url']} cannot be listed: {cause_in(complaint)}.")
+    found = {f"/{one['Path']}": -1 if one["IsDir"] else one["Size"] for one in json.loads(said)}
+    return {"": next(iter(found.values()), -1), **found}  # the first is for a source that is one object
 
 
 class _Storage:
@@ -111,9 +116,16 @@ class _Storage:
         last = read_json(one.copied)
         if last is not None and (is_download or job in (None, last)) and os.path.lexists(one.target):
             return
-        remove(one.copied)
+        copied_ns = None if last is None else os.stat(one.copied).st_mtime_ns
+
+        def make_way(list_source: Callable[[], copies.Listing]) -> None:
+            if note := copies.make_way(one.target, mount["destination"], copied_ns, list_source):
+                say(f"{note}.")
+            remove(one.copied)
+
         say(f"copying {remote['url'] if remote else 'the bucket'} to {mount['destination']}")
         if mount["folder"]:
+            make_way(partial(copies.listing_of, one.source))
             claims.make_folder(self._state, one.target)
             shutil.copytree(one.source, one.target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
         elif remote["kind"] == "http":
@@ -122,7 +134,9 @@ class _Storage:
             place = partial(claims.place_for, self._state, one.target)
             downloads.fetch_from_hub(remote, place, {**self._order["exports"], **self._order["secrets"]})
         else:
-            self._copy_bucket(self._rclone(remote).checked(), one.target)
+            rclone = self._rclone(remote).checked()
+            make_way(partial(_listing_of, rclone))
+            self._copy_bucket(rclone, one.target)
         write_json(one.copied, job or 0)
 
     def _copy_bucket(self, rclone: Rclone, target: str) -> None:
@@ -138,11 +152,11 @@ class _Storage:
 
     def after(self) -> None:
         deadline, problems = time.monotonic() + self._settings["drain_seconds"], []
-        for path in self._order["artifacts"]:
-            try:
-                self._save(path, deadline)
-            except (AgentError, OSError) as error:
-                problems.append(f"the artifact {path} was not saved: {str(error).rstrip('.')}")
+        try:
+            if self._order["artifacts"]:
+                self._save_artifacts(deadline)
+        except (AgentError, OSError) as error:
+            problems.append(f"the artifacts were not saved: {str(error).rstrip('.')}")
         problems += attachments.drain_all(self._state, deadline, say, is_last=False)
         if problems:
             raise AgentError("; ".join(problems))
@@ -150,41 +164,22 @@ class _Storage:
     def _shelf(self) -> Message:
         return next(dict(one) for one in self._settings["storage"] if one["mode"] == "ARTIFACTS")
 
-    def _save(self, pattern: str, deadline: float) -> None:
-        home, shelf = os.path.expanduser("~"), self._shelf()
-        start = home if pattern.startswith("~") else ""
-        whole = start + pattern.lstrip("~")
-        found = (
-            [whole] if os.path.exists(whole) else glob.glob(glob.escape(start) + pattern.lstrip("~"), recursive=True)
-        )
-        if not found:
-            say(f"there is no {pattern} to save as an artifact.")
-        for path in filter(os.path.exists, found):
-            kept = f"{self._order['job']}/{self._order['rank']}/{artifact_path('~' * bool(start) + path[len(start) :])}"
-            if shelf["folder"]:
-                _copy_here(path, f"{attachments.folder_of(shelf)}/{kept}")
-                continue
+    def _save_artifacts(self, deadline: float) -> None:
+        order, shelf = self._order, self._shelf()
+        # A later attempt on the same node goes on with what the first one wrote.
+        marks = (self._state.job(job_id).began for job_id in filter(None, (order["first_attempt"], order["job"])))
+        written = artifacts.Artifacts(self._state, os.stat(next(filter(os.path.exists, marks))).st_mtime_ns, say)
+        unmatched = [pattern for pattern in order["artifacts"] if not written.add(pattern)]
+        written.warn_of_links()
+        name = artifacts.folder_name(order["job"], order["uid"], order["rank"])
+        if shelf["folder"]:
+            written.save_in(f"{attachments.folder_of(shelf)}/{name}")
+        else:
             rclone, seconds = self._rclone(shelf["remote"]), max(1, round(deadline - time.monotonic()))
             flags = ["--copy-links", "--max-duration", f"{seconds}s"]
-            for link in _dangling_links(path):  # each would fail the whole copy
-                flags += ["--exclude", "/" + re.sub(r"[][*?{}\\]", r"\\\g<0>", link)]
-            rclone.copy("copyto", *flags, path, f"{rclone.address}/{kept}", say=say)
-
-
-def _dangling_links(folder: str) -> list[str]:
-    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return [os.path.relpath(path, folder) for path in paths if not os.path.exists(path)]
-
-
-def _copy_here(source: str, target: str) -> None:
-    """Without modes and dates, which a mounted bucket refuses."""
-    if os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
-        for name in os.listdir(source):
-            _copy_here(os.path.join(source, name), os.path.join(target, name))
-    elif os.path.isfile(source):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        shutil.copyfile(source, target)
+            written.save_with(lambda folder: rclone.copy("copy", *flags, folder, f"{rclone.address}/{name}", say=say))
+        if unmatched:
+            write_json(order["saved"], unmatched)
 
 
 def main(state: NodeState, stage: str) -> None:

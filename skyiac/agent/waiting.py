@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import random
 import select
+from contextlib import suppress
 from typing import Iterator, Sequence
 
-_MODIFIED_MOVED_OR_CREATED = 0x002 | 0x080 | 0x100
+from . import inotify
 
 
 def backoff(first: float = 0.1, longest: float = 1.0) -> Iterator[float]:
@@ -49,14 +50,10 @@ class Watcher:
 
 def _inotify(folders: Sequence[str]) -> list[int]:
     try:
-        import ctypes
-
-        libc = ctypes.CDLL(None)
-        descriptor = libc.inotify_init1(os.O_CLOEXEC)
-    except (ImportError, AttributeError, OSError):
-        return []
-    if descriptor < 0:
+        watcher = inotify.Inotify()
+    except OSError:
         return []
     for folder in folders:
-        libc.inotify_add_watch(descriptor, os.fsencode(folder), _MODIFIED_MOVED_OR_CREATED)
-    return [descriptor]
+        with suppress(OSError):
+            watcher.watch(folder, inotify.MODIFY | inotify.MOVED_TO | inotify.CREATE)
+    return [watcher.descriptor]

@@ -11,6 +11,8 @@ from contextlib import suppress
 from typing import IO, Any, Dict
 
 PROTOCOL = 1
+REVISION = 2
+"""Of the rules by which a daemon runs jobs. One of an earlier revision is replaced before it gets another job."""
 CHUNK_BYTES = 1 << 20
 USUAL_PIPE_BYTES = 1 << 16
 HEARTBEAT_SECONDS = 30

@@ -65,13 +65,22 @@ class Worker:
                 self._joined.clear()
             # The head keeps autostop's time. Should it have gone, nothing else would end this node.
             if self._channel or time.monotonic() >= head_is_due:
-                alone = alone or power.IdleTimer(power.unhurried(settings["autostop"]))
+                alone = alone or power.IdleTimer(power.patient(self._state, power.unhurried(settings["autostop"])))
                 if power.is_overdue(self._state, settings):
                     self._halt("down")
-                if event := alone.due({*power.activity(self._state), *(["job"] if self._steps.is_busy else [])}):
+                event = alone.due({*power.activity(self._state), *(["job"] if self._steps.is_busy else [])})
+                if event == "down" and not self._may_go_alone():
+                    event, alone = power.instead_of_down(self._state), None
+                if event:
                     self._halt(event)
             if self._configured.wait(next(delays)):
                 alone = None  # the rule may have changed
+
+    def _may_go_alone(self) -> bool:
+        from . import output
+
+        has_failed, must_be_saved = output.doubts(steps.outcomes_on(self._state))
+        return not has_failed and output.may_go(self._state, must_be_saved=must_be_saved)
 
     def _halt(self, event: str) -> None:
         self.is_halting = True
@@ -88,6 +97,10 @@ class Worker:
             self._joined.set()
             if "forget" in message:
                 self._steps.forget(message["forget"])
+            elif "must_be_saved" in message:
+                from .output import may_go
+
+                channel.send({"may_go": may_go(self._state, must_be_saved=message["must_be_saved"])})
             elif "halt" in message:
                 self._halt(message["halt"])
             elif "assignments" in message:

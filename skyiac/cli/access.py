@@ -21,13 +21,14 @@ def cp(
     source: Annotated[str, typer.Argument(help="A local path, or STACK[/TASK]:PATH.")],
     destination: Annotated[str, typer.Argument(help="The other. On a node, relative paths start in ~/sky_workdir.")],
     rank: Rank = 0,
-    job: Annotated[int | None, typer.Option(metavar="ID", help="Fetch from this job's artifacts.")] = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", help="Fetch from what this job saved.")] = None,
 ) -> None:
-    """Copy files or folders to or from a node, or from the artifacts once the nodes have gone."""
+    """Copy files or folders to or from a node, or from what was saved once the nodes have gone."""
     from skyiac.names import counted, size
     from skyiac.workflows.access import cp
 
-    files, byte_count = cp(source, destination, rank=rank, job=job)
+    with common.live_view() as view:
+        files, byte_count = cp(source, destination, rank=rank, job=job, emit=view)
     print(f"Copied {counted(files, 'file')} ({size(byte_count)}).", file=sys.stderr)
 
 

@@ -51,7 +51,9 @@ class Connection:
         with self.talking():
             if self._stream.reader.read(1) == b"n":
                 self._stream.writer.write(b"%d\n%s" % (len(bundle()), bundle()))
-        if (protocol := self.call("hello")["protocol"]) != PROTOCOL:
+        greeting = self.call("hello")
+        self.revision: int = greeting.get("revision", 1)
+        if (protocol := greeting["protocol"]) != PROTOCOL:
             advice = "Upgrade skyiac" if protocol > PROTOCOL else "Use the release that started it, until `destroy`"
             raise SkyiacError(f"The agent on {self.node.name} speaks version {protocol}, not {PROTOCOL}. {advice}.")
 

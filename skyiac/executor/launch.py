@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from skyiac.agent.files import Entry, send_content
-from skyiac.agent.wire import Channel, Message
+from skyiac.agent.wire import REVISION, Channel, Message
 from skyiac.errors import SkyiacError
 from skyiac.executor.connection import Connection, on_each
 from skyiac.infra.nodes import Node
@@ -19,6 +19,8 @@ class SyncReport:
     files: int
     bytes: int
     deleted: int
+    notes: Sequence[str]
+    """Of all nodes."""
 
 
 def settings_for(node: Node, nodes: Sequence[Node], shared: Message) -> Message:
@@ -38,8 +40,24 @@ def own_settings(node: Node) -> Message:
     }
 
 
+def renew_daemons(connections: Sequence[Connection]) -> None:
+    """One of an earlier release would run jobs, and delete its node, by that release's rules."""
+    if not (old := [connection for connection in connections if connection.revision < REVISION]):
+        return
+    active = connections[0].call("queue", known=0)["active"]
+    if needy := next((job["id"] for job in active if job["needs_secrets"]), None):
+        raise SkyiacError(
+            f"The agent on {old[0].node.name} is of an earlier release and must be restarted, but it holds the secrets "
+            f"of job {needy} in its memory. Wait for that job, or cancel it. `skyiac ssh` works meanwhile."
+        )
+    for connection in old:
+        connection.call("renew")
+        connection.revision = REVISION
+
+
 def configure(connections: Sequence[Connection], settings: Message) -> None:
     """The head goes first: it makes up the key, and picks the port, that the workers need."""
+    renew_daemons(connections)
     nodes, shared = [connection.node for connection in connections], dict(settings)
 
     def tell(connection: Connection) -> Message:
@@ -73,17 +91,27 @@ def send_file(channel: Channel, manifest: Manifest, entry: Entry) -> None:
         raise SkyiacError(message) from error
 
 
-def sync(connections: Sequence[Connection], manifest: Manifest, scope: SyncScope) -> SyncReport:
-    def sync_node(connection: Connection) -> SyncReport:
+def compare(connections: Sequence[Connection], request: Message) -> list[Message]:
+    return on_each(lambda connection: connection.call("compare", **request), connections)
+
+
+def notes_of(connections: Sequence[Connection], answers: Sequence[Message]) -> list[str]:
+    where = [f"on {one.node.name}, " * (len(connections) > 1) for one in connections]
+    return [start + note for start, answer in zip(where, answers, strict=True) for note in answer["notes"]]
+
+
+def sync(connections: Sequence[Connection], manifest: Manifest, request: Message) -> SyncReport:
+    def sync_node(connection: Connection) -> Message:
         with connection.talking() as channel:
-            answer = channel.call("sync", **sync_request(manifest, scope))
-            wanted = [manifest.entries[index] for index in answer["wanted"]]
+            wanted = [manifest.entries[index] for index in channel.call("sync", **request)["wanted"]]
             for entry in wanted:
                 send_file(channel, manifest, entry)
             channel.flush()
-            return SyncReport(len(wanted), sum(entry.size for entry in wanted), channel.receive()[0]["deleted"])
+            return {**channel.receive()[0], "files": len(wanted), "bytes": sum(entry.size for entry in wanted)}
 
-    return max(on_each(sync_node, connections), key=lambda report: (report.files, report.deleted))
+    answers = on_each(sync_node, connections)
+    most = max(answers, key=lambda answer: (answer["files"], answer["deleted"]))
+    return SyncReport(most["files"], most["bytes"], most["deleted"], notes_of(connections, answers))
 
 
 def job_order(job_id: int, spec: JobSpec, variables: Mapping[str, str], secrets: Mapping[str, str]) -> Message:

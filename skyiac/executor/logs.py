@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from skyiac.agent import joblog, retention
-from skyiac.agent.files import receive_tree
+from skyiac.agent.trees import receive_tree
 from skyiac.agent.wire import Message
 from skyiac.executor.connection import Connection
 

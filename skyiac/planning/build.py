@@ -27,6 +27,7 @@ from skyiac.planning.edits import FileEdit, policy_changes
 from skyiac.planning.model import Plan, TaskPlan
 from skyiac.planning.outlook import cost_of, footprints_after
 from skyiac.planning.policy import approved_policies, as_data, together, unprotected, violations
+from skyiac.planning.saving import is_save_due, why_held
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import in_force, standings
 from skyiac.planning.storage import data_plans, data_risks, holdings
@@ -105,7 +106,10 @@ def propose(
     tasks = [with_timer(task, situation, down=options.down, upgrade=draft.upgrades) for task in tasks]
     removals = {name: _removal(name, situation, options_for(name)) for name in _removed(draft, situation)}
     if draft.destroys:
-        removals = {name: replace(one, reason="it is destroyed") for name, one in removals.items()}
+        removals = {
+            name: replace(one, reason="it is destroyed", intent=one.intent.model_copy(update={"discards_output": True}))
+            for name, one in removals.items()
+        }
     approval = approval_of(draft, situation.history.serial + 1, tasks, removals)
     graph: dict[str, Sequence[Resource]] = {task.name: _final_resources(task, situation) for task in tasks}
     graph |= situation.in_use | situation.lasting
@@ -247,8 +251,10 @@ def _final_resources(task: ApprovedTask, situation: Situation) -> Sequence[Resou
     if task.intent.held:
         return cluster.existing if cluster else ()
     is_running = any(job.id == task.intent.follows for job in situation.active(task.name))
-    if cluster is None or (task.intent.release and not is_running and not situation.revision):
+    if cluster is None:
         return ()
+    if task.intent.release and not is_running and not situation.revision:
+        return cluster.existing if why_held(task.name, situation) and not is_save_due(task, cluster, situation) else ()
     is_kept = cluster.status in ("UP", "PENDING") and keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
     return task.pin.resources if is_kept else cluster.existing
 

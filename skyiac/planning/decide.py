@@ -144,6 +144,19 @@ def _run_or_not(
     return Decision("none", f"job {latest.id} succeeded, and nothing has changed since", stands)
 
 
+def _was_the_same_setup(task: ApprovedTask, latest: Job, situation: Situation) -> bool:
+    """A fingerprint of version 1 cannot be computed any more, so the approval that the job stood for is compared."""
+    before, approval, made = situation.approved_task(task.name), situation.last_approval, latest.created
+    if not (before and approval and made.fingerprint and made.fingerprint.version == 1 and made.job_kind == "setup"):
+        return False
+
+    def inputs(one: ApprovedTask) -> object:
+        job = one.job.model_dump(include={"setup", "envs", "secret_names", "num_nodes", "conda", "checkout"})
+        return job, one.manifest, [(mount.destination, mount.remote, mount.data) for mount in one.pin.mounts]
+
+    return (made.serial == approval.serial or before.intent.follows == latest.id) and inputs(before) == inputs(task)
+
+
 def _ready_dev_box(
     task: ApprovedTask, latest: Job | None, situation: Situation, steps: list[Step], options: RunOptions
 ) -> Decision:
@@ -153,7 +166,10 @@ def _ready_dev_box(
     is_set_up = (
         latest is not None
         and (latest.is_active or latest.status == "SUCCEEDED")
-        and (latest.created.cluster, latest.created.fingerprint) == (nodes, task.fingerprint)
+        and latest.created.cluster == nodes
+        and (latest.created.fingerprint == task.fingerprint or _was_the_same_setup(task, latest, situation))
+        and not (cluster and cluster.nodes_that_are("stopped"))
+        and latest.id > situation.history.stopped_after.get(task.name, 0)
         and not (options.rerun or options.rerun_setup)
     )
     if task.job.setup and not is_set_up:

@@ -12,6 +12,7 @@ from skyiac.names import digest
 from skyiac.planning.diff import disrupts, keeps_the_nodes, steps_for
 from skyiac.planning.log_settings import log_settings
 from skyiac.planning.peers import members_with, peers_of
+from skyiac.planning.saving import is_save_due, why_held
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import Standing, standings
 from skyiac.state.approval import Approval, ApprovedTask
@@ -28,6 +29,8 @@ class Moves:
     """Their group has ended, or their task has been given up."""
     recover: list[ApprovedTask] = field(default_factory=list)
     """Their last attempt must be seen to have stopped everywhere."""
+    save: list[ApprovedTask] = field(default_factory=list)
+    """What their jobs wrote must be saved before their nodes may go."""
     steps: list[Step] = field(default_factory=list)
     start: list[ApprovedTask] = field(default_factory=list)
     launch: list[ApprovedTask] = field(default_factory=list)
@@ -44,7 +47,9 @@ class Moves:
     standings: dict[str, Standing] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return any((self.cancel, self.end, self.recover, self.steps, self.start, self.launch, self.configure))
+        return any(
+            (self.cancel, self.end, self.recover, self.save, self.steps, self.start, self.launch, self.configure)
+        )
 
     def wait_until(self, moment: float) -> None:
         self.due_at = min(moment, self.due_at or moment)
@@ -109,8 +114,12 @@ def _move_task(task: ApprovedTask, approval: Approval, situation: Situation, mov
             (moves.blockers if standing.run.is_ending else moves.end).append(standing.run)
     if cluster is None:
         return None
-    if standing.is_over and task.intent.release:
-        if _is_clear(situation.active(task.name), task.intent.cancels, moves):
+    is_released, is_idle = standing.is_over and task.intent.release, not situation.active(task.name)
+    timer_deletes = bool(task.autostop and task.autostop.down)
+    if (is_released or timer_deletes) and is_idle and is_save_due(task, cluster, situation):
+        moves.save.append(task)
+    elif is_released:
+        if _is_clear(situation.active(task.name), task.intent.cancels, moves) and not why_held(task.name, situation):
             _converge(task.name, (), situation, moves)
     elif cluster.status in ("UP", "PENDING") and standing.state != "BLOCKED":
         _keep_current(task, cluster, peers_of(task, approval, situation), approval.serial, situation, moves)

@@ -1,10 +1,7 @@
 """Turns a loaded task into what is stored and run: its job, and that job's fingerprint."""
 
 import json
-import posixpath
-import re
 
-from skyiac.agent.files import Entry
 from skyiac.infra.registry import TARGETS, can_stop
 from skyiac.infra.target import Pin
 from skyiac.names import CONTROLLER, digest
@@ -12,7 +9,7 @@ from skyiac.spec import mounts
 from skyiac.spec.config import HOOK_EVENTS
 from skyiac.spec.idle import idle_default_of
 from skyiac.spec.load import LoadedTask
-from skyiac.spec.scripts import uses_conda, without_comments
+from skyiac.spec.scripts import uses_conda
 from skyiac.spec.service import ReadinessProbe
 from skyiac.spec.written import written_fields
 from skyiac.state.approval import ApprovedTask, Hook, JobSpec, Recovery, Server
@@ -20,11 +17,6 @@ from skyiac.state.entries import AFTER_THE_JOB, AutostopRule, Fingerprint
 from skyiac.storage.wishes import settings_of
 from skyiac.uploads.checkout import Checkout
 from skyiac.uploads.manifest import Manifest, digest_of
-
-_DEPENDENCY_FILE = re.compile(
-    r"requirements[\w.-]*\.(txt|in)|pyproject\.toml|setup\.(py|cfg)|(uv|poetry|pixi)\.lock|environment\.ya?ml"
-)
-_INSTALLS_A_COPY_OF_THE_WORKDIR = re.compile(r"pip3? install(?!.*\s(-e|--editable)\b).*\s['\"]?\./?(\[|['\"]?(\s|$))")
 
 
 def draft(
@@ -34,11 +26,8 @@ def draft(
     fields = spec.resources.requests[pin.alternative].fields
     envs = {name: value or "" for name, value in spec.envs.items()}
     conda = uses_conda(spec.setup, spec.run) or bool(task.config.provision and task.config.provision.install_conda)
-    setup_inputs = digest_of(_setup_inputs(spec.setup, manifest))
-    if stored := _stored_at(task):  # a setup may unpack what is there
-        setup_inputs += digest(stored)
-    if checkout:  # which files a commit changes is not known here
-        setup_inputs += checkout.commit or ""
+    # Which uploads a setup reads is for each node to observe. Which files a commit changes is not known.
+    setup_inputs = [_stored_at(task), checkout.commit if checkout else None]
     job = JobSpec(
         setup=_script(spec.setup) or (":" if (checkout or pin.mounts) and not _script(spec.run) else None),
         run=_script(spec.run),
@@ -135,9 +124,9 @@ def _script(text: str | None) -> str | None:
 
 
 def _fingerprint(task: LoadedTask, job: JobSpec, manifest: Manifest, run_key: str | None) -> Fingerprint:
-    """Version 1. Changing how a part is computed would make every finished job run again."""
+    """Changing how a part is computed would make every finished job run again."""
     if not job.run:
-        return Fingerprint(parts={"setup": job.setup_key[:16]})
+        return Fingerprint(version=2, parts={"setup": digest([job.setup_key, manifest.digest])[:16]})
     spec, requests = task.spec, task.spec.resources.requests
     parts: dict[str, object] = {
         "setup": job.setup,
@@ -172,17 +161,3 @@ def _stored_at(task: LoadedTask) -> dict[str, object]:
         mounts.destination(written): [volume.name, volume.sub_path, volume.host_path]
         for written, volume in task.spec.volumes.items()
     }
-
-
-def _setup_inputs(setup: str | None, manifest: Manifest) -> list[Entry]:
-    """The uploads that a setup probably reads: the files that it names, and lists of dependencies."""
-    if not (text := without_comments(setup)).strip():
-        return []
-    if _INSTALLS_A_COPY_OF_THE_WORKDIR.search(text):
-        return list(manifest.entries)
-    named = {posixpath.basename(word) for word in re.split(r"[\s'\"=;&|<>()`]+", text)}
-    return [
-        entry
-        for entry in manifest.entries
-        if (name := entry.path.rpartition("/")[2]) in named or _DEPENDENCY_FILE.fullmatch(name)
-    ]

@@ -62,6 +62,8 @@ def mishap_of(job: Job, task: ApprovedTask, jobs: Sequence[Job]) -> Mishap | Non
         return "unsent" if job.cause == NEVER_ARRIVED else "unplaced"
     if task.recovery is None or job.cause in _BEYOND_HELP:
         return None
+    if job.status == "FAILED" and job.unsaved:  # another attempt might write over the only copy
+        return None
     if job.status in ("FAILED", "FAILED_SETUP"):
         return "listed" if job.exit_code in task.recovery.exit_codes else "error"
     if job.cause == TIME_LIMIT or (job.status == "LOST" and _used_its_window(job, task, jobs)):

@@ -175,11 +175,13 @@ def _of_an_end(task: ApprovedTask, run: Job, situation: Situation) -> Standing:
 def _in_their_sweep(
     tasks: Sequence[ApprovedTask], found: Mapping[str, Standing], situation: Situation
 ) -> dict[str, Standing]:
-    """A place is free only once the nodes that had it have gone."""
+    """A place is free only once the nodes that had it have gone, or have stopped for the sake of their output."""
 
     def has_a_place(task: ApprovedTask) -> bool:
         standing, cluster = found[task.name], situation.clusters.get(task.name)
+        has_stopped = cluster is not None and cluster.status == "STOPPED" and standing.is_over
         has_nodes = cluster is not None and cluster.status != "DOWN" and (task.intent.release or not standing.is_over)
+        has_nodes &= not has_stopped
         return has_nodes or standing.state in ("RUNNING", "READY", "RECOVERING")
 
     sweep, placed, waiting = tasks[0].sweep, list(filter(has_a_place, tasks)), {}

@@ -57,7 +57,7 @@ class JobSpec(Record):
     conda: bool = False
     checkout: Checkout | None = None
     setup_key: str = ""
-    """A node skips a setup whose key is that of the last one that succeeded on it."""
+    """A node may skip a setup whose key is that of the last one that succeeded on it. It leaves out the uploads."""
     force_setup: bool = False
     artifacts: tuple[str, ...] = ()
     server: Server | None = None

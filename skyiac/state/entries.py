@@ -159,7 +159,7 @@ class Synced(_Entry):
     cluster: str
     serial: int
     manifest: str
-    """Its digest, or empty once `exec` has sent other files."""
+    """Its digest, or empty once `exec` has sent other files, or if they had to wait for a job."""
     detour: Remote | None = None
     """The object through which they went."""
 
@@ -192,6 +192,10 @@ class JobCreated(_Entry):
     """For a later attempt: the job with which the run began."""
     attempt: int = 1
     where: str = ""
+    uid: str = ""
+    """Tells it from a job with the same id, as there may be after the state has been restored from a backup."""
+    has_storage: bool = True
+    """Its task said where its results go."""
 
 
 class CancelRequested(_Entry):
@@ -211,6 +215,19 @@ class JobEnded(_Entry):
     started_at: float | None = None
     ended_at: float | None = None
     lost_nodes: tuple[str, ...] = ()
+    saves: bool = False
+    unsaved: str | None = None
+    unmatched: tuple[str, ...] = ()
+
+
+class OutputSaved(_Entry):
+    """What a task's jobs wrote in the workdir has been saved, unless there was a problem. Its nodes then stay."""
+
+    kind: Literal["output_saved"] = "output_saved"
+    task: str
+    job: int
+    """The last one that had run."""
+    problem: str | None = None
 
 
 Entry = Annotated[
@@ -229,6 +246,7 @@ Entry = Annotated[
     | Synced
     | JobCreated
     | CancelRequested
-    | JobEnded,
+    | JobEnded
+    | OutputSaved,
     Field(discriminator="kind"),
 ]

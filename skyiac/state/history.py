@@ -8,7 +8,18 @@ from skyiac.state.entries import Entry, JobCreated, JobStatus
 from skyiac.storage.model import Remote
 
 ACTIVE: tuple[JobStatus, ...] = ("INIT", "PENDING", "SETTING_UP", "RUNNING")
-_OF_AN_END = ("status", "exit_code", "detail", "cause", "started_at", "ended_at", "lost_nodes")
+OF_AN_END = (
+    "status",
+    "exit_code",
+    "detail",
+    "cause",
+    "started_at",
+    "ended_at",
+    "lost_nodes",
+    "saves",
+    "unsaved",
+    "unmatched",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,12 @@ class Job:
     """It is a server, and answers its probe."""
     lost_nodes: tuple[str, ...] = ()
     """The ids of those on which nobody saw it end."""
+    saves: bool = False
+    """It tried to save its results."""
+    unsaved: str | None = None
+    """Why that failed."""
+    unmatched: tuple[str, ...] = ()
+    """The artifacts of which no rank wrote any."""
     recorded_at: float | None = None
     """When its end went into the ledger."""
 
@@ -116,6 +133,9 @@ class History:
     """By task: the last job before its story ended, with `destroy` or with its removal."""
     configured: dict[str, entries.Configured] = field(default_factory=dict)
     synced: dict[str, entries.Synced] = field(default_factory=dict)
+    saves: dict[str, entries.OutputSaved] = field(default_factory=dict)
+    stopped_after: dict[str, int] = field(default_factory=dict)
+    """By task: the last job before any of its nodes was last seen stopped."""
     meters: dict[str, Meter] = field(default_factory=dict)
     moved: dict[str, entries.Moved] = field(default_factory=dict)
     """Since the latest approval, like the next two."""
@@ -140,6 +160,8 @@ class History:
             forgotten=dict(self.forgotten),
             configured=dict(self.configured),
             synced=dict(self.synced),
+            saves=dict(self.saves),
+            stopped_after=dict(self.stopped_after),
             meters=dict(self.meters),
             moved=dict(self.moved),
             gave_up=dict(self.gave_up),
@@ -182,6 +204,10 @@ class History:
                 moment = min(entry.since or entry.at, entry.at)
                 before = self.meters.get(entry.task, Meter(entry, moment))
                 self.meters[entry.task] = replace(before.read_at(moment), latest=entry)
+                if entry.stopped:
+                    self.stopped_after[entry.task] = max(self.jobs.get(entry.task, ()), default=0)
+            case entries.OutputSaved():
+                self.saves[entry.task] = entry
             case entries.Configured():
                 self.configured[entry.task] = entry
             case entries.Synced():
@@ -195,7 +221,7 @@ class History:
                 # Also once it has ended, since no further attempt may follow.
                 self.jobs[entry.task][entry.job] = replace(self.jobs[entry.task][entry.job], cancelled_by=entry.by)
             case entries.JobEnded() if self.jobs[entry.task][entry.job].is_active:  # the first end stands
-                facts = {name: getattr(entry, name) for name in _OF_AN_END}
+                facts = {name: getattr(entry, name) for name in OF_AN_END}
                 self.jobs[entry.task][entry.job] = job = replace(
                     self.jobs[entry.task][entry.job], recorded_at=entry.at, **facts
                 )

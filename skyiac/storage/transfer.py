@@ -91,7 +91,7 @@ class Bucket:
     def download(self, name: str, target: str) -> tuple[int, int] | None:
         """None if there is no such file or folder."""
         try:
-            if not self._rclone.first_name(f"/{name}"):
+            if name and not self._rclone.first_name(f"/{name}"):
                 return None
         except AgentError as error:
             raise SkyiacError(str(error)) from None

@@ -3,7 +3,7 @@
 import os
 import re
 
-from skyiac.agent.files import receive_tree, send_tree
+from skyiac.agent.trees import receive_tree, send_tree
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Warned, ignore
 from skyiac.executor.bundle import role_command
@@ -45,10 +45,12 @@ def _why_storage_is_missing(connection: Connection, task: ApprovedTask, cluster:
     return answer.get("failure") and answer["failure"].removeprefix("skyiac: ")
 
 
-def cp(source: Reference, destination: Reference, *, rank: int = 0, job: int | None = None) -> tuple[int, int]:
+def cp(
+    source: Reference, destination: Reference, *, rank: int = 0, job: int | None = None, emit: Emit = ignore
+) -> tuple[int, int]:
     """As `cp -r`, with one side written STACK[/TASK]:PATH. Returns the number of files and of bytes.
 
-    It fetches from a job's artifacts if `job` names one, or if the task's nodes are not up.
+    If the task's nodes are not up, or `job` names one, it fetches from a bucket, the artifacts or the saved output.
     """
     source, destination = str(source), str(destination)
     download, upload = _ON_A_NODE.fullmatch(source), _ON_A_NODE.fullmatch(destination)
@@ -61,10 +63,11 @@ def cp(source: Reference, destination: Reference, *, rank: int = 0, job: int | N
         raise SkyiacError("--job is for fetching a job's artifacts. Leave it out to copy to a node.")
     stack, situation, name = _look_at(remote["task"])
     is_up = name in situation.clusters and situation.clusters[name].status == "UP"
-    if download and (job is not None or (not is_up and any(one.created.shelf for one in situation.jobs_of(name)))):
-        from skyiac.workflows.artifacts import fetch
+    if download and (job is not None or not is_up):
+        from skyiac.workflows.fetching import Fetch
 
-        return fetch(stack, situation, name, remote["path"], destination, job, rank)
+        if copied := Fetch(stack, situation, name, remote["path"], destination, emit).run(job, rank):
+            return copied
     task, cluster = usable_cluster(stack, situation, name)
     with Connection(*_node_of(cluster, rank)) as connection, connection.talking() as channel:
         why, path = _why_storage_is_missing(connection, task, cluster), remote["path"]

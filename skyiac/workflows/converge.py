@@ -137,6 +137,11 @@ class Convergence:
             for task in moves.recover:
                 self._at_stake = [task]
                 recover(self._operator, task, moves.standings[task.name], situation, self._failover)
+        elif moves.save:
+            from skyiac.workflows.outputs import save_or_hold
+
+            for task in moves.save:
+                save_or_hold(self._operator, task, situation.clusters[task.name], situation)
         elif self._fill_buckets(moves, situation):
             pass
         elif moves.steps:
@@ -160,6 +165,7 @@ class Convergence:
             cancel_jobs(self._operator.stack, situation.clusters[name], own, reason, keep_place=True, cause=cause)
 
     def _apply(self, moves: Moves, situation: Situation) -> None:
+        self._save_what_would_go(moves, situation)
         nodes = [step for step in moves.steps if is_node(step.resource) and step.operation != "delete"]
         self._before |= {step.task: situation for step in nodes if step.operation == "create"}
         self._operator.without_work |= {step.task for step in nodes}
@@ -176,6 +182,23 @@ class Convergence:
         else:
             self._made_at |= {step.task: time.monotonic() for step in nodes}
             self._last_steps = moves.steps
+
+    def _save_what_would_go(self, moves: Moves, situation: Situation) -> None:
+        """Nodes that are released have been seen to. A recovery goes on whatever happens, as its job must."""
+        doomed = {step.resource.key for step in moves.steps if step.is_destructive}
+        for name, cluster in situation.task_clusters.items():
+            task, standing, removal = (
+                self._approval.task(name),
+                moves.standings.get(name),
+                self._approval.removed.get(name),
+            )
+            is_released = task and standing and standing.is_over and task.intent.release
+            nodes = [node for node in cluster.nodes_left if node.resource.key in doomed]
+            if nodes and not is_released and not (removal and removal.discards_output):
+                from skyiac.workflows.outputs import save_before_deleting
+
+                is_recovering = standing is not None and standing.state == "RECOVERING"
+                save_before_deleting(self._operator, cluster, nodes, situation, must=not is_recovering)
 
     def _fill_buckets(self, moves: Moves, situation: Situation) -> bool:
         """Before any node is made, which would bill while it waits. True if that took a pass to make the buckets."""

@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+from skyiac.errors import SkyiacError
 from skyiac.executor import parcel
 from skyiac.executor.connection import connected
-from skyiac.executor.launch import SyncScope, configure, job_order, submit
+from skyiac.executor.launch import SyncScope, configure, job_order
 from skyiac.infra.cluster import Cluster
 from skyiac.names import CONTROLLER
 from skyiac.planning.peers import peers_of
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import needs_job, run_of
-from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.state.approval import Approval, ApprovedTask, JobSpec
 from skyiac.state.entries import Synced
 from skyiac.storage.model import Remote
 from skyiac.workflows.log_keys import settings_to_deliver
-from skyiac.workflows.operator import Operator, sync
+from skyiac.workflows.operator import Operator
 from skyiac.workflows.seeding import Seeding
+from skyiac.workflows.submitting import Submission
 from skyiac.workflows.supplies import Supplies
 
 
@@ -40,12 +42,22 @@ class Delivery:
                 from skyiac.executor.storage import provide_rclone
 
                 provide_rclone(connections, operator.teller(task.name))
-            seeding = Seeding(operator, task, self._supplies.manifest(task))
-            sync(task.name, connections, seeding.for_nodes(), SyncScope(), operator.emit)
-            self._note_synced(seeding, cluster)
-            if needs_job(task) and is_still_wanted():
-                with operator.new_job(task, cluster, task.job, **self._facts()) as job:
-                    submit(connections, job.order(self._secrets()))
+            self._launch(Submission(operator, task, cluster, connections), cluster, is_still_wanted)
+
+    def _launch(self, submission: Submission, cluster: Cluster, is_still_wanted: Callable[[], bool]) -> None:
+        task = self._task
+        if submission.unknown_runs:
+            raise SkyiacError(
+                f"Job {submission.unknown_runs[0]} of {task.name} is under way, which the plan did not know, so no job "
+                "was started. Run the command again."
+            )
+        seeding = Seeding(self._operator, task, self._supplies.manifest(task))
+        submission.sync(seeding.for_nodes(), SyncScope(), task.job.checkout.commit if task.job.checkout else None)
+        self._note_synced(seeding, cluster, is_in_place=not submission.files_wait)
+        if needs_job(task) and is_still_wanted():
+            submission.submit(task.job, self._secrets(), **self._facts())
+        elif submission.files_wait and not needs_job(task):  # only a job has a turn
+            submission.submit(JobSpec(run=":", num_nodes=task.job.num_nodes), {}, job_kind="exec", name="upload")
 
     def in_a_parcel(self, cluster: Cluster) -> bool:
         """False if the uploads fit in none."""
@@ -82,10 +94,14 @@ class Delivery:
 
         return own | handover(self._operator.stack, self._task, self._approval)
 
-    def _note_synced(self, seeding: Seeding, cluster: Cluster, detour: Remote | None = None) -> None:
+    def _note_synced(
+        self, seeding: Seeding, cluster: Cluster, detour: Remote | None = None, *, is_in_place: bool = True
+    ) -> None:
         task, serial = self._task, self._approval.serial
         seeding.note_synced()
-        entry = Synced(task=task.name, cluster=cluster.id, serial=serial, manifest=task.manifest, detour=detour)
+        entry = Synced(
+            task=task.name, cluster=cluster.id, serial=serial, manifest=task.manifest * is_in_place, detour=detour
+        )
         self._operator.stack.ledger.append(entry)
 
     def _facts(self) -> dict[str, Any]:

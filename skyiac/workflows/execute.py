@@ -7,8 +7,9 @@ from pathlib import Path
 from skyiac.errors import SkyiacError, in_reading_order
 from skyiac.events import Emit, Warned, ignore
 from skyiac.executor.connection import connected
-from skyiac.executor.launch import SyncScope, submit
-from skyiac.names import printable
+from skyiac.executor.launch import SyncScope
+from skyiac.names import CONTROLLER, printable
+from skyiac.planning.saving import is_save_due, keeps_output
 from skyiac.spec.load import Loaded, LoadedTask, load, load_command
 from skyiac.spec.mounts import WORKDIR, is_url
 from skyiac.spec.overrides import Overrides
@@ -21,8 +22,9 @@ from skyiac.workflows.following import follow_to_the_end
 from skyiac.workflows.inputs import own_files_of, scanner_for
 from skyiac.workflows.limits import enforce
 from skyiac.workflows.lookup import Reference, only_task, open_stack, task_names, usable_cluster
-from skyiac.workflows.operator import operating, sync
+from skyiac.workflows.operator import operating
 from skyiac.workflows.reports import Result
+from skyiac.workflows.submitting import Submission
 from skyiac.workflows.survey import survey
 from skyiac.workflows.variables import check_variables, missing_secrets, secrets_of
 
@@ -39,7 +41,7 @@ def exec_job(
     detach: bool = False,
     emit: Emit = ignore,
 ) -> Result:
-    """Syncs the workdir, and runs a script, an argument list or a task file's `run` as a new job."""
+    """Syncs the task's uploads, and runs a script, an argument list or a task file's `run` as a new job."""
     stack, name = open_stack(task)
     situation = survey(stack, record=True)
     approved, cluster = usable_cluster(stack, situation, only_task(stack, task_names(stack, situation, name)))
@@ -52,46 +54,88 @@ def exec_job(
     else:
         raise SkyiacError("Give either a task file or, after --, a command.")
     assert situation.last_approval
-    manifest = _workdir(loaded, stack, situation.last_approval, approved if file is None else None)
+    manifest = _uploads(loaded, stack, situation.last_approval, approved)
     spec = _job_spec(loaded, approved, approved.job.envs if file is None else {})
     for warning in in_reading_order(loaded.findings.warnings):
         emit(Warned(str(warning)))
     label = loaded.tasks[0].spec.name or (printable(" ".join(script.split())[:60]) if script else loaded.name)
-    with connected(cluster.target, cluster.nodes) as connections:
-        mounts = [upload.destination for upload in approved.uploads if upload.destination != WORKDIR]
-        mounts += [mount.destination for mount in approved.pin.mounts if mount.destination]
-        # Other jobs may be using the files that are there, so only an idle task's own workdir is pruned.
-        is_own = any(upload.destination == WORKDIR for upload in approved.uploads) and not loaded.tasks[0].spec.workdir
-        scope = SyncScope([WORKDIR] if is_own and not situation.active(approved.name) else [], mounts, restore=False)
-        has_changed = manifest.uploads and sync(approved.name, connections, manifest.outside(mounts), scope, emit)
-        with operating(stack, "exec", emit) as operator:
-            history = stack.ledger.read()
-            if history.destroy:
-                raise SkyiacError(
-                    f"{history.destroy.by} has asked to destroy stack {stack.name}, so the job was not started. "
-                    "Finish that with `skyiac destroy`, or keep the stack with `skyiac up --yes`."
-                )
-            if has_changed and (synced := history.synced.get(approved.name)):
-                stack.ledger.append(Synced(task=synced.task, cluster=synced.cluster, serial=synced.serial, manifest=""))
-            secrets = secrets_of(loaded.tasks[0])
-            with operator.new_job(approved, cluster, spec, job_kind="exec", name=label) as new:
-                submit(connections, new.order(secrets))
-    return Result.of(stack.name, [new.job], detached=True) if detach else follow_to_the_end(stack, new.job, emit)
+    with connected(cluster.target, cluster.nodes) as connections, operating(stack, "exec", emit) as operator:
+        history = stack.ledger.read()
+        if history.destroy:
+            raise SkyiacError(
+                f"{history.destroy.by} has asked to destroy stack {stack.name}, so the job was not started. "
+                "Finish that with `skyiac destroy`, or keep the stack with `skyiac up --yes`."
+            )
+        submission = Submission(operator, approved, cluster, connections)
+        if (
+            manifest.uploads
+            and _sync(submission, manifest, approved, loaded)
+            and (synced := history.synced.get(approved.name))
+        ):
+            stack.ledger.append(Synced(task=synced.task, cluster=synced.cluster, serial=synced.serial, manifest=""))
+        if approved.job.setup not in (None, ":") and (why := connections[0].call("setup")["outdated"]):
+            again = (
+                f"`skyiac up {stack.name}` runs it again" if approved.is_dev_box else "The task's next run repeats it"
+            )
+            emit(Warned(f"The setup of {approved.name} is out of date: {why}. {again}."))
+        job = submission.submit(spec, secrets_of(loaded.tasks[0]), job_kind="exec", name=label)
+    if detach:
+        return Result.of(stack.name, [job], detached=True)
+    result = follow_to_the_end(stack, job, emit)
+    if keeps_output(approved) and approved.autostop and approved.autostop.down and not result.interrupted:
+        _save_output(stack, approved.name, emit)
+    return result
 
 
-def _workdir(loaded: Loaded, stack: StackState, approval: Approval, inherit_from: ApprovedTask | None) -> Manifest:
-    """The job's own workdir or, for a bare command, the one that the task was applied with."""
+def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded: Loaded) -> bool:
+    """A workdir of the job's own is laid over the task's, so it deletes nothing."""
+    has_own_workdir, sent = bool(loaded.tasks[0].spec.workdir), {upload.destination for upload in manifest.uploads}
+    prune = [one.destination for one in task.uploads if one.destination in sent]
+    spare = [mount.destination for mount in task.pin.mounts if mount.destination]
+    scope = SyncScope([one for one in prune if not (has_own_workdir and one == WORKDIR)], spare, restore=False)
+    return submission.sync(manifest.outside(spare), scope)
+
+
+def _save_output(stack: StackState, name: str, emit: Emit) -> None:
+    """Until then, the timer cannot delete the nodes."""
+    from skyiac.workflows.outputs import save_or_hold, warning_of_held
+
+    with operating(stack, "exec", emit) as operator:
+        situation = operator.survey()
+        task, cluster = situation.approved_task(name), situation.clusters.get(name)
+        if task and cluster and not situation.active(name) and is_save_due(task, cluster, situation):
+            save_or_hold(operator, task, cluster, situation)
+            if warning := warning_of_held(stack.name, name, operator.survey()):
+                emit(Warned(warning))
+
+
+def _uploads(loaded: Loaded, stack: StackState, approval: Approval, task: ApprovedTask) -> Manifest:
+    """What the task was applied with, as it is now. A workdir of the job's own takes the place of the task's."""
     source = loaded.sources[0] if loaded.sources else Node({}, "")
     check_variables(source.without("file_mounts", "volumes"), loaded.findings)
     loaded.findings.errors += missing_secrets(source)
-    workdir, own_files = source.get("workdir"), own_files_of(stack, approval)
+    workdir, mounts = source.get("workdir"), {}
     if workdir and (workdir.is_map or is_url(workdir.text)):
         loaded.findings.errors.append(source.says("`exec` cannot clone a workdir. Add --workdir FOLDER.", "workdir"))
-    for upload in inherit_from.uploads if inherit_from and not workdir else ():
-        folder = stack.project.root / approval.base / Path(upload.source).expanduser()
-        if upload.destination == WORKDIR and folder.is_dir():
-            workdir = Node.of(str(folder), approval.source)
-    return scanner_for(loaded, stack, own_files).scan(source.holding({"workdir": workdir} if workdir else {}))
+    for upload in (one for one in task.uploads if not one.to_bucket and task.name != CONTROLLER):
+        path, is_workdir = (
+            stack.project.root / approval.base / Path(upload.source).expanduser(),
+            upload.destination == WORKDIR,
+        )
+        if not (path.exists() or (is_workdir and workdir)):
+            advice = (
+                "Add --workdir FOLDER" if is_workdir else f"Put it back, or run `skyiac up {stack.name}` without it"
+            )
+            raise SkyiacError(
+                f"{path}, which {task.name} uploads, is not there, so the job would run old files. {advice}. "
+                f"`skyiac ssh {stack.name}/{task.name} -- COMMAND` runs with the files that the node has."
+            )
+        if is_workdir and path.is_dir():
+            workdir = workdir or Node.of(str(path), approval.source)
+        elif not is_workdir:
+            mounts[upload.destination] = str(path)
+    fields = {"file_mounts": Node.of(mounts, approval.source), **({"workdir": workdir} if workdir else {})}
+    return scanner_for(loaded, stack, own_files_of(stack, approval)).scan(source.holding(fields))
 
 
 def _job_spec(loaded: Loaded, approved: ApprovedTask, inherited_envs: dict[str, str]) -> JobSpec:

@@ -3,9 +3,11 @@
 from skyiac.errors import ExitCode, SkyiacError, worst
 from skyiac.events import JobChanged, Progress
 from skyiac.names import CONTROLLER, first_few
+from skyiac.planning.saving import why_held
 from skyiac.planning.standing import is_work_left
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.history import History, Job
+from skyiac.uploads.manifest import short_path
 from skyiac.workflows.following import follow_to_the_end
 from skyiac.workflows.loop import Loop
 from skyiac.workflows.reports import Result, forward_command, url_of
@@ -19,6 +21,8 @@ class GivenUpError(SkyiacError):
 def follow(loop: Loop, before: History) -> Result:
     """Stays until nothing is left to do."""
     try:
+        if loop.moves.save:
+            loop.step()
         loop.run_while(loop.watch)
     except KeyboardInterrupt:
         _say_what_will_not_happen(loop)
@@ -83,6 +87,7 @@ def _say_what_will_not_happen(loop: Loop) -> None:
     now, name = loop.moves.standings, loop.stack.name
     if loop.situation.history.destroy:
         return
+    _warn_of_output(loop)
     if _has_controller(loop):
         given = {name for task in loop.tasks() if task.name == CONTROLLER for name in task.job.secret_names}
         needy = (
@@ -110,6 +115,19 @@ def _say_what_will_not_happen(loop: Loop) -> None:
             f"With no controller, {'; '.join(undone)}, unless `skyiac up {name}` or `skyiac reconcile {name} --watch` "
             "is running."
         )
+
+
+def _warn_of_output(loop: Loop) -> None:
+    for run in (run for run in _new_runs(loop) if run.unmatched):
+        paths = first_few(list(map(short_path, run.unmatched)))
+        loop.warn(
+            f"Job {run.id} of {run.task} wrote nothing that matches the artifact {paths}. "
+            "What it wrote in its workdir is saved before its nodes are deleted."
+        )
+    for task in (task for task in loop.tasks() if why_held(task.name, loop.situation)):
+        from skyiac.workflows.outputs import warning_of_held
+
+        loop.warn(warning_of_held(loop.stack.name, task.name, loop.situation) or "")
 
 
 def _is_auxiliary(task: ApprovedTask) -> bool:

@@ -10,8 +10,10 @@ from skyiac.errors import Diagnostic, SkyiacError
 from skyiac.events import Emit, Warned
 from skyiac.infra.log_stores.keys import key_path, read_key
 from skyiac.infra.log_stores.registry import STORES, destination_of
-from skyiac.infra.registry import is_on_this_machine
+from skyiac.infra.registry import can_stop, is_on_this_machine
 from skyiac.planning.desired import node_settings
+from skyiac.planning.saving import keeps_output
+from skyiac.state import kept_outputs
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState
 
@@ -38,6 +40,9 @@ def missing_key(task: LoadedTask, base: Path) -> list[Diagnostic]:
 def settings_to_deliver(stack: StackState, task: ApprovedTask, emit: Emit) -> dict[str, Any]:
     """`node_settings`, with what belongs to this machine and so is in no digest. Nodes keep what they are not told."""
     settings: dict[str, Any] = {"log_store": None, "log_limits": None, **node_settings(task)}
+    settings |= {"keeps_output": keeps_output(task), "can_stop": can_stop(task.pin)}
+    if is_on_this_machine(task.pin):
+        settings["output_folder"] = str(kept_outputs.folder_here(stack, task.name))
     if (destination := task.log_store) is None:
         return settings
     if is_on_this_machine(task.pin):

@@ -57,6 +57,9 @@ class Loop:
         """By task: the nodes that this loop has waited for."""
         held = {task.name for task in approval.tasks if task.intent.held}
         self._not_its_own = {"up": held, "reconcile": set(), "controller": {CONTROLLER}}[role]
+        self._jobs_before = sum(map(len, before.jobs.values()))
+        self._for_later: set[str] = set()
+        """Tasks that were waiting when a loop that is leaving began to submit. Short jobs must not keep it."""
         self._said: set[str] = set()
         self._error_delays = backoff(2, 60)
         self.moves = Moves()
@@ -100,7 +103,9 @@ class Loop:
 
     def _left_alone(self, approval: Approval, situation: Situation) -> set[str]:
         now = standings(approval, situation)
-        alone = self._not_its_own
+        if self.is_leaving and sum(map(len, situation.jobs.values())) == self._jobs_before:
+            self._for_later = {name for name, one in now.items() if one.state == "WAITING"}
+        alone = self._not_its_own | self._for_later
         due = (task for task in approval.tasks if now[task.name].has_turn and task.name not in alone)
         self.lacking = {task.name: lack for task in due if (lack := self._supplies.lack_of(task))}
         for name, lack in self.lacking.items():

@@ -18,8 +18,9 @@ from skyiac.executor.connection import Connection, connected, on_each
 from skyiac.executor.logs import download_logs
 from skyiac.infra.cluster import Cluster
 from skyiac.infra.nodes import Node
-from skyiac.names import counted, size
+from skyiac.names import counted
 from skyiac.planning.desired import settings_digest
+from skyiac.planning.saving import has_storage
 from skyiac.planning.situation import Situation
 from skyiac.scratch import remove_leftovers
 from skyiac.state import LOCK_TIMEOUT_SECONDS, entries
@@ -28,7 +29,6 @@ from skyiac.state.history import History, Job
 from skyiac.state.provision_log import ProvisionLog
 from skyiac.state.stack import StackState
 from skyiac.transport import with_second_try
-from skyiac.uploads.manifest import Manifest
 from skyiac.workflows.log_keys import settings_to_deliver
 from skyiac.workflows.probe import head_of
 from skyiac.workflows.survey import survey
@@ -41,8 +41,12 @@ class NewJob:
     variables: Mapping[str, str]
     logins: Mapping[str, str]
 
-    def order(self, secrets: Mapping[str, str]) -> dict[str, Any]:
-        return {**launch.job_order(self.job.id, self.spec, self.variables, secrets), "logins": self.logins}
+    def order(self, secrets: Mapping[str, str], generation: int = 0) -> dict[str, Any]:
+        """The nodes get the job's entry too, in case the state is restored from a backup that lacks it."""
+        order, created = launch.job_order(self.job.id, self.spec, self.variables, secrets), self.job.created
+        order["spec"] |= {"uid": created.uid, "first_attempt": created.first_attempt, "generation": generation}
+        order["spec"]["created"] = created.model_dump(mode="json")
+        return {**order, "logins": self.logins}
 
 
 class Operator:
@@ -107,16 +111,20 @@ class Operator:
             )
 
     @contextmanager
-    def new_job(self, task: ApprovedTask, cluster: Cluster, spec: JobSpec, **facts: Any) -> Iterator[NewJob]:
+    def new_job(
+        self, task: ApprovedTask, cluster: Cluster, spec: JobSpec, least_id: int = 1, **facts: Any
+    ) -> Iterator[NewJob]:
         """The job gets its id in the ledger, and the block submits it. `facts` are further fields of that entry."""
         cluster_name = task.name if task.name == self.stack.name else f"{self.stack.name}-{task.name}"
 
         def entry(history: History) -> entries.JobCreated:
-            job_id, now = len(history.jobs.get(task.name, ())) + 1, time.time()
+            job_id, now = max(least_id, max(history.jobs.get(task.name, ()), default=0) + 1), time.time()
             stamp = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(now)) + f"-{int(now % 1 * 1e6):06}"
             return entries.JobCreated(
                 task=task.name,
                 job=job_id,
+                uid=os.urandom(4).hex(),
+                has_storage=has_storage(task),
                 head=cluster.nodes[0].id,
                 cluster=cluster.id,
                 num_nodes=spec.num_nodes,
@@ -213,12 +221,3 @@ def logins_for(task: ApprovedTask, cluster: Cluster) -> dict[str, str]:
     from skyiac.storage.transfer import own_logins
 
     return own_logins()
-
-
-def sync(task: str, connections: Sequence[Connection], manifest: Manifest, scope: launch.SyncScope, emit: Emit) -> bool:
-    """Whether anything changed."""
-    report = launch.sync(connections, manifest, scope)
-    if report.files or report.deleted:
-        removed = f", removed {report.deleted:,}" if report.deleted else ""
-        emit(Progress(f"uploaded {counted(report.files, 'file')} ({size(report.bytes)}){removed}", task))
-    return bool(report.files or report.deleted)

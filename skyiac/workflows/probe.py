@@ -15,7 +15,7 @@ from skyiac.errors import SkyiacError
 from skyiac.infra.cluster import Cluster
 from skyiac.infra.nodes import Ending, Node
 from skyiac.state.entries import NEVER_ARRIVED, JobEnded, JobStatus
-from skyiac.state.history import Job
+from skyiac.state.history import OF_AN_END, Job
 from skyiac.state.stack import StackState
 
 # Larger logs wait until their nodes are about to go, so that the end of a job is not held up.
@@ -26,6 +26,8 @@ _NEVER_ARRIVED = "it never reached the nodes"
 def with_record(job: Job, record: Message) -> Job:
     facts = {key: record[key] for key in ("status", "exit_code", "detail", "started_at", "ended_at")}
     facts |= {"cause": record.get("cause"), "lost_nodes": tuple(record.get("lost_nodes", ()))}
+    facts |= {"saves": record.get("saves", False), "unsaved": record.get("unsaved")}
+    facts["unmatched"] = tuple(record.get("unmatched", ()))
     facts["is_being_cancelled"] = record["ending"] == "CANCELLED" and not facts["cause"]
     is_ending = record["ending"] is not None
     return replace(
@@ -60,19 +62,7 @@ def head_of(job: Job, cluster: Cluster | None) -> Node | None:
 
 def record_end(stack: StackState, job: Job) -> None:
     if stack.ledger.read().jobs[job.task][job.id].is_active:
-        stack.ledger.append(
-            JobEnded(
-                task=job.task,
-                job=job.id,
-                status=job.status,
-                exit_code=job.exit_code,
-                detail=job.detail,
-                cause=job.cause,
-                started_at=job.started_at,
-                ended_at=job.ended_at,
-                lost_nodes=job.lost_nodes,
-            )
-        )
+        stack.ledger.append(JobEnded(task=job.task, job=job.id, **{name: getattr(job, name) for name in OF_AN_END}))
 
 
 class Probe:

@@ -82,6 +82,7 @@ def up(
     with Followers(inputs.stack, emit) as followers:
         supplies = Supplies(inputs.stack, inputs.manifests, inputs.secrets)
         loop = Loop(inputs.stack, shown.approval, inputs.situation, supplies, followers, "up")
+        loop.is_leaving = detach
         if shown.plan.has_work or ((yes or saved) and not same_input(shown.approval, inputs.situation.approval)):
             with operating(inputs.stack, "up", followers.emit, lock_timeout) as operator:
                 if saved:

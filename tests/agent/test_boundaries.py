@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skyiac.agent import handshake, processes
-from skyiac.agent.files import receive_tree
+from skyiac.agent.trees import receive_tree
 from skyiac.agent.wire import AgentError, Channel
 from skyiac.transport import SubprocessTransport
 from tests.support import ROOT

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import skyiac
-from skyiac.agent.files import receive_tree
+from skyiac.agent.trees import receive_tree
 from skyiac.agent.wire import Channel
 from skyiac.infra.borrowed.login import Login
 from skyiac.transport import Stream, exchange, within

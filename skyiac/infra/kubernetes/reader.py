@@ -31,7 +31,7 @@ def copy_from(claim: Address, name: str, like: Manifest | None) -> Iterator[Path
             stream = PodTransport(address).open(["/bin/sh", "-c", _PACK, name])
             try:
                 with tarfile.open(fileobj=stream.reader, mode="r|") as archive:
-                    archive.extractall(folder, filter="data")
+                    archive.extractall(folder, filter="tar")  # which keeps links, and writes through none
             except tarfile.TarError as error:
                 raise SkyiacError(f"Could not read {claim}: {stream.close() or error}.") from None
             finally:

@@ -7,7 +7,7 @@ import os
 import pwd
 import sys
 
-from skyiac.agent import files
+from skyiac.agent import trees
 from skyiac.agent.wire import AgentError, Channel
 
 
@@ -49,4 +49,4 @@ def _send(channel: Channel, path: str) -> None:
     exists = os.path.exists(path)
     channel.send({"exists": exists})
     if exists:
-        files.send_tree(channel, path)
+        trees.send_tree(channel, path)

@@ -1,0 +1,99 @@
+"""Observes which of a node's uploads and stored files a setup script reads."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Iterator, Sequence
+
+from . import inotify
+from .files import FILE, FOLDER
+from .uploaded import Uploads
+
+_READ = inotify.ACCESS | inotify.CLOSE_NOWRITE
+_MADE = inotify.CREATE | inotify.MOVED_TO
+# Without ACCESS, which comes with every read. Closing a file says as much, and so does opening an upload.
+_MASK = inotify.OPEN | inotify.CLOSE_NOWRITE | inotify.ATTRIB | inotify.MOVED_FROM | inotify.DELETE | _MADE
+# A mounted bucket may hold millions of objects.
+_MOST_STORED_ENTRIES, _STORAGE_SECONDS = 5000, 2
+
+
+class Reads:
+    """Raises OSError where the uploads cannot be watched."""
+
+    def __init__(self, uploads: Uploads, storage: Sequence[str]) -> None:
+        self._uploads, self._inotify = uploads, inotify.Inotify()
+        self._folders: dict[int, str] = {}
+        self._stored = set(_folders_in(storage))
+        self._made: set[str] = set()
+        self._read: set[str] = set()
+        self._has_missed = False
+        try:
+            self._watch()
+        except OSError:
+            self._inotify.close()
+            raise
+        self._ended, self._end = os.pipe()
+        self._thread = threading.Thread(target=self._gather, daemon=True)
+
+    def _watch(self) -> None:
+        folders = {path if one.kind == FOLDER else os.path.dirname(path) for path, one in self._uploads.items()}
+        for folder in folders | self._stored:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                self._folders[self._inotify.watch(folder, _MASK)] = folder
+        # Some sandboxes and network file systems accept a watch, and never report.
+        files = (path for path, one in self._uploads.items() if one.kind == FILE and os.path.isfile(path))
+        if probe := next(files, None):
+            os.close(os.open(probe, os.O_RDONLY))
+            if not list(self._inotify.events()):
+                raise OSError("the node's file system does not report reads")
+
+    def start(self) -> None:
+        """Only once the process is in its mount namespace, which it cannot enter with a second thread."""
+        self._thread.start()
+
+    def finish(self) -> set[str] | None:
+        """The paths that were read, listed or changed. None if the kernel dropped events."""
+        os.close(self._end)
+        self._thread.join()
+        self._inotify.close()
+        return None if self._has_missed else self._read
+
+    def _gather(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._ended in select.select([self._inotify.descriptor, self._ended], [], [])[0]
+            for watch, mask, name in self._inotify.events():
+                self._has_missed |= bool(mask & inotify.OVERFLOW)
+                if watch in self._folders:
+                    self._take(self._folders[watch], mask, name)
+
+    def _take(self, folder: str, mask: int, name: str) -> None:
+        path = f"{folder}/{name}" if name else folder
+        if mask & inotify.IS_FOLDER and path in self._stored:
+            self._read.update([path] if mask & _READ else ())
+        elif mask & inotify.IS_FOLDER:
+            if mask & inotify.MOVED_FROM:  # what happens to it from here on cannot be told from its names
+                self._read.update(one for one in self._uploads if one.startswith(f"{path}/"))
+        elif path in self._uploads:
+            self._read.add(path)
+        elif mask & _MADE:
+            self._made.add(path)
+        elif mask & _READ and path not in self._made and (folder in self._uploads or folder in self._stored):
+            self._read.add(path)
+
+
+def _folders_in(roots: Sequence[str]) -> Iterator[str]:
+    """The shallowest first, as far as the limits allow."""
+    waiting, left, deadline = deque(roots), _MOST_STORED_ENTRIES, time.monotonic() + _STORAGE_SECONDS
+    while waiting:
+        yield (folder := waiting.popleft())
+        if left > 0 and time.monotonic() < deadline:
+            with suppress(OSError), os.scandir(folder) as listing:
+                for _, entry in zip(range(left), listing):
+                    left -= 1
+                    waiting.extend([entry.path] if entry.is_dir(follow_symlinks=False) else ())

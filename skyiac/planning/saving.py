@@ -1,0 +1,55 @@
+"""Whether nodes hold output that exists nowhere else, and so must not be deleted yet."""
+
+from skyiac.infra.cluster import Cluster
+from skyiac.names import CONTROLLER
+from skyiac.planning.situation import Situation
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.history import Job
+
+_RETRY_SECONDS = 60
+
+
+def has_storage(task: ApprovedTask) -> bool:
+    """Whether the task has said where its results go, with artifacts or a mount that can be written."""
+    return task.name == CONTROLLER or any(mount.writes for mount in task.pin.mounts)
+
+
+def keeps_output(task: ApprovedTask) -> bool:
+    """Whether what its jobs write in the workdir is saved before skyiac deletes the nodes by itself."""
+    is_released = task.intent.release and not task.intent.discards_output
+    return (is_released or bool(task.autostop and task.autostop.is_default)) and not has_storage(task)
+
+
+def jobs_on(cluster: Cluster, situation: Situation) -> list[Job]:
+    """Those that have run on any of the nodes that are left."""
+    left = {node.id for node in cluster.nodes_left}
+    started = (job for job in situation.jobs_of(cluster.task) if job.has_started and job.created.job_kind != "setup")
+    return [job for job in started if left.intersection(job.created.cluster.split("+"))]
+
+
+def failed_save(jobs: list[Job]) -> str | None:
+    """Why the last job that had results to save did not save them."""
+    last = next((job for job in reversed(jobs) if job.saves), None)
+    return f"job {last.id} could not save its results ({last.unsaved})" if last and last.unsaved else None
+
+
+def fell_short(jobs: list[Job]) -> bool:
+    """Whether the task's own storage may lack what one of these jobs made."""
+    return any(job.unsaved or job.unmatched for job in jobs)
+
+
+def is_save_due(task: ApprovedTask, cluster: Cluster, situation: Situation) -> bool:
+    jobs, last = jobs_on(cluster, situation), situation.history.saves.get(task.name)
+    if not (jobs and (keeps_output(task) or fell_short(jobs))):
+        return False
+    if last is None or last.job != jobs[-1].id:
+        return True
+    may_work_now = cluster.status == "UP" and not failed_save(jobs)
+    return bool(last.problem) and may_work_now and situation.at - last.at > _RETRY_SECONDS
+
+
+def why_held(task: str, situation: Situation) -> str | None:
+    """Why the task's nodes are not deleted, though their time has come."""
+    cluster, last = situation.clusters.get(task), situation.history.saves.get(task)
+    jobs = jobs_on(cluster, situation) if cluster else []
+    return last.problem if last and jobs and last.job == jobs[-1].id else None

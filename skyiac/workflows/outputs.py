@@ -1,0 +1,146 @@
+"""Saves what jobs wrote in the workdir before skyiac deletes their nodes, or keeps the nodes if it cannot."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from skyiac.agent import output
+from skyiac.agent.trees import receive_tree
+from skyiac.agent.wire import Channel, Message
+from skyiac.errors import SkyiacError
+from skyiac.events import Progress, Warned
+from skyiac.executor.connection import Connection, on_each
+from skyiac.infra.cluster import Cluster
+from skyiac.infra.nodes import Node
+from skyiac.infra.registry import can_stop
+from skyiac.names import counted, size
+from skyiac.planning.saving import failed_save, fell_short, has_storage, jobs_on, why_held
+from skyiac.planning.situation import Situation
+from skyiac.scratch import scratch_folder
+from skyiac.state import kept_outputs
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.encryption import DecryptionError, decrypt, encrypt
+from skyiac.state.entries import OutputSaved
+from skyiac.state.failure import damaged
+from skyiac.state.kept_outputs import KeptOutput
+from skyiac.state.stack import StackState
+from skyiac.transport import with_second_try
+from skyiac.workflows.operator import Operator
+from skyiac.workflows.stack_keys import new_key, opened_key
+
+_FILES, _KEY = "files", "key.json"
+
+
+def save_or_hold(operator: Operator, task: ApprovedTask, cluster: Cluster, situation: Situation) -> None:
+    """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
+    jobs, was_held = jobs_on(cluster, situation), why_held(task.name, situation)
+    problem = failed_save(jobs) or _save(operator, cluster, cluster.nodes_left, jobs[-1].id)
+    operator.stack.ledger.append(OutputSaved(task=task.name, job=jobs[-1].id, problem=problem))
+    running = cluster.nodes_that_are("up")
+    # Only once, since whoever starts them again wants to fetch the output.
+    if problem and running and task.intent.release and not was_held and can_stop(task.pin):
+        for node in running:
+            with suppress(SkyiacError), Connection(cluster.target, node) as connection:
+                connection.call("hold")
+        operator.wind_down(cluster, running, "stop", situation)
+        cluster.target.stop(running)
+
+
+def warning_of_held(stack: str, task: str, situation: Situation) -> str | None:
+    if (why := why_held(task, situation)) is None:
+        return None
+    is_stopped = situation.clusters[task].status == "STOPPED"
+    how = f"STOPPED, not deleted, because {why}. Run `skyiac start {stack}/{task}`, fetch"
+    if not is_stopped:
+        how = f"KEPT RUNNING, and no timer will delete them, because {why}. Fetch"
+    return (
+        f"The nodes of {task} are {how} the output with `skyiac cp {stack}/{task}:PATH .`, "
+        f"and then run `skyiac destroy {stack} --target {task}`."
+    )
+
+
+def save_before_deleting(
+    operator: Operator, cluster: Cluster, nodes: Sequence[Node], situation: Situation, *, must: bool
+) -> None:
+    """For nodes that are replaced, or whose task has left the stack. With `must`, a failure keeps them."""
+    jobs, task, stack = jobs_on(cluster, situation), situation.approved_task(cluster.task), operator.stack.name
+    is_loose = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
+    if not (jobs and (is_loose or fell_short(jobs))):
+        return
+    problem = _save(operator, cluster, [node for node in nodes if not node.ending], jobs[-1].id)
+    if problem and must:
+        start = f"run `skyiac start {stack}/{cluster.task}` and " * any(node.state == "stopped" for node in nodes)
+        raise SkyiacError(
+            f"The nodes of {cluster.task} were not deleted, because {problem}. To keep their output, {start}fetch it "
+            f"with `skyiac cp`. To let them go, run `skyiac destroy {stack} --target {cluster.task}`, and then `up`."
+        )
+    if problem:
+        operator.emit(Warned(f"What {cluster.task} wrote in its workdir goes with its nodes, because {problem}."))
+
+
+def _save(operator: Operator, cluster: Cluster, nodes: Sequence[Node], job_id: int) -> str | None:
+    """Returns why that could not be done."""
+    if any(node.state != "up" for node in nodes):
+        return "what their jobs wrote in the workdir cannot be saved while they are not running"
+
+    def save(node: Node) -> Message:
+        with Connection(cluster.target, node) as connection:
+            if cluster.target.runs_on_this_machine:
+                return connection.call("output", folder=str(kept_outputs.folder_here(operator.stack, cluster.task)))
+            return _keep_in_the_state(operator.stack, cluster.task, connection, job_id)
+
+    try:
+        saved = on_each(lambda node: with_second_try(lambda: save(node)), nodes)
+    except (SkyiacError, OSError) as error:
+        operator.stack.store.check_locks()
+        return f"their output could not be saved ({str(error).rstrip('.')})"
+    if count := sum(one["files"] for one in saved):
+        what = f"{counted(count, 'file')} ({size(sum(one.get('bytes', 0) for one in saved))})"
+        where = f"`skyiac cp {operator.stack.name}/{cluster.task}:PATH .`"
+        operator.emit(Progress(f"saved what was written in the workdir, {what}, for {where}", cluster.task))
+    return None
+
+
+def _keep_in_the_state(stack: StackState, task: str, connection: Connection, job_id: int) -> Message:
+    if not (facts := connection.call("output", folder=None))["files"]:
+        return facts
+    name, (key, stored_key) = output.copy_name(connection.node.id, connection.node.rank, job_id), new_key(stack)
+    with tempfile.TemporaryFile() as frames, stack.store.new_folder(kept_outputs.key_of(stack, task, name)) as folder:
+        recording = Channel(io.BytesIO(), frames)
+        with connection.talking() as channel:
+            while not (frame := channel.receive())[0].get("end"):
+                recording.send(*frame, flush=False)
+                if frames.tell() > 2 * output.MOST_BYTES:
+                    raise SkyiacError("it grew while it was being saved")
+        frames.seek(0)
+        with (folder / _FILES).open("wb") as copy:
+            encrypt(key, name, frames, copy)
+        (folder / _KEY).write_bytes(stored_key)
+    for old in (one for one in kept_outputs.of_task(stack, task) if output.is_replaced_by(one.name, name)):
+        stack.store.delete(kept_outputs.key_of(stack, task, old.name))
+    connection.call("output_saved", digest=facts["digest"])
+    return facts
+
+
+@contextmanager
+def opened(stack: StackState, task: str, kept: KeptOutput) -> Iterator[Path]:
+    """The node's home folder, as far as it was saved."""
+    if kept.folder:
+        yield kept.folder
+        return
+    if (folder := stack.store.folder(place := kept_outputs.key_of(stack, task, kept.name))) is None:
+        raise damaged(place)
+    if (key := opened_key(stack, (folder / _KEY).read_bytes(), place)) is None:
+        raise SkyiacError(
+            f"The output of {task} was saved under another passphrase. Set PULUMI_CONFIG_PASSPHRASE to it."
+        )
+    with scratch_folder() as scratch, tempfile.TemporaryFile() as frames, (folder / _FILES).open("rb") as copy:
+        try:
+            decrypt(key, kept.name, copy, frames)
+        except DecryptionError:
+            raise damaged(place) from None
+        frames.seek(0)
+        receive_tree(Channel(frames, io.BytesIO()), str(scratch / "home"))
+        yield scratch / "home"
