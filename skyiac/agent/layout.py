@@ -170,7 +170,7 @@ class NodeState:
         return settings
 
     def command(self, role: str) -> list[str]:
-        """Starts another part of this agent. -I and -S keep the task's Python settings out."""
+        """Starts another part of this agent. -I and -S keep the task's Python settings out, and -Xutf8 its locale."""
         # A task may have replaced the Python that this runs on. A container's launcher then finds another.
         python = sys.executable if os.path.exists(sys.executable) else os.environ.get("SKYIAC_LAUNCHER", sys.executable)
-        return [python, "-I", "-S", CODE, role, self.folder]
+        return [python, "-I", "-S", "-Xutf8", CODE, role, self.folder]

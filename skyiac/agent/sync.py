@@ -66,7 +66,9 @@ class Sync:
         for index, (entry, target) in enumerate(zip(self.entries, self._targets)):
             # Whatever is found below a folder that is about to be made is really somewhere else.
             is_wanted = is_new.get(target.rpartition("/")[0])
-            if is_wanted is None and entry.kind != FOLDER:
+            if is_wanted is None and self._has_own_repository(entry, target):
+                is_wanted = False
+            elif is_wanted is None and entry.kind != FOLDER:
                 is_wanted = not self._may_stay(entry, target)
             elif is_wanted is None and not self._is_a_folder(entry, target):
                 is_wanted = not self._leaves_replaced_folder(entry, target)
@@ -75,6 +77,12 @@ class Sync:
             if entry.kind == FOLDER and is_wanted is not None:
                 is_new[target] = is_wanted
         self.obsolete = self._obsolete()
+
+    def _has_own_repository(self, entry: Entry, target: str) -> bool:
+        """The .git that tells a job its commit never goes over a repository that was made on the node."""
+        if not entry.path.endswith("/.git") or entry.path in self._roots or not os.path.lexists(target):
+            return False
+        return target not in self._uploads or self._uploads[target].origin != WRITTEN
 
     def _is_a_folder(self, entry: Entry, target: str) -> bool:
         """A link serves only where the task names it and it was there first, as /lib is in many images."""
@@ -178,7 +186,7 @@ class Sync:
                         os.rmdir(target)
                 elif uploaded.is_intact(upload, target):  # otherwise it is an output now
                     os.unlink(target)
-                    deleted += 1
+                    deleted += not uploaded.is_gits(target)
             del self._uploads[target]
         return deleted
 

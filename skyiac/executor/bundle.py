@@ -57,9 +57,9 @@ def bundle() -> bytes:
 
 
 def session_command(site: AgentSite) -> list[str]:
-    return [site.python, "-I", "-S", "-c", _BOOTSTRAP, site.folder, _folder_name()]
+    return [site.python, "-I", "-S", "-Xutf8", "-c", _BOOTSTRAP, site.folder, _folder_name()]
 
 
 def role_command(site: AgentSite, role: str, argument: str) -> list[str]:
     """Good once a session has put the agent in place."""
-    return [site.python, "-I", "-S", f"{site.folder}/{_folder_name()}", role, site.folder, argument]
+    return [site.python, "-I", "-S", "-Xutf8", f"{site.folder}/{_folder_name()}", role, site.folder, argument]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from skyiac.agent.files import Entry, send_content
+from skyiac.agent.uploaded import is_gits
 from skyiac.agent.wire import REVISION, Channel, Message
 from skyiac.errors import SkyiacError
 from skyiac.executor.connection import Connection, on_each
@@ -107,7 +108,8 @@ def sync(connections: Sequence[Connection], manifest: Manifest, request: Message
             for entry in wanted:
                 send_file(channel, manifest, entry)
             channel.flush()
-            return {**channel.receive()[0], "files": len(wanted), "bytes": sum(entry.size for entry in wanted)}
+            own = [entry for entry in wanted if not is_gits(entry.path)]
+            return {**channel.receive()[0], "files": len(own), "bytes": sum(entry.size for entry in own)}
 
     answers = on_each(sync_node, connections)
     most = max(answers, key=lambda answer: (answer["files"], answer["deleted"]))

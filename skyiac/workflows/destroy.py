@@ -18,7 +18,7 @@ from skyiac.planning.diff import settled
 from skyiac.planning.model import Plan
 from skyiac.planning.situation import Situation
 from skyiac.planning.storage import kept_for_others
-from skyiac.state import LOCK_TIMEOUT_SECONDS, kept_logs, kept_uploads
+from skyiac.state import LOCK_TIMEOUT_SECONDS, kept_logs, kept_outputs, kept_uploads
 from skyiac.state.entries import Destroyed, DestroyRequested
 from skyiac.state.history import History, Job
 from skyiac.state.salvage import as_if_salvaged, salvage, why_unreadable
@@ -146,6 +146,8 @@ def carry_out(
         _remove_detours(operator, after)
         keyring.forget(state.owner)
         kept_uploads.drop_unused(state, (), ())
+        if shown.delete_data:
+            kept_outputs.drop_all(state)
         state.ledger.append(Destroyed(keeps_data=bool(after.held)))
         operator.emit(Progress(f"Destroyed stack {state.name}."))
         if checkpoint.foreign:

@@ -26,7 +26,7 @@ from skyiac.workflows.operator import operating
 from skyiac.workflows.reports import Result
 from skyiac.workflows.submitting import Submission
 from skyiac.workflows.survey import survey
-from skyiac.workflows.variables import check_variables, missing_secrets, secrets_of
+from skyiac.workflows.variables import check_variables, missing_secrets, overridden_matrix_envs, secrets_of
 
 _FOR_UP_ONLY = ("setup", "file_mounts", "volumes", "artifacts", "config")
 _RESOURCES_OF_A_JOB = ("accelerators", "priority", "any_of", "ordered")
@@ -47,13 +47,14 @@ def exec_job(
     approved, cluster = usable_cluster(stack, situation, only_task(stack, task_names(stack, situation, name)))
     enforce(stack, situation, [approved])
     script = command if command is None or isinstance(command, str) else shlex.join(command)
+    assert situation.last_approval
+    known_secrets = sorted({secret for one in situation.last_approval.tasks for secret in one.job.secret_names})
     if file is not None and script is None:
-        loaded = load(Path(file), stack.project, overrides, user_config=False)
+        loaded = load(Path(file), stack.project, overrides, user_config=False, known_secrets=known_secrets)
     elif script and file is None:
-        loaded = load_command(script, "command", stack.project, overrides or Overrides())
+        loaded = load_command(script, "command", stack.project, overrides or Overrides(), known_secrets=known_secrets)
     else:
         raise SkyiacError("Give either a task file or, after --, a command.")
-    assert situation.last_approval
     manifest = _uploads(loaded, stack, situation.last_approval, approved)
     spec = _job_spec(loaded, approved, approved.job.envs if file is None else {})
     for warning in in_reading_order(loaded.findings.warnings):
@@ -93,6 +94,7 @@ def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded
     prune = [one.destination for one in task.uploads if one.destination in sent]
     spare = [mount.destination for mount in task.pin.mounts if mount.destination]
     scope = SyncScope([one for one in prune if not (has_own_workdir and one == WORKDIR)], spare, restore=False)
+    manifest.freeze_grown()
     return submission.sync(manifest.outside(spare), scope)
 
 
@@ -155,6 +157,7 @@ def _job_spec(loaded: Loaded, approved: ApprovedTask, inherited_envs: dict[str, 
     unused: list[tuple[str, ...]] = [(key,) for key in _FOR_UP_ONLY if source.get(key)]
     unused += [("resources", key) for key in resources.fields if key not in _RESOURCES_OF_A_JOB] if resources else []
     findings.warnings += [source.says("is skipped by `exec`; `up` applies it.", *path) for path in unused]
+    findings.errors += overridden_matrix_envs(task, inherited_envs, approved.sweep)
     gpus = _gpus(task, approved, findings)
     findings.raise_errors()
     envs = {name: value for name, value in inherited_envs.items() if name not in spec.secrets}

@@ -25,7 +25,7 @@ from skyiac.planning.situation import Situation
 from skyiac.scratch import remove_leftovers
 from skyiac.state import LOCK_TIMEOUT_SECONDS, entries
 from skyiac.state.approval import ApprovedTask, JobSpec
-from skyiac.state.history import History, Job
+from skyiac.state.history import Job
 from skyiac.state.provision_log import ProvisionLog
 from skyiac.state.stack import StackState
 from skyiac.transport import with_second_try
@@ -110,33 +110,35 @@ class Operator:
                 )
             )
 
+    def next_job_id(self, task: str) -> int:
+        """A ledger that was damaged may lack jobs whose logs have been kept."""
+        with_logs = map(int, filter(str.isdigit, self.stack.store.names(self.stack.key("logs", task))))
+        return max((*self.stack.ledger.read().jobs.get(task, ()), *with_logs), default=0) + 1
+
     @contextmanager
     def new_job(
-        self, task: ApprovedTask, cluster: Cluster, spec: JobSpec, least_id: int = 1, **facts: Any
+        self, task: ApprovedTask, cluster: Cluster, spec: JobSpec, job_id: int | None = None, **facts: Any
     ) -> Iterator[NewJob]:
         """The job gets its id in the ledger, and the block submits it. `facts` are further fields of that entry."""
         cluster_name = task.name if task.name == self.stack.name else f"{self.stack.name}-{task.name}"
-
-        def entry(history: History) -> entries.JobCreated:
-            job_id, now = max(least_id, max(history.jobs.get(task.name, ()), default=0) + 1), time.time()
-            stamp = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(now)) + f"-{int(now % 1 * 1e6):06}"
-            return entries.JobCreated(
-                task=task.name,
-                job=job_id,
-                uid=os.urandom(4).hex(),
-                has_storage=has_storage(task),
-                head=cluster.nodes[0].id,
-                cluster=cluster.id,
-                num_nodes=spec.num_nodes,
-                gpus=spec.gpus,
-                priority=spec.priority,
-                artifacts=spec.artifacts,
-                where=task.pin.placement.where,
-                shelf=next((one for one in task.pin.mounts if spec.artifacts and one.mode == "ARTIFACTS"), None),
-                **{**facts, "task_id": facts.get("task_id") or f"sky-{stamp}_{cluster_name}_{job_id}"},
-            )
-
-        created, place = self.stack.ledger.append_from(entry), task.pin.placement
+        job_id, now, place = job_id or self.next_job_id(task.name), time.time(), task.pin.placement
+        stamp = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(now)) + f"-{int(now % 1 * 1e6):06}"
+        created = entries.JobCreated(
+            task=task.name,
+            job=job_id,
+            uid=os.urandom(4).hex(),
+            has_storage=has_storage(task),
+            head=cluster.nodes[0].id,
+            cluster=cluster.id,
+            num_nodes=spec.num_nodes,
+            gpus=spec.gpus,
+            priority=spec.priority,
+            artifacts=spec.artifacts,
+            where=place.where,
+            shelf=next((one for one in task.pin.mounts if spec.artifacts and one.mode == "ARTIFACTS"), None),
+            **{**facts, "task_id": facts.get("task_id") or f"sky-{stamp}_{cluster_name}_{job_id}"},
+        )
+        self.stack.ledger.append(created)
         approved = self.stack.ledger.read().approved  # a controller runs it for whoever that was
         info = {"cluster_name": cluster_name, "cloud": place.infra, "region": place.region, "zone": place.zone}
         variables = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress
 from skyiac.graph import is_data
-from skyiac.names import safe_name
+from skyiac.names import first_few, safe_name
 from skyiac.planning.build import Draft, propose
 from skyiac.planning.ending import propose_destroy
 from skyiac.planning.model import Plan
@@ -14,6 +14,7 @@ from skyiac.planning.situation import Situation
 from skyiac.planning.storage import price_text
 from skyiac.spec.policy import Policies, Policy
 from skyiac.spec.tree import Findings
+from skyiac.state import kept_outputs
 from skyiac.state.stack import StackState
 from skyiac.workflows.limits import policies_of
 from skyiac.workflows.lookup import task_names
@@ -39,9 +40,13 @@ def plan_removal(
     # A broken policy file must not keep anything billing.
     policies = together(policies_of(stack, situation, Findings()), more_policies or {})
     strays = {} if offline else find_strays(situation)
-    return propose_destroy(
+    plan = propose_destroy(
         stack.project.name, stack.name, source, situation, strays, policies, offline=offline, delete_data=delete_data
     )
+    if not (delete_data and (tasks := kept_outputs.tasks_with_any(stack))):
+        return plan
+    said = f"--delete-data also deletes the saved output of {first_few(tasks)}."
+    return plan.model_copy(update={key: (said, *getattr(plan, key)) for key in ("warnings", "notices", "risks")})
 
 
 def removal_draft(
@@ -77,7 +82,8 @@ def removal_draft(
 def is_over(stack: StackState, situation: Situation, *, delete_data: bool) -> bool:
     """Whether `destroy` has nothing left to do."""
     left = situation.clusters.keys() - (() if delete_data else situation.lasting.keys())
-    return not stack.exists or (situation.history.is_destroyed and not left)
+    has_output = delete_data and stack.exists and kept_outputs.tasks_with_any(stack)
+    return not stack.exists or (situation.history.is_destroyed and not left and not has_output)
 
 
 def tell_what_is_kept(stack: StackState, situation: Situation, emit: Emit) -> None:
@@ -85,3 +91,6 @@ def tell_what_is_kept(stack: StackState, situation: Situation, emit: Emit) -> No
         emit(Progress(f"Kept the {one.title}: {one.location}, {price_text(one)}."))
     if situation.held:
         emit(Progress(f"The next `up` finds that again. `skyiac destroy {stack.name} --delete-data` deletes it."))
+    if stack.exists and (tasks := kept_outputs.tasks_with_any(stack)):
+        how = f"`skyiac cp` reads it, and `skyiac destroy {stack.name} --delete-data` deletes it"
+        emit(Progress(f"Kept the saved output of {first_few(tasks)}. {how}."))

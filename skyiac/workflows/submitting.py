@@ -27,7 +27,7 @@ class Submission:
         known = max(operator.stack.ledger.read().jobs.get(task.name, ()), default=0)
         launch.renew_daemons(connections)
         queue = connections[0].call("queue", known=known)
-        self._job_id, self._ahead = max(known, queue["last"]) + 1, queue["active"]
+        self._job_id, self._ahead = max(operator.next_job_id(task.name), queue["last"] + 1), queue["active"]
         self._generation = max((job["generation"] for job in self._ahead), default=0)
         adopted = [self._adopt(spec) for spec in queue["unknown"]]
         self.unknown_runs = [job["id"] for job in self._ahead if (job["id"], "run") in adopted]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import Deployed
@@ -12,6 +13,7 @@ from skyiac.infra.machines.names import KEY_HOLDER
 from skyiac.planning.cost import hourly
 from skyiac.planning.situation import Situation
 from skyiac.state.entries import NodesChanged
+from skyiac.state.neighbours import users_of
 from skyiac.state.stack import StackState
 from skyiac.workflows.probe import Probe
 
@@ -54,7 +56,7 @@ def survey(
         with suppress(SkyiacError):  # nobody will open it now, and it holds secrets
             if cluster.target.parcels:
                 cluster.target.parcels.take_back(cluster.nodes)
-    situation = Situation(history, approval, clusters, jobs)
+    situation = Situation(history, approval, clusters, jobs, users_of=partial(users_of, stack))
     if record and is_quiet and only is None and not offline:
         _read_meters(stack, situation)
     return situation

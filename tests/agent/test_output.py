@@ -1,8 +1,11 @@
 """Masking, the log files and the rank prefixes, under every way of cutting a stream."""
 
 import base64
+import json
 import re
+import subprocess
 import tempfile
+from urllib.parse import urlencode
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +32,16 @@ def test_disguises_are_masked_and_other_output_is_not_held_back():
     masker = Masker(["first line\nsecond line", "hunter2!"])
     text = b"second line, " + base64.b64encode(b"hunter2!") + b", " + base64.b64encode(b"hunter2!\n") + b" 50%"
     assert masker.feed(text) == b"***, ***, *** 50%"
+
+
+def test_a_secret_is_masked_where_a_program_escapes_it():
+    secret = 'it\'s/a "key"\\n+é'
+    trace = subprocess.run(
+        ["bash", "-xc", ': "$S"'], env={"S": secret, "LANG": "C.UTF-8"}, capture_output=True, check=True
+    )
+    for printed in (repr({"S": secret}), json.dumps([secret]), urlencode({"s": secret}), trace.stderr.decode()):
+        shown = Masker([secret]).feed(f"{printed}\n".encode())
+        assert b"***" in shown and b"key" not in shown
 
 
 @given(
