@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from skyiac.names import printable
 from skyiac.planning.model import FieldChange, FileChange
+from skyiac.spec.written import without_logins
 from skyiac.state.approval import ApprovedTask
 from skyiac.uploads.manifest import Manifest, short_path
 
@@ -25,8 +26,12 @@ def field_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[
 def task_edits(before: ApprovedTask | None, now: ApprovedTask) -> tuple[FieldChange, ...]:
     if before is None:
         return ()
-    old, new = ({**_DEFAULTS, **one.written, "after": ", ".join(one.after) or None} for one in (before, now))
-    return field_changes(old, new)
+    return field_changes(_as_shown(before), _as_shown(now))
+
+
+def _as_shown(task: ApprovedTask) -> dict[str, str | None]:
+    written = {path: without_logins(path, value) for path, value in task.written.items()}
+    return {**_DEFAULTS, **written, "after": ", ".join(task.after) or None}
 
 
 def script_diffs(before: ApprovedTask | None, now: ApprovedTask) -> dict[str, str]:

@@ -53,6 +53,7 @@ def timer_note(task: ApprovedTask) -> str:
         return default_timer(allowed, can_stop=can_stop(pin)) != rule
 
     note = "that is the default, which `autostop: false` turns off"
+    note += "" if rule.down else "; a stop keeps the boot disk and volumes, but empties a machine's built-in disks"
     if not any(map(differs, task.pin.fallbacks)):
         return note
     if rule.down:
