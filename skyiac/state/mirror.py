@@ -12,7 +12,7 @@ from skyiac.uploads.hashes import hash_file
 # Named one by one: a state may be kept in a home folder, whose .pulumi also holds logins and plugins.
 _TREES = (".pulumi/stacks", ".pulumi/history", ".pulumi/backups", "skyiac/projects")
 _LAYOUT = ".pulumi/meta.yaml"
-_NOT_PLAIN_OBJECTS = re.compile(r"skyiac/projects/[^/]+/[^/]+/(lock$|logs/|uploads/)|.*\.attrs$")
+_NOT_PLAIN_OBJECTS = re.compile(r"skyiac/projects/[^/]+/[^/]+/(lock$|logs/|outputs/|uploads/)|.*\.attrs$")
 _AT_ONCE = 8
 
 
@@ -53,7 +53,7 @@ def _objects(store: Store) -> set[str]:
 
 def _folders(store: Store) -> set[str]:
     stacks = stack_keys(store)
-    tasks = _children(store, [f"{stack}/logs" for stack in stacks])
+    tasks = _children(store, [f"{stack}/{kind}" for stack in stacks for kind in ("logs", "outputs")])
     return set(filter(store.has_folder, _children(store, [*tasks, *(f"{stack}/uploads" for stack in stacks)])))
 
 

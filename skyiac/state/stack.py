@@ -124,7 +124,7 @@ class StackState:
                 approval = parse_stored(Approval.model_validate_json, self.store.read(key), key)
             except UnreadableError as error:
                 raise error.of_stack(self.name) from None
-            self._approvals[serial] = stack_folder.with_folder(approval, self.project.stack_folder)
+            self._approvals[serial] = stack_folder.as_seen_from(self.project, approval)
         return self._approvals[serial]
 
     def approval_serials(self) -> list[int]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyiac.record import Record
+from skyiac.spec.project import Project
 from skyiac.state.approval import Approval
 
 KEY = "folder.json"
@@ -87,16 +88,20 @@ def after_move(path: str, old: Path, new: Path) -> str:
     return moved if has_moved else path
 
 
-def with_folder(approval: Approval, folder: Path | None) -> Approval:
-    """The approval with its paths as they are now that the stack's file is in `folder`."""
-    old = Path(approval.source).parent
-    if folder is None or folder == old or not os.path.isabs(approval.base):
+def as_seen_from(project: Project, approval: Approval) -> Approval:
+    """The approval with its paths as they are now that the stack's folder has been moved, or has become a project's."""
+    old, new = Path(approval.source).parent, project.stack_folder
+    if new is None or not os.path.isabs(approval.base) or (new == old and not project.is_declared):
         return approval
-    variable_files = {*approval.variable_files, *(after_move(file, old, folder) for file in approval.variable_files)}
+
+    def now(path: str) -> str:
+        return project.relative(Path(after_move(path, old, new)))
+
+    left_behind = (file for file in approval.variable_files if new != old and os.path.exists(file))
     paths = {
-        "source": after_move(approval.source, old, folder),
-        "base": after_move(approval.base, old, folder),
-        "own_files": tuple(sorted(after_move(file, old, folder) for file in approval.own_files)),
-        "variable_files": tuple(sorted(variable_files)),
+        "source": now(approval.source),
+        "base": now(approval.base),
+        "own_files": tuple(sorted(map(now, approval.own_files))),
+        "variable_files": tuple(sorted({*map(now, approval.variable_files), *left_behind})),
     }
     return approval.model_copy(update=paths)

@@ -60,6 +60,7 @@ def status_text(status: Status) -> str:
         for task in stack.tasks:
             where = f"{stack.name}/{task.name}"
             notes += [f"{where}: {task.detail}"] if task.detail else []
+            notes += [_held(stack.name, task)] if task.held_because else []
             if task.state in _BETWEEN_JOBS and task.state not in ("WAITING", "BLOCKED") and task.state_reason:
                 notes.append(f"{where}: {' '.join(task.state_reason.split())}")
             if task.endpoints:
@@ -74,6 +75,15 @@ def status_text(status: Status) -> str:
     stored = [_storage_row(stack.name, one) for stack in status.stacks for one in stack.storage]
     storage = ["", table(("STACK", "STORAGE", "WHERE", "SIZE", "A MONTH", "DESTROY"), stored)] if stored else []
     return "\n".join([table(header, rows), *map(inert, notes), *storage, *[""] * bool(elsewhere), *elsewhere])
+
+
+def _held(stack: str, task: TaskStatus) -> str:
+    where = f"{stack}/{task.name}"
+    start = f"Run `skyiac start {where}`, fetch" if task.status == "STOPPED" else "Fetch"
+    return (
+        f"{where} keeps its nodes, because {task.held_because}. {start} the output with `skyiac cp {where}:PATH .`, "
+        f"and then run `skyiac destroy {stack} --target {task.name}`."
+    )
 
 
 def _other_stack(other: OtherStack) -> str:

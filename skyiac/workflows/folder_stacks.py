@@ -143,7 +143,8 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
     if project.is_declared and not _is_taken(own, found) and (not matches or _prevails(own, matches, file)):
         return project
     if matches:
-        return (max(matches, key=lambda one: is_standing(one.stored)) if matches[1:] else matches[0]).opened().project
+        match = max(matches, key=lambda one: is_standing(one.stored)) if matches[1:] else matches[0]
+        return replace(match.stored.project, stack_folder=match.folder or file.parent)
     for one in (one for one in visible if one.folder is None and is_standing(one.stored)):
         raise SkyiacError(
             f"Stack {loaded.name} was started from {one}, whose folder is no longer there, and it has not been "

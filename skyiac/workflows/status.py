@@ -10,12 +10,13 @@ from skyiac.graph import is_data, is_shared
 from skyiac.infra.depots import core_of, depot_of
 from skyiac.infra.target import Placement
 from skyiac.names import printable
+from skyiac.planning.saving import why_held
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import Standing, State, in_force
 from skyiac.record import Record
 from skyiac.spec.project import find_project
 from skyiac.state.backend import Backend
-from skyiac.state.entries import AutostopRule
+from skyiac.state.entries import AFTER_THE_JOB, AutostopRule
 from skyiac.state.stack import StackState
 from skyiac.storage.model import Holding
 from skyiac.workflows.elsewhere import OtherStack, other_stacks
@@ -38,6 +39,8 @@ class TaskStatus(Record):
     """Of its nodes. PENDING: they have not been made yet, or are queued or starting."""
     detail: str
     """Why they are not up."""
+    held_because: str | None = None
+    """Why its nodes have not been deleted though their time has come: they have output that could not be saved."""
     state: State | None
     """Of the task as a whole, under the plan in force."""
     state_reason: str
@@ -137,6 +140,10 @@ def _task_status(name: str, standing: Standing | None, situation: Situation) -> 
     told = situation.history.configured.get(name)
     is_pending = standing is not None and standing.is_owed and not nodes
     is_up = cluster is not None and cluster.status == "UP"
+    held_because = why_held(name, situation)
+    timer = told.autostop if told and is_up else None
+    if held_because and timer and (timer.is_default or timer == AFTER_THE_JOB):
+        timer = None  # skyiac's own timers never delete held nodes
     endpoints = endpoints_of(approved, cluster) if approved and cluster and is_up else []
     if approved and approved.is_dev_box and standing and standing.state == "SUCCEEDED":
         standing = None  # there is no job to speak of
@@ -144,6 +151,7 @@ def _task_status(name: str, standing: Standing | None, situation: Situation) -> 
         name=name,
         status="PENDING" if is_pending else cluster.status if cluster else "DOWN",
         detail=why.reason if (why := cluster and (cluster.wait or cluster.ending)) else "",
+        held_because=held_because,
         state=standing.state if standing else None,
         state_reason=standing.reason if standing else "",
         num_nodes=len(nodes) or (approved.job.num_nodes if approved else 0),
@@ -155,6 +163,6 @@ def _task_status(name: str, standing: Standing | None, situation: Situation) -> 
         endpoints=endpoints,
         ports=list(approved.ports) if approved else [],
         private_ports=list(approved.pin.private_ports) if approved else [],
-        autostop=told.autostop if told and is_up else None,
+        autostop=timer,
         jobs=list(map(JobReport.of, situation.jobs_of(name))),
     )

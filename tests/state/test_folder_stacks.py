@@ -118,6 +118,7 @@ def test_a_stack_with_no_record_of_its_folder_belongs_to_that_of_its_approval(ma
     assert not find_stack(task_in(machine, "text") / "train.yaml").exists
     os.chdir((machine.cwd / "vision").rename(machine.cwd / "renamed"))
     assert find_stack("train.yaml").owner == vision
+    assert find_stack("train.yaml").approval().base == str(machine.cwd / "renamed")
 
 
 @pytest.mark.parametrize("flags", [{}, {"name": "default"}, {"state": "file://../shared"}], ids=str)
@@ -131,12 +132,13 @@ def test_init_carries_the_stacks_of_its_folder_over_and_no_others(machine, visio
 
     assert [planned(target).stack.owner for target in ("train.yaml", "train", "dev")] == [vision, vision, dev]
     assert planned("train.yaml").draft.tasks[0].fingerprint == before
+    assert not [notice for notice in skyiac.plan("train.yaml", offline=True).notices if "another file" in notice]
     assert [stack.name for stack in skyiac.status().stacks] == ["dev", "train"]
     assert approve(task_in(machine, "vision", "other") / "other.yaml") != other
     assert not find_stack(task_in(machine, "vision/elsewhere") / "train.yaml").exists
 
     os.chdir(checkout := shutil.copytree(machine.cwd / "vision", machine.cwd / "checkout"))
-    assert find_stack("train.yaml").owner == vision and find_stack("train").approval().base == str(checkout)
+    assert find_stack("train.yaml").owner == vision and find_stack("train").project.stack_folder == checkout
     assert approve("train.yaml") == find_stack("train").owner == vision
 
 

@@ -22,6 +22,8 @@ def source(machine):
     stack_in(backend).ledger.append(Approved(serial=1))
     with backend.store.new_folder(stack_in(backend).key("logs/t/1")) as folder:
         (folder / "run.log").write_text("output")
+    with backend.store.new_folder(stack_in(backend).key("outputs/t/1-1-0-a")) as folder:
+        (folder / ".only-a-whole-folder-has-this").write_text("saved")
     return backend
 
 
