@@ -31,6 +31,8 @@ _LEAST_UPLOAD_SECONDS, _SLOWEST_BYTES_A_SECOND = 60, 1 << 18
 class Handle:
     def __init__(self, inode: Inode, flags: int, reader: BucketReader) -> None:
         self.inode, self.reader, self.writes = inode, reader, bool(flags & os.O_ACCMODE)
+        self.own_version: Version | None = None
+        """Set if the object was replaced during `open`, while others have its older content open."""
 
 
 class BucketFiles:
@@ -173,7 +175,8 @@ class BucketFiles:
 
     def _spare_if_open(self, name: str) -> None:
         """Those who have a file open go on using it after it has been deleted or replaced."""
-        if (inode := self.inodes.by_name.get(name)) and inode.handles:
+        inode = self.inodes.by_name.get(name)
+        if inode and inode.handles and not inode.staged and self._client.version(name) == inode.version:
             with self._in_use(inode), suppress(FileNotFoundError):
                 self._stage(inode)
 
@@ -234,16 +237,22 @@ class BucketFiles:
             if flags & os.O_TRUNC:
                 self.truncate(inode, 0)
             elif not (handle.writes or inode.staged) and inode.version and inode.version.size:
-                found = handle.reader.begin(_name_of(inode))
-                with self.inodes.lock:
-                    if found != inode.version.to_the_second:
-                        if inode.handles > 1:
-                            raise _error(errno.ESTALE)
-                        inode.version = found
+                self._begin_reading(handle, inode.version)
         except OSError:
             self.release(handle)
             raise
         return handle
+
+    def _begin_reading(self, handle: Handle, expected: Version) -> None:
+        inode, name = handle.inode, _name_of(handle.inode)
+        found = handle.reader.begin(name)
+        if found == expected.to_the_second and (inode.handles == 1 or handle.reader.is_current(name, expected)):
+            return
+        with self.inodes.lock:
+            if inode.handles == 1:
+                inode.version = found
+            else:
+                handle.own_version = found
 
     def _new_handle(self, inode: Inode, flags: int) -> Handle:
         handle = Handle(inode, flags, BucketReader(self._client))
@@ -253,9 +262,9 @@ class BucketFiles:
 
     def read(self, handle: Handle, offset: int, size: int) -> bytes:
         inode = handle.inode
-        if inode.staged:
+        if inode.staged and not handle.own_version:
             return os.pread(inode.staged.descriptor, size, offset)
-        return handle.reader.read(inode.name, self.content(inode), offset, size)
+        return handle.reader.read(inode.name, handle.own_version or self.content(inode), offset, size)
 
     def write(self, handle: Handle, offset: int | None, data: memoryview) -> int:
         """Appends if there is no offset."""
@@ -336,6 +345,8 @@ class BucketFiles:
         try:
             if keeps_content:
                 self._download(name, staged)
+                if inode.version:
+                    os.utime(staged.descriptor, ns=(inode.version.modified_ns, inode.version.modified_ns))
         except OSError:
             staged.discard()
             raise

@@ -10,22 +10,32 @@ from .bucket_client import SECOND, BucketClient, Download, Version
 
 _MOST_DOWNLOADS, _ATTEMPTS = 4, 3
 _LONGEST_SKIP = 4 << 20  # reading this far takes about as long as a new request
-_RECENT_SECONDS = 60
+_LARGEST_IN_MEMORY, _RECENT_SECONDS = 1 << 20, 60
 
 
 class BucketReader:
     def __init__(self, client: BucketClient) -> None:
         self._client, self._lock = client, threading.Lock()
         self._idle: list[Download] = []
+        self._whole: bytes | None = None
 
     def begin(self, name: str) -> Version:
         """Starts to download the object as it is now, so that it can be read through even if it is then replaced."""
         download = self._client.download(name)
         self._keep(download)
+        if download.version.size <= _LARGEST_IN_MEMORY:
+            self._whole = self.read(name, download.version, 0, download.version.size)
+            self.close()
         return download.version
+
+    def is_current(self, name: str, version: Version) -> bool:
+        """For a version that a download matches to the second. Only a recent one can have been replaced within it."""
+        return time.time() - version.modified_ns / SECOND > _RECENT_SECONDS or self._client.version(name) == version
 
     def read(self, name: str | None, version: Version, offset: int, size: int) -> bytes:
         """Fails with ESTALE rather than mix two versions. `name` is None if the object is known to have gone."""
+        if self._whole is not None:
+            return self._whole[offset : offset + size]
         if offset >= version.size:
             return b""
         attempts = _ATTEMPTS + len(self._idle)  # a store closes the connections that have been idle for long
@@ -50,9 +60,7 @@ class BucketReader:
             download = self._client.download(name, offset)
         except FileNotFoundError:
             raise stale from None
-        # Only a recent object can have been replaced within the second of its date.
-        is_recent = time.time() - version.modified_ns / SECOND < _RECENT_SECONDS
-        if download.version != version.to_the_second or (is_recent and self._client.version(name) != version):
+        if download.version != version.to_the_second or not self.is_current(name, version):
             download.close()
             raise stale
         return download

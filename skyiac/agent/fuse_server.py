@@ -25,7 +25,7 @@ _REQUEST, _REPLY = struct.Struct("=IIQQIII4x"), struct.Struct("=IiQ")
 _FORGET, _OPEN, _CREATE, _INTERRUPT, _BATCH_FORGET = 2, 14, 35, 36, 42
 _ATOMIC_O_TRUNC, _BIG_WRITES, _PARALLEL_DIROPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
 _SETS_SIZE, _SETS_MTIME, _SETS_MTIME_TO_NOW = 1 << 3, 1 << 5, 1 << 8
-_FROM_PAGE_CACHE, _UNKNOWN_INODE = 1, 0xFFFFFFFF
+_FROM_PAGE_CACHE, _BYPASS_PAGE_CACHE, _UNKNOWN_INODE = 1, 1, 0xFFFFFFFF
 _LARGEST_WRITE, _BLOCK, _PAGE = 1 << 20, 128 << 10, 4096
 _MOST_IDLE_THREADS = 8
 # The kernel may walk through a folder unasked for this long. To stat, list or make it always asks.
@@ -232,7 +232,7 @@ class FuseServer:
     def _opened(self, handle: Handle, pid: int) -> bytes:
         number = next(self._numbers)
         self._handles[number] = handle, pid
-        return struct.pack("=Q8x", number)
+        return struct.pack("=QI4x", number, _BYPASS_PAGE_CACHE if handle.own_version else 0)
 
     def _handle(self, request: _Request) -> Handle:
         return self._handles[request.fields("Q")[0]][0]

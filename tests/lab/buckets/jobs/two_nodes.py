@@ -90,6 +90,13 @@ with open("big", "rb", buffering=0) as file:
         assert (RANK, error.errno) == (1, errno.ESTALE)
 on(1, Path("big").unlink)
 
+# A small file is read whole, even if it is replaced and the kernel has dropped its pages.
+with open("latest", "rb", buffering=0) as file:
+    assert file.read() == b"2"
+    on(0, lambda: rewrite_with_the_same_size_and_date(3))
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert os.pread(file.fileno(), 10, 0) == b"2"
+
 # A folder outlasts its last file, until it is removed.
 on(1, lambda: [path.unlink() for path in Path("step-1").iterdir()])
 assert os.listdir("step-1") == []
