@@ -7,7 +7,7 @@ from skyiac.graph import Resource, Step, is_data, is_shared
 from skyiac.infra.depots import core_of
 from skyiac.infra.registry import TARGETS, is_node, target_of
 from skyiac.infra.target import Shared
-from skyiac.names import CONTROLLER, counted, first_few
+from skyiac.names import counted, first_few
 from skyiac.planning.cost import as_it_stands, hourly
 from skyiac.planning.decide import Decision
 from skyiac.planning.desired import settings_digest
@@ -15,6 +15,7 @@ from skyiac.planning.diff import steps_for
 from skyiac.planning.edits import FileEdit, as_file_change, script_diffs, task_edits
 from skyiac.planning.log_settings import log_notes
 from skyiac.planning.model import RUNS, Change, ClusterAction, Drift, FieldChange, SharedPlan, TaskPlan
+from skyiac.planning.saving import keeps_output
 from skyiac.planning.situation import Situation
 from skyiac.planning.storage import mount_plans
 from skyiac.planning.timers import timer_note
@@ -86,10 +87,8 @@ def task_plan(
 
 
 def _saves_workdir(task: ApprovedTask) -> bool:
-    rule = task.autostop
-    is_deleted_unasked = task.intent.release or (rule is not None and rule.is_default and rule.down)
-    has_a_place = task.job.artifacts or any(mount.writes and mount.mode != "ARTIFACTS" for mount in task.pin.mounts)
-    return is_deleted_unasked and not (has_a_place or task.intent.discards_output or task.name == CONTROLLER)
+    """Nodes that only stop keep their disks, so nothing of theirs needs saving."""
+    return keeps_output(task) and (task.intent.release or bool(task.autostop and task.autostop.down))
 
 
 def asks_for_other_machines(task: ApprovedTask, situation: Situation) -> bool:

@@ -20,7 +20,10 @@ _NODES = {
     "delete": "will be deleted",
     "none": "no change",
 }
-_SAVED = "what the job wrote in its workdir is saved first, up to 1 GB a node; --down or `down: true` discards it"
+_SAVED = (
+    "what the job wrote in its workdir is saved first, up to 1 GB a node; --down or `down: true` discards it",
+    "that takes `up`, `reconcile` or a controller; with none running, the nodes stop if they can, or else bill on",
+)
 
 
 def task_rows(task: TaskPlan, plan: Plan) -> list[Row]:
@@ -42,7 +45,8 @@ def task_rows(task: TaskPlan, plan: Plan) -> list[Row]:
         rows += list(map(_mount_row, task.mounts))
         rows += _port_rows(task)
         rows.append(("then", _afterwards(task)))
-        rows += [("", text) for text in (task.timer_note, _SAVED * task.saves_workdir) if text]
+        rows += [("", task.timer_note)] if task.timer_note else []
+        rows += [("", line) for line in _SAVED] if task.saves_workdir else []
         if task.max_duration_minutes and (task.released or task.autostop):
             rows.append(("", f"at the latest, {_deadline(task.max_duration_minutes)}"))
     return rows
