@@ -10,6 +10,7 @@ import skyiac
 from skyiac.engine import driver
 from skyiac.events import ignore
 from skyiac.graph import Step
+from skyiac.state.entries import Approved
 from skyiac.workflows.applying import approved_to_go
 from skyiac.workflows.lookup import find_stack
 from skyiac.workflows.survey import survey
@@ -62,7 +63,6 @@ def test_another_programs_stack_is_left_whole(machine, file, entries):
 
 
 def test_moving_a_state_back_overwrites_no_stack_of_another_program(machine):
-    machine.env["PULUMI_CONFIG_PASSPHRASE"] = "example"
     machine.write("Pulumi.yaml", "name: p\nbackend: {url: 'file://old'}")
     machine.write("old/skyiac/id", "1234")
     skyiac.move_state("file://new", yes=True)
@@ -88,6 +88,17 @@ def test_the_engine_removes_only_what_was_approved_and_is_skyiacs(machine):
     older = replace(now, last_approval=now.last_approval.model_copy(update={"tasks": ()}))
     with pytest.raises(skyiac.SkyiacError, match="would delete dev-0"):
         approved_to_go(stack, [Step(operation="delete", task="dev", resource=node)], older)
+
+    def add_a_task(question):
+        task = now.last_approval.tasks[0].model_copy(update={"name": "added"})
+        stack.store_approval(now.last_approval.model_copy(update={"serial": 2, "tasks": (task,)}))
+        stack.ledger.append(Approved(serial=2))
+        return True
+
+    with pytest.raises(skyiac.SkyiacError, match="has gained added since the plan was made"):
+        skyiac.destroy("dev", confirm=add_a_task)
+    assert stack.ledger.read().is_live
+    stack.ledger.append(Approved(serial=1))
 
     checkpoint = json.loads(path.read_text())
     entries = checkpoint["checkpoint"]["latest"]["resources"]
