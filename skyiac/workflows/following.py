@@ -1,5 +1,6 @@
 """Streams jobs' output until they end, wherever it is to be found. Following holds no lock."""
 
+import math
 import queue
 import threading
 import time
@@ -26,6 +27,8 @@ from skyiac.workflows.survey import survey
 from skyiac.workflows.waiting import RECONNECT_SECONDS, NodeWatcher, slowing
 
 _NO_RANK = -1
+_WAKE_SECONDS = 0.5
+"""A Ctrl-C that the kernel hands to another thread takes effect only once the main thread wakes."""
 
 
 class _NodeAbsent(Exception):
@@ -191,10 +194,14 @@ class Followers:
 
     def next_end(self, timeout: float | None = None) -> Job | None:
         """Waits until one more job has been read to its end, or a wait is over."""
-        try:
-            ended, on_the_side = self._ends.get(timeout=timeout)
-        except queue.Empty:
-            raise TimeoutError from None
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                ended, on_the_side = self._ends.get(timeout=max(0, min(deadline - time.monotonic(), _WAKE_SECONDS)))
+                break
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError from None
         self.running, self.on_the_side = self.running - 1, self.on_the_side - on_the_side
         if isinstance(ended, BaseException):
             raise ended
