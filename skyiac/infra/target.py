@@ -197,7 +197,7 @@ class Question:
     """The buckets and volumes that the stack has, or that its earlier tasks are to get."""
     declared_volumes: Mapping[str, DeclaredVolume] = field(default_factory=dict)
     staying: Pin | None = None
-    """`in_use`, unless the nodes are to be made anew or --upgrade is given. Their open ports then stay open."""
+    """`in_use`, unless the nodes are to be made anew or --upgrade is given. They keep the defaults that they have."""
     peers: Sequence[str] = ()
     """For a task with ports: the stack's other tasks, which must be able to reach them."""
     near: Placement | None = None

@@ -167,7 +167,7 @@ class Drafter:
         return with_logs(drafted, task, self.project.name, self.loaded.name, self.owner)
 
     def _place(self, questions: Sequence[Question], stored: Pin | None) -> Pin | None:
-        """Nodes that stay keep the ports that they have open, and new nodes get private ones."""
+        """Nodes that stay keep their open ports and their mounts' options, and new nodes get today's defaults."""
         task, in_use, findings = questions[0].task, questions[0].in_use, self.loaded.findings
         reviewed = self.choices.pins.get(task.name) if self.choices else None
 
@@ -175,7 +175,8 @@ class Drafter:
             asked = [replace(question, staying=staying) for question in questions]
             return place_as_reviewed(asked, reviewed, found) if reviewed else place(asked, stored, found)
 
-        if in_use and _has_ports(task) and TARGETS[in_use.placement.infra].controls_ports and not self.options.upgrade:
+        may_differ = in_use and (_has_ports(task) or in_use.mounts) and TARGETS[in_use.placement.infra].controls_ports
+        if may_differ and not self.options.upgrade:
             pin = placed(in_use, found := Findings())
             if pin is None or keeps_the_nodes(steps_for(task.name, pin.resources, self.situation.clusters[task.name])):
                 findings.errors += found.errors

@@ -19,6 +19,7 @@ from skyiac.views.task import task_rows
 from skyiac.workflows.inputs import drafter_for, read_files
 from skyiac.workflows.lookup import load_target
 from tests.clouds.planning import inputs, planned
+from tests.storage.test_plans import GKE, NAMED
 
 EARLIER = json.loads(Path(__file__).with_name("open_ports-0.1.0.json").read_text())
 """By target: what release 0.1.0 approved for a job with port 8888 and no autostop."""
@@ -222,3 +223,26 @@ def test_earlier_nodes_keep_their_ports_and_lack_of_a_timer_until_upgraded_or_ma
     assert facts(proposed(machine, task(disk_size=300), situation, rerun=True)[1]) == safe
     del situation.clusters["t"]
     assert facts(proposed(machine, task(), situation, rerun=True)[1]) == safe
+
+
+def test_pods_keep_the_options_of_their_bucket_mounts_until_made_anew(machine):
+    def task(**resources):
+        return {"run": "true", "resources": {"infra": GKE, **resources}, "file_mounts": NAMED}
+
+    def pod_of(proposal):
+        return next(one for one in proposal.graph["t"] if one.type.endswith(":Pod"))
+
+    uncached = ",metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0"
+    draft = proposed(machine, task())[0]
+    earlier = ApprovedTask.model_validate_json(draft.tasks[0].model_dump_json().replace(uncached, ""))
+    # A pod's name holds the digest of its spec, so it is compiled once more with the earlier options.
+    edit = {"config": {"kubernetes": {"provision_timeout": 5}}}
+    situation = applied(draft, earlier)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("skyiac.workflows.drafting.keeps_the_nodes", lambda _: True)
+        earlier = proposed(machine, task() | edit, situation)[0].tasks[0]
+    situation = applied(draft, earlier)
+    assert uncached not in str(earlier.pin.resources)
+    with_a_port = proposed(machine, task(ports=80), situation, rerun=True)[1]
+    assert pod_of(with_a_port) == earlier.pin.resources[0]
+    assert uncached in str(pod_of(proposed(machine, task(cpus=3), situation, rerun=True)[1]))

@@ -88,6 +88,8 @@ def test_gke_mounts_with_its_driver_and_gives_the_pods_access(machine):
     [pod], [bucket], [member] = (inputs(plan, kind) for kind in ("Pod", "Bucket", "BucketIAMMember"))
     [csi] = [one["csi"] for one in pod["spec"]["volumes"] if "csi" in one]
     assert (csi["driver"], csi["volumeAttributes"]["bucketName"]) == ("gcsfuse.csi.storage.gke.io", "my-runs")
+    options = csi["volumeAttributes"]["mountOptions"].split(",")
+    assert {"metadata-cache:ttl-secs:0", "metadata-cache:negative-ttl-secs:0"} <= set(options)
     assert pod["metadata"]["annotations"]["gke-gcsfuse/volumes"] == "true"
     assert "securityContext" not in pod["spec"]["containers"][0]
     assert (bucket["location"], member["member"]) == (

@@ -33,9 +33,22 @@ def pod_patch(settings: Settings, mounts: Sequence[Mount]) -> Manifest:
     return patch
 
 
+def _stays_with(settings: Settings, mount: Mount, options: str) -> bool:
+    """Whether the pods that are to stay have this mount with these options. Any others would replace them."""
+    pin = settings.question.staying
+    if pin is None or not any((one.destination, one.mode) == (mount.destination, mount.mode) for one in pin.mounts):
+        return False
+    volumes = (volume for one in pin.resources if one.type == names.POD for volume in one.inputs["spec"]["volumes"])
+    wanted = {"bucketName": mount.remote and mount.remote.bucket, "mountOptions": options}
+    return any(volume.get("csi", {}).get("volumeAttributes") == wanted for volume in volumes)
+
+
 def _source(settings: Settings, mount: Mount) -> Manifest:
     if mount.remote and mount.remote.store == "gcs":
         options = "implicit-dirs,rename-dir-limit=100000,file-mode=777,dir-mode=777"
+        # By default the driver would miss another pod's changes for up to a minute.
+        if mount.mode == "MOUNT" and not _stays_with(settings, mount, options):
+            options += ",metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0"
         attributes = {"bucketName": mount.remote.bucket, "mountOptions": options}
         attributes |= {"fileCacheCapacity": "10Gi"} if mount.mode == "MOUNT_CACHED" else {}
         return {"csi": {"driver": DRIVERS["gcs"], "volumeAttributes": attributes}}
