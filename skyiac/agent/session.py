@@ -119,7 +119,15 @@ class _Session:
 
     def _queue(self, request: Message) -> Message:
         """What a client needs to add a job: those that are active, and any beyond the last that it knows."""
-        jobs = [(record, read_json(self._state.job(record["id"]).spec, {})) for record in self._state.job_records()]
+        records = self._state.job_records()
+        active = [record for record in records if record["status"] in ACTIVE]
+
+        def spec_of(record: Message) -> Message:
+            return dict(read_json(self._state.job(record["id"]).spec, {}))
+
+        def needs_secrets(record: Message) -> bool:
+            return bool((record["phases"] or record["server"]) and spec_of(record).get("secret_names"))
+
         return {
             "last": max(self._state.job_ids(), default=0),
             "active": [
@@ -127,12 +135,11 @@ class _Session:
                     "id": record["id"],
                     "generation": record.get("generation", 0),
                     "is_server": bool(record["server"]) and not record["ending"],
-                    "needs_secrets": bool(spec.get("secret_names") and (record["phases"] or record["server"])),
                 }
-                for record, spec in jobs
-                if record["status"] in ACTIVE
+                for record in active
             ],
-            "unknown": [spec for record, spec in jobs if spec and record["id"] > request["known"]],
+            "needing_secrets": [record["id"] for record in active if request.get("secrets") and needs_secrets(record)],
+            "unknown": [spec for record in records if record["id"] > request["known"] and (spec := spec_of(record))],
         }
 
     def _renew(self, request: Message) -> Message:

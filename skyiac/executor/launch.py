@@ -1,5 +1,6 @@
 """Gets a cluster ready, and gives it a job."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -45,11 +46,10 @@ def renew_daemons(connections: Sequence[Connection]) -> None:
     """One of an earlier release would run jobs, and delete its node, by that release's rules."""
     if not (old := [connection for connection in connections if connection.revision < REVISION]):
         return
-    active = connections[0].call("queue", known=0)["active"]
-    if needy := next((job["id"] for job in active if job["needs_secrets"]), None):
+    if needy := connections[0].call("queue", known=sys.maxsize, secrets=True)["needing_secrets"]:
         raise SkyiacError(
             f"The agent on {old[0].node.name} is of an earlier release and must be restarted, but it holds the secrets "
-            f"of job {needy} in its memory. Wait for that job, or cancel it. `skyiac ssh` works meanwhile."
+            f"of job {needy[0]} in its memory. Wait for that job, or cancel it. `skyiac ssh` works meanwhile."
         )
     for connection in old:
         connection.call("renew")

@@ -10,8 +10,9 @@ _RETRY_SECONDS = 60
 
 
 def has_storage(task: ApprovedTask) -> bool:
-    """Whether the task has said where its results go, with artifacts or a mount that can be written."""
-    return task.name == CONTROLLER or any(mount.writes for mount in task.pin.mounts)
+    """Whether the task has said where its results go, with artifacts or a lasting mount that can be written."""
+    lasting = (mount for mount in task.pin.mounts if not (mount.data and mount.data.goes_with))
+    return task.name == CONTROLLER or any(mount.writes for mount in lasting)
 
 
 def keeps_output(task: ApprovedTask) -> bool:
