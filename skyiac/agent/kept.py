@@ -30,12 +30,12 @@ class Aside:
     """One folder under ~/sky_kept, which is made only if something goes there."""
 
     def __init__(self) -> None:
-        self._folder = new_folder_name()
+        self.folder = new_folder_name()
         self._paths: list[str] = []
 
     def move(self, real: str, path: str) -> None:
         """`real` is where the node's `path` really lies."""
-        place = os.path.expanduser(f"{self._folder}/{short(path).lstrip('~/')}")
+        place = os.path.expanduser(f"{self.folder}/{short(path).lstrip('~/')}")
         while os.path.lexists(place):
             place += "~"
         os.makedirs(os.path.dirname(place), exist_ok=True)
@@ -45,4 +45,4 @@ class Aside:
     def note(self) -> str:
         if not self._paths:
             return ""
-        return f"the node's own {listed(self._paths)} was in the way, and is kept in {self._folder}"
+        return f"the node's own {listed(self._paths)} was in the way, and is kept in {self.folder}"

@@ -15,7 +15,7 @@ from . import files, trees, uploaded
 from .files import FOLDER, Entry
 from .kept import KEPT
 from .layout import WORKDIR, NodeState, read_json, write_json
-from .wire import AgentError, Message
+from .wire import AgentError, Channel, Message
 
 MOST_BYTES = 1 << 30
 """For each node."""
@@ -34,13 +34,14 @@ def is_replaced_by(old: str, new: str) -> bool:
 class Output:
     """All in the workdir and in ~/sky_kept that did not come from an upload, a checkout, a copy or `setup`."""
 
-    def __init__(self, state: NodeState) -> None:
+    def __init__(self, state: NodeState, home: str = "") -> None:
+        """`home` is the node's home folder, for a process that is not one of the node's."""
         self._state, self._settings, self._uploads = state, state.settings(), uploaded.read(state)
+        home = home or os.path.expanduser("~")
         self._runs, self._preparations = _periods(state)
         mounted = (one["destination"] for one in self._settings.get("storage") or () if one["mode"] != "COPY")
-        self._skipped = set(map(os.path.expanduser, mounted))
+        self._skipped = {home + path[1:] for path in mounted if path.startswith("~")}
         self._stamps: list[object] = []
-        home = os.path.expanduser("~")
         found = [one for top in (KEPT, WORKDIR) for one in self._walk(home + top[1:], top[1:])]
         self.found = [(home, Entry("", FOLDER, 0o700, 0, "")), *found] if found else []
         self.bytes = sum(entry.size for _, entry in self.found)
@@ -51,9 +52,21 @@ class Output:
         return not self.found or read_json(self._state.output_saved) == self.digest
 
     def require_small_enough(self) -> None:
-        if self.bytes > MOST_BYTES:
+        if self.bytes > MOST_BYTES and not self.is_saved:
             size = f"{self.bytes / MOST_BYTES:,.1f} GB"
             raise AgentError(f"its jobs wrote {size} in the workdir, and at most 1 GB a node is saved")
+
+    @property
+    def facts(self) -> Message:
+        count = sum(entry.kind != FOLDER for _, entry in self.found)
+        return {"files": 0} if self.is_saved else {"files": count, "bytes": self.bytes, "digest": self.digest}
+
+    def send(self, channel: Channel) -> None:
+        """Sends its facts, its files if any are unsaved, and a last frame."""
+        channel.send(facts := self.facts)
+        if facts["files"]:
+            trees.send_entries(channel, "", self.found)
+        channel.send({"end": True})
 
     def save_in(self, folder: str) -> None:
         """For a node on the user's own machine, which needs no client for it."""

@@ -18,7 +18,7 @@ from .relay import relay
 from .waiting import Watcher
 from .wire import HEARTBEAT_SECONDS, USUAL_PIPE_BYTES, AgentError, Channel, Message, widen_pipe
 
-_HOLD_AUTOSTOP_OFF = ("configure", "sync", "stage", "put", "get", "rclone", "queue", "output")
+_HOLD_AUTOSTOP_OFF = ("configure", "sync", "stage", "put", "get", "rclone", "queue", "save_output", "send_output")
 
 
 def main(state: NodeState) -> None:
@@ -49,7 +49,8 @@ class _Session:
             "compare": self._compare,
             "sync": self._sync,
             "setup": self._setup,
-            "output": self._output,
+            "save_output": self._save_output,
+            "send_output": self._send_output,
             "output_saved": self._output_saved,
             "hold": self._hold,
             "log": self._log,
@@ -173,22 +174,21 @@ class _Session:
 
         return {"outdated": why_outdated(self._state, control.call(self._state, "hello")["boot"])}
 
-    def _output(self, request: Message) -> Message:
-        """Saves what jobs wrote in the workdir: in the request's `folder` if it has one, or else by sending it."""
+    def _save_output(self, request: Message) -> Message:
         from .output import Output
 
-        output = Output(self._state)
-        if output.is_saved:
-            return {"files": 0}
-        output.require_small_enough()
-        count = sum(entry.kind != files.FOLDER for _, entry in output.found)
-        facts = {"files": count, "bytes": output.bytes, "digest": output.digest}
-        if request["folder"]:
+        facts = (output := Output(self._state)).facts
+        if facts["files"]:
+            output.require_small_enough()
             output.save_in(request["folder"])
-            return facts
-        self._channel.send(facts)
-        trees.send_entries(self._channel, "", output.found)
-        return {"end": True}
+        return facts
+
+    def _send_output(self, request: Message) -> Message:
+        from .output import Output
+
+        (output := Output(self._state)).require_small_enough()
+        output.send(self._channel)
+        return {}
 
     def _output_saved(self, request: Message) -> Message:
         from .output import note_saved

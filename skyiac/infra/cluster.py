@@ -42,6 +42,10 @@ class Cluster:
         return [node for node in self.nodes if node.state != "gone"]
 
     @property
+    def nodes_with_files(self) -> list[Node]:
+        return [node for node in self.nodes if node.state != "gone" or node.left_output]
+
+    @property
     def head(self) -> Node | None:
         return next((node for node in self.nodes if node.rank == 0), None)
 

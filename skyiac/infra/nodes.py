@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal
 
+from skyiac.agent.wire import Channel
 from skyiac.graph import Deployed, Resource
 
 Cause = Literal["preempted", "evicted", "out_of_memory", "deleted", "crashed", "failed_to_start", "time_limit"]
@@ -68,6 +70,8 @@ class Node:
     """Work has been left for it, and it is not yet known to have taken that."""
     since: float | None = None
     """When it came to be in this state, if that is known."""
+    left_output: Callable[[], AbstractContextManager[Channel]] | None = field(default=None, compare=False)
+    """For a node that has gone but has left its files: asks for what its jobs wrote."""
     outside_address: str = ""
     """At which other tasks reach its open ports, where that is not `address`."""
 

@@ -12,7 +12,7 @@ from skyiac.names import digest
 from skyiac.planning.diff import disrupts, keeps_the_nodes, steps_for
 from skyiac.planning.log_settings import log_settings
 from skyiac.planning.peers import members_with, peers_of
-from skyiac.planning.saving import is_save_due, why_held
+from skyiac.planning.saving import has_left_files, is_save_due, why_held
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import Standing, standings
 from skyiac.state.approval import Approval, ApprovedTask
@@ -116,7 +116,7 @@ def _move_task(task: ApprovedTask, approval: Approval, situation: Situation, mov
         return None
     is_released, is_idle = standing.is_over and task.intent.release, not situation.active(task.name)
     timer_deletes = bool(task.autostop and task.autostop.down)
-    if (is_released or timer_deletes) and is_idle and is_save_due(task, cluster, situation):
+    if (is_released or timer_deletes or has_left_files(cluster)) and is_idle and is_save_due(task, cluster, situation):
         moves.save.append(task)
     elif is_released:
         if _is_clear(situation.active(task.name), task.intent.cancels, moves) and not why_held(task.name, situation):

@@ -22,8 +22,8 @@ def keeps_output(task: ApprovedTask) -> bool:
 
 
 def jobs_on(cluster: Cluster, situation: Situation) -> list[Job]:
-    """Those that have run on any of the nodes that are left."""
-    left = {node.id for node in cluster.nodes_left}
+    """Those that have run on any of the nodes whose files are still there."""
+    left = {node.id for node in cluster.nodes_with_files}
     started = (job for job in situation.jobs_of(cluster.task) if job.has_started and job.created.job_kind != "setup")
     return [job for job in started if left.intersection(job.created.cluster.split("+"))]
 
@@ -39,13 +39,19 @@ def fell_short(jobs: list[Job]) -> bool:
     return any(job.unsaved or job.unmatched for job in jobs)
 
 
+def has_left_files(cluster: Cluster) -> bool:
+    """Whether nodes have gone whose files the next change to the stack's resources would delete."""
+    return any(node.left_output for node in cluster.nodes)
+
+
 def is_save_due(task: ApprovedTask, cluster: Cluster, situation: Situation) -> bool:
     jobs, last = jobs_on(cluster, situation), situation.history.saves.get(task.name)
-    if not (jobs and (keeps_output(task) or fell_short(jobs))):
+    is_wanted = keeps_output(task) or (has_left_files(cluster) and not has_storage(task))
+    if not (jobs and (is_wanted or fell_short(jobs))):
         return False
     if last is None or last.job != jobs[-1].id:
         return True
-    may_work_now = cluster.status == "UP" and not failed_save(jobs)
+    may_work_now = (cluster.status == "UP" or has_left_files(cluster)) and not failed_save(jobs)
     return bool(last.problem) and may_work_now and situation.at - last.at > _RETRY_SECONDS
 
 

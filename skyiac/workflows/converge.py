@@ -193,7 +193,7 @@ class Convergence:
                 self._approval.removed.get(name),
             )
             is_released = task and standing and standing.is_over and task.intent.release
-            nodes = [node for node in cluster.nodes_left if node.resource.key in doomed]
+            nodes = [node for node in cluster.nodes_with_files if node.resource.key in doomed or node.left_output]
             if nodes and not is_released and not (removal and removal.discards_output):
                 from skyiac.workflows.outputs import save_before_deleting
 

@@ -36,7 +36,8 @@ _FILES, _KEY = "files", "key.json"
 def save_or_hold(operator: Operator, task: ApprovedTask, cluster: Cluster, situation: Situation) -> None:
     """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
     jobs, was_held = jobs_on(cluster, situation), why_held(task.name, situation)
-    problem = failed_save(jobs) or _save(operator, cluster, cluster.nodes_left, jobs[-1].id)
+    problem = failed_save(jobs) if cluster.nodes_left else None
+    problem = problem or _save(operator, cluster, cluster.nodes_with_files, jobs[-1].id)
     operator.stack.ledger.append(OutputSaved(task=task.name, job=jobs[-1].id, problem=problem))
     running = cluster.nodes_that_are("up")
     # Only once, since whoever starts them again wants to fetch the output.
@@ -53,6 +54,8 @@ def warning_of_held(stack: str, task: str, situation: Situation) -> str | None:
         return None
     is_stopped = situation.clusters[task].status == "STOPPED"
     how = f"STOPPED, not deleted, because {why}. Run `skyiac start {stack}/{task}`, fetch"
+    if situation.clusters[task].status == "DOWN":
+        return f"The nodes of {task} have gone, but their files are kept, because {why}. `skyiac up` tries again."
     if not is_stopped:
         how = f"KEPT RUNNING, and no timer will delete them, because {why}. Fetch"
     return (
@@ -69,7 +72,7 @@ def save_before_deleting(
     is_loose = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
     if not (jobs and (is_loose or fell_short(jobs))):
         return
-    problem = _save(operator, cluster, [node for node in nodes if not node.ending], jobs[-1].id)
+    problem = _save(operator, cluster, [node for node in nodes if node.left_output or not node.ending], jobs[-1].id)
     if problem and must:
         start = f"run `skyiac start {stack}/{cluster.task}` and " * any(node.state == "stopped" for node in nodes)
         raise SkyiacError(
@@ -82,20 +85,30 @@ def save_before_deleting(
 
 def _save(operator: Operator, cluster: Cluster, nodes: Sequence[Node], job_id: int) -> str | None:
     """Returns why that could not be done."""
-    if any(node.state != "up" for node in nodes):
+    if any(node.state != "up" and not node.left_output for node in nodes):
         return "what their jobs wrote in the workdir cannot be saved while they are not running"
 
     def save(node: Node) -> Message:
-        with Connection(cluster.target, node) as connection:
+        if node.left_output:
+            with node.left_output() as channel:
+                return _keep_in_the_state(operator.stack, cluster.task, node, channel, job_id)
+        with Connection(cluster.target, node) as connection, connection.talking() as channel:
             if cluster.target.runs_on_this_machine:
-                return connection.call("output", folder=str(kept_outputs.folder_here(operator.stack, cluster.task)))
-            return _keep_in_the_state(operator.stack, cluster.task, connection, job_id)
+                return channel.call("save_output", folder=str(kept_outputs.folder_here(operator.stack, cluster.task)))
+            channel.send({"op": "send_output"})
+            if (facts := _keep_in_the_state(operator.stack, cluster.task, node, channel, job_id))["files"]:
+                channel.call("output_saved", digest=facts["digest"])
+            return facts
 
     try:
         saved = on_each(lambda node: with_second_try(lambda: save(node)), nodes)
     except (SkyiacError, OSError) as error:
         operator.stack.store.check_locks()
         return f"their output could not be saved ({str(error).rstrip('.')})"
+    for folder in filter(None, (one.get("moved_to") for one in saved)):
+        operator.emit(
+            Warned(f"The output of {cluster.task} is too large to save, and is now in {folder} on its cluster.")
+        )
     if count := sum(one["files"] for one in saved):
         what = f"{counted(count, 'file')} ({size(sum(one.get('bytes', 0) for one in saved))})"
         where = f"`skyiac cp {operator.stack.name}/{cluster.task}:PATH .`"
@@ -103,24 +116,25 @@ def _save(operator: Operator, cluster: Cluster, nodes: Sequence[Node], job_id: i
     return None
 
 
-def _keep_in_the_state(stack: StackState, task: str, connection: Connection, job_id: int) -> Message:
-    if not (facts := connection.call("output", folder=None))["files"]:
-        return facts
-    name, (key, stored_key) = output.copy_name(connection.node.id, connection.node.rank, job_id), new_key(stack)
-    with tempfile.TemporaryFile() as frames, stack.store.new_folder(kept_outputs.key_of(stack, task, name)) as folder:
+def _keep_in_the_state(stack: StackState, task: str, node: Node, channel: Channel, job_id: int) -> Message:
+    facts, name = channel.receive()[0], output.copy_name(node.id, node.rank, job_id)
+    with tempfile.TemporaryFile() as frames:
         recording = Channel(io.BytesIO(), frames)
-        with connection.talking() as channel:
-            while not (frame := channel.receive())[0].get("end"):
-                recording.send(*frame, flush=False)
-                if frames.tell() > 2 * output.MOST_BYTES:
-                    raise SkyiacError("it grew while it was being saved")
+        while not (frame := channel.receive())[0].get("end"):
+            recording.send(*frame, flush=False)
+            if frames.tell() > 2 * output.MOST_BYTES:
+                raise SkyiacError("it grew while it was being saved")
+        channel.receive()
+        if not facts["files"]:
+            return facts
         frames.seek(0)
-        with (folder / _FILES).open("wb") as copy:
-            encrypt(key, name, frames, copy)
-        (folder / _KEY).write_bytes(stored_key)
+        key, stored_key = new_key(stack)
+        with stack.store.new_folder(kept_outputs.key_of(stack, task, name)) as folder:
+            with (folder / _FILES).open("wb") as copy:
+                encrypt(key, name, frames, copy)
+            (folder / _KEY).write_bytes(stored_key)
     for old in (one for one in kept_outputs.of_task(stack, task) if output.is_replaced_by(one.name, name)):
         stack.store.delete(kept_outputs.key_of(stack, task, old.name))
-    connection.call("output_saved", digest=facts["digest"])
     return facts
 
 

@@ -63,7 +63,7 @@ def test_a_node_that_can_saves_what_jobs_wrote_and_then_goes(node, machine):
 def test_output_past_the_limit_is_refused_unread(node):
     node.run(run=f"truncate -s {output.MOST_BYTES + 1} model.pt")
     with pytest.raises(AgentError, match="at most 1 GB a node is saved"):
-        node.channel.call("output", folder=None)
+        node.channel.call("send_output")
 
 
 def test_a_copy_writes_as_cp_does(tmp_path):

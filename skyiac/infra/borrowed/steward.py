@@ -84,6 +84,13 @@ class Steward:
             return exists
 
     @contextmanager
+    def output_of(self, folder: str) -> Iterator[Channel]:
+        """Yields the channel on which the output of a node that has gone then comes, as its agent would send it."""
+        with self._talking(None) as channel:
+            channel.send({"op": "send_output", "folder": folder})
+            yield channel
+
+    @contextmanager
     def _talking(self, seconds: int | None) -> Iterator[Channel]:
         with self._in_use:
             try:

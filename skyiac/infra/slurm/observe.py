@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from skyiac.errors import SkyiacError
@@ -68,6 +69,7 @@ def _node(allocation: Deployed, rank: int, seen: Seen | None) -> Tenant:
     folder, record = Allocation(outputs["folder"]).node(rank), own.get("record") or {}
     is_gone = seen is not None and (is_over(seen) or has_gone(own))
     wait = _wait(outputs, seen) if seen and not is_gone else None
+    has_left_home = seen and is_gone and record and (seen["time_is_up"] or not own.get("is_halted"))
     return Tenant(
         resource=allocation,
         rank=rank,
@@ -79,6 +81,7 @@ def _node(allocation: Deployed, rank: int, seen: Seen | None) -> Tenant:
         site=site_in(folder, record.get("python", ""), {"down": emptying(folder, _UNLESS_TIME_IS_UP)}),
         wait=wait,
         ending=_ending(outputs, own, seen) if seen and (is_gone or seen["time_is_up"]) else None,
+        left_output=partial(steward(outputs["login"]).output_of, str(folder.path)) if has_left_home else None,
         has_parcel=bool(seen and seen["has_parcel"]),
         since=None if is_gone else record.get("at"),
         steward=steward(outputs["login"]),

@@ -175,3 +175,17 @@ def test_a_container_is_pulled_on_the_login_node_and_holds_setup_run_and_shell(s
     assert "/.singularity.d" in terminal.shown() and "job control" not in terminal.shown()
     slurm.run("destroy", "t", "--yes")
     slurm.assert_nothing_is_left()
+
+
+def test_output_outlasts_an_allocation_that_is_released_or_that_slurm_ends(slurm):
+    slurm.task(resources={"job_recovery": "FAILOVER"}, num_nodes=2, run="printf weights-%s $SKYPILOT_NODE_RANK > model")
+    assert "saved what was written in the workdir, 2 files" in slurm.up().err and not job_id(slurm)
+    assert slurm.run("cp", "t:model", "/dev/stdout", "--rank", 1).out == "weights-1"
+    assert not [path for path in slurm.data.rglob("*") if path.is_file() and b"weights-1" in path.read_bytes()]
+
+    slurm.task(run="echo half > model; echo wrote; sleep 300")
+    running = slurm.start("up", "t.yaml", "--yes").wait_for("wrote\n")
+    slurm.on("login", f"scancel {job_id(slurm)}")
+    running.finish(101)
+    slurm.run("destroy", "t", "--yes")
+    assert slurm.run("cp", "t:model", "/dev/stdout").out == "half\n"

@@ -6,9 +6,11 @@ import importlib
 import os
 import pwd
 import sys
+from pathlib import Path
 
 from skyiac.agent import trees
 from skyiac.agent.wire import AgentError, Channel
+from skyiac.infra.borrowed.on_node.folder import Folder
 
 
 def user() -> str:
@@ -37,12 +39,31 @@ def serve(module: str) -> None:
         try:
             if operation == "fetch":
                 _send(channel, request["path"])
+            elif operation == "send_output":
+                _send_output(channel, Folder(Path(request["folder"])))
             else:
                 channel.send({"answer": operations[operation](**request, **({"payload": payload} if payload else {}))})
         except ConnectionError:
             return
         except (AgentError, OSError) as error:
             channel.send({"error": str(error)})
+
+
+def _send_output(channel: Channel, node: Folder) -> None:
+    """Of a node that has gone and left its home. Output that is too large to send is moved to the user's own home."""
+    from skyiac.agent.kept import Aside
+    from skyiac.agent.output import MOST_BYTES, Output
+
+    output = Output(node.agent, str(node.home)) if os.path.exists(node.agent.settings_file) else None
+    if output and (output.is_saved or output.bytes <= MOST_BYTES):
+        output.send(channel)
+        return channel.send({})
+    aside = Aside()
+    for top in (node.home / name for name in ("sky_workdir", "sky_kept") if output and (node.home / name).exists()):
+        aside.move(str(top), f"{node.path.name}/{top.name}")
+    for message in ({"files": 0, "moved_to": output and aside.folder}, {"end": True}, {}):
+        channel.send(message)
+    return None
 
 
 def _send(channel: Channel, path: str) -> None:
