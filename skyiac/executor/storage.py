@@ -41,7 +41,7 @@ def send_by_detour(manifest: Manifest, remote: Remote, secrets: Mapping[str, str
         pack_uploads(manifest, file)
         file.seek(0)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        Bucket(remote.model_copy(update={"path": folder}), secrets, say).upload({name: file.name}, [name])
+        Bucket(remote.model_copy(update={"path": folder}), secrets, say).upload({name: file.name}, {name: None})
     return {"remote": remote.model_dump(), "sha256": sha256, "secrets": {key: secrets[key] for key in remote.keys}}
 
 

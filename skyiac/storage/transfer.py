@@ -2,14 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from skyiac import folders
-from skyiac.agent import programs
+from skyiac.agent import kept, programs
 from skyiac.agent.remotes import LOGIN_VARIABLES, Rclone, keys_in
 from skyiac.agent.wire import AgentError
 from skyiac.errors import SkyiacError
+from skyiac.names import first_few
 from skyiac.storage.model import Remote
 
 Say = Callable[[str], object]
@@ -67,10 +68,11 @@ class Bucket:
         except AgentError as error:
             raise SkyiacError(str(error)) from None
 
-    def upload(self, files: Mapping[str, str], may_replace: Collection[str]) -> tuple[int, int, list[str]]:
+    def upload(self, files: Mapping[str, str], may_replace: Mapping[str, str | None]) -> tuple[int, int, list[str]]:
         """`files` are by their path in the bucket. Returns the files and bytes sent, and the objects that were spared.
 
-        They are compared by content, so another checkout of the same files sends nothing.
+        They are compared by content, so another checkout of the same files sends nothing. `may_replace` has the SHA-256
+        that each of those objects should have, or None for any. One that a job has changed is kept aside.
         """
         with tempfile.TemporaryDirectory(prefix="skyiac-upload-") as folder:
             tree, listing = f"{folder}/tree", Path(folder, "wanted")
@@ -83,10 +85,27 @@ class Bucket:
             except AgentError as error:
                 raise SkyiacError(str(error)) from None
             spared = {name for name, mark in marks.items() if mark == "*" and name not in may_replace}
+            self._keep_aside(
+                {name: sha for name, sha in may_replace.items() if sha and marks.get(name) == "*"}, listing
+            )
             listing.write_text("".join(f"{name}\n" for name in marks.keys() - spared))
             flags = ("--copy-links", "--ignore-times", "--no-traverse", "--files-from-raw", str(listing))
             sent = self._copy("copy", *flags, tree, self._rclone.address) if len(marks) > len(spared) else (0, 0)
         return *sent, sorted(spared)
+
+    def _keep_aside(self, expected: Mapping[str, str], listing: Path) -> None:
+        if not expected:
+            return
+        listing.write_text("".join(f"{name}\n" for name in expected))
+        with self._rclone.start(
+            "hashsum", "sha256", "--download", "--files-from-raw", str(listing), self._rclone.address
+        ) as run:
+            found = {line[66:]: line[:64] for line in run.communicate()[0].split("\n")}
+        folder = kept.new_folder_name().removeprefix("~/")
+        for name in (changed := sorted(name for name in expected if found.get(name) != expected[name])):
+            self._copy("copyto", f"{self._rclone.address}/{name}", f"{self._rclone.address}/{folder}/{name}")
+        if changed:
+            self._say(f"the bucket's own {first_few(changed)} was in the way, and is kept in it under {folder}")
 
     def download(self, name: str, target: str) -> tuple[int, int] | None:
         """None if there is no such file or folder."""

@@ -20,9 +20,10 @@ class Seeding:
         self._mounts = {one.destination: one for one in task.pin.mounts if one.has_uploads}
         self._before = {path: last_uploaded(operator.stack, _bucket(one)) for path, one in self._mounts.items()}
 
-    def _edited(self, mount: Mount) -> set[str]:
+    def _edited(self, mount: Mount) -> dict[str, str]:
+        """The files that have changed since they were last uploaded, each with its hash at that time."""
         before, now = self._before[mount.destination], for_bucket(self._manifest, mount)
-        return {name for name, entry in now.items() if before.get(name, entry.content) != entry.content}
+        return {name: before[name] for name, entry in now.items() if before.get(name, entry.content) != entry.content}
 
     def _note(self, mount: Mount) -> None:
         now = {name: entry.content for name, entry in for_bucket(self._manifest, mount).items()}

@@ -64,9 +64,13 @@ def test_a_named_bucket_in_a_compatible_store_is_made_filled_kept_and_deleted(ma
     store.client("s3").put_object(Bucket="my-data", Key="data/deep/b", Body=b"trained")
     third = machine.up("t.yaml", "--rerun")
     assert (third.lines[-1], "keeps its own data/deep/b" in third.err) == ("trained", True)
+    machine.write("data/deep/b", "edited again")
+    assert "is kept in it under sky_kept/" in machine.up().err
+    [aside] = (name for name in store.objects("my-data") if name.startswith("sky_kept/"))
+    assert store.client("s3").get_object(Bucket="my-data", Key=aside)["Body"].read() == b"trained"
 
     machine.run("destroy", "t", "--yes")
-    assert sorted(store.objects("my-data")) == ["data/a", "data/deep/b", "single"]
+    assert sorted(store.objects("my-data")) == ["data/a", "data/deep/b", "single", aside]
     assert "takes AWS_ACCESS_KEY_ID" in machine.run("destroy", "t", "--yes", "--delete-data", code=1).err
     machine.env |= fields["secrets"]
     machine.run("destroy", "t", "--yes", "--delete-data")
