@@ -30,7 +30,9 @@ def compare(state: NodeState, request: Message) -> Message:
     sync = Sync(state, state.settings(), request)
     sync.compare()
     notes = sync.notes() + ["the node keeps the commit of the job that is under way"] * bool(sync.wanted)
-    return {"differs": sync.changes_files or _has_another_commit(request["commit"]), "waits": False, "notes": notes}
+    if not (differs := sync.changes_files or _has_another_commit(request["commit"])):
+        sync.record()  # what was found in place is an upload from now on
+    return {"differs": differs, "waits": False, "notes": notes}
 
 
 def _has_another_commit(commit: str | None) -> bool:
@@ -42,8 +44,9 @@ def _has_another_commit(commit: str | None) -> bool:
 def receive(channel: Channel, state: NodeState, request: Message) -> Message:
     """Takes every file that may be missing or different when the job's turn comes."""
     sync = Sync(state, state.settings(), request)
+    doubtful = {index for index in range(len(sync.entries)) if not sync.is_recorded(index)}
     sync.compare()
-    doubtful = set(sync.wanted)
+    doubtful.update(sync.wanted)
     for earlier in _waiting(state, request["ahead"]):
         theirs = {Entry(*fields) for fields in earlier["entries"]}
         doubtful.update(index for index, entry in enumerate(sync.entries) if entry not in theirs)
@@ -71,7 +74,7 @@ def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
         elif os.path.exists(source := os.path.join(state.incoming, entry.content)):
             files.place_copy(source, entry, target)
         else:
-            raise AgentError(f"another job has deleted {entry.path} since this one was submitted. Submit it again")
+            raise AgentError(f"{entry.path} is no longer on the node. Submit the job again")
 
     if not os.path.exists(job.sync):
         return []
@@ -80,6 +83,7 @@ def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
         sync = Sync(state, settings, read_json(job.sync))
         sync.retire_storage()
         sync.compare()
+        sync.leave_deleted(set(os.listdir(state.incoming)))
         notes: list[str] = sync.apply(place)["notes"]
         remove(job.sync)
     finally:

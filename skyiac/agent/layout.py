@@ -79,6 +79,8 @@ class JobFiles:
         self.logs = os.path.join(folder, "logs")
         self.sync = os.path.join(folder, "sync.json")
         """The files that it is to have, until they have been put in place."""
+        self.setup_note = os.path.join(folder, "setup-note.json")
+        """That its setup was skipped on this node, or why it ran again."""
         self.began = os.path.join(folder, "began")
         """As old as the job is on this node."""
 

@@ -181,7 +181,8 @@ class _Runner:
         why = "--rerun-setup was given" if order["force_setup"] else None
         why = why or evidence.why_repeat(self._state, order["setup_key"], order["boot"])
         if is_own and not is_first:
-            self._say(f"setup runs again: {why}" if why else "setup is skipped: nothing that it read has changed")
+            note = f"setup runs again: {why}" if why else "setup is skipped: nothing that it read has changed"
+            write_json(self._step.job.setup_note, note)
         if why:
             folders = shell.storage_folders(self._state, order["settings"]) if is_own else []
             self._witness = evidence.Witness(self._state, self._step, folders)
@@ -337,7 +338,7 @@ def main(state: NodeState) -> None:
     code = runner.run()
     runner.end_log()
     outcome = read_json(step.refusal, {"code": code})
-    outcome.update(runner.saving)
+    outcome.update(runner.saving, note=read_json(step.job.setup_note) if step.phase == "setup" else None)
     if runner.storage_failure:
         outcome.setdefault("reason", runner.storage_failure)
     # Only a container's count is its own.

@@ -121,6 +121,8 @@ class Scheduler:
         if job is None or _step(job) != (phase, restart) or rank in job["ended_ranks"]:
             return
         self._update(job, ended_ranks=[*job["ended_ranks"], rank])
+        if outcome.get("note") and outcome["note"] not in job["notes"]:
+            self._update(job, notes=[*job["notes"], outcome["note"]])
         if outcome.get("saves"):
             self._note_save(job, rank, outcome)
         code, cause = outcome["code"], outcome.get("cause")
@@ -280,6 +282,7 @@ def _new_job(job_id: int) -> Message:
         "grace": None,  # the seconds that its ranks get to stop, if not the usual ones
         "lost_nodes": [],  # by id: those on which it may still be running
         "generation": 0,  # of the node's files. All jobs of one end before any of the next starts
+        "notes": [],  # on its setup, each from any of its ranks
         "saves": False,  # a rank has tried to save its results
         "unsaved": None,  # why that failed
         "unmatched": [],  # the artifacts of which no rank wrote any

@@ -212,6 +212,8 @@ class _Session:
         with Watcher(job.folder, job.logs) as watcher:
             while True:
                 record = read_json(job.record)  # read first, so that no output can follow an ended job
+                if record and not record.get("notes") and (note := read_json(job.setup_note)):
+                    record["notes"] = [note]  # the record gets it only once the setup has ended
                 end = joblog.end_offset(job.logs)
                 if end > offset or record != sent:
                     spoke = time.monotonic()

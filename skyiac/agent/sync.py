@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import suppress
-from typing import Callable, Sequence
+from typing import Callable, Container, Sequence
 
 from . import claims, files, kept, uploaded
 from .files import FILE, FOLDER, Entry
@@ -136,6 +136,21 @@ class Sync:
         deleted = (target for target in self.obsolete if self._uploads[target].origin == WRITTEN)
         return not all(map(uploaded.is_gits, (*(self._targets[index] for index in self.wanted), *deleted)))
 
+    def is_recorded(self, index: int) -> bool:
+        """Whether an earlier sync has left this very entry."""
+        before = self._uploads.get(self._targets[index])
+        return before is not None and before.is_of(self.entries[index])
+
+    def leave_deleted(self, at_hand: Container[str]) -> None:
+        """A job has deleted these uploads since the request was made, and their content was not sent again."""
+        gone = {index for index in self.wanted if self.entries[index].kind == FILE}
+        gone = {index for index in gone if self.entries[index].content not in at_hand and self.is_recorded(index)}
+        self.wanted = [index for index in self.wanted if index not in gone]
+        self._left += [self.entries[index].path for index in sorted(gone)]
+
+    def record(self) -> None:
+        uploaded.write(self._state, self._uploads)
+
     def notes(self) -> list[str]:
         left = f"a job has changed {kept.listed(self._left)}, which stays so. `skyiac up` would send it again"
         return [left] if self._left else []
@@ -158,7 +173,7 @@ class Sync:
                 raise AgentError(f"{error} Before that, {note}.") from error
             raise
         finally:
-            uploaded.write(self._state, self._uploads)
+            self.record()
         return {"deleted": deleted, "notes": [*filter(None, [aside.note()]), *self.notes()]}
 
     def _make_way(self, entry: Entry, target: str, aside: kept.Aside) -> str | None:

@@ -218,6 +218,7 @@ class JobEnded(_Entry):
     saves: bool = False
     unsaved: str | None = None
     unmatched: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class OutputSaved(_Entry):

@@ -19,6 +19,7 @@ OF_AN_END = (
     "saves",
     "unsaved",
     "unmatched",
+    "notes",
 )
 
 
@@ -51,6 +52,8 @@ class Job:
     """Why that failed."""
     unmatched: tuple[str, ...] = ()
     """The artifacts of which no rank wrote any."""
+    notes: tuple[str, ...] = ()
+    """That its setup was skipped, or why it ran again."""
     recorded_at: float | None = None
     """When its end went into the ledger."""
 

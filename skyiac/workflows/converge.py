@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 from skyiac.engine.failure import EngineError
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
+from skyiac.executor.connection import Connection
 from skyiac.graph import Step, is_data
 from skyiac.infra.cluster import Cluster
 from skyiac.infra.registry import is_node, target_of
@@ -29,6 +30,7 @@ from skyiac.workflows.parcels import withdraw
 from skyiac.workflows.recovering import recover
 from skyiac.workflows.seeding import Seeding
 from skyiac.workflows.setbacks import Setbacks
+from skyiac.workflows.submitting import read_queue
 from skyiac.workflows.supplies import Supplies
 from skyiac.workflows.waiting import why_give_up, why_hopeless
 
@@ -165,6 +167,8 @@ class Convergence:
             cancel_jobs(self._operator.stack, situation.clusters[name], own, reason, keep_place=True, cause=cause)
 
     def _apply(self, moves: Moves, situation: Situation) -> None:
+        if self._finds_unknown_jobs(moves, situation):
+            return
         self._save_what_would_go(moves, situation)
         nodes = [step for step in moves.steps if is_node(step.resource) and step.operation != "delete"]
         self._before |= {step.task: situation for step in nodes if step.operation == "create"}
@@ -183,6 +187,18 @@ class Convergence:
             self._made_at |= {step.task: time.monotonic() for step in nodes}
             self._last_steps = moves.steps
 
+    def _finds_unknown_jobs(self, moves: Moves, situation: Situation) -> bool:
+        """On nodes that are about to go. The next pass then waits for those that are under way."""
+        doomed, adopted = {step.resource.key for step in moves.steps if step.is_destructive}, []
+        for name, cluster in situation.task_clusters.items():
+            told, removal = situation.history.configured.get(name), self._approval.removed.get(name)
+            is_prepared = told and told.cluster == cluster.id and cluster.status == "UP" and not cluster.has_parcel
+            is_going = any(node.resource.key in doomed for node in cluster.nodes)
+            if is_prepared and is_going and not (removal and removal.discards_output):
+                with suppress(UnreachableError), Connection(cluster.target, cluster.nodes[0]) as head:
+                    adopted += read_queue(self._operator, cluster, head)[1]
+        return bool(adopted)
+
     def _save_what_would_go(self, moves: Moves, situation: Situation) -> None:
         """Nodes that are released have been seen to. A recovery goes on whatever happens, as its job must."""
         doomed = {step.resource.key for step in moves.steps if step.is_destructive}
@@ -198,7 +214,7 @@ class Convergence:
                 from skyiac.workflows.outputs import save_before_deleting
 
                 is_recovering = standing is not None and standing.state == "RECOVERING"
-                save_before_deleting(self._operator, cluster, nodes, situation, must=not is_recovering)
+                save_before_deleting(self._operator, cluster, nodes, situation, is_recovering=is_recovering)
 
     def _fill_buckets(self, moves: Moves, situation: Situation) -> bool:
         """Before any node is made, which would bill while it waits. True if that took a pass to make the buckets."""

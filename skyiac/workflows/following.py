@@ -9,7 +9,7 @@ from functools import partial
 from typing import Self
 
 from skyiac.agent.wire import Message
-from skyiac.events import Emit, Event, JobChanged, Output, Warned, ignore
+from skyiac.events import Emit, Event, JobChanged, Output, Progress, Warned, ignore
 from skyiac.executor.connection import Connection
 from skyiac.executor.logs import LogCursor
 from skyiac.infra.cluster import Cluster
@@ -55,6 +55,7 @@ class _Follower:
         self._stack, self._job, self._cursor, self._emit, self._follow = stack, job, cursor, emit, follow
         self._connection: Connection | None = None
         self._told: tuple[str, str] | None = None
+        self._notes_told: set[str] = set()
         self._stopped = threading.Event()
 
     def stop(self) -> None:
@@ -133,6 +134,9 @@ class _Follower:
 
     def _note(self, job: Job, *, is_last: bool = False) -> None:
         self._job = job
+        for note in (note for note in job.notes if note not in self._notes_told):
+            self._notes_told.add(note)
+            self._emit(Progress(note, job.task))
         if is_last or (self._follow and job.is_active and self._told != (job.status, job.detail)):
             self._told = job.status, job.detail
             self._emit(JobChanged(job))

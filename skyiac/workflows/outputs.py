@@ -15,7 +15,7 @@ from skyiac.executor.connection import Connection, on_each
 from skyiac.infra.cluster import Cluster
 from skyiac.infra.nodes import Node
 from skyiac.infra.registry import can_stop
-from skyiac.names import counted, size
+from skyiac.names import CONTROLLER, counted, size
 from skyiac.planning.saving import failed_save, fell_short, has_storage, jobs_on, why_held
 from skyiac.planning.situation import Situation
 from skyiac.scratch import scratch_folder
@@ -65,15 +65,18 @@ def warning_of_held(stack: str, task: str, situation: Situation) -> str | None:
 
 
 def save_before_deleting(
-    operator: Operator, cluster: Cluster, nodes: Sequence[Node], situation: Situation, *, must: bool
+    operator: Operator, cluster: Cluster, nodes: Sequence[Node], situation: Situation, *, is_recovering: bool
 ) -> None:
-    """For nodes that are replaced, or whose task has left the stack. With `must`, a failure keeps them."""
+    """For nodes that are replaced, or whose task has left the stack. A failure keeps them only where
+    their task has no other place for its results, and never holds up a recovery.
+    """
     jobs, task, stack = jobs_on(cluster, situation), situation.approved_task(cluster.task), operator.stack.name
     is_loose = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
-    if not (jobs and (is_loose or fell_short(jobs))):
+    is_at_stake = bool(jobs) and (is_loose or fell_short(jobs))
+    if not (is_at_stake or (jobs and not is_recovering and cluster.task != CONTROLLER)):
         return
     problem = _save(operator, cluster, [node for node in nodes if node.left_output or not node.ending], jobs[-1].id)
-    if problem and must:
+    if problem and is_at_stake and not is_recovering:
         start = f"run `skyiac start {stack}/{cluster.task}` and " * any(node.state == "stopped" for node in nodes)
         raise SkyiacError(
             f"The nodes of {cluster.task} were not deleted, because {problem}. To keep their output, {start}fetch it "

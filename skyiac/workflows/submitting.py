@@ -17,6 +17,23 @@ from skyiac.uploads.manifest import Manifest
 from skyiac.workflows.operator import Operator
 
 
+def read_queue(operator: Operator, cluster: Cluster, head: Connection) -> tuple[Message, list[JobCreated]]:
+    """Adds to the ledger the jobs that only the nodes know, as after a restore from a backup, and returns those too."""
+    queue, adopted = (
+        head.call("queue", known=max(operator.stack.ledger.read().jobs.get(cluster.task, ()), default=0)),
+        [],
+    )
+    for spec in queue["unknown"]:
+        unknown = {"job_kind": "exec", "name": "unknown", "task_id": spec["variables"]["SKYPILOT_TASK_ID"]}
+        nodes = {"head": head.node.id, "cluster": cluster.id}
+        known = {"task": cluster.task, "job": spec["id"], "num_nodes": spec["num_nodes"]}
+        facts = {**unknown, **nodes, **spec.get("created", {}), **known, "serial": None, "first_attempt": None}
+        adopted.append(JobCreated.model_validate(facts))
+        operator.stack.ledger.append(adopted[-1])
+        operator.emit(Warned(f"The nodes of {cluster.task} have job {spec['id']}, which the state did not know."))
+    return queue, adopted
+
+
 class Submission:
     """It takes the stack's lock from start to end, so that no other job or upload comes between."""
 
@@ -24,28 +41,15 @@ class Submission:
         self, operator: Operator, task: ApprovedTask, cluster: Cluster, connections: Sequence[Connection]
     ) -> None:
         self._operator, self._task, self._cluster, self._connections = operator, task, cluster, connections
-        known = max(operator.stack.ledger.read().jobs.get(task.name, ()), default=0)
         launch.renew_daemons(connections)
-        queue = connections[0].call("queue", known=known)
+        queue, adopted = read_queue(operator, cluster, connections[0])
         self._job_id, self._ahead = max(operator.next_job_id(task.name), queue["last"] + 1), queue["active"]
         self._generation = max((job["generation"] for job in self._ahead), default=0)
-        adopted = [self._adopt(spec) for spec in queue["unknown"]]
-        self.unknown_runs = [job["id"] for job in self._ahead if (job["id"], "run") in adopted]
+        runs = {created.job for created in adopted if created.job_kind == "run"}
+        self.unknown_runs = [job["id"] for job in self._ahead if job["id"] in runs]
         """Runs of the task that are under way, and that the state did not know."""
         self.files_wait = False
         """The files are put in place when the job's turn comes."""
-
-    def _adopt(self, spec: Message) -> tuple[int, str]:
-        """The state has been restored from a backup that is older than this job."""
-        unknown = {"job_kind": "exec", "name": "unknown", "task_id": spec["variables"]["SKYPILOT_TASK_ID"]}
-        known = {"task": self._task.name, "job": spec["id"], "num_nodes": spec["num_nodes"]}
-        nodes = {"head": self._cluster.nodes[0].id, "cluster": self._cluster.id}
-        facts = {**unknown, **nodes, **spec.get("created", {}), **known, "serial": None, "first_attempt": None}
-        self._operator.stack.ledger.append(created := JobCreated.model_validate(facts))
-        self._operator.emit(
-            Warned(f"The nodes of {created.task} have job {created.job}, which the state did not know.")
-        )
-        return created.job, created.job_kind
 
     def sync(self, manifest: Manifest, scope: launch.SyncScope, commit: str | None = None) -> bool:
         """Returns whether the nodes' files change. `commit` is the one that the job is to check out."""

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import kill
 
-SKIPPED = "skyiac: setup is skipped: nothing that it read has changed.\n"
+SKIPPED = "setup is skipped: nothing that it read has changed"
 FILES = {"train.py": "1", "requirements.txt": "deps/base.txt", "deps/base.txt": "toy==1"}
 
 
@@ -17,13 +17,14 @@ def again(node, setup, files=None):
         node.sync(files)
     job = node.run(setup=setup, run=":")
     assert job["status"] == "SUCCEEDED", job
-    return None if job["output"] == SKIPPED else job["output"].partition("setup runs again: ")[2].partition(".\n")[0]
+    [note] = job["notes"]
+    return None if (note, job["output"]) == (SKIPPED, "") else note.removeprefix("setup runs again: ")
 
 
 def test_it_runs_again_for_what_it_read_and_for_names(node, machine):
     setup = "cat $(cat requirements.txt) >> $MARKS/installed; echo >> $MARKS/installed; ls > /dev/null"
     node.sync(FILES)
-    assert "skyiac" not in node.run(setup=setup, run="cat train.py > model.pt")["output"]
+    assert node.run(setup=setup, run="cat train.py > model.pt")["notes"] == []
     assert again(node, setup, FILES | {"train.py": "2"}) is None
     pinned = FILES | {"deps/base.txt": "toy==2"}
     assert again(node, setup, pinned) == "it read deps/base.txt, which has changed"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import until
+from tests.support import eventually, until
 
 
 @pytest.mark.parametrize("restore", [True, False])
@@ -51,6 +51,17 @@ def test_each_job_in_the_queue_gets_its_own_files(node, machine):
     node.channel.call("cancel", jobs=[3], reason="")
     machine.mark("go")
     assert [node.finish(job)["output"] for job in jobs] == ["firstcode\ngone\n", "secondcode\n", "", "firstcode\n"]
+
+
+def test_a_waiting_job_has_what_it_was_sent_though_the_job_ahead_changes_that(node, machine):
+    node.sync({"code": "1", "deleted": "1"})
+    node.submit(run=f"echo -n early > ckpt; touch $MARKS/wrote; {until('go')}; echo -n final > ckpt; rm deleted")
+    eventually((machine.marks / "wrote").exists)
+    node.sync({"code": "2", "deleted": "1", "ckpt": "early"}, restore=False, ahead=[1], job=2)
+    node.submit(1, run="cat code ckpt")
+    machine.mark("go")
+    output = node.finish(2)["output"]
+    assert output.endswith("2early") and "a job has changed deleted" in output and node.kept() == {"ckpt": "final"}
 
 
 def test_a_copy_of_a_bucket_keeps_aside_what_a_job_changed(node, machine):

@@ -14,7 +14,8 @@ from skyiac.planning.imagined import as_if_applied
 from skyiac.planning.situation import Situation
 from skyiac.spec.overrides import Overrides
 from skyiac.state.sealing import Seal
-from skyiac.workflows.inputs import PlanOptions, drafter_for, load_target, read_files
+from skyiac.workflows.inputs import PlanOptions, drafter_for, read_files
+from skyiac.workflows.lookup import load_target
 from tests.clouds.planning import inputs
 
 TASK = {"run": "true", "resources": {"infra": "aws"}}

@@ -50,7 +50,7 @@ def test_a_failed_save_keeps_the_nodes_even_under_down_and_serves_no_part(machin
     machine.mark("go")
     said = running.finish(100).err
     assert "STOPPED, not deleted, because job 1 could not save its results" in said
-    assert "did not finish saving" in machine.run("cp", "t:out", ".", code=1).err
+    assert "did not finish saving" in machine.run("cp", "t:out", ".", code=102).err
     assert (machine.workdir() / "out/b").read_text() == "2\n" and not (machine.cwd / "out").exists()
 
 
@@ -94,11 +94,11 @@ def test_a_dev_box_is_set_up_again_once_its_nodes_have_restarted(machine):
     machine.task(workdir="code", setup="echo x >> $MARKS/setups")
     machine.up()
     machine.write("code/train.py", "2")
-    assert "setup is skipped" in machine.up().out
+    assert "setup is skipped" in machine.up().err
     machine.run("stop", "t")
     machine.run("start", "t")
     assert "The setup of t is out of date" in machine.run("exec", "t", "--", "true").err
-    assert "setup runs again: the node or its agent has restarted" in machine.up().out
+    assert "setup runs again: the node or its agent has restarted" in machine.up().err
     assert machine.marked("setups") == ["x", "x"]
 
 

@@ -1,7 +1,6 @@
 """Plan, up, change and destroy, through the real engine."""
 
 import json
-import shutil
 import sys
 
 import pytest
@@ -54,7 +53,7 @@ def test_a_failed_sync_or_setup_is_done_again_though_no_resource_changes(machine
         "python-in-the-way",
         f"""
         {sys.executable} "$@"; code=$?
-        case "$*" in *"-m venv"*) for last; do :; done; mkdir -p "$last/../sky_workdir/data/output";; esac
+        case "$*" in *"-m venv"*) for last; do :; done; mkdir "$last/../../agent/sync.lock";; esac
         exit $code
     """,
     )
@@ -65,9 +64,9 @@ def test_a_failed_sync_or_setup_is_done_again_though_no_resource_changes(machine
         run="cat data; echo $SKYPILOT_TASK_ID >> $MARKS/ids",
         config={"local": {"python": str(python)}},
     )
-    assert "would replace a folder that holds files" in machine.up(code=1).err
+    assert "Is a directory" in machine.up(code=1).err
     assert "up failed" in machine.run("logs", "t", "--provision").out
-    shutil.rmtree(machine.workdir() / "data")
+    (machine.nodes()[0] / "agent/sync.lock").rmdir()
     assert "failed in setup with exit code 1" in machine.up(code=100).err
     machine.mark("mended")
     assert (machine.planned()["run_identity"], changes(machine.json("plan", "t.yaml", "--offline"))) == ("resuming", [])

@@ -79,7 +79,7 @@ def test_another_user_can_read_no_secret(machine):
         assert [path for path in paths if path.is_socket()] == []
         assert [path for path in paths if path.is_file() and telling([path.read_text("latin-1")])] == []
 
-    for program in (" daemon ", " runner ", "bash --rcfile", "pulumi"):
+    for program in (" daemon ", " runner ", "/run.sh", "pulumi"):
         assert any(program in line for line in command_lines)
     assert telling(command_lines) == []
     assert_no_file_tells()

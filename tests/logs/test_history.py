@@ -58,7 +58,7 @@ def test_keeping_a_log_takes_as_many_requests_however_many_are_kept(machine):
         calls.clear()
         with kept_logs.keep(stack, SimpleNamespace(task="t", id=job, ended_at=None)) as folder:
             LogWriter(str(folder), "run", 0).append(b"line\n")
-        assert calls == {"new_folder": 1, "write": 1, "keys": 1}
+        assert calls == {"new_folder": 1, "read": 1, "write": 1, "keys": 1}
 
 
 @pytest.mark.slow
