@@ -49,7 +49,7 @@ def is_save_due(task: ApprovedTask, cluster: Cluster, situation: Situation) -> b
     is_wanted = keeps_output(task) or (has_left_files(cluster) and not has_storage(task))
     if not (jobs and (is_wanted or fell_short(jobs))):
         return False
-    if last is None or last.job != jobs[-1].id:
+    if last is None or last.job < jobs[-1].id:
         return True
     may_work_now = (cluster.status == "UP" or has_left_files(cluster)) and not failed_save(jobs)
     return bool(last.problem) and may_work_now and situation.at - last.at > _RETRY_SECONDS
@@ -59,4 +59,4 @@ def why_held(task: str, situation: Situation) -> str | None:
     """Why the task's nodes are not deleted, though their time has come."""
     cluster, last = situation.clusters.get(task), situation.history.saves.get(task)
     jobs = jobs_on(cluster, situation) if cluster else []
-    return last.problem if last and jobs and last.job == jobs[-1].id else None
+    return last.problem if last and jobs and last.job >= jobs[-1].id else None

@@ -97,6 +97,9 @@ class World:
             self.end(ending[0], "CANCELLED")
         elif moves.recover:
             self._fence(moves.recover[0].name, moves.standings[moves.recover[0].name].run, crashes)
+        elif moves.save:
+            last = max(self.history.jobs[moves.save[0].name].values(), key=lambda job: (job.has_started, job.id))
+            self.record(entries.OutputSaved, task=last.task, job=last.id)
         elif moves.steps:
             # The engine makes what is new before it deletes.
             for step in sorted(moves.steps, key=lambda step: step.operation)[: 1 if crashes else None]:

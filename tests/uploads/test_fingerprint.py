@@ -1,4 +1,4 @@
-"""What makes a job run again, and what makes its setup run again."""
+"""What makes a job run again, and what makes its setup run again whatever the nodes have observed."""
 
 import os
 import shutil
@@ -54,24 +54,20 @@ def test_a_change_to_the_task(drafted, change, runs, sets_up):
 
 
 @pytest.mark.parametrize(
-    ("file", "fields", "runs", "sets_up"),
+    ("file", "fields", "runs"),
     [
-        ("train.py", {}, True, False),
-        ("notes.md", {}, True, False),
-        ("requirements.txt", {}, True, True),
-        ("scripts/fetch.sh", {}, True, True),
-        (".git/index", {}, False, False),
-        ("notes.md", {"watch": ["*.py"]}, False, False),
-        ("scripts/fetch.sh", {"watch": ["./scripts"]}, True, True),
-        ("train.py", {"watch": ["*.py"]}, True, False),
-        ("train.py", {"setup": "pip install '.[gpu]'"}, True, True),
-        ("train.py", {"setup": "pip install -e ."}, True, False),
+        ("train.py", {}, True),
+        ("requirements.txt", {}, True),
+        (".git/index", {}, False),
+        ("notes.md", {"watch": ["*.py"]}, False),
+        ("scripts/fetch.sh", {"watch": ["./scripts"]}, True),
+        ("train.py", {"watch": ["*.py"]}, True),
     ],
 )
-def test_a_change_to_a_file(drafted, machine, file, fields, runs, sets_up):
+def test_a_change_to_a_file_leaves_setup_to_the_nodes(drafted, machine, file, fields, runs):
     before = drafted(**fields)
     machine.write(file, "edited")
-    assert differences(before, drafted(**fields)) == (runs, sets_up)
+    assert differences(before, drafted(**fields)) == (runs, False)
 
 
 def test_another_checkout_agrees_but_for_the_executable_bit(drafted, machine, monkeypatch):
@@ -97,8 +93,8 @@ def test_stored_digests_never_change(machine):
     machine.write("code/train.py", "print(1)\n")
     machine.write("t.yaml", "resources: {infra: local}\nworkdir: code\nenvs: {A: 1}\nsetup: a\nrun: b")
     [task] = read_inputs("t.yaml", PlanOptions(), to_apply=False).draft.tasks
-    stored = digest([task.fingerprint.model_dump(), task.job.setup_key, task.pin.request])
-    assert stored == "42efd0007fe68105c81eec82e2b59106577fded77c6059e78666bf6b93ad05ab"
+    stored = digest([task.fingerprint.model_dump(), task.pin.request])
+    assert stored == "e527287b097c208238654f9989643e808afbc9e7e7ac1a62c86914d3572ac4db"
 
 
 def test_a_mount_below_an_uploaded_link_is_refused(machine):

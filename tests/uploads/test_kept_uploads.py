@@ -51,7 +51,7 @@ def test_content_and_commits_come_back_and_are_nowhere_in_clear(machine):
 
 
 def test_another_passphrase_opens_nothing_until_the_files_are_kept_again(machine, monkeypatch):
-    monkeypatch.setattr("skyiac.workflows.upload_key.ITERATIONS", 2)
+    monkeypatch.setattr("skyiac.workflows.stack_keys.ITERATIONS", 2)
     monkeypatch.setenv("SKYIAC_STATE", str(machine.root / "shared"))
     monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "one")
     machine.write("a", "text")

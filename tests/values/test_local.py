@@ -30,7 +30,7 @@ def test_they_reach_the_job_and_drive_no_terminal(machine):
         "resources": {"labels": {VALUE: VALUE}},
         "secrets": {"TOKEN": VALUE[::-1]},
         "config": {"hooks": [{"run": 'printf %s "$ODD" | tee "$MARKS/hook"; exit 1', "events": "down"}]},
-        "run": '/usr/bin/env -0 > "$MARKS/envs"; cp -- ~/copy* ~/volume*/',
+        "run": '/usr/bin/env -0 > "$MARKS/envs"; cp -- ~/copy* ~/volume*/; touch ./*',
     }
 
     def write(**changes):
