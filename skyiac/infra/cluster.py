@@ -28,7 +28,9 @@ class Cluster:
         target = target_of(resources[0].type)
         if is_data(task):
             return cls(task, target, resources, Observation([], missing=() if offline else _gone(task, resources)))
-        return cls(task, target, resources, target.observe(resources, offline=offline))
+        seen = target.observe(resources, offline=offline)
+        as_seen = {node.resource.key: node.resource for node in seen.nodes}
+        return cls(task, target, [as_seen.get(one.key, one) for one in resources], seen)
 
     def again(self) -> "Cluster":
         return self.observe(self.task, self.resources)

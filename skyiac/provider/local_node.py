@@ -38,7 +38,7 @@ class LocalNode:
         return NodeFolder(Path(state["folder"])).record()
 
     def update(self, state: Properties, inputs: Properties) -> Properties:
-        return furnish.update(inputs, state["nodeId"])
+        return furnish.update(inputs, (self.read(state) or state)["nodeId"])
 
     def delete(self, state: Properties) -> None:
         if not _is_owned(state):

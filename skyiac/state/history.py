@@ -216,7 +216,7 @@ class History:
             case entries.Synced():
                 self.synced[entry.task] = entry
                 self.detours |= {entry.detour} if entry.detour else set()
-            case entries.JobCreated():
+            case entries.JobCreated() if entry.job not in self.jobs.get(entry.task, ()):  # two may adopt one job
                 self.jobs.setdefault(entry.task, {})[entry.job] = Job(entry)
                 if not entry.in_parcel:
                     self.setbacks.pop(entry.task, None)

@@ -70,7 +70,7 @@ def exec_job(
         submission = Submission(operator, approved, cluster, connections)
         if (
             manifest.uploads
-            and _sync(submission, manifest, approved, loaded)
+            and _sync(submission, manifest, approved, loaded, stack.project.root / situation.last_approval.base)
             and (synced := history.synced.get(approved.name))
         ):
             stack.ledger.append(Synced(task=synced.task, cluster=synced.cluster, serial=synced.serial, manifest=""))
@@ -88,12 +88,13 @@ def exec_job(
     return result
 
 
-def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded: Loaded) -> bool:
-    """A workdir of the job's own is laid over the task's, so it deletes nothing."""
-    has_own_workdir, sent = bool(loaded.tasks[0].spec.workdir), {upload.destination for upload in manifest.uploads}
-    prune = [one.destination for one in task.uploads if one.destination in sent]
+def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded: Loaded, base: Path) -> bool:
+    """Any other folder is laid over the task's workdir, and deletes nothing. The task's paths start at `base`."""
+    sent = {one.destination: (loaded.base / Path(one.source).expanduser()).resolve() for one in manifest.uploads}
+    own = ((one.destination, (base / Path(one.source).expanduser()).resolve()) for one in task.uploads)
+    prune = [destination for destination, source in own if sent.get(destination) == source]
     spare = [mount.destination for mount in task.pin.mounts if mount.destination]
-    scope = SyncScope([one for one in prune if not (has_own_workdir and one == WORKDIR)], spare, restore=False)
+    scope = SyncScope(prune, spare, restore=False)
     manifest.freeze_grown()
     return submission.sync(manifest.outside(spare), scope)
 

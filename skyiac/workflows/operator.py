@@ -23,7 +23,7 @@ from skyiac.planning.desired import settings_digest
 from skyiac.planning.saving import has_storage
 from skyiac.planning.situation import Situation
 from skyiac.scratch import remove_leftovers
-from skyiac.state import LOCK_TIMEOUT_SECONDS, entries
+from skyiac.state import LOCK_TIMEOUT_SECONDS, entries, last_jobs
 from skyiac.state.approval import ApprovedTask, JobSpec
 from skyiac.state.history import Job
 from skyiac.state.provision_log import ProvisionLog
@@ -111,9 +111,12 @@ class Operator:
             )
 
     def next_job_id(self, task: str) -> int:
-        """A ledger that was damaged may lack jobs whose logs have been kept."""
+        """A ledger that was damaged or restored may lack jobs that have left other traces."""
         with_logs = map(int, filter(str.isdigit, self.stack.store.names(self.stack.key("logs", task))))
-        return max((*self.stack.ledger.read().jobs.get(task, ()), *with_logs), default=0) + 1
+        return (
+            max((*self.stack.ledger.read().jobs.get(task, ()), *with_logs, last_jobs.by_task(self.stack).get(task, 0)))
+            + 1
+        )
 
     @contextmanager
     def new_job(
@@ -139,6 +142,7 @@ class Operator:
             **{**facts, "task_id": facts.get("task_id") or f"sky-{stamp}_{cluster_name}_{job_id}"},
         )
         self.stack.ledger.append(created)
+        last_jobs.note(self.stack, task.name, job_id)
         approved = self.stack.ledger.read().approved  # a controller runs it for whoever that was
         info = {"cluster_name": cluster_name, "cloud": place.infra, "region": place.region, "zone": place.zone}
         variables = {

@@ -151,7 +151,7 @@ class Probe:
             return replace(job, detail=str(error))
         record = read_json(remains.job(job.id).record) if remains else None
         # Whoever removed the nodes may have recorded the end since this survey began.
-        recorded = self._stack.ledger.read().jobs[job.task][job.id]
+        recorded = self._stack.ledger.read().jobs.get(job.task, {}).get(job.id, job)
         if not recorded.is_active:
             return recorded
         last_seen = with_record(job, record) if record else job

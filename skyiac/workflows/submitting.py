@@ -15,22 +15,15 @@ from skyiac.state.entries import JobCreated
 from skyiac.state.history import Job
 from skyiac.uploads.manifest import Manifest
 from skyiac.workflows.operator import Operator
+from skyiac.workflows.unknown_jobs import entries_for, last_known
 
 
 def read_queue(operator: Operator, cluster: Cluster, head: Connection) -> tuple[Message, list[JobCreated]]:
     """Adds to the ledger the jobs that only the nodes know, as after a restore from a backup, and returns those too."""
-    queue, adopted = (
-        head.call("queue", known=max(operator.stack.ledger.read().jobs.get(cluster.task, ()), default=0)),
-        [],
-    )
-    for spec in queue["unknown"]:
-        unknown = {"job_kind": "exec", "name": "unknown", "task_id": spec["variables"]["SKYPILOT_TASK_ID"]}
-        nodes = {"head": head.node.id, "cluster": cluster.id}
-        known = {"task": cluster.task, "job": spec["id"], "num_nodes": spec["num_nodes"]}
-        facts = {**unknown, **nodes, **spec.get("created", {}), **known, "serial": None, "first_attempt": None}
-        adopted.append(JobCreated.model_validate(facts))
-        operator.stack.ledger.append(adopted[-1])
-        operator.emit(Warned(f"The nodes of {cluster.task} have job {spec['id']}, which the state did not know."))
+    queue = head.call("queue", known=last_known(operator.stack.ledger.read(), cluster.task))
+    for created in (adopted := entries_for(cluster, queue)):
+        operator.stack.ledger.append(created)
+        operator.emit(Warned(f"The nodes of {cluster.task} have job {created.job}, which the state did not know."))
     return queue, adopted
 
 

@@ -16,6 +16,7 @@ from skyiac.state.entries import NodesChanged
 from skyiac.state.neighbours import users_of
 from skyiac.state.stack import StackState
 from skyiac.workflows.probe import Probe
+from skyiac.workflows.unknown_jobs import look_for
 
 
 def survey(
@@ -44,6 +45,10 @@ def survey(
 
         with suppress(SkyiacError):  # the next survey tries again
             clusters[task] = hand_over(clusters[task])
+    for created in () if offline or only == () else look_for(stack, clusters):
+        history.add(created)
+        if record:
+            stack.ledger.append(created)
     jobs = history.jobs
     for task in jobs if only is None else jobs.keys() & only:
         is_out_of_bounds = offline and task in clusters and not clusters[task].target.runs_on_this_machine

@@ -82,7 +82,11 @@ def test_a_job_keeps_its_files_and_its_id_whatever_comes_later(machine):
 
     shutil.rmtree(machine.data / "state")
     shutil.copytree(machine.scratch / "backup", machine.data / "state")
-    machine.run("exec", "t", "--", "exit 7", code=100)
+    assert machine.job_states() == ["SUCCEEDED"] * 3
+    shutil.rmtree(machine.data / "state")
+    shutil.copytree(machine.scratch / "backup", machine.data / "state")
+    shutil.rmtree(machine.data / "last-jobs")  # as on another machine
+    assert "have job 3, which the state did not know" in machine.run("exec", "t", "--", "exit 7", code=100).err
     assert machine.job_states() == ["SUCCEEDED", "SUCCEEDED", "SUCCEEDED", "FAILED"]
     shutil.rmtree(code.parent)
     assert "would run old files" in machine.run("exec", "t", "--", "true", code=1).err

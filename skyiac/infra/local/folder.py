@@ -34,6 +34,14 @@ class NodeFolder(Folder):
     def self_delete_command(self, node_id: str) -> list[str]:
         return ["/bin/sh", "-c", _SELF_DELETE, "sh", str(self.path), str(self.path.parent / _ENDED / node_id)]
 
+    def save_output(self) -> None:
+        """For a node that the state does not know. It may have run jobs, if the state was restored from a backup."""
+        if self.agent.job_ids() and (folder := read_json(self.agent.settings_file, {}).get("output_folder")):
+            from skyiac.agent.output import Output
+
+            if not (output := Output(self.agent, str(self.home))).is_saved:
+                output.save_in(folder)
+
     def remains(self, node_id: str) -> NodeState | None:
         deadline = time.monotonic() + 5
         while self.agent.halted_by() == "down" and time.monotonic() < deadline:
@@ -48,6 +56,7 @@ def sweep(place: Path, keep: Collection[Path]) -> list[str]:
     """Deletes a stack's stray nodes, and what nodes that are no longer in the state have left."""
     strays = [path for path in _children(place) if path.name != _ENDED and path not in keep]
     for path in strays:
+        NodeFolder(path).save_output()
         NodeFolder(path).delete()
     for path in _children(place / _ENDED):
         origin = Path(read_json(str(NodeFolder(path).record_file), {}).get("folder", path))

@@ -48,6 +48,11 @@ def create(inputs: Mapping[str, Any]) -> dict[str, Any]:
     node = NodeFolder(Path(inputs["folder"]))
     found = node.record()
     if found is None or found["python"] != inputs["python"]:
+        if found and node.agent.job_ids():
+            raise SkyiacError(
+                f"{node.path} holds a node that has run jobs and that the state does not know, as after a restore from "
+                "a backup. Copy what you need from its home folder, and run `skyiac destroy`, which deletes it."
+            )
         node.delete()
         node.make()
         _make_python_environment(node, inputs["python"])

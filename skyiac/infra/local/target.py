@@ -150,6 +150,10 @@ def _folder(resource: Resource) -> NodeFolder:
 
 def _observe(resource: Deployed) -> Node:
     folder, inputs, node_id = _folder(resource), resource.inputs, resource.outputs["nodeId"]
+    if (found := folder.record()) and found["nodeId"] != node_id and folder.agent.job_ids():
+        # The state has been restored from a backup that is older than this node.
+        inputs, node_id = {name: found.get(name, value) for name, value in inputs.items()}, found["nodeId"]
+        resource = resource.model_copy(update={"inputs": inputs, "outputs": found})
     return Node(
         resource=resource,
         rank=int(inputs["rank"]),
