@@ -10,9 +10,9 @@ import tempfile
 from contextlib import suppress
 from typing import Callable, Iterator, NamedTuple
 
-from . import kept, uploaded
-from .layout import NodeState
-from .trees import LINK_SUFFIX
+from . import uploaded
+from .layout import WORKDIR, NodeState
+from .trees import LINK_SUFFIX, portable_link
 
 COMPLETE = "complete"
 """The name of the marker, beside a rank's artifacts."""
@@ -69,12 +69,17 @@ class Artifacts:
             elif status.st_ctime_ns >= self._since_ns and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK):
                 yield Found(path, stat.S_ISLNK(status.st_mode))
 
-    def warn_of_links(self) -> None:
-        saved = {os.path.realpath(one.real) for one in self.found.values() if not one.is_link}
-        saved |= {path.rsplit("/", up)[0] for path in saved for up in range(1, path.count("/"))}
-        links = (path for path, one in self.found.items() if one.is_link and os.path.exists(one.real))
-        if outward := [path for path in links if os.path.realpath(self.found[path].real) not in saved]:
-            self._say(f"{kept.listed(outward)} is saved as a link, and what it leads to is not among the artifacts.")
+    def links_to_unsaved(self) -> list[str]:
+        """The links that lead to something else that this job wrote in its workdir."""
+        workdir, saved = os.path.realpath(os.path.expanduser(WORKDIR)), self._saved()
+        targets = {path: os.path.realpath(one.real) for path, one in self.found.items() if one.is_link}
+        inside = ((path, target) for path, target in targets.items() if target.startswith(f"{workdir}/"))
+        return [path for path, target in inside if any(one.real not in saved for one in self._written(target))]
+
+    def _saved(self) -> set[str]:
+        return {
+            f"{os.path.realpath(os.path.dirname(one.real))}/{os.path.basename(one.real)}" for one in self.found.values()
+        }
 
     def save_in(self, folder: str) -> None:
         """Without modes and dates, which a mounted bucket refuses."""
@@ -84,7 +89,7 @@ class Artifacts:
                 os.unlink(target)
             try:
                 if one.is_link:
-                    os.symlink(os.readlink(one.real), target)
+                    os.symlink(portable_link(one.real), target)
                 else:
                     shutil.copyfile(one.real, target)
             except OSError:
@@ -113,7 +118,7 @@ class Artifacts:
 
 def _write_link(link: str, target: str) -> None:
     with open(target + LINK_SUFFIX, "wb") as file:
-        file.write(os.fsencode(os.readlink(link)))
+        file.write(os.fsencode(portable_link(link)))
 
 
 def _matches(folder: str, parts: list[str]) -> Iterator[str]:

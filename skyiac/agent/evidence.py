@@ -11,11 +11,12 @@ from typing import Any, Sequence
 from . import kept, uploaded
 from .files import FILE, FOLDER
 from .layout import NodeState, StepFiles, read_json, remove, write_json
-from .setup_reads import Reads
+from .setup_reads import Reads, prerequisites
 from .uploaded import Uploads
 from .wire import Message
 
 _LONGEST_QUOTE = 60
+_OF_NOTHING = hashlib.sha256().hexdigest()
 
 
 def why_repeat(state: NodeState, key: str, boot: str) -> str | None:
@@ -23,7 +24,7 @@ def why_repeat(state: NodeState, key: str, boot: str) -> str | None:
     last = read_json(state.setup_done)
     if not isinstance(last, dict):
         return "there is no record of what it read" if last else "it has not yet succeeded on this node"
-    if last["key"] != key:
+    if last["key"] != key and last["boot"] == boot:
         return "its script, envs, secrets, storage or commit have changed"
     return why_outdated(state, boot) or last["failure"]
 
@@ -38,8 +39,10 @@ def why_outdated(state: NodeState, boot: str) -> str | None:
     uploads = uploaded.read(state)
     if changed := [path for path, fact in last["read"].items() if _fact(path, uploads) != fact]:
         return f"it read {kept.listed([_as_written(path, state) for path in sorted(changed)])}, which has changed"
+    if gone := [_as_written(path, state) for path in last["made"] if not os.path.lexists(path)]:
+        return f"it made {kept.listed(gone)}, which has gone"
     if last["names"] != _digest(uploads, with_content=False):
-        return "an upload was added or removed, or has another mode or link target"
+        return "an upload was added or removed, or has another mode or link target, or is no longer empty"
     if last["blind"] and last["content"] != _digest(uploads, with_content=True):
         return f"an upload has changed, and {last['blind']}"
     return None
@@ -70,7 +73,11 @@ def _digest(uploads: Uploads, *, with_content: bool) -> str:
     """A script can test for a name without opening anything, so every name counts."""
     own = ((path, one) for path, one in sorted(uploads.items()) if not uploaded.is_gits(path))
     files = ((path, one) for path, one in own if one.kind != FOLDER or one.origin == uploaded.WRITTEN)
-    return _sha256([(path, one.mode, one.content * (with_content or one.kind != FILE)) for path, one in files])
+    return _sha256([(path, one.mode, one.content * (with_content or _tells_unopened(one))) for path, one in files])
+
+
+def _tells_unopened(upload: uploaded.Upload) -> bool:
+    return upload.kind != FILE or upload.content == _OF_NOTHING
 
 
 def _sha256(value: object) -> str:
@@ -105,7 +112,10 @@ class Witness:
         read = self._reads.finish() if self._reads else set()
         if read is None:
             self._so_far["blind"] = "setup read more files than could be observed"
-        self._so_far["paths"] = sorted({*self._so_far["paths"], *(read or ())})
+        named = prerequisites(read or (), self._uploads, self._root)
+        self._so_far["paths"] = sorted({*self._so_far["paths"], *(read or ()), *named})
+        made = {*self._so_far.get("made", ()), *(self._reads.made if self._reads else ())}
+        self._so_far["made"] = sorted(path for path in made if uploaded.stamp(path, self._root))
 
     def write_reads(self) -> None:
         write_json(self._state.setup_reads, self._so_far)
@@ -121,6 +131,7 @@ class Witness:
             "failure": failed and f"`{failed.splitlines()[0][:_LONGEST_QUOTE]}` failed in it the last time",
             "blind": self._so_far["blind"] or in_background,
             "read": {path: _fact(path, self._uploads, self._root) for path in self._so_far["paths"]},
+            "made": self._so_far["made"],
             "names": _digest(self._uploads, with_content=False),
             "content": _digest(self._uploads, with_content=True),
         }

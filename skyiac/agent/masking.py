@@ -15,17 +15,19 @@ def _forms(secret: bytes) -> set[bytes]:
     """The value, and those of its disguises that are long enough not to match ordinary output."""
     disguises = {secret.strip(), base64.b64encode(secret), base64.b64encode(secret + b"\n")}
     disguises.update(line.strip() for line in secret.splitlines())
+    disguises.update(secret.split())  # as a shell passes on a value that is not quoted
     disguises.update(form.encode() for form in _escaped(secret.decode()))
     return {secret} | {form for form in disguises if len(form) >= _SHORTEST_PART}
 
 
 def _escaped(secret: str) -> list[str]:
-    """How ordinary programs print a value: in a URL, in JSON, by Python's `repr`, and under bash's `set -x`."""
+    """How ordinary programs print a value: in a URL, in JSON, by Python's `repr`, and as bash quotes it."""
     from urllib.parse import quote, quote_plus  # slow to import, and most jobs have no secret
 
     in_json = [json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)]
     in_url = [quote(secret), quote(secret, safe=""), quote_plus(secret)]
-    return [*in_url, *in_json, repr(secret)[1:-1], secret.replace("'", "'\\''")]
+    in_bash = [re.sub(special, r"\\\g<0>", secret) for special in (r'[$`"\\]', r"[] !\"$&'()*,;<>?[\\^`{|}]")]
+    return [*in_url, *in_json, *in_bash, repr(secret)[1:-1], secret.replace("'", "'\\''")]
 
 
 class Masker:

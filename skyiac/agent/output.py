@@ -42,7 +42,10 @@ class Output:
         mounted = (one["destination"] for one in self._settings.get("storage") or () if one["mode"] != "COPY")
         self._skipped = {home + path[1:] for path in mounted if path.startswith("~")}
         self._stamps: list[object] = []
-        found = [one for top in (KEPT, WORKDIR) for one in self._walk(home + top[1:], top[1:])]
+        self._home = home
+        found = [
+            one for top in (KEPT, WORKDIR, *_other_places(state, home)) for one in self._walk(home + top[1:], top[1:])
+        ]
         self.found = [(home, Entry("", FOLDER, 0o700, 0, "")), *found] if found else []
         self.bytes = sum(entry.size for _, entry in self.found)
         self.digest = hashlib.sha256(json.dumps(self._stamps).encode()).hexdigest()
@@ -97,8 +100,10 @@ class Output:
                 return [(real, entry), *below] if below else []
         except FileNotFoundError:
             return []
-        if not (path.startswith(KEPT[1:]) or self._is_a_jobs(real, status)):
+        if not (path.startswith(f"{KEPT[1:]}/") or self._is_a_jobs(real, status)):
             return []
+        if entry.kind == files.LINK:
+            entry = entry._replace(content=trees.portable_link(real, self._home))
         self._stamps.append([path, status.st_size, status.st_ctime_ns])
         return [(real, entry)]
 
@@ -107,7 +112,17 @@ class Output:
         if upload and upload.origin != uploaded.FOUND and uploaded.is_intact(upload, real):
             return False
         is_in_a_run = any(start <= at <= end for start, end in self._runs)
-        return is_in_a_run or not any(start <= at <= end for start, end in self._preparations)
+        if is_in_a_run or not real.startswith(f"{self._home}{WORKDIR[1:]}/"):
+            return is_in_a_run
+        return not any(start <= at <= end for start, end in self._preparations)
+
+
+def _other_places(state: NodeState, home: str) -> list[str]:
+    """An artifact in the home folder that matched nothing may be a misspelling of any other place there."""
+    unmatched = (path for step in state.steps() for path in read_json(step.saved, {}).get("unmatched", ()))
+    if not any(path.startswith("~/") and not path.startswith(f"{WORKDIR}/") for path in unmatched):
+        return []
+    return [f"~/{name}" for name in sorted(os.listdir(home)) if not name.startswith((".", "sky_", "sky-", "miniconda"))]
 
 
 def _periods(state: NodeState) -> tuple[list[tuple[float, float]], list[tuple[float, float]]]:
@@ -152,4 +167,4 @@ def doubts(results: Iterable[Message]) -> tuple[bool, bool]:
     """From how a node's jobs or steps ended, oldest first: whether the last save failed, and whether any fell short."""
     saves = [one for one in results if one.get("saves")]
     has_failed = bool(saves and saves[-1].get("unsaved"))
-    return has_failed, any(one.get("unsaved") or one.get("unmatched") for one in saves)
+    return has_failed, any(one.get("unsaved") or one.get("unmatched") or one.get("links_out") for one in saves)

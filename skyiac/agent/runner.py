@@ -151,12 +151,12 @@ class _Runner:
         self._order = {**self._order, "artifacts": []} if has_more else self._order
         is_saved = self._order["job"] is None or self._see_to_storage("after")
         if self._order["settings"].get("storage") and self._order["job"] is not None:
-            unmatched = read_json(self._step.saved, [])
+            gaps = read_json(self._step.saved, {"unmatched": [], "links_out": False})
             saves = bool(self._order["artifacts"]) or not is_saved
             self.saving = {
                 "saves": saves,
                 "unsaved": None if is_saved else self.storage_failure,
-                "unmatched": unmatched,
+                **gaps,
             }
         return code or int(not is_saved)
 

@@ -140,6 +140,7 @@ class Scheduler:
         unsaved = outcome["unsaved"] and f"rank {rank}: " * (job["num_nodes"] > 1) + outcome["unsaved"]
         unmatched = [pattern for pattern in before if pattern in outcome["unmatched"]]
         self._update(job, saves=True, unmatched=unmatched, unsaved=job["unsaved"] or unsaved)
+        self._update(job, links_out=job["links_out"] or outcome["links_out"])
 
     def _end_or_restart(self, job: Message, code: int | None, detail: str, cause: str | None) -> None:
         if job["ending"] or job["restarting"]:
@@ -286,6 +287,7 @@ def _new_job(job_id: int) -> Message:
         "saves": False,  # a rank has tried to save its results
         "unsaved": None,  # why that failed
         "unmatched": [],  # the artifacts of which no rank wrote any
+        "links_out": False,  # an artifact is a link to other output of the job
         "since": None,  # when its scripts last started
         **servers.NOT_STARTED,
     }

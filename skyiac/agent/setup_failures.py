@@ -22,6 +22,11 @@ __skyiac_note() {{
       printf '%s\\0' "${{__skyiac_file-}}" "$2" "${{__skyiac_command-}}" >>{report} || : ;;
   esac
   [ "$1" = DEBUG ] || return 0
+  if [ "$BASH_COMMAND" = wait ]; then  # which would succeed whatever it waited for
+    for __skyiac_job in $(jobs -p); do
+      wait "$__skyiac_job" || printf '%s\\0' "${{__skyiac_file-}}" $? wait >>{report} || :
+    done
+  fi
   __skyiac_status=$2 __skyiac_command=$BASH_COMMAND __skyiac_file=${{BASH_SOURCE[1]-$0}}
   case $__skyiac_file in /*) ;; *) __skyiac_file=$__skyiac_folder/$__skyiac_file ;; esac
 }}

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
+import re
 import select
 import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 from . import inotify
 from .files import FILE, FOLDER
+from .layout import WORKDIR
 from .uploaded import Uploads
 
 _READ = inotify.ACCESS | inotify.CLOSE_NOWRITE
 _MADE = inotify.CREATE | inotify.MOVED_TO
 # Without ACCESS, which comes with every read. Closing a file says as much, and so does opening an upload.
 _MASK = inotify.OPEN | inotify.CLOSE_NOWRITE | inotify.ATTRIB | inotify.MOVED_FROM | inotify.DELETE | _MADE
+_MAKEFILE = re.compile(r"/(GNUm|[Mm])akefile$|\.mk$")
 # A mounted bucket may hold millions of objects.
 _MOST_STORED_ENTRIES, _STORAGE_SECONDS = 5000, 2
 
@@ -29,7 +33,8 @@ class Reads:
         self._uploads, self._inotify = uploads, inotify.Inotify()
         self._folders: dict[int, str] = {}
         self._stored = set(_folders_in(storage))
-        self._made: set[str] = set()
+        self.made: set[str] = set()
+        """What setup created directly in the folders that are watched."""
         self._read: set[str] = set()
         self._has_missed = False
         try:
@@ -42,7 +47,7 @@ class Reads:
 
     def _watch(self) -> None:
         folders = {path if one.kind == FOLDER else os.path.dirname(path) for path, one in self._uploads.items()}
-        for folder in folders | self._stored:
+        for folder in folders | self._stored | {os.path.expanduser(WORKDIR)}:
             with suppress(FileNotFoundError, NotADirectoryError):
                 self._folders[self._inotify.watch(folder, _MASK)] = folder
         # Some sandboxes and network file systems accept a watch, and never report.
@@ -77,14 +82,27 @@ class Reads:
         if mask & inotify.IS_FOLDER and path in self._stored:
             self._read.update([path] if mask & _READ else ())
         elif mask & inotify.IS_FOLDER:
+            self.made.update([path] if mask & _MADE else ())
             if mask & inotify.MOVED_FROM:  # what happens to it from here on cannot be told from its names
                 self._read.update(one for one in self._uploads if one.startswith(f"{path}/"))
         elif path in self._uploads:
             self._read.add(path)
         elif mask & _MADE:
-            self._made.add(path)
-        elif mask & _READ and path not in self._made and (folder in self._uploads or folder in self._stored):
+            self.made.add(path)
+        elif mask & _READ and path not in self.made and (folder in self._uploads or folder in self._stored):
             self._read.add(path)
+
+
+def prerequisites(read: Iterable[str], uploads: Uploads, root: int) -> set[str]:
+    """The uploads that a Makefile names outside its recipes. make compares their dates, which raises no event."""
+    found: set[str] = set()
+    for path in (path for path in read if _MAKEFILE.search(path)):
+        with suppress(OSError), open(os.open(path.lstrip("/"), os.O_RDONLY, dir_fd=root), "rb") as file:
+            text = re.sub(r"(?m)^\t.*|#.*", "", os.fsdecode(file.read()).replace("\\\n", " "))
+            words = {word for word in re.split(r"[\s:=|,()]+", text) if "." in word or word.strip("%*/")}
+            for word in (os.path.normpath(f"{os.path.dirname(path)}/{word}").replace("%", "*") for word in words):
+                found.update(fnmatch.filter(uploads, word) if "*" in word else {word} & uploads.keys())
+    return {path for path in found if uploads[path].kind == FILE}
 
 
 def _folders_in(roots: Sequence[str]) -> Iterator[str]:

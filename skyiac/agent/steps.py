@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hmac
 import json
 import math
 import os
@@ -86,6 +87,7 @@ class Steps:
         """By job: its secrets and the client's proxy settings, which never reach the disk."""
         self._assigned: dict[tuple[int, str, int, int], StepFiles] = {}
         self._in_hooks = threading.Lock()
+        self._digest_key = os.urandom(32)
         self.boot = os.urandom(8).hex()
         """Differs each time that the agent starts, as it does whenever the node has restarted."""
 
@@ -193,7 +195,7 @@ class Steps:
                 "environment": contract,
                 "exports": {**contract, **spec["envs"]},
                 "prelude": checkout.script(spec.get("checkout")),
-                "setup_key": spec["setup_key"],
+                "setup_key": spec["setup_key"] + self._digest_of(private.get("secrets", {})),
                 "force_setup": spec["force_setup"],
                 "boot": self.boot,
                 "uid": spec.get("uid", ""),
@@ -204,6 +206,10 @@ class Steps:
                 "preface": assignment["preface"] if assignment["rank"] == 0 else "",
             }
             self._spawn(step, spec[step.phase], order, private)
+
+    def _digest_of(self, secrets: Message) -> str:
+        """A setup may have logged in with one. The key is in memory only, so the digest gives no secret away."""
+        return hmac.new(self._digest_key, json.dumps(sorted(secrets.items())).encode(), "sha256").hexdigest()
 
     def _spawn(self, step: StepFiles, script: str, order: Message, private: Message) -> None:
         running = lock(step.running, fcntl.LOCK_EX)

@@ -17,7 +17,7 @@ import time
 from functools import partial
 from typing import Callable
 
-from . import artifacts, attachments, claims, control, copies, downloads, fuse, programs
+from . import artifacts, attachments, claims, control, copies, downloads, fuse, kept, programs
 from .attachments import Attachment
 from .layout import NodeState, is_locked, lock, read_json, remove, write_json
 from .remotes import Rclone, cause_in, keys_in
@@ -170,7 +170,8 @@ class _Storage:
         marks = (self._state.job(job_id).began for job_id in filter(None, (order["first_attempt"], order["job"])))
         written = artifacts.Artifacts(self._state, os.stat(next(filter(os.path.exists, marks))).st_mtime_ns, say)
         unmatched = [pattern for pattern in order["artifacts"] if not written.add(pattern)]
-        written.warn_of_links()
+        if links := written.links_to_unsaved():
+            say(f"what {kept.listed(links)} leads to is not among the artifacts, so the workdir is saved too.")
         name = artifacts.folder_name(order["job"], order["uid"], order["rank"])
         if shelf["folder"]:
             written.save_in(f"{attachments.folder_of(shelf)}/{name}")
@@ -178,8 +179,8 @@ class _Storage:
             rclone, seconds = self._rclone(shelf["remote"]), max(1, round(deadline - time.monotonic()))
             flags = ["--copy-links", "--max-duration", f"{seconds}s"]
             written.save_with(lambda folder: rclone.copy("copy", *flags, folder, f"{rclone.address}/{name}", say=say))
-        if unmatched:
-            write_json(order["saved"], unmatched)
+        if unmatched or links:
+            write_json(order["saved"], {"unmatched": unmatched, "links_out": bool(links)})
 
 
 def main(state: NodeState, stage: str) -> None:

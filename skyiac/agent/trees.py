@@ -7,10 +7,18 @@ import stat
 from typing import Iterable, Iterator
 
 from .files import FILE, FOLDER, LINK, Entry, Frames, content_frames, describe, place, receive_content
+from .layout import WORKDIR
 from .wire import AgentError, Channel, Message
 
 LINK_SUFFIX = ".rclonelink"
 """A bucket has no links. As in rclone, an object with this suffix holds the target of one."""
+
+
+def portable_link(link: str, home: str = "~") -> str:
+    """Its target. An absolute one within the workdir is made relative, since a saved copy lies somewhere else."""
+    target, workdir = os.readlink(link), os.path.expanduser(home) + WORKDIR[1:] + "/"
+    is_within = target.startswith(workdir) and link.startswith(workdir)
+    return os.path.relpath(target, os.path.dirname(link)) if is_within else target
 
 
 def send_tree(channel: Channel, source: str) -> None:

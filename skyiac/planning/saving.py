@@ -36,7 +36,7 @@ def failed_save(jobs: list[Job]) -> str | None:
 
 def fell_short(jobs: list[Job]) -> bool:
     """Whether the task's own storage may lack what one of these jobs made."""
-    return any(job.unsaved or job.unmatched for job in jobs)
+    return any(job.unsaved or job.unmatched or job.links_out for job in jobs)
 
 
 def has_left_files(cluster: Cluster) -> bool:
@@ -46,7 +46,10 @@ def has_left_files(cluster: Cluster) -> bool:
 
 def is_save_due(task: ApprovedTask, cluster: Cluster, situation: Situation) -> bool:
     jobs, last = jobs_on(cluster, situation), situation.history.saves.get(task.name)
-    is_wanted = keeps_output(task) or (has_left_files(cluster) and not has_storage(task))
+    if has_storage(task):  # but it may have got that only since a job ran
+        is_wanted = not all(job.created.has_storage for job in jobs)
+    else:
+        is_wanted = keeps_output(task) or has_left_files(cluster)
     if not (jobs and (is_wanted or fell_short(jobs))):
         return False
     if last is None or last.job < jobs[-1].id:

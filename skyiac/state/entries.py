@@ -218,6 +218,7 @@ class JobEnded(_Entry):
     saves: bool = False
     unsaved: str | None = None
     unmatched: tuple[str, ...] = ()
+    links_out: bool = False
     notes: tuple[str, ...] = ()
 
 

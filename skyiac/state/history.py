@@ -19,6 +19,7 @@ OF_AN_END = (
     "saves",
     "unsaved",
     "unmatched",
+    "links_out",
     "notes",
 )
 
@@ -52,6 +53,8 @@ class Job:
     """Why that failed."""
     unmatched: tuple[str, ...] = ()
     """The artifacts of which no rank wrote any."""
+    links_out: bool = False
+    """An artifact is a link to other output of the job."""
     notes: tuple[str, ...] = ()
     """That its setup was skipped, or why it ran again."""
     recorded_at: float | None = None

@@ -14,6 +14,7 @@ from skyiac.infra.cluster import Cluster
 from skyiac.infra.registry import is_node, target_of
 from skyiac.names import who
 from skyiac.planning.desired import Moves, desired
+from skyiac.planning.saving import has_storage
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import Standing
 from skyiac.state.approval import Approval, ApprovedTask
@@ -200,7 +201,7 @@ class Convergence:
         return bool(adopted)
 
     def _save_what_would_go(self, moves: Moves, situation: Situation) -> None:
-        """Nodes that are released have been seen to. A recovery goes on whatever happens, as its job must."""
+        """For nodes that are replaced or removed. `Moves.save` has seen to most of those that are released."""
         doomed = {step.resource.key for step in moves.steps if step.is_destructive}
         for name, cluster in situation.task_clusters.items():
             task, standing, removal = (
@@ -209,6 +210,8 @@ class Convergence:
                 self._approval.removed.get(name),
             )
             is_released = task and standing and standing.is_over and task.intent.release
+            if task and is_released and has_storage(task) and not (task.job.artifacts or task.intent.discards_output):
+                is_released = False  # its mount may be for input only
             nodes = [node for node in cluster.nodes_with_files if node.resource.key in doomed or node.left_output]
             if nodes and not is_released and not (removal and removal.discards_output):
                 from skyiac.workflows.outputs import save_before_deleting

@@ -69,8 +69,11 @@ class Fetch:
         said = f"Job {job.id} of {self._task} saved no {self._written} from rank {rank}."
         if job.created.artifacts:
             said += f" Its artifacts were: {', '.join(map(short_path, job.created.artifacts))}."
+        elif job.created.job_kind == "exec":
+            said += " A job of `exec` has no artifacts."
         elif job.id not in with_output:
             said += " It had no artifacts. List paths under 'artifacts' in the task."
+        said += " --rank reads another node's." * (job.created.num_nodes > 1)
         others = with_output | {one.id for one in self._situation.jobs_of(self._task) if one.saves}
         if earlier := sorted(others - {job.id}):
             said += f" --job reads what another job saved: {', '.join(map(str, earlier[-5:]))}."
@@ -117,6 +120,16 @@ class Fetch:
             )
         if copied := self._copy(shelf, folder, artifact_path(self._path)):
             self._say(f"the artifacts of job {job.id}")
+            jobs = self._situation.jobs_of(self._task)
+            resumed = [
+                one.id for one in jobs if one.saves and one.id < job.id and one.created.task_id == job.created.task_id
+            ]
+            if resumed:
+                self._emit(
+                    Progress(
+                        f"it went on from job {resumed[-1]}, whose own files --job {resumed[-1]} reads", self._task
+                    )
+                )
         return copied
 
     def _from_kept_output(self, kept: kept_outputs.KeptOutput) -> Copied | None:

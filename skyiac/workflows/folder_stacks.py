@@ -152,7 +152,20 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
             f"{loaded.name}` to say so. Otherwise end that stack with `skyiac destroy {loaded.name}`, or give this one "
             "another name."
         )
+    _warn_of_a_new_name(project, backend, file, loaded)
     return _free_place(project, backend, loaded.name, file.parent)
+
+
+def _warn_of_a_new_name(project: Project, backend: Backend, file: Path, loaded: Loaded) -> None:
+    """A file that is renamed, or given another `name`, starts another stack."""
+    for one in folder_stacks(project, backend) if loaded.sources and os.path.exists(file) else ():
+        is_the_file = one.record and one.record.file_identity and one.record.file_identity == identity(file)
+        if is_the_file and (name := one.stored.name) != loaded.name and is_standing(one.stored):
+            message = (
+                f"has started the stack {name}, which still stands, and now starts another. To go on with {name}, add "
+                f"`--stack {name}` or write `name: {name}`. To end it, run `skyiac destroy {name}`."
+            )
+            loaded.findings.warnings.append(loaded.sources[0].says(message))
 
 
 def stacks_of(project: Project, backend: Backend) -> list[StackState]:

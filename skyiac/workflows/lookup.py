@@ -156,7 +156,7 @@ def only_task(stack: StackState, names: Sequence[str]) -> str:
         raise SkyiacError(f"Stack {stack.name} has no tasks.")
     if len(names) != 1:
         choices = ", ".join(f"{stack.name}/{name}" for name in names[:10]) + " and others" * bool(names[10:])
-        raise SkyiacError(f"Stack {stack.name} has {len(names)} tasks. Name one: {choices}.")
+        raise SkyiacError(f"Stack {stack.name} has {len(names)} tasks that could be meant. Name one: {choices}.")
     return names[0]
 
 

@@ -27,6 +27,7 @@ def with_record(job: Job, record: Message) -> Job:
     facts = {key: record[key] for key in ("status", "exit_code", "detail", "started_at", "ended_at")}
     facts |= {"cause": record.get("cause"), "lost_nodes": tuple(record.get("lost_nodes", ()))}
     facts |= {"saves": record.get("saves", False), "unsaved": record.get("unsaved")}
+    facts["links_out"] = record.get("links_out", False)
     facts |= {key: tuple(record.get(key, ())) for key in ("unmatched", "notes")}
     facts["is_being_cancelled"] = record["ending"] == "CANCELLED" and not facts["cause"]
     is_ending = record["ending"] is not None

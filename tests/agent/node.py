@@ -20,6 +20,7 @@ class Node:
     def __init__(self, machine):
         self.home, folder = machine.home, machine.root / "agent"
         self.workdir, self.state, self.last = self.home / "sky_workdir", NodeState(str(folder)), 0
+        self.secrets = {}
         zipfile.ZipFile(io.BytesIO(bundle())).extractall(folder / "code")
         argv = [sys.executable, "-I", "-S", folder / "code", "session", folder]
         environment = machine.env | {"SKYIAC_NODE": str(folder), "MARKS": str(machine.marks)}
@@ -55,7 +56,7 @@ class Node:
         self.last += 1
         spec = JobSpec(setup_key=fields.get("setup", "key"), **fields).model_dump()
         facts = {"id": self.last, "uid": "uid", "variables": {}, "generation": generation}
-        self.channel.call("stage", spec=spec | facts, secrets={})
+        self.channel.call("stage", spec=spec | facts, secrets=self.secrets)
         self.channel.call("submit", job=self.last)
         return self.last
 

@@ -34,6 +34,13 @@ def test_disguises_are_masked_and_other_output_is_not_held_back():
     assert masker.feed(text) == b"***, ***, *** 50%"
 
 
+def test_a_secret_is_masked_where_bash_quotes_or_splits_it():
+    for secret in ('{"id": 1, "key": "marker123456"}', "marker$$w0rd!`x"):
+        script = 'declare -p S; printf "%q\\n" "$S"; set -x; : $S'
+        said = subprocess.check_output(["bash", "-c", script], env={"S": secret}, stderr=subprocess.STDOUT)
+        assert said.count(b"marker") == 3 and b"marker" not in Masker([secret]).feed(said)
+
+
 def test_a_secret_is_masked_where_a_program_escapes_it():
     secret = 'it\'s/a "key"\\n+é'
     trace = subprocess.run(

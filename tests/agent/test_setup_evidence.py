@@ -32,6 +32,7 @@ def test_it_runs_again_for_what_it_read_and_for_names(node, machine):
     assert again(node, setup, pinned | {"extras.txt": "", ".git/HEAD": "1"}) is None
     assert machine.marked("installed") == ["toy==1", "toy==2", "toy==2"]
     kill(machine.processes("daemon"))
+    node.channel.call("hello")  # with which every client starts
     assert again(node, setup) == "the node or its agent has restarted"
 
 
@@ -41,6 +42,19 @@ def test_what_an_earlier_run_read_counts_too(node):
     node.run(setup=setup)
     assert "requirements.txt" in again(node, setup, edited := FILES | {"requirements.txt": "other"})
     assert "deps/base.txt" in again(node, setup, edited | {"deps/base.txt": "toy==2"})
+
+
+def test_it_runs_again_for_what_raises_no_event(node):
+    makefile = "ready: deps/*.txt\n\ttouch ready\ntrain:\n\tpython train.py\n"
+    node.sync(files := FILES | {"Makefile": makefile, "extra": ""})
+    node.run(setup=(setup := "make -s ready; mkdir -p made"), run=":")
+    assert again(node, setup, files := files | {"train.py": "2"}) is None
+    assert "deps/base.txt" in again(node, setup, files := files | {"deps/base.txt": "toy==2"})
+    assert "no longer empty" in again(node, setup, files | {"extra": "filled"})
+    node.run(run="rmdir made")
+    assert again(node, setup) == "it made made, which has gone"
+    node.secrets = {"TOKEN": "rotated"}
+    assert "secrets" in again(node, setup)
 
 
 def test_an_upload_that_undoes_its_edit_repeats_it(node):
@@ -80,12 +94,14 @@ HAVE_A_FAILURE = {
     "[ -f x ] || sh -c 'exit 1'\ntrue": "sh -c 'exit 1'",
     "f() { ls nope; true; }\nf": "ls nope",
     "(cd deps; ls nope)\ntrue": "ls nope",
+    "sh -c 'sleep 0.1; exit 1' & sleep 0.1 & wait": "wait",
     "bash install.sh": "ls missing",
     "source install.sh": "ls missing",
 }
 HAVE_NONE = [
     "command -v nope || true\n[ -f x ] || cat train.py | cat\n[[ -d y ]] && echo\ngrep -q nope train.py\ntrue",
     "if ls nope; then :; fi\nif ! ls nope | cat; then :; fi\nuntil ls ~/made; do touch ~/made; done",
+    "sleep 0.1 & wait",
     "yes | head -n 1\n[ -f x ] || for n in 1 2; do echo $n; done\nf() { [ -f x ]; }\nf || true",
     "printf 'ls nope\\ntrue' > downloaded.sh; bash downloaded.sh; bash -c 'false; true'",
     "printf 'f() { ls nope; true; }' > ~/tool.sh; . ~/tool.sh; f",

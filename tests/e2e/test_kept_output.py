@@ -16,6 +16,8 @@ def test_released_nodes_leave_their_output_or_stay(machine):
     tasks = {
         "loose": {"num_nodes": 2, "run": "mkdir out; echo rank $SKYPILOT_NODE_RANK > out/model.pt"},
         "typo": {"artifacts": ["result"], "run": "echo weights > results"},
+        "home": {"artifacts": ["~/outptu"], "run": "echo home > ~/output"},
+        "link": {"artifacts": ["out"], "run": 'mkdir out; echo best > 9.pt; ln -s "$PWD/9.pt" out/best'},
         "large": {"run": f"truncate -s {MOST_BYTES + 1} model.pt; echo small > notes"},
         "bucket": {"file_mounts": {"~/runs": {"name": "runs"}}, "run": "echo stored > ~/runs/a; echo > scratch"},
     }
@@ -33,9 +35,14 @@ def test_released_nodes_leave_their_output_or_stay(machine):
 
     assert fetched("s/loose:out/model.pt", "--rank", 1) == ("rank 1\n", "the output that was saved after job 1")
     assert fetched("s/bucket:~/runs/a") == ("stored\n", "the bucket runs")
+    assert [fetched(path)[0] for path in ("s/home:~/output", "s/link:out/best", "s/bucket:scratch")] == [
+        "home\n",
+        "best\n",
+        "\n",
+    ]
     machine.run("start", "s/large")
     assert fetched("s/large:notes") == ("small\n", "")
-    assert "Kept the saved output of loose, typo" in machine.run("destroy", "s", "--yes").err
+    assert "Kept the saved output of bucket, home" in machine.run("destroy", "s", "--yes").err
     assert fetched("s/typo:results")[0] == "weights\n"
     assert "also deletes the saved output" in machine.run("destroy", "s", "--yes", "--delete-data").err
     assert not list(machine.data.rglob("model.pt"))
