@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skyiac.graph import Deployed
-from skyiac.infra.kubernetes import endings, names, stored
+from skyiac.infra.kubernetes import endings, names, stored, whereabouts
 from skyiac.infra.kubernetes.api import api_for
 from skyiac.infra.kubernetes.compare import edits
 from skyiac.infra.kubernetes.names import Address, Manifest
@@ -21,6 +21,8 @@ def observe(resources: Sequence[Deployed]) -> Observation:
         is_pod, metadata = resource.type == names.POD, (found or {}).get("metadata", {})
         if found and (metadata["uid"] == stored.uid(resource) if is_pod else "deletionTimestamp" not in metadata):
             live[resource.key] = found
+    if pods:
+        whereabouts.check(pods[0], is_there=any(pod.key in live for pod in pods))
     waits = Waits(Address.of(pods[0])) if pods else None
     edited = {one.key: edits(one, live[one.key]) for one in resources if one.key in live}
     nodes = sorted((_node(pod, live.get(pod.key), waits) for pod in pods if waits), key=lambda node: node.rank)

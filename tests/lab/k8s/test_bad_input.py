@@ -1,5 +1,6 @@
 """Each fault is named with its remedy, and leaves no pod behind."""
 
+import base64
 import json
 import os
 import shutil
@@ -136,3 +137,18 @@ def test_pods_that_a_killed_apply_never_recorded_are_found(machine, then):
     machine.run(*then)
     assert len(machine.pods()) == len(machine.marked("runs")) == (2 if then[0] == "up" else 0)
     assert "bystander" in machine.kubectl("get", "pods")
+
+
+def test_pods_are_not_taken_for_gone_when_their_context_leads_to_another_cluster(machine):
+    """The lab has one cluster. Other certificates, and pods that are not there, stand for a second."""
+    machine.task(run="true")
+    machine.up()
+    cluster = machine.kubeconfig["clusters"][0]["cluster"]
+    own = cluster["certificate-authority-data"]
+    cluster["certificate-authority-data"] = base64.b64encode(base64.b64decode(own) * 2).decode()
+    machine.write_kubeconfig()
+    machine.kubectl("delete", "pods", "--all", "--now")
+    assert "no longer leads to the cluster that has t-0" in machine.run("destroy", "t", "--yes", code=1).err
+    cluster["certificate-authority-data"] = own
+    machine.write_kubeconfig()
+    machine.run("destroy", "t", "--yes")
