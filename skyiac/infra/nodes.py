@@ -114,5 +114,7 @@ class Observation:
     """For what tasks share: the work of others, which deleting it would break."""
     endpoints: Sequence[str] | None = None
     """None where the head's own address serves."""
+    is_ahead: bool = False
+    """A node is newer than the one that the state has in its place."""
     why_no_stop: str | None = None
     """For nodes that cannot be stopped, on a target whose other nodes can."""

@@ -8,6 +8,7 @@ from skyiac.graph import Resource, is_data, is_shared
 from skyiac.infra.cluster import Cluster
 from skyiac.infra.depots import holding_of
 from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.state.entries import JobCreated
 from skyiac.state.history import History, Job
 from skyiac.storage.model import Holding
 
@@ -21,6 +22,8 @@ class Situation:
     """The ledger's, with what the nodes say of those that it has no end for."""
     revision: str | None = None
     """Set if nothing was observed, and all is as that git revision would have made it."""
+    adopted: Sequence[JobCreated] = ()
+    """Jobs that only their nodes knew until this moment."""
     at: float = field(default_factory=time.time)
     users_of: Callable[[Holding], Sequence[str]] = field(default=lambda _: (), compare=False, repr=False)
     """The other stacks that use a bucket or a volume. It reads them all, so ask only of data that would go."""

@@ -32,7 +32,9 @@ def apply(
     # The driver checks again, but by then hooks have run and nodes may have been cleared away.
     may_go, unchanged = approved_to_go(operator.stack, steps, situation), settled(graph, steps)
     check_run(operator.stack, operator.stack.checkpoint(), graph, unchanged, may_go)
-    is_stale = any(cluster.has_gaps or cluster.seen.edits for cluster in situation.clusters.values())
+    is_stale = any(
+        cluster.has_gaps or cluster.seen.edits or cluster.seen.is_ahead for cluster in situation.clusters.values()
+    )
     doomed = {step.resource.key for step in steps if step.is_destructive}
     for cluster in situation.clusters.values():
         going = doomed | {node.resource.key for node in cluster.nodes_that_are("gone")}

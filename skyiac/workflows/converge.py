@@ -33,6 +33,7 @@ from skyiac.workflows.seeding import Seeding
 from skyiac.workflows.setbacks import Setbacks
 from skyiac.workflows.submitting import read_queue
 from skyiac.workflows.supplies import Supplies
+from skyiac.workflows.unknown_jobs import unknown_to_the_plan
 from skyiac.workflows.waiting import why_give_up, why_hopeless
 
 # Nodes that are up this soon get their job directly, which is quicker and stores no secret.
@@ -73,6 +74,9 @@ class Convergence:
                 situation = self._operator.survey()
                 if not self._is_in_force():
                     return situation
+                for job in (situation.jobs[one.task][one.job] for one in situation.adopted if self._is_watched):
+                    if job.is_active:
+                        raise unknown_to_the_plan(job.task, job.id)
                 if situation.approval and situation.history.moved:
                     self._approval = situation.approval
                 moves = desired(self._approval, situation, self._left_alone(self._approval, situation))

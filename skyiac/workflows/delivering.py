@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from skyiac.errors import SkyiacError
 from skyiac.executor import parcel
 from skyiac.executor.connection import connected
 from skyiac.executor.launch import SyncScope, configure, job_order
@@ -20,6 +19,7 @@ from skyiac.workflows.operator import Operator
 from skyiac.workflows.seeding import Seeding
 from skyiac.workflows.submitting import Submission
 from skyiac.workflows.supplies import Supplies
+from skyiac.workflows.unknown_jobs import unknown_to_the_plan
 
 
 class Delivery:
@@ -47,10 +47,7 @@ class Delivery:
     def _launch(self, submission: Submission, cluster: Cluster, is_still_wanted: Callable[[], bool]) -> None:
         task = self._task
         if submission.unknown_runs:
-            raise SkyiacError(
-                f"Job {submission.unknown_runs[0]} of {task.name} is under way, which the plan did not know, so no job "
-                "was started. Run the command again."
-            )
+            raise unknown_to_the_plan(task.name, submission.unknown_runs[0])
         seeding = Seeding(self._operator, task, self._supplies.manifest(task))
         submission.sync(seeding.for_nodes(), SyncScope(), task.job.checkout.commit if task.job.checkout else None)
         self._note_synced(seeding, cluster, is_in_place=not submission.files_wait)

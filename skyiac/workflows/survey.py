@@ -45,7 +45,7 @@ def survey(
 
         with suppress(SkyiacError):  # the next survey tries again
             clusters[task] = hand_over(clusters[task])
-    for created in () if offline or only == () else look_for(stack, clusters):
+    for created in (adopted := [] if offline or only == () else look_for(stack, clusters)):
         history.add(created)
         if record:
             stack.ledger.append(created)
@@ -61,7 +61,7 @@ def survey(
         with suppress(SkyiacError):  # nobody will open it now, and it holds secrets
             if cluster.target.parcels:
                 cluster.target.parcels.take_back(cluster.nodes)
-    situation = Situation(history, approval, clusters, jobs, users_of=partial(users_of, stack))
+    situation = Situation(history, approval, clusters, jobs, adopted=adopted, users_of=partial(users_of, stack))
     if record and is_quiet and only is None and not offline:
         _read_meters(stack, situation)
     return situation

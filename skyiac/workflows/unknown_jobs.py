@@ -12,6 +12,12 @@ from skyiac.state.history import History
 from skyiac.state.stack import StackState
 
 
+def unknown_to_the_plan(task: str, job_id: int) -> SkyiacError:
+    return SkyiacError(
+        f"Job {job_id} of {task} is under way, which the plan did not know, so no job was started. Run it again."
+    )
+
+
 def last_known(history: History, task: str) -> int:
     return max(history.jobs.get(task, ()), default=0)
 

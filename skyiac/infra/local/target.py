@@ -95,7 +95,8 @@ class LocalTarget:
         # With shared state, nodes that are only elsewhere would otherwise be recorded as lost.
         if not offline and host not in (None, socket.gethostname()) and not _folder(resources[0]).path.parent.exists():
             raise UnreachableError(f"{resources[0].name} is a local node of the machine {host}. Run this there.")
-        return Observation(sorted(map(_observe, resources), key=lambda node: node.rank))
+        nodes = sorted(map(_observe, resources), key=lambda node: node.rank)
+        return Observation(nodes, is_ahead=any(node.resource not in resources for node in nodes))
 
     def furnish(
         self, nodes: Sequence[Node], variables: Mapping[str, str], say: Callable[[str], object], blank: Collection[str]
