@@ -33,12 +33,18 @@ from skyiac.workflows.stack_keys import new_key, opened_key
 _FILES, _KEY = "files", "key.json"
 
 
-def save_or_hold(operator: Operator, task: ApprovedTask, cluster: Cluster, situation: Situation) -> None:
-    """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
-    jobs, was_held = jobs_on(cluster, situation), why_held(task.name, situation)
+def save(operator: Operator, cluster: Cluster, situation: Situation) -> str | None:
+    """Records how it went. Returns why the nodes must stay, if they must."""
+    jobs = jobs_on(cluster, situation)
     problem = failed_save(jobs) if cluster.nodes_left else None
     problem = problem or _save(operator, cluster, cluster.nodes_with_files, jobs[-1].id)
-    operator.stack.ledger.append(OutputSaved(task=task.name, job=jobs[-1].id, problem=problem))
+    operator.stack.ledger.append(OutputSaved(task=cluster.task, job=jobs[-1].id, problem=problem))
+    return problem
+
+
+def save_or_hold(operator: Operator, task: ApprovedTask, cluster: Cluster, situation: Situation) -> None:
+    """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
+    was_held, problem = why_held(task.name, situation), save(operator, cluster, situation)
     running = cluster.nodes_that_are("up")
     # Only once, since whoever starts them again wants to fetch the output.
     if problem and running and task.intent.release and not was_held and can_stop(task.pin):
@@ -91,7 +97,7 @@ def _save(operator: Operator, cluster: Cluster, nodes: Sequence[Node], job_id: i
     if any(node.state != "up" and not node.left_output for node in nodes):
         return "what their jobs wrote in the workdir cannot be saved while they are not running"
 
-    def save(node: Node) -> Message:
+    def save_node(node: Node) -> Message:
         if node.left_output:
             with node.left_output() as channel:
                 return _keep_in_the_state(operator.stack, cluster.task, node, channel, job_id)
@@ -104,7 +110,7 @@ def _save(operator: Operator, cluster: Cluster, nodes: Sequence[Node], job_id: i
             return facts
 
     try:
-        saved = on_each(lambda node: with_second_try(lambda: save(node)), nodes)
+        saved = on_each(lambda node: with_second_try(lambda: save_node(node)), nodes)
     except (SkyiacError, OSError) as error:
         operator.stack.store.check_locks()
         return f"their output could not be saved ({str(error).rstrip('.')})"

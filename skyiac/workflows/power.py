@@ -5,6 +5,7 @@ from skyiac.events import Confirm, Emit, Progress, ignore
 from skyiac.infra.cluster import Cluster
 from skyiac.names import counted, who
 from skyiac.planning.policy import protects
+from skyiac.planning.saving import is_save_due
 from skyiac.planning.situation import Situation
 from skyiac.planning.standing import in_force
 from skyiac.spec.model import validated
@@ -48,7 +49,12 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
         for cluster in clusters:
             running = cluster.nodes_that_are("up")
             cancel_jobs(state, cluster, situation.active(cluster.task), f"its nodes were stopped by {who()}")
-            operator.wind_down(cluster, running, "stop", operator.survey())
+            ended, approved = operator.survey(), situation.approved_task(cluster.task)
+            if running and approved and approved.intent.release and is_save_due(approved, cluster, ended):
+                from skyiac.workflows.outputs import save
+
+                save(operator, cluster, ended)  # which could not be done once they have stopped
+            operator.wind_down(cluster, running, "stop", ended)
             cluster.target.stop(running)
             done = f"stopped {counted(len(running), 'node')}" if running else "is stopped already"
             operator.emit(Progress(done, cluster.task))

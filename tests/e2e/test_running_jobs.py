@@ -125,11 +125,12 @@ def test_exec_leaves_a_running_jobs_files_alone(machine):
     machine.write("other/unrelated")
     machine.task(workdir="code", run=f"echo row >> metrics; echo started; {until('go')}; cat input")
     following = machine.start("up", "t.yaml", "--yes").wait_for("started")
-    (machine.cwd / "code/input").unlink()
     assert machine.run("exec", "t", "--", "cat metrics").out == "header\nrow\n"
-    machine.run("exec", "t", "--workdir", "other", "--", "test -e unrelated")
+    (machine.cwd / "code/input").unlink()
+    other = machine.start("exec", "t", "--workdir", "other", "--", "test -e unrelated").wait_for("using other files")
     machine.mark("go")
     assert following.finish().out == "started\ninput\n"
+    other.finish()
     assert machine.run("exec", "t", "--", "ls").lines == ["metrics"]
 
 
@@ -152,7 +153,7 @@ def test_an_intent_that_was_never_carried_out_does_no_harm(machine):
 @pytest.mark.slow
 def test_up_does_not_attach_to_a_job_that_is_being_cancelled(machine):
     saving = f"trap 'touch $MARKS/saving; {until('go')}; exit' TERM"
-    machine.task(run=f"{saving}; echo started; {until('go')}; echo ended")
+    machine.task(run=f"exec 2> /dev/null; {saving}; echo started; {until('go')}; echo ended")
     first = machine.start("up", "t.yaml", "--yes").wait_for("started")
     following = machine.start("logs", "t", "1").wait_for("started")
     first.process.send_signal(signal.SIGSTOP)  # or it would race the second `up` to the end of job 1

@@ -154,7 +154,7 @@ def test_artifacts_outlive_the_nodes(machine, ending, code):
     eventually(lambda: len(machine.marked("ready")) == 2)
     machine.mark("go")
     if code == 100:
-        assert "there is no ~/sky_workdir/absent" in running.finish(code).out
+        assert "this job wrote no ~/sky_workdir/absent" in running.finish(code).out
     machine.run("destroy", "t", "--yes")
     running.finish(code)
 

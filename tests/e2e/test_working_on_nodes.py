@@ -79,8 +79,8 @@ def test_a_dev_box(machine):
     machine.write("job.yaml", "num_nodes: 2\nsetup: exit 1\nsecrets: {S: }\nrun: echo $S ${#S}")
     from_file = machine.run("exec", "t", "job.yaml", "--secret", "S=abcdef")
     assert sorted(from_file.lines) == ["(rank 0) *** 6", "(rank 1) *** 6"] and "setup: is skipped" in from_file.err
-    machine.up()
-    assert machine.marked("setups") == ["x", "x"] and len(machine.job_states()) == 4
+    assert "setup is skipped" in machine.up().err
+    assert machine.marked("setups") == ["x", "x"] and len(machine.job_states()) == 5
 
     machine.write("tree/sub/file", "content", mode=0o750)
     (machine.cwd / "tree/link").symlink_to("sub/file")
