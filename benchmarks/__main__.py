@@ -9,7 +9,19 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measure import IMPORTS, SKYIAC, Row, Usage, agents, row, run, scratch_home, side_by_side, stock_up
+from benchmarks.measure import (
+    IMPORTS,
+    SKYIAC,
+    Row,
+    Usage,
+    agents,
+    row,
+    run,
+    scratch_home,
+    side_by_side,
+    stock_up,
+    to_first_line,
+)
 from benchmarks.placement import large_stacks, offline_plans
 from benchmarks.recovery import lost_node, sweep
 from benchmarks.workdir import workdir_sync
@@ -52,6 +64,22 @@ def applies() -> Iterator[Row]:
     )
     for work, usage in (("first up, to the job's end", first), ("up --rerun, to the job's end", again)):
         yield row(work, usage.wall, "a stock Automation API up of one empty resource", floor.wall, "s")
+
+
+def edits() -> Iterator[Row]:
+    Path("code").mkdir()
+    Path("code/requirements.txt").touch()
+    Path("edit.yaml").write_text(
+        "resources: {infra: local}\nworkdir: code\nsetup: cat requirements.txt\nrun: bash train.sh"
+    )
+
+    def edit_and_up(number: int) -> Usage:
+        Path("code/train.sh").write_text(f"echo hello # {number}")
+        return Usage(to_first_line(SKYIAC, "up", "edit.yaml", "--yes"), 0, 0)
+
+    edit_and_up(-1)
+    floor, edited = side_by_side([lambda _: run(SKYIAC, "up", "edit.yaml", "--yes"), edit_and_up], 2 * ROUNDS + 1)
+    yield row("edit the trainer, up, first line", edited.wall, "up with nothing to do", floor.wall, "s")
 
 
 def log_throughput() -> Iterator[Row]:
@@ -101,7 +129,7 @@ def agent_memory() -> Iterator[Row]:
 def main() -> None:
     with scratch_home() as home:
         Path("task.yaml").write_text("resources: {infra: local}\nrun: echo hello\n")
-        rows = [*commands(), *offline_plans(2 * ROUNDS + 1), *large_stacks(ROUNDS), *applies()]
+        rows = [*commands(), *offline_plans(2 * ROUNDS + 1), *large_stacks(ROUNDS), *applies(), *edits()]
         rows += [*log_latency(), *log_throughput(), *agent_memory(), *workdir_sync(3)]
         rows += [*lost_node(home, ROUNDS), *sweep(home)]
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")

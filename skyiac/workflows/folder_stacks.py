@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from skyiac.errors import SkyiacError
-from skyiac.names import digest, printable
+from skyiac.names import digest, printable, who
 from skyiac.spec.project import NO_PROJECT, Project, absolute, root_around
 from skyiac.state.backend import Backend
 from skyiac.state.failure import UnreadableError
@@ -140,6 +140,7 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
     visible = [one for one in found if one.is_in_project or not project.is_declared]
     matches = [one for one in visible if one.source and one.source.parent == file.parent]
     matches = matches or [one for one in visible if _has_moved_to(one, file, loaded) or (is_named and _is_at_hand(one))]
+    matches = matches or [one for one in visible if _is_a_teammates(one, loaded)]
     if project.is_declared and not _is_taken(own, found) and (not matches or _prevails(own, matches, file)):
         return project
     if matches:
@@ -224,7 +225,19 @@ def _has_moved_to(stack: FolderStack, file: Path, loaded: Loaded) -> bool:
         return True
     # A move to another file system keeps only the file's content and its time.
     is_untouched = source.name == file.name and record.file_modified_ns in (None, file.stat().st_mtime_ns)
-    last = stack.stored.last_readable_approval() if stack.folder is None and is_untouched else None
+    return stack.folder is None and is_untouched and _has_the_same_scripts(stack, loaded)
+
+
+def _is_a_teammates(stack: FolderStack, loaded: Loaded) -> bool:
+    """Whether someone else, or another machine, has applied these very tasks to a state that both have named."""
+    with suppress(UnreadableError):
+        approved = None if stack.stored.backend.is_default else stack.stored.ledger.read().approved
+        return approved is not None and approved.by != who() and _has_the_same_scripts(stack, loaded)
+    return False
+
+
+def _has_the_same_scripts(stack: FolderStack, loaded: Loaded) -> bool:
+    last = stack.stored.last_readable_approval()
     scripts = {task.name: (task.spec.run or "").strip() for task in loaded.tasks}
     return last is not None and scripts == {task.name: (task.job.run or "").strip() for task in last.tasks}
 
