@@ -139,10 +139,11 @@ class LocalTarget:
         return stock()
 
     def sweep(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        places = {stack_folder(owner), *(_folder(one).path.parent for one in known if one.type == NODE_TYPE)}
+        paths = {_folder(one).path for one in known if one.type == NODE_TYPE}
+        places = {stack_folder(owner), *(path.parent for path in paths)}
         kept = {_folder(resource).path for resource in keep if resource.type == NODE_TYPE}
         with agent_errors():
-            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept)]
+            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, paths)]
 
 
 def _folder(resource: Resource) -> NodeFolder:
