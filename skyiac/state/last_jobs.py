@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from skyiac import folders
+from skyiac.state.history import History
 from skyiac.state.stack import StackState
 from skyiac.state.store import FileStore
 
@@ -16,3 +17,10 @@ def note(stack: StackState, task: str, job_id: int) -> None:
 def by_task(stack: StackState) -> dict[str, int]:
     noted = FileStore(folders.home()).read_all(f"last-jobs/{stack.owner}")
     return {task: int(text) for task, text in noted.items() if text.isdigit()}
+
+
+def any_since_destroy(stack: StackState, history: History) -> bool:
+    """Whether the stack was started again after the `destroy` with which a restored ledger ends."""
+    unknown = (task for task, job_id in by_task(stack).items() if job_id not in history.jobs.get(task, ()))
+    noted_at = ((folders.home() / "last-jobs" / stack.owner / task).stat().st_mtime for task in unknown)
+    return history.destroy is not None and max(noted_at, default=0) > history.destroy.at

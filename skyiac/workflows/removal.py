@@ -14,7 +14,7 @@ from skyiac.planning.situation import Situation
 from skyiac.planning.storage import price_text
 from skyiac.spec.policy import Policies, Policy
 from skyiac.spec.tree import Findings
-from skyiac.state import kept_outputs
+from skyiac.state import kept_outputs, last_jobs
 from skyiac.state.stack import StackState
 from skyiac.workflows.limits import policies_of
 from skyiac.workflows.lookup import task_names
@@ -83,7 +83,8 @@ def is_over(stack: StackState, situation: Situation, *, delete_data: bool) -> bo
     """Whether `destroy` has nothing left to do."""
     left = situation.clusters.keys() - (() if delete_data else situation.lasting.keys())
     has_output = delete_data and stack.exists and kept_outputs.tasks_with_any(stack)
-    return not stack.exists or (situation.history.is_destroyed and not left and not has_output)
+    is_done = situation.history.is_destroyed and not left and not has_output
+    return not stack.exists or (is_done and not last_jobs.any_since_destroy(stack, situation.history))
 
 
 def tell_what_is_kept(stack: StackState, situation: Situation, emit: Emit) -> None:

@@ -100,6 +100,20 @@ def test_a_job_keeps_its_files_and_its_id_whatever_comes_later(machine):
 
 
 @pytest.mark.slow
+def test_destroy_ends_what_was_started_after_the_backup_of_a_destroyed_stack(machine):
+    machine.task(run=until("never"))
+    machine.up("t.yaml", "--detach")
+    machine.run("destroy", "t", "--yes")
+    shutil.copytree(machine.data / "state", machine.scratch / "backup")
+    machine.up("t.yaml", "--detach")
+    shutil.rmtree(machine.data / "state")
+    shutil.copytree(machine.scratch / "backup", machine.data / "state")
+    machine.run("destroy", "t", "--yes")
+    machine.assert_nothing_is_left()
+    assert "nothing to destroy" in machine.run("destroy", "t", "--yes").err
+
+
+@pytest.mark.slow
 def test_a_dev_box_is_set_up_again_once_its_nodes_have_restarted(machine):
     machine.write("code/train.py", "1")
     machine.task(workdir="code", setup="echo x >> $MARKS/setups")

@@ -52,11 +52,11 @@ class NodeFolder(Folder):
         return None
 
 
-def sweep(place: Path, keep: Collection[Path], known: Collection[Path]) -> list[str]:
+def sweep(place: Path, keep: Collection[Path], recorded: Collection[Path]) -> list[str]:
     """Deletes a stack's stray nodes, and what nodes that are no longer in the state have left."""
     strays = [path for path in _children(place) if path.name != _ENDED and path not in keep]
     for path in strays:
-        if path not in known:
+        if path not in recorded:
             NodeFolder(path).save_output()
         NodeFolder(path).delete()
     for path in _children(place / _ENDED):

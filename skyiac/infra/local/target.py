@@ -139,11 +139,12 @@ class LocalTarget:
         return stock()
 
     def sweep(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        paths = {_folder(one).path for one in known if one.type == NODE_TYPE}
-        places = {stack_folder(owner), *(path.parent for path in paths)}
+        nodes = [one for one in known if one.type == NODE_TYPE]
+        places = {stack_folder(owner), *(_folder(one).path.parent for one in nodes)}
+        recorded = {_folder(one).path for one in nodes if isinstance(one, Deployed)}
         kept = {_folder(resource).path for resource in keep if resource.type == NODE_TYPE}
         with agent_errors():
-            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, paths)]
+            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, recorded)]
 
 
 def _folder(resource: Resource) -> NodeFolder:
