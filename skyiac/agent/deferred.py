@@ -66,7 +66,7 @@ def receive(channel: Channel, state: NodeState, request: Message) -> Message:
 
 
 def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
-    """Before a job's first script. Returns what there is to say."""
+    """Before the first script of a job whose sync has waited. Returns what there is to say."""
 
     def place(entry: Entry, target: str) -> None:
         if entry.kind != FILE:
@@ -76,8 +76,6 @@ def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
         else:
             raise AgentError(f"{entry.path} is no longer on the node. Submit the job again")
 
-    if not os.path.exists(job.sync):
-        return []
     one_at_a_time = lock(state.sync_lock, fcntl.LOCK_EX)
     try:
         sync = Sync(state, settings, read_json(job.sync))

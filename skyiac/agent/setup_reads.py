@@ -17,7 +17,7 @@ from .files import FILE, FOLDER
 from .layout import WORKDIR
 from .uploaded import Uploads
 
-_READ = inotify.ACCESS | inotify.CLOSE_NOWRITE
+_READ = inotify.CLOSE_NOWRITE
 _MADE = inotify.CREATE | inotify.MOVED_TO
 # Without ACCESS, which comes with every read. Closing a file says as much, and so does opening an upload.
 _MASK = inotify.OPEN | inotify.CLOSE_NOWRITE | inotify.ATTRIB | inotify.MOVED_FROM | inotify.DELETE | _MADE

@@ -1,13 +1,13 @@
 """What the secrets in a stack's checkpoint are encrypted with: a passphrase, or a key in a key service."""
 
 import base64
-import hashlib
 import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from skyiac.errors import SkyiacError
+from skyiac.state.encryption import key_from
 
 WRONG_PASSPHRASE = (
     "The passphrase does not open this state. Set PULUMI_CONFIG_PASSPHRASE to the one that made it. "
@@ -53,7 +53,7 @@ def opens(passphrase: str, salt: str) -> bool:
     match salt.split(":"):
         case ["v1", seed, "v1", nonce, ciphertext]:
             try:
-                key = hashlib.pbkdf2_hmac("sha256", os.fsencode(passphrase), base64.b64decode(seed), ITERATIONS)
+                key = key_from(passphrase, base64.b64decode(seed), ITERATIONS)
                 AESGCM(key).decrypt(base64.b64decode(nonce), base64.b64decode(ciphertext), None)
             except (InvalidTag, ValueError):
                 return False
