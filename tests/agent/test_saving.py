@@ -43,6 +43,13 @@ def test_a_failed_save_fails_the_job_and_turns_deletion_into_a_stop(node, machin
     assert eventually(node.state.halted_by) == "stop"
 
 
+def test_max_duration_deletes_a_node_even_after_a_failed_save(node, machine):
+    node.mount("ARTIFACTS", shelf := machine.scratch / "shelf")
+    assert node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{shelf}/1-uid'")["unsaved"]
+    arm(node, can_stop=True, max_minutes=0.0001)
+    assert eventually(node.state.halted_by) == "down"
+
+
 def test_a_node_with_unsaved_output_that_cannot_stop_stays(node):
     node.run(run="echo > model.pt")
     arm(node, keeps_output=True, can_stop=False)
