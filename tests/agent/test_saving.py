@@ -1,12 +1,14 @@
 """What a node saves of a job's results, and when it may delete itself."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from skyiac.agent import output
+from skyiac.agent import output, power
 from skyiac.agent.trees import copy_tree
 from skyiac.agent.wire import AgentError
+from skyiac.state.default_timer import default_timer
 from tests.agent.node import WORKDIR
 from tests.support import eventually
 
@@ -65,6 +67,20 @@ def test_a_node_that_can_saves_what_jobs_wrote_and_then_goes(node, machine):
     assert eventually(node.state.halted_by) == "down"
     [copy] = saved.iterdir()
     assert listing(copy / "sky_workdir") == {"config": "2", "out/model.pt": "2", "out/latest": "-> model.pt"}
+
+
+@pytest.mark.parametrize(("can_stop", "event"), [(True, "stop"), (False, "down")])
+def test_the_default_timer_expires_after_sixty_idle_minutes(monkeypatch, can_stop, event):
+    clock = SimpleNamespace(time=lambda: 0)
+    monkeypatch.setattr(power, "time", clock)
+    timer = power.IdleTimer(default_timer("stop_or_delete", can_stop=can_stop).model_dump())
+
+    def due_at(minutes, *activities):
+        clock.time = lambda: minutes * 60
+        return timer.due(set(activities))
+
+    assert [due_at(59), due_at(70, "job"), due_at(129), due_at(135, "shell"), due_at(194.9)] == [None] * 5
+    assert due_at(195) == event
 
 
 def test_output_past_the_limit_is_refused_unread(node):

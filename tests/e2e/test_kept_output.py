@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from skyiac.agent.output import MOST_BYTES
-from tests.support import until
+from tests.support import eventually, until
 
 LOCAL = {"infra": "local"}
 
@@ -59,6 +59,17 @@ def test_a_failed_save_keeps_the_nodes_even_under_down_and_serves_no_part(machin
     assert "STOPPED, not deleted, because job 1 could not save its results" in said
     assert "did not finish saving" in machine.run("cp", "t:out", ".", code=102).err
     assert (machine.workdir() / "out/b").read_text() == "2\n" and not (machine.cwd / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_timer_stops_all_nodes_if_only_a_worker_has_output_that_it_cannot_save(machine):
+    script = f'{until("go")}; [ "$SKYPILOT_NODE_RANK" = 0 ] || truncate -s {MOST_BYTES + 1} model.pt'
+    machine.task(num_nodes=2, resources={"job_recovery": "FAILOVER"}, run=script)
+    machine.up("t.yaml", "--detach")
+    machine.mark("go")
+    eventually(lambda: not machine.processes(), "the nodes' own timer")
+    assert machine.status()["status"] == "STOPPED"
+    assert (machine.workdir("t-1") / "model.pt").stat().st_size == MOST_BYTES + 1
 
 
 @pytest.mark.slow

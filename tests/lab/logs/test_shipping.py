@@ -69,7 +69,8 @@ def test_a_store_that_is_down_holds_up_no_job_and_catches_up(machine, store):
     assert store.lines() == []
     store.is_refusing = False
     store.answers.set()
-    eventually(lambda: store.texts(job="2"), "the backlog")
+    # Each job has a stream of its own, and the collector sends the streams of a batch in any order.
+    eventually(lambda: {"second", "third"} <= set(store.texts()), "the backlog")
     # A batch that the store began to take just as it came back is sent again, and its lines then keep their marks.
     arrived = {(line["job"], int(line["byte"]), line["message"]) for line in store.lines()}
     assert arrived == {("1", 0, "first"), ("1", 6, "second"), ("2", 0, "third")}
