@@ -105,7 +105,7 @@ $(LAB_DIR)/state/postgresql/bin/postgres:
 	micromamba create -q -y -p "$(LAB_DIR)/state/postgresql" -c conda-forge postgresql=18
 
 # A mirror of conda-forge that holds rclone alone, since the lab has no way out.
-$(LAB_DIR)/buckets/installed: skyiac/agent/programs.py | $(READY)
+$(LAB_DIR)/buckets/installed: skyiac/agent/storage/programs.py | $(READY)
 	test -x "$(@D)/fuse/sbin/fusermount3" || micromamba create -q -y -p "$(@D)/fuse" -c conda-forge libfuse3=3
 	SKYIAC_CACHE="$(@D)" $(BIN)/python -c 'from skyiac.storage.transfer import *; package_for_nodes(print)'
 	ln -sfn programs "$(@D)/linux-64"

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from skyiac.commands.status import status
 from skyiac.engine.install import find_cli
 from skyiac.views.text import table
-from skyiac.workflows.status import status
 
 SKYIAC = str(Path(sys.executable).with_name("skyiac"))
 IMPORTS = "import typer, yaml; from pydantic import BaseModel"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import skyiac
 from benchmarks.measure import SKYIAC, Usage, run, scratch_home, side_by_side, stock_up
+from skyiac.planner.lookup import open_stack
 from skyiac.views.text import table
-from skyiac.workflows.lookup import open_stack
 
 Works = dict[str, Usage]
 LOCAL = {"resources": {"infra": "local"}, "run": "echo hello"}

@@ -7,66 +7,66 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from skyiac.ci.comments import comment as comment
+    from skyiac.commands.access import cp as cp
+    from skyiac.commands.check import check as check
+    from skyiac.commands.check import gpus as gpus
+    from skyiac.commands.cost import cost as cost
+    from skyiac.commands.destroy import destroy as destroy
+    from skyiac.commands.exec import exec_job as exec_job
+    from skyiac.commands.init import init as init
+    from skyiac.commands.jobs import cancel as cancel
+    from skyiac.commands.jobs import queue as queue
+    from skyiac.commands.logs import logs as logs
+    from skyiac.commands.plan import plan as plan
+    from skyiac.commands.power import autostop as autostop
+    from skyiac.commands.power import start as start
+    from skyiac.commands.power import stop as stop
+    from skyiac.commands.prices import refresh_catalog as refresh_catalog
+    from skyiac.commands.reconcile import reconcile as reconcile
+    from skyiac.commands.state import move_state as move_state
+    from skyiac.commands.state import unlock as unlock
+    from skyiac.commands.status import status as status
+    from skyiac.commands.up import up as up
+    from skyiac.commands.validate import validate as validate
     from skyiac.errors import InputError as InputError
     from skyiac.errors import NotFoundError as NotFoundError
     from skyiac.errors import SkyiacError as SkyiacError
+    from skyiac.planner.options import PlanOptions as PlanOptions
+    from skyiac.planner.plan_files import show as show
     from skyiac.program import pulumi_program as pulumi_program
     from skyiac.spec.overrides import Overrides as Overrides
-    from skyiac.workflows.access import cp as cp
-    from skyiac.workflows.cost import cost as cost
-    from skyiac.workflows.destroy import destroy as destroy
-    from skyiac.workflows.execute import exec_job as exec_job
-    from skyiac.workflows.init import init as init
-    from skyiac.workflows.inventory import check as check
-    from skyiac.workflows.inventory import gpus as gpus
-    from skyiac.workflows.jobs import cancel as cancel
-    from skyiac.workflows.jobs import queue as queue
-    from skyiac.workflows.logs import logs as logs
-    from skyiac.workflows.move_state import move_state as move_state
-    from skyiac.workflows.options import PlanOptions as PlanOptions
-    from skyiac.workflows.plan import plan as plan
-    from skyiac.workflows.plan_files import show as show
-    from skyiac.workflows.power import autostop as autostop
-    from skyiac.workflows.power import start as start
-    from skyiac.workflows.power import stop as stop
-    from skyiac.workflows.prices import refresh_catalog as refresh_catalog
-    from skyiac.workflows.reconcile import reconcile as reconcile
-    from skyiac.workflows.status import status as status
-    from skyiac.workflows.unlock import unlock as unlock
-    from skyiac.workflows.up import up as up
-    from skyiac.workflows.validate import validate as validate
 
 # Loaded on first use, so that `skyiac --help` pays for none of them.
 _EXPORTS = {
     "InputError": "errors",
     "NotFoundError": "errors",
     "Overrides": "spec.overrides",
-    "PlanOptions": "workflows.options",
+    "PlanOptions": "planner.options",
     "SkyiacError": "errors",
-    "autostop": "workflows.power",
-    "cancel": "workflows.jobs",
-    "check": "workflows.inventory",
+    "autostop": "commands.power",
+    "cancel": "commands.jobs",
+    "check": "commands.check",
     "comment": "ci.comments",
-    "cost": "workflows.cost",
-    "cp": "workflows.access",
-    "destroy": "workflows.destroy",
-    "exec_job": "workflows.execute",
-    "gpus": "workflows.inventory",
-    "init": "workflows.init",
-    "logs": "workflows.logs",
-    "move_state": "workflows.move_state",
-    "plan": "workflows.plan",
+    "cost": "commands.cost",
+    "cp": "commands.access",
+    "destroy": "commands.destroy",
+    "exec_job": "commands.exec",
+    "gpus": "commands.check",
+    "init": "commands.init",
+    "logs": "commands.logs",
+    "move_state": "commands.state",
+    "plan": "commands.plan",
     "pulumi_program": "program",
-    "queue": "workflows.jobs",
-    "reconcile": "workflows.reconcile",
-    "refresh_catalog": "workflows.prices",
-    "show": "workflows.plan_files",
-    "start": "workflows.power",
-    "status": "workflows.status",
-    "stop": "workflows.power",
-    "unlock": "workflows.unlock",
-    "up": "workflows.up",
-    "validate": "workflows.validate",
+    "queue": "commands.jobs",
+    "reconcile": "commands.reconcile",
+    "refresh_catalog": "commands.prices",
+    "show": "planner.plan_files",
+    "start": "commands.power",
+    "status": "commands.status",
+    "stop": "commands.power",
+    "unlock": "commands.state",
+    "up": "commands.up",
+    "validate": "commands.validate",
 }
 
 

@@ -35,15 +35,15 @@ def ensure(prefix: Path, specs: Sequence[str], announce: Callable[[str], object]
             text=True,
             pass_fds=[lock.fileno()],
         ) as installer:
-            complaint = []
+            error_text = []
             for line in map(str.strip, installer.stdout or ()):
                 if line.startswith(_PROGRESS):
                     announce(line.removeprefix(_PROGRESS))
                 else:
-                    complaint.append(line)
+                    error_text.append(line)
         if installer.returncode:
             shutil.rmtree(prefix, ignore_errors=True)
-            raise SkyiacError(f"Could not fetch {_name(specs[0])} from conda-forge: {' '.join(complaint)}")
+            raise SkyiacError(f"Could not fetch {_name(specs[0])} from conda-forge: {' '.join(error_text)}")
         complete.touch()
 
 

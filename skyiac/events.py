@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from skyiac.graph import Step
-    from skyiac.planning.model import Plan
+    from skyiac.plans.model import Plan
     from skyiac.state.history import Job
 
 

@@ -1,7 +1,7 @@
 """What a task compiles to: Pulumi resources as plain data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from skyiac.record import Record
 
@@ -67,6 +67,39 @@ class Step(Record):
     @property
     def is_destructive(self) -> bool:
         return self.operation in ("replace", "delete")
+
+
+class GroupKey(NamedTuple):
+    """Identifies a group of resources that are created and deleted together, such as a task's nodes or a bucket."""
+
+    kind: str
+    """One of "task", "bucket", "volume", or a target's own kind of shared resource, such as "queue"."""
+    name: str
+    """For a bucket or a volume, this is STORE/LABEL."""
+    replica: int = 0
+
+    @classmethod
+    def parse(cls, stored: str) -> "GroupKey":
+        """The inverse of `str`. No task's name has a colon or a hash sign."""
+        kind, colon, name = stored.partition(":")
+        if colon:
+            return cls(kind, name)
+        name, _, replica = stored.partition("#")
+        return cls("task", name, int(replica or 0))
+
+    def __str__(self) -> str:
+        """The name under which Pulumi's state, the ledger and plans store the group."""
+        if not self.is_task:
+            return f"{self.kind}:{self.name}"
+        return f"{self.name}#{self.replica}" if self.replica else self.name
+
+    @property
+    def is_task(self) -> bool:
+        return self.kind == "task"
+
+    @property
+    def is_data(self) -> bool:
+        return self.kind in ("bucket", "volume")
 
 
 Graph = Mapping[str, Sequence[Resource]]

@@ -4,10 +4,10 @@ import os
 
 from skyiac.engine.program import Keys, preview_under_plain_pulumi
 from skyiac.graph import Graph
+from skyiac.planner.inputs import read_inputs
+from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
 from skyiac.spec.project import find_project
-from skyiac.workflows.inputs import read_inputs
-from skyiac.workflows.options import PlanOptions
 
 
 def pulumi_program() -> None:
@@ -19,5 +19,5 @@ def pulumi_program() -> None:
 def _graph(stack: str) -> tuple[Graph, Keys]:
     options = PlanOptions()
     inputs = read_inputs(stack, options, to_apply=False)
-    proposal = propose(inputs.draft, inputs.situation, options)
+    proposal = propose(inputs.draft, inputs.snapshot, options)
     return proposal.graph, proposal.settled

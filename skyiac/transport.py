@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Protocol, TypeVar
 
-from skyiac.agent.wire import AgentError, Channel, widen_pipe
+from skyiac.agent.protocol.wire import AgentError, Channel, widen_pipe
 from skyiac.errors import SkyiacError
 
 _ENDING_SECONDS = 5
@@ -53,7 +53,7 @@ class Stream(Protocol):
         """End the command, and return what it wrote to standard error. May be called twice."""
 
 
-def last_words(stream: Stream) -> str:
+def termination_message(stream: Stream) -> str:
     """Closes it, and says why it ended, for the middle of a sentence."""
     return stream.close().rpartition("\n")[2].rstrip(".") or "the connection ended"
 
@@ -68,8 +68,8 @@ def exchange(stream: Stream, channel: Channel, name: str) -> Iterator[None]:
             if isinstance(error.__cause__, BrokenPipeError):
                 with suppress(ConnectionError):
                     channel.receive()  # an agent that hangs up has often said why
-            complaint = stream.close().rpartition("\n")[2]
-            raise UnreachableError(f"Lost the connection to {name}: {complaint or error}.") from error
+            error_text = stream.close().rpartition("\n")[2]
+            raise UnreachableError(f"Lost the connection to {name}: {error_text or error}.") from error
 
 
 @contextmanager
@@ -128,11 +128,11 @@ class _ProcessStream:
         assert self._process.stdin and self._process.stdout
         widen_pipe(self._process.stdin.fileno())
         self.writer, self.reader = self._process.stdin, self._process.stdout
-        self._complaint: str | None = None
+        self._error_text: str | None = None
 
     def close(self) -> str:
-        if self._complaint is None:
-            self._complaint = ""
+        if self._error_text is None:
+            self._error_text = ""
             self._signal(signal.SIGTERM)
             # Python can miss a signal that comes just as it starts to read, but not the end of its input.
             last_resort = threading.Timer(_ENDING_SECONDS, self._signal, [signal.SIGKILL])
@@ -141,10 +141,10 @@ class _ProcessStream:
             with suppress(OSError):  # unsent input
                 self.writer.close()
             assert self._process.stderr
-            self._complaint = self._process.stderr.read().decode(errors="replace").strip()
+            self._error_text = self._process.stderr.read().decode(errors="replace").strip()
             last_resort.cancel()
             self._process.__exit__(None, None, None)
-        return self._complaint
+        return self._error_text
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

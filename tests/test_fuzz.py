@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import skyiac
-from skyiac.agent.trees import receive_tree
-from skyiac.agent.wire import AgentError, Channel
-from skyiac.planning.saved import SavedPlan, _checksum
+from skyiac.agent.node.trees import receive_tree
+from skyiac.agent.protocol.wire import AgentError, Channel
+from skyiac.plans.file import SavedPlan, _checksum
 from skyiac.spec import units
 from skyiac.spec.accelerators import parse_accelerators
 from skyiac.spec.location import parse_infra

@@ -7,7 +7,21 @@ import signal
 import sys
 from importlib import import_module
 
-from .layout import NodeState
+from .node.paths import NodeState
+
+# Pods and running agents start processes by these role names, so the names never change.
+_MODULES = {
+    "bucket_mount": ".bucketfs.mount",
+    "daemon": ".daemon.server",
+    "keeper": ".container.init",
+    "parcel": ".container.deferred_job",
+    "runner": ".run.runner",
+    "session": ".session.server",
+    "shell": ".run.shell",
+    "shipper": ".logs.shipper",
+    "sshd": ".session.sshd",
+    "storage": ".storage.stage",
+}
 
 
 def main() -> None:
@@ -17,4 +31,4 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     # A socket's path may have only about 100 bytes, so the control socket is named from here.
     os.chdir(state)
-    import_module(f".{role}", __package__).main(NodeState(state), *arguments)
+    import_module(_MODULES[role], __package__).main(NodeState(state), *arguments)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from skyiac.git import Revision
+from skyiac.planner.base_revision import project_at
 from skyiac.spec.load import Loaded, load
 from skyiac.spec.mounts import is_url
 from skyiac.spec.project import YAML_SUFFIXES, Project
-from skyiac.workflows.base import project_at
 
 
 def affected_stacks(project: Project, revision: Revision) -> dict[str, bool]:

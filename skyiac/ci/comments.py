@@ -9,10 +9,10 @@ from skyiac.ci.api import ForbiddenError
 from skyiac.ci.threads import Thread, thread_of_this_run
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, Warned, ignore
-from skyiac.planning.saved import SavedPlan
+from skyiac.planner.lookup import Reference
+from skyiac.planner.plan_files import read_plan
+from skyiac.plans.file import SavedPlan
 from skyiac.views.markdown import plan_markdown
-from skyiac.workflows.lookup import Reference
-from skyiac.workflows.plan_files import read_plan
 
 _MARKER = re.compile(r"<!-- skyiac (?P<project>[^/\s]+)/(?P<stack>\S+) (?P<checksum>\w+) -->\r?\n")
 _OUTCOME = "<!-- outcome -->"

@@ -11,12 +11,18 @@ from skyiac.ci import reviewed
 from skyiac.ci.affected import affected_stacks
 from skyiac.ci.comments import NO_PLAN, Comments, add_to_summary
 from skyiac.ci.threads import PullRequest, Repository, github_event, thread_of_this_run, variable
+from skyiac.commands.plan import plan
+from skyiac.commands.up import up
 from skyiac.errors import ExitCode, SkyiacError, worst
 from skyiac.events import Emit, Planned, Progress, Warned
 from skyiac.git import Revision
 from skyiac.names import CONTROLLER
+from skyiac.planner.folder_stacks import stack_named, stacks_of
+from skyiac.planner.inputs import read_inputs
+from skyiac.planner.options import PlanOptions
+from skyiac.planner.plan_files import read_plan
 from skyiac.planning.policy import as_data
-from skyiac.planning.saved import SavedPlan
+from skyiac.plans.file import SavedPlan
 from skyiac.spec.load import load
 from skyiac.spec.overrides import Overrides
 from skyiac.spec.project import Project, find_project
@@ -24,12 +30,6 @@ from skyiac.spec.schedule import last_due
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.backend import Backend
 from skyiac.views import markdown
-from skyiac.workflows.folder_stacks import stack_named, stacks_of
-from skyiac.workflows.inputs import read_inputs
-from skyiac.workflows.options import PlanOptions
-from skyiac.workflows.plan import plan
-from skyiac.workflows.plan_files import read_plan
-from skyiac.workflows.up import up
 
 _BY_HAND = "To apply it as it is on this branch, run the workflow by hand, with `up` or `destroy`."
 

@@ -24,8 +24,8 @@ def cp(
     job: Annotated[int | None, typer.Option(metavar="ID", help="Fetch from what this job saved.")] = None,
 ) -> None:
     """Copy files or folders to or from a node, or from what was saved once the nodes have gone."""
+    from skyiac.commands.access import cp
     from skyiac.names import counted, size
-    from skyiac.workflows.access import cp
 
     with common.live_view() as view:
         files, byte_count = cp(source, destination, rank=rank, job=job, emit=view)
@@ -42,8 +42,8 @@ def ssh(
     """Open a shell on a node, or run one command there."""
     import shlex
 
-    from skyiac.workflows.access import ssh
-    from skyiac.workflows.editors import serve_ssh
+    from skyiac.commands.access import ssh
+    from skyiac.commands.editors import serve_ssh
 
     if stdio:
         raise typer.Exit(serve_ssh(task, rank=rank))
@@ -57,7 +57,7 @@ def ssh(
 @app.command()
 def ssh_config(task: TaskReference, rank: Rank = 0) -> None:
     """Print an entry for ~/.ssh/config, for editors and scp."""
-    from skyiac.workflows.editors import ssh_config
+    from skyiac.commands.editors import ssh_config
 
     print(ssh_config(task, rank=rank), end="")
 
@@ -69,7 +69,7 @@ def port_forward(
     rank: Rank = 0,
 ) -> None:
     """Reach a node's ports from this machine, until Ctrl-C."""
-    from skyiac.workflows.forwarding import port_forward
+    from skyiac.commands.access import port_forward
 
     pairs = list(map(_port_pair, ports))
     with (

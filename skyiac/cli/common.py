@@ -15,10 +15,10 @@ from skyiac.cli.json_output import print_document, print_serialised
 
 if TYPE_CHECKING:
     from skyiac.events import Confirm
-    from skyiac.planning.model import Plan
+    from skyiac.observe.reports import Result
+    from skyiac.plans.model import Plan
     from skyiac.record import Record
     from skyiac.views.live import LiveView
-    from skyiac.workflows.reports import Result
 
 _MOST_JOBS = 3
 
@@ -108,8 +108,8 @@ def live_view(form: Format = Format.TEXT, *, name_tasks: bool = False, one_rank:
 
 
 def terminal() -> Confirm | None:
-    def ask(question: str) -> bool:
-        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    def ask(query: str) -> bool:
+        print(f"{query} [y/N] ", end="", file=sys.stderr, flush=True)
         try:
             return sys.stdin.readline().strip().lower() in ("y", "yes")
         except KeyboardInterrupt:

@@ -20,7 +20,7 @@ def validate(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Check files, with no engine, cloud or env values."""
-    from skyiac.workflows.validate import validate
+    from skyiac.commands.validate import validate
 
     report = validate(*files)
     if form is Format.JSON:
@@ -43,7 +43,7 @@ def schema(
     ] = "any",
 ) -> None:
     """Print JSON Schema for editors, or that of plan files."""
-    from skyiac.planning.saved import plan_file_schema
+    from skyiac.plans.file import plan_file_schema
     from skyiac.spec.schema import json_schema
 
     print(json.dumps(plan_file_schema() if kind == "plan" else json_schema(kind), indent=2))
@@ -52,7 +52,7 @@ def schema(
 @app.command()
 def pulumi_env() -> None:
     """Print the exports that plain `pulumi preview` needs."""
-    from skyiac.workflows.plain_pulumi import pulumi_environment
+    from skyiac.commands.state import pulumi_environment
 
     with common.live_view() as view:
         environment = pulumi_environment(view)

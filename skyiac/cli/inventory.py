@@ -34,8 +34,8 @@ def check(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Test each target's credentials, permissions and queue."""
+    from skyiac.commands.check import check
     from skyiac.views.inventory import check_text
-    from skyiac.workflows.inventory import check
 
     report = check(target, _overrides(infra, config))
     if form is Format.JSON:
@@ -53,8 +53,8 @@ def gpus(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """List your own accelerators, and the clouds' with prices."""
+    from skyiac.commands.check import gpus
     from skyiac.views.inventory import gpus_text
-    from skyiac.workflows.inventory import gpus
 
     with common.live_view() as view:
         report = gpus(_overrides(infra, config), accelerator=accelerator, emit=view)
@@ -73,7 +73,7 @@ def refresh(
 ) -> None:
     """Download today's prices, with every region and spot."""
     from skyiac.catalog.offering import CLOUDS
-    from skyiac.workflows.prices import refresh_catalog
+    from skyiac.commands.prices import refresh_catalog
 
     with common.live_view() as view:
         report = refresh_catalog(clouds or CLOUDS, url=url, force=force, emit=view)

@@ -26,9 +26,9 @@ def logs(
     sync_down: Annotated[bool, typer.Option("--sync-down", "-s", help="Save the logs under ~/sky_logs.")] = False,
 ) -> None:
     """Stream a job's output, and exit as the job did."""
+    from skyiac.commands import logs as workflow
+    from skyiac.planner.lookup import open_stack
     from skyiac.views.live import LiveView
-    from skyiac.workflows import logs as workflow
-    from skyiac.workflows.lookup import open_stack
 
     if provision:
         raise typer.Exit(
@@ -60,9 +60,9 @@ def execute(
     yes: NeverAsks = False,
 ) -> None:
     """Sync the workdir and run a new job on nodes that are up."""
+    from skyiac.commands.exec import exec_job
+    from skyiac.planner.lookup import find_stack
     from skyiac.spec.project import YAML_SUFFIXES
-    from skyiac.workflows.execute import exec_job
-    from skyiac.workflows.lookup import find_stack
 
     names_yaml = len(words) == 1 and words[0].lower().endswith(YAML_SUFFIXES)
     is_file = names_yaml and (os.path.isfile(words[0]) or " " not in words[0])
@@ -80,7 +80,7 @@ def queue(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """List jobs, oldest first."""
-    from skyiac.workflows.jobs import queue
+    from skyiac.commands.jobs import queue
 
     _print_jobs(queue(stack, active_only=skip_finished), form)
 
@@ -94,7 +94,7 @@ def cancel(
     yes: NeverAsks = False,
 ) -> None:
     """End jobs, with every process that they started."""
-    from skyiac.workflows.jobs import cancel
+    from skyiac.commands.jobs import cancel
 
     with common.live_view() as view:
         result = cancel(stack, jobs or (), all_jobs=all_jobs, emit=view)

@@ -14,7 +14,7 @@ app = typer.Typer()
 @app.command()
 def stop(stack: StackReference, yes: Yes = False) -> None:
     """Stop nodes and keep their disks."""
-    from skyiac.workflows.power import stop
+    from skyiac.commands.power import stop
 
     with common.live_view() as view:
         stop(stack, yes=yes, confirm=common.terminal(), emit=view)
@@ -23,7 +23,7 @@ def stop(stack: StackReference, yes: Yes = False) -> None:
 @app.command()
 def start(stack: StackReference, yes: NeverAsks = False) -> None:
     """Start stopped nodes, without running a job."""
-    from skyiac.workflows.power import start
+    from skyiac.commands.power import start
 
     with common.live_view() as view:
         start(stack, emit=view)
@@ -41,7 +41,7 @@ def autostop(
     yes: NeverAsks = False,
 ) -> None:
     """Have nodes stop or delete themselves once idle."""
-    from skyiac.workflows.power import autostop
+    from skyiac.commands.power import autostop
 
     if cancel and (idle or down):
         raise SkyiacError("--cancel turns the timer off, so it cannot go with --idle-minutes or --down.")

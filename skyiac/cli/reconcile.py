@@ -23,8 +23,8 @@ def reconcile(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Recover lost jobs and start waiting ones, within the plan that was applied."""
+    from skyiac.commands.reconcile import reconcile
     from skyiac.spec.overrides import Overrides
-    from skyiac.workflows.reconcile import reconcile
 
     with common.live_view(form) as view:
         overrides = Overrides(secrets=variables(secret), secret_file=secret_file)
@@ -33,7 +33,7 @@ def reconcile(
 
 @app.command(hidden=True)
 def run_controller() -> None:
-    from skyiac.workflows.reconcile import run_controller
+    from skyiac.commands.reconcile import run_controller
 
     with common.live_view() as view:
         run_controller(view)

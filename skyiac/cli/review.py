@@ -23,7 +23,7 @@ def init(
     ] = None,
 ) -> None:
     """Start a project here: a stack, a task and a GitHub workflow."""
-    from skyiac.workflows.init import init
+    from skyiac.commands.init import init
 
     with common.live_view() as view:
         for path in init(name=name, state=state, infra=infra, action=action, emit=view):
@@ -36,7 +36,7 @@ def show(
     form: PlanFormatOption = PlanFormat.TEXT,
 ) -> None:
     """Print a saved plan."""
-    from skyiac.workflows.plan_files import show
+    from skyiac.planner.plan_files import show
 
     with common.live_view() as view:
         common.print_plan(show(file), form, view)
@@ -63,7 +63,7 @@ def ci(
 ) -> None:
     """Run one step of the GitHub workflow."""
     from skyiac.ci import steps
-    from skyiac.workflows.destroy import destroy
+    from skyiac.commands.destroy import destroy
 
     if (step in ("up", "destroy")) != bool(stack):
         raise SkyiacError("--stack goes with up and destroy, which need it.")

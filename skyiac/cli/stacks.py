@@ -44,7 +44,7 @@ def plan(
     form: PlanFormatOption = PlanFormat.TEXT,
 ) -> None:
     """Show what `up` would create, run and cost."""
-    from skyiac.workflows.plan import plan
+    from skyiac.commands.plan import plan
 
     with common.live_view() as view:
         result = plan(
@@ -81,7 +81,7 @@ def up(
     lock_timeout: LockTimeout = LOCK_TIMEOUT_SECONDS,
 ) -> None:
     """Apply the plan, run the jobs and stream their logs."""
-    from skyiac.workflows.up import up
+    from skyiac.commands.up import up
 
     with common.live_view(form) as view:
         result = up(
@@ -117,7 +117,7 @@ def destroy(
     lock_timeout: LockTimeout = LOCK_TIMEOUT_SECONDS,
 ) -> None:
     """Cancel a stack's jobs and delete its nodes. Logs, buckets and volumes stay."""
-    from skyiac.workflows.destroy import destroy
+    from skyiac.commands.destroy import destroy
 
     with common.live_view(form) as view:
         result = destroy(
@@ -144,8 +144,8 @@ def status(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Show stacks, their nodes and their latest jobs."""
+    from skyiac.commands.status import status
     from skyiac.views.reports import status_text
-    from skyiac.workflows.status import status
 
     report = status(stack)
     if form is Format.JSON:
@@ -167,9 +167,9 @@ def cost(
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Show what each stack has run up."""
+    from skyiac.commands.cost import cost
     from skyiac.events import Warned
     from skyiac.views.reports import cost_text
-    from skyiac.workflows.cost import cost
 
     report = cost(stack)
     if form is Format.JSON:

@@ -16,7 +16,7 @@ app.add_typer(state_app, name="state")
 @app.command()
 def unlock(target: Target, stack: StackOption = None) -> None:
     """Clear the locks that a dead command has left."""
-    from skyiac.workflows.unlock import unlock
+    from skyiac.commands.state import unlock
 
     with common.live_view() as view:
         unlock(target, stack=stack, emit=view)
@@ -29,7 +29,7 @@ def move(
     lock_timeout: LockTimeout = LOCK_TIMEOUT_SECONDS,
 ) -> None:
     """Move every project and stack to another backend."""
-    from skyiac.workflows.move_state import move_state
+    from skyiac.commands.state import move_state
 
     with common.live_view() as view:
         move_state(url, yes=yes, confirm=common.terminal(), emit=view, lock_timeout=lock_timeout)

@@ -93,7 +93,7 @@ def _expanded(
 
 
 def _plan_options(flags: dict[str, Any]) -> object:
-    from skyiac.workflows.options import PlanOptions
+    from skyiac.planner.options import PlanOptions
 
     return PlanOptions(overrides=_overrides(flags), **{name: flags[name] for name in _RUN if flags[name]})
 

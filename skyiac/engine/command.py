@@ -17,7 +17,7 @@ from semver import VersionInfo
 from skyiac.engine.install import Cli
 from skyiac.engine.session import kill_session
 from skyiac.scratch import holding
-from skyiac.state.failure import LockLostError
+from skyiac.state.errors import LockLostError
 
 # The user's other Pulumi settings could pick another stack, or turn checkpoints off.
 _KEPT_SETTINGS = ("PULUMI_DEBUG_", "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "PULUMI_PLUGIN_DOWNLOAD_")

@@ -25,7 +25,7 @@ from skyiac.provider import KEYS_VARIABLE
 from skyiac.scratch import scratch_folder
 from skyiac.state.backend import Backend
 from skyiac.state.checkpoint import Checkpoint, key_in
-from skyiac.state.sealing import WRONG_PASSPHRASE, Seal
+from skyiac.state.secrets_provider import WRONG_PASSPHRASE, SecretsProvider
 from skyiac.state.stack import StackState
 
 
@@ -146,7 +146,7 @@ def _engine(
         scratch = str(folder)
         is_rehearsal = read_only and not checkpoint.exists
         backend = Backend(folder / "state", is_default=True) if is_rehearsal else state.backend
-        seal = Seal() if is_rehearsal and not with_real_seal else state.seal(checkpoint)
+        seal = SecretsProvider() if is_rehearsal and not with_real_seal else state.seal(checkpoint)
         (folder / "Pulumi.yaml").write_text(json.dumps({"name": project, "runtime": "python"}))
         if checkpoint.exists and (settings := stack_settings(seal)):
             (folder / f"Pulumi.{name}.yaml").write_text(json.dumps(settings))
@@ -180,4 +180,4 @@ def _explained(error: automation.CommandError, reader: EventReader, types: set[s
     details = "\n".join(dict.fromkeys(reader.errors)) or stderr or "It ended without saying why."
     if advice := missing_plugin_advice(details, types, cli):
         return SkyiacError(advice)
-    return EngineError(f"The engine failed.\n{details}", reader.complaints)
+    return EngineError(f"The engine failed.\n{details}", reader.error_texts)

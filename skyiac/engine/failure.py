@@ -7,7 +7,7 @@ from skyiac.graph import Key
 
 
 class EngineError(SkyiacError):
-    def __init__(self, details: str, complaints: Mapping[Key, str]) -> None:
+    def __init__(self, details: str, error_texts: Mapping[Key, str]) -> None:
         super().__init__(f"{details}\nWhat it finished is recorded; the same command will go on from there.")
-        self.details, self.complaints = details, complaints
+        self.details, self.error_texts = details, error_texts
         """What the providers said, by resource."""

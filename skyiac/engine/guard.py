@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import Graph, Key
-from skyiac.infra.registry import target_of
 from skyiac.names import first_few
 from skyiac.state.checkpoint import Checkpoint
 from skyiac.state.stack import StackState
+from skyiac.targets.registry import target_of
 
 
 def foreign_parts(stack: StackState, checkpoint: Checkpoint) -> tuple[str, ...]:
@@ -51,7 +51,7 @@ def check_run(
         for old in (resource for resource in resources if resource.key not in may_go):
             if (new := wanted.get((task, old.key))) is None:
                 unapproved.append(f"delete {old.name}")
-            elif new.inputs != old.inputs and target_of(old.type).compare(old, new)[0]:
+            elif new.inputs != old.inputs and target_of(old.type).diff(old, new)[0]:
                 unapproved.append(f"replace {old.name}")
     if unapproved:
         raise not_in_the_plan(stack, unapproved)

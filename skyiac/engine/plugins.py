@@ -25,10 +25,10 @@ def any_on_path(resource_types: Iterable[str]) -> bool:
     return any(shutil.which(f"pulumi-resource-{package}") for package in packages)
 
 
-def missing_plugin_advice(complaint: str, resource_types: Iterable[str], cli: str) -> str | None:
-    if not re.search(r"no resource plugin|(download|install)\w* (resource )?(plugin|provider)", complaint):
+def missing_plugin_advice(error_text: str, resource_types: Iterable[str], cli: str) -> str | None:
+    if not re.search(r"no resource plugin|(download|install)\w* (resource )?(plugin|provider)", error_text):
         return None
-    package = next((one for one in map(package_of, resource_types) if one != "skyiac" and one in complaint), None)
+    package = next((one for one in map(package_of, resource_types) if one != "skyiac" and one in error_text), None)
     if package is None:
         return None
     version = plugin_version(package)
@@ -37,5 +37,5 @@ def missing_plugin_advice(complaint: str, resource_types: Iterable[str], cli: st
         f"and proxy settings, or fetch it from github.com/pulumi/pulumi-{package}/releases on another machine. Then "
         f"put pulumi-resource-{package} on the PATH, or run\n"
         f"  PULUMI_HOME='{pulumi_home()}' '{cli}' plugin install resource {package} {version} --file ARCHIVE\n"
-        f"The engine said: {complaint.strip().splitlines()[0]}"
+        f"The engine said: {error_text.strip().splitlines()[0]}"
     )

@@ -11,8 +11,8 @@ from skyiac.engine.install import install_plugin
 from skyiac.engine.plugins import package_of, plugin_version
 from skyiac.errors import SkyiacError
 from skyiac.graph import REF, TASK_COMPONENT, Graph, Resource, is_ref, is_shared
-from skyiac.infra.registry import target_of
 from skyiac.names import digest
+from skyiac.targets.registry import target_of
 
 Keys = Collection[tuple[str, str]]
 
@@ -59,8 +59,8 @@ def register(graph: Graph, settled: Keys) -> None:
 
 
 def _ignored(resource: Resource, settled: Keys) -> list[str] | None:
-    market = target_of(resource.type).market
-    keys = dict.fromkeys([*resource.inputs, *(market.filled_in.get(resource.type, ()) if market else ())])
+    capacity = target_of(resource.type).capacity
+    keys = dict.fromkeys([*resource.inputs, *(capacity.filled_in.get(resource.type, ()) if capacity else ())])
     if resource.provider is not None and resource.key in settled:
         return list(keys)
     return None if resource.updatable is None else [key for key in keys if key not in resource.updatable]

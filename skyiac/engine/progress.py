@@ -22,7 +22,7 @@ class EventReader:
     def __init__(self, graph: Graph, emit: Emit) -> None:
         self.steps: list[Step] = []
         self.errors: list[str] = []
-        self.complaints: dict[Key, str] = {}
+        self.error_texts: dict[Key, str] = {}
         self._emit = emit
         # An event's own copy of the inputs has long values cut short.
         self._wanted = {resource.key: resource for resources in graph.values() for resource in resources}
@@ -35,7 +35,7 @@ class EventReader:
                 self.errors.append(f"{name_in(diagnostic.urn)}: {text}" if diagnostic.urn else text)
                 if diagnostic.urn:
                     key = key_in(diagnostic.urn)
-                    self.complaints[key] = f"{self.complaints.get(key, '')}\n{text}".strip()
+                    self.error_texts[key] = f"{self.error_texts.get(key, '')}\n{text}".strip()
         elif event.resource_pre_event and (step := self._step(event.resource_pre_event.metadata)):
             self.steps.append(step)
             self._started[step.resource.key] = time.monotonic()

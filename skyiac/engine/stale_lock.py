@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from skyiac.agent.waiting import backoff
+from skyiac.agent.node.waiting import backoff
 from skyiac.engine.session import kill_session
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from skyiac import agent
-from skyiac.infra.nodes import AgentSite
+from skyiac.targets.api.nodes import AgentLocation
 
 # It answers y if it has this build, or n and then reads it. Unpacked, so that bytecode can be cached.
 _BOOTSTRAP = """
@@ -37,8 +37,8 @@ main()
 
 @cache
 def _sources() -> dict[str, bytes]:
-    files = sorted(Path(agent.__file__).parent.glob("*.py"))
-    modules = {f"skyiac_agent/{file.name}": file.read_bytes() for file in files}
+    top = Path(agent.__file__).parent
+    modules = {f"skyiac_agent/{file.relative_to(top)}": file.read_bytes() for file in sorted(top.rglob("*.py"))}
     return {"__main__.py": b"from skyiac_agent.main import main\n\nmain()\n", **modules}
 
 
@@ -56,10 +56,10 @@ def bundle() -> bytes:
     return archive.getvalue()
 
 
-def session_command(site: AgentSite) -> list[str]:
+def session_command(site: AgentLocation) -> list[str]:
     return [site.python, "-I", "-S", "-Xutf8", "-c", _BOOTSTRAP, site.folder, _folder_name()]
 
 
-def role_command(site: AgentSite, role: str, argument: str) -> list[str]:
+def role_command(site: AgentLocation, role: str, argument: str) -> list[str]:
     """Good once a session has put the agent in place."""
     return [site.python, "-I", "-S", "-Xutf8", f"{site.folder}/{_folder_name()}", role, site.folder, argument]

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
-from skyiac.agent.wire import HEARTBEAT_SECONDS, PROTOCOL, Channel, Message
+from skyiac.agent.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL, Channel, Message
 from skyiac.errors import SkyiacError
 from skyiac.executor.bundle import bundle, session_command
-from skyiac.infra.nodes import Node
-from skyiac.infra.target import Target
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.api.target import Target
 from skyiac.transport import SilenceError, exchange, within
 
 _NODES_AT_ONCE = 16
@@ -32,9 +32,9 @@ class Connection:
 
     def __init__(self, target: Target, node: Node) -> None:
         self.node = node
-        silent_until, complaint = _silences.get(node.id, (-math.inf, ""))
+        silent_until, error_text = _silences.get(node.id, (-math.inf, ""))
         if time.monotonic() < silent_until:
-            raise SilenceError(complaint)
+            raise SilenceError(error_text)
         self._stream = target.connect(node).open(session_command(node.site))
         self._channel = Channel(self._stream.reader, self._stream.writer)
         try:

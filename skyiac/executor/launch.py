@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from skyiac.agent.files import Entry, send_content
-from skyiac.agent.uploaded import is_gits
-from skyiac.agent.wire import REVISION, Channel, Message
+from skyiac.agent.node.files import Entry, send_content
+from skyiac.agent.protocol.wire import REVISION, Channel, Message
+from skyiac.agent.workdir.uploaded import is_gits
 from skyiac.errors import SkyiacError
 from skyiac.executor.connection import Connection, on_each
-from skyiac.infra.nodes import Node
 from skyiac.state.approval import JobSpec
+from skyiac.targets.api.nodes import Node
 from skyiac.uploads.manifest import Manifest
 
 

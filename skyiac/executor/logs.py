@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skyiac.agent import joblog, retention
-from skyiac.agent.trees import receive_tree
-from skyiac.agent.wire import Message
+from skyiac.agent.logs import joblog, retention
+from skyiac.agent.node.trees import receive_tree
+from skyiac.agent.protocol.wire import Message
 from skyiac.executor.connection import Connection
 
 

@@ -5,10 +5,10 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 
-from skyiac.agent.files import send_content
-from skyiac.agent.wire import Message
+from skyiac.agent.node.files import send_content
+from skyiac.agent.protocol.wire import Message
 from skyiac.executor.connection import Connection, on_each
-from skyiac.executor.parcel import pack_uploads
+from skyiac.executor.deferred_job import pack_uploads
 from skyiac.storage import transfer
 from skyiac.storage.model import Remote
 from skyiac.storage.transfer import Bucket, Say
@@ -33,7 +33,7 @@ def provide_rclone(connections: Sequence[Connection], say: Say) -> None:
     on_each(provide, connections)
 
 
-def send_by_detour(manifest: Manifest, remote: Remote, secrets: Mapping[str, str], say: Say) -> Message:
+def send_through_staging(manifest: Manifest, remote: Remote, secrets: Mapping[str, str], say: Say) -> Message:
     """Returns what a parcel needs to find the uploads, and to know that they are the same."""
     folder, _, name = remote.path.rpartition("/")
     say(f"uploading to {remote.url}, where the files wait for the nodes")
@@ -45,6 +45,6 @@ def send_by_detour(manifest: Manifest, remote: Remote, secrets: Mapping[str, str
     return {"remote": remote.model_dump(), "sha256": sha256, "secrets": {key: secrets[key] for key in remote.keys}}
 
 
-def remove_detour(remote: Remote, say: Say) -> None:
+def remove_staging_object(remote: Remote, say: Say) -> None:
     folder, _, name = remote.path.rpartition("/")
     Bucket(remote.model_copy(update={"path": folder}), {}, say).delete(name)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from skyiac.errors import Diagnostic
-from skyiac.infra.registry import TARGETS
-from skyiac.infra.target import Offer, Question, Target
 from skyiac.storage.stores import cloud_of
+from skyiac.targets.api.target import Offer, PlacementQuery, Target
+from skyiac.targets.registry import TARGETS
 
 
 @dataclass(frozen=True)
 class Candidate:
     alternative: int
-    question: Question
+    query: PlacementQuery
     target: Target
     offer: Offer
     warnings: list[Diagnostic]
@@ -30,7 +30,7 @@ class Candidate:
 
     @property
     def is_named(self) -> bool:
-        return self.question.request.location.cloud is not None
+        return self.query.request.location.cloud is not None
 
 
 @dataclass
@@ -45,29 +45,29 @@ class Field:
     has_objections: bool = False
     """A policy has ruled something out."""
 
-    def reject(self, question: Question, target: Target, errors: Sequence[Diagnostic]) -> None:
+    def reject(self, query: PlacementQuery, target: Target, errors: Sequence[Diagnostic]) -> None:
         self.passed_over.append(f"{target.name}: {errors[0].message.partition('. ')[0].rstrip('.')}")
-        here = "" if target.runs_on_this_machine or target.market else " To run on this machine, add --infra local."
+        here = "" if target.runs_on_this_machine or target.capacity else " To run on this machine, add --infra local."
         self.rejections += [
             error
-            if question.request.location.cloud
+            if query.request.location.cloud
             else replace(error, message=f"rules out {target.name}: {error.message}{here}")
             for error in errors
         ]
 
 
-def gather(questions: Sequence[Question], *, is_ordered: bool) -> Field:
+def gather(queries: Sequence[PlacementQuery], *, is_ordered: bool) -> Field:
     found = Field()
-    for alternative, question in enumerate(questions):
-        _ask_all(alternative, question, found)
+    for alternative, query in enumerate(queries):
+        _ask_all(alternative, query, found)
     # Offline, credentials count for nothing, unless with none at all a live plan would choose this machine.
-    has_a_cloud = any(one.target.market and not one.offer.missing_login for one in found.ranked)
+    has_a_cloud = any(one.target.capacity and not one.offer.missing_login for one in found.ranked)
     fits_here = any(one.target.runs_on_this_machine for one in found.ranked)
-    needs_login = not questions[0].offline or (fits_here and not has_a_cloud)
+    needs_login = not queries[0].offline or (fits_here and not has_a_cloud)
 
     def rank(one: Candidate) -> tuple[object, ...]:
         is_out_of_reach = needs_login and one.offer.missing_login is not None
-        kind = 2 if one.target.runs_on_this_machine else 1 if one.target.market else 0
+        kind = 2 if one.target.runs_on_this_machine else 1 if one.target.capacity else 0
         return (
             is_out_of_reach,
             one.alternative * is_ordered,
@@ -81,48 +81,48 @@ def gather(questions: Sequence[Question], *, is_ordered: bool) -> Field:
     return found
 
 
-def _ask_all(alternative: int, question: Question, found: Field) -> None:
-    named, allowed = question.request.location.cloud, question.task.config.allowed_clouds
+def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
+    named, allowed = query.request.location.cloud, query.task.config.allowed_clouds
     if named and named not in TARGETS:
-        fields = question.request.fields
+        fields = query.request.fields
         message = (
             f"this release has no target for {named}. To run the task elsewhere, add --infra aws, gcp, k8s, ssh, "
             "slurm or local, or --infra none for the cheapest."
         )
-        found.rejections.append(question.says(message, "infra" if fields.infra else "cloud"))
+        found.rejections.append(query.says(message, "infra" if fields.infra else "cloud"))
         found.passed_over.append(f"{named}: this release has no target for it")
         return
-    targets = [TARGETS[named]] if named else _unnamed_choices(question)
+    targets = [TARGETS[named]] if named else _unnamed_choices(query)
     if not targets:
         message = f"allows none of this release's targets ({', '.join(TARGETS)}). Name one with --infra."
-        found.rejections.append(question.task.source.says(message, "config", "allowed_clouds"))
+        found.rejections.append(query.task.source.says(message, "config", "allowed_clouds"))
     own: list[Candidate] = []
-    for target in sorted(targets, key=lambda one: one.market is not None):
+    for target in sorted(targets, key=lambda one: one.capacity is not None):
         # A cluster that the user has comes before any machine to rent. So does this one, where nothing is set up.
-        has_nodes = question.standing is not None and question.standing.infra == target.name
-        if target.market and not has_nodes and any(not (one.target.runs_on_this_machine and allowed) for one in own):
+        has_nodes = query.standing is not None and query.standing.infra == target.name
+        if target.capacity and not has_nodes and any(not (one.target.runs_on_this_machine and allowed) for one in own):
             continue
-        answers = _ask(alternative, question, target, found)
-        own += [] if target.market else answers
+        answers = _ask(alternative, query, target, found)
+        own += [] if target.capacity else answers
         found.ranked += answers
 
 
-def _unnamed_choices(question: Question) -> list[Target]:
+def _unnamed_choices(query: PlacementQuery) -> list[Target]:
     """This machine counts only when it is allowed by name, or when nothing else is set up."""
-    if (allowed := question.task.config.allowed_clouds) is not None:
+    if (allowed := query.task.config.allowed_clouds) is not None:
         return [target for target in TARGETS.values() if target.name in allowed]
-    at_hand = [target for target in TARGETS.values() if target.is_at_hand(question)]
+    at_hand = [target for target in TARGETS.values() if target.is_configured(query)]
     set_up = [target for target in at_hand if not target.runs_on_this_machine] or at_hand
-    return [target for target in TARGETS.values() if target in set_up or target.market]
+    return [target for target in TARGETS.values() if target in set_up or target.capacity]
 
 
-def _ask(alternative: int, question: Question, target: Target, found: Field) -> list[Candidate]:
-    findings, limit = target.check(question), question.request.fields.max_hourly_cost
-    offers = target.offers(question, findings)
+def _ask(alternative: int, query: PlacementQuery, target: Target, found: Field) -> list[Candidate]:
+    findings, limit = target.validate(query), query.request.fields.max_hourly_cost
+    offers = target.offers(query, findings)
     if findings.errors:
-        found.reject(question, target, findings.errors)
+        found.reject(query, target, findings.errors)
         return []
-    objections = [question.objection(offer.placement) for offer in offers]
+    objections = [query.objection(offer.placement) for offer in offers]
     found.passed_over += [why for why in dict.fromkeys(objections) if why]
     found.has_objections |= any(objections)
     if not (offers := [offer for offer, why in zip(offers, objections, strict=True) if not why]):
@@ -132,8 +132,8 @@ def _ask(alternative: int, question: Question, target: Target, found: Field) -> 
     if not affordable:
         least = "has an unknown price" if min(prices) == math.inf else f"costs ${min(prices):,.2f} an hour"
         message = f"the cheapest fit on {target.name} {least}. Raise it, or ask for less."
-        found.reject(question, target, [question.says(message, "max_hourly_cost")])
-    return [Candidate(alternative, question, target, offer, findings.warnings) for offer in affordable]
+        found.reject(query, target, [query.says(message, "max_hourly_cost")])
+    return [Candidate(alternative, query, target, offer, findings.warnings) for offer in affordable]
 
 
 def _machine_price(offer: Offer) -> float:

@@ -14,7 +14,7 @@ def fallbacks_for(chosen: Candidate, others: Sequence[Candidate]) -> tuple[list[
     """In order, and why the rest are out."""
     usable: dict[object, Candidate] = {}
     reasons: dict[tuple[str, str], Candidate] = {}
-    for other in (one for one in others if chosen.target.market and one.target.market):
+    for other in (one for one in others if chosen.target.capacity and one.target.capacity):
         place = other.offer.placement
         if why := _why_not(chosen, other):
             reasons.setdefault((place.infra, why), other)
@@ -35,7 +35,7 @@ def _why_not(chosen: Candidate, other: Candidate) -> str | None:
     offer = other.offer
     if offer.refused_login:
         return offer.refused_login.partition(". ")[0].rstrip(".")
-    if offer.missing_login and not (chosen.offer.missing_login or chosen.question.offline):
+    if offer.missing_login and not (chosen.offer.missing_login or chosen.query.offline):
         return "there are no credentials for it"
     if other.price == math.inf > chosen.price:
         return "its price is unknown"
@@ -43,7 +43,7 @@ def _why_not(chosen: Candidate, other: Candidate) -> str | None:
         return f"it {offer.caveat.partition('. ')[0]}"
     if offer.placement.hosts != chosen.offer.placement.hosts:
         return "it has another number of nodes"
-    if other.question.request.fields.ports != chosen.question.request.fields.ports:
+    if other.query.request.fields.ports != chosen.query.request.fields.ports:
         return "it has other ports"
     if offer.mounts != chosen.offer.mounts and _storage_of(other) != _storage_of(chosen):
         return "the task's storage is not there"

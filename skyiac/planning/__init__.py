@@ -1,1 +1,1 @@
-"""Pure decisions: what a plan shows (`build`), and what each pass of `up` does about it (`desired`)."""
+"""Pure functions from a draft of a stack and a snapshot of it to a plan and an approval."""

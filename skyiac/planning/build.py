@@ -5,36 +5,35 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from skyiac.graph import Resource, Step
-from skyiac.infra.target import Shared
+from skyiac.lifecycle import peers
+from skyiac.lifecycle.actions import is_needed
+from skyiac.lifecycle.diff import by_name, keeps_the_nodes, settled, steps_for, steps_to
+from skyiac.lifecycle.phase import in_force, phases
+from skyiac.lifecycle.saving import is_save_due, why_held
+from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import CONTROLLER
-from skyiac.planning import peers
-from skyiac.planning.decide import Decision, RunOptions, decide, decide_removal
+from skyiac.planning.decide import Decision, RunOptions, as_a_group, decide, decide_removal, for_the_controller, held
 from skyiac.planning.describe import (
     change_for,
     drift,
     held_quota,
     leaving,
     lost_disks,
+    orphan_changes,
     other_source,
     outside_uploads,
     shared_plans,
-    stray_changes,
     task_plan,
 )
-from skyiac.planning.desired import is_needed
-from skyiac.planning.diff import by_name, keeps_the_nodes, settled, steps_for, steps_to
+from skyiac.planning.describe_storage import data_plans, data_risks, holdings
 from skyiac.planning.edits import FileEdit, policy_changes
-from skyiac.planning.model import Plan, TaskPlan
-from skyiac.planning.outlook import cost_of, footprints_after
+from skyiac.planning.estimate import cost_of, footprints_after
 from skyiac.planning.policy import approved_policies, as_data, together, unprotected, violations
-from skyiac.planning.saving import is_save_due, why_held
-from skyiac.planning.situation import Situation
-from skyiac.planning.standing import in_force, standings
-from skyiac.planning.storage import data_plans, data_risks, holdings
 from skyiac.planning.timers import missing_timers, with_timer
-from skyiac.planning.together import as_a_group, for_the_controller, held
+from skyiac.plans.model import Plan, TaskPlan
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
+from skyiac.targets.api.target import Shared
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Draft:
     warnings: tuple[str, ...] = ()
     unasked: tuple[str, ...] = ()
     """Tasks that would run on this machine though nobody named it."""
-    strays: Mapping[str, Sequence[Resource]] = field(default_factory=dict)
+    orphans: Mapping[str, Sequence[Resource]] = field(default_factory=dict)
     """By task: what an interrupted apply has left in a cloud."""
     may_restart: tuple[str, ...] = ()
     """Tasks whose running jobs a person has agreed to cancel."""
@@ -89,7 +88,7 @@ class Proposal:
 
 def propose(
     draft: Draft,
-    situation: Situation,
+    snapshot: StackSnapshot,
     options: RunOptions,
     *,
     offline: bool = False,
@@ -100,50 +99,50 @@ def propose(
     def options_for(name: str) -> RunOptions:
         return replace(options, replace_running=True) if name in draft.may_restart else options
 
-    decisions = _decisions(draft, situation, options_for)
+    decisions = _decisions(draft, snapshot, options_for)
     policies = together(draft.policies, draft.base_policies)
-    tasks = [_with_intent(task, decisions[task.name].intent, situation, options) for task in draft.tasks]
-    tasks = [with_timer(task, situation, down=options.down, upgrade=draft.upgrades) for task in tasks]
-    removals = {name: _removal(name, situation, options_for(name)) for name in _removed(draft, situation)}
+    tasks = [_with_intent(task, decisions[task.name].intent, snapshot, options) for task in draft.tasks]
+    tasks = [with_timer(task, snapshot, down=options.down, upgrade=draft.upgrades) for task in tasks]
+    removals = {name: _removal(name, snapshot, options_for(name)) for name in _removed(draft, snapshot)}
     if draft.destroys:
         removals = {
             name: replace(one, reason="it is destroyed", intent=one.intent.model_copy(update={"discards_output": True}))
             for name, one in removals.items()
         }
-    approval = approval_of(draft, situation.history.serial + 1, tasks, removals)
-    graph: dict[str, Sequence[Resource]] = {task.name: _final_resources(task, situation) for task in tasks}
-    graph |= situation.in_use | situation.lasting
+    approval = approval_of(draft, snapshot.history.serial + 1, tasks, removals)
+    graph: dict[str, Sequence[Resource]] = {task.name: _final_resources(task, snapshot) for task in tasks}
+    graph |= snapshot.in_use | snapshot.lasting
     graph |= {one.name: one.resources for one in draft.shared if is_needed(one, graph)}
-    steps = _with_engine_steps(steps_to(graph, situation), engine_steps or ())
+    steps = _with_engine_steps(steps_to(graph, snapshot), engine_steps or ())
     steps_by_task: dict[str, list[Step]] = {}
     steps = [step for step in steps if step.task not in draft.held]
     for step in by_name(steps):
         steps_by_task.setdefault(step.task, []).append(step)
-    later = {name for name, standing in standings(approval, situation).items() if standing.state == "WAITING"}
+    later = {name for name, phase in phases(approval, snapshot).items() if phase.state == "WAITING"}
     later |= {name for name, decision in (decisions | removals).items() if decision.action == "wait"}
-    later |= {task.name for task in tasks if not graph[task.name] and situation.active(task.name)}
+    later |= {task.name for task in tasks if not graph[task.name] and snapshot.active(task.name)}
     plans = [
         task_plan(
-            task, decisions[task.name], steps_by_task.get(task.name, []), situation, draft.files.get(task.name, ())
+            task, decisions[task.name], steps_by_task.get(task.name, []), snapshot, draft.files.get(task.name, ())
         )
         for task in tasks
     ]
-    plans += [leaving(name, decision, situation) for name, decision in removals.items()]
+    plans += [leaving(name, decision, snapshot) for name, decision in removals.items()]
     stored = holdings(graph)
     used = {mount.data.group for task in tasks for mount in task.pin.mounts if mount.data}
-    shared = (*shared_plans(draft.shared, situation), *data_plans(stored, used, situation))
+    shared = (*shared_plans(draft.shared, snapshot), *data_plans(stored, used, snapshot))
     later |= {one.name for one in draft.shared if one.goes_with in later}
-    changes = stray_changes(draft.strays) + [
-        change_for(step, situation, is_later=name in later)
+    changes = orphan_changes(draft.orphans) + [
+        change_for(step, snapshot, is_later=name in later)
         for name in [one.name for one in shared] + [task.name for task in plans]
         for step in steps_by_task.get(name, [])
     ]
-    at_stake = data_risks(stored, tasks, changes, situation)
-    notices, last = [*_notices(draft, situation, plans, offline), *at_stake], situation.approval
+    at_stake = data_risks(stored, tasks, changes, snapshot)
+    notices, last = [*_notices(draft, snapshot, plans, offline), *at_stake], snapshot.approval
     busy = {plan.name for plan in plans if plan.has_work}
     cautions = (one for task in tasks if task.name in busy for mount in task.pin.mounts for one in mount.warnings)
-    footprints = footprints_after(tasks, plans, situation)
-    broken = violations(policies, [one for one in tasks if not one.intent.held], footprints)
+    footprints = footprints_after(tasks, plans, snapshot)
+    broken = violations(policies, [one for one in tasks if not one.intent.excluded], footprints)
     harmed = unprotected(together(policies, approved_policies(last)), draft.stack, plans, changes)
     about_turns = [*held_quota(tasks), *peers.cautions(tasks), *missing_timers(tasks)]
     plan = Plan(
@@ -157,8 +156,8 @@ def propose(
         changes=tuple(changes),
         shared=shared,
         storage=tuple(stored.values()),
-        drift=tuple(drift(situation)),
-        cost=cost_of(tasks, plans, situation),
+        drift=tuple(drift(snapshot)),
+        cost=cost_of(tasks, plans, snapshot),
         warnings=(*notices, *draft.warnings, *dict.fromkeys(cautions), *about_turns, *lost_disks(changes)),
         notices=tuple(notices),
         risks=(*at_stake, *lost_disks(changes), *outside_uploads(plans), *draft.notices),
@@ -185,32 +184,32 @@ def approval_of(draft: Draft, serial: int, tasks: Sequence[ApprovedTask], remova
     )
 
 
-def _decisions(draft: Draft, situation: Situation, options_for: Callable[[str], RunOptions]) -> dict[str, Decision]:
+def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str], RunOptions]) -> dict[str, Decision]:
     found: dict[str, Decision] = {}
-    so_far = in_force(situation) if draft.held else {}
+    so_far = in_force(snapshot) if draft.held else {}
 
     def decided(task: ApprovedTask, **more: bool) -> Decision:
         options = replace(options_for(task.name), **more)
-        return decide(task, situation, found, options, draft.changed_files.get(task.name, ()))
+        return decide(task, snapshot, found, options, draft.changed_files.get(task.name, ()))
 
     others = [task for task in draft.tasks if task.name != CONTROLLER or task.name in draft.held]
     for task in others:
         if task.name in draft.held:
-            found[task.name] = held(task, so_far.get(task.name), was_given_up=task.name in situation.history.gave_up)
+            found[task.name] = held(task, so_far.get(task.name), was_given_up=task.name in snapshot.history.gave_up)
         else:
             found[task.name] = decided(task)
-    found |= as_a_group(others, found, situation, partial(decided, rerun=True))
+    found |= as_a_group(others, found, snapshot, partial(decided, rerun=True))
     for task in (task for task in draft.tasks if task.name not in found):
-        found[task.name] = for_the_controller(task, others, found, situation)
+        found[task.name] = for_the_controller(task, others, found, snapshot)
     return found
 
 
-def _with_intent(task: ApprovedTask, intent: Intent, situation: Situation, options: RunOptions) -> ApprovedTask:
-    if intent.held:
+def _with_intent(task: ApprovedTask, intent: Intent, snapshot: StackSnapshot, options: RunOptions) -> ApprovedTask:
+    if intent.excluded:
         return task.model_copy(update={"intent": intent})
-    cluster, before = situation.clusters.get(task.name), situation.approved_task(task.name)
+    cluster, before = snapshot.clusters.get(task.name), snapshot.approved_task(task.name)
     made_with = {cluster.id: before.placement_of(cluster.id)} if before and cluster and cluster.status != "DOWN" else {}
-    release = task.is_released or (options.down and not task.is_dev_box)
+    release = task.is_ephemeral or (options.down and not task.is_dev_box)
     return task.model_copy(
         update={
             "outdated": {key: one for key, one in made_with.items() if not one.is_same_machine(task.pin.placement)},
@@ -220,9 +219,9 @@ def _with_intent(task: ApprovedTask, intent: Intent, situation: Situation, optio
     )
 
 
-def _removed(draft: Draft, situation: Situation) -> list[str]:
+def _removed(draft: Draft, snapshot: StackSnapshot) -> list[str]:
     kept = {task.name for task in draft.tasks}
-    return [name for name, cluster in situation.task_clusters.items() if name not in kept and cluster.existing]
+    return [name for name, cluster in snapshot.task_clusters.items() if name not in kept and cluster.existing]
 
 
 def _with_engine_steps(own: list[Step], engines: Sequence[Step]) -> list[Step]:
@@ -237,33 +236,33 @@ def _with_engine_steps(own: list[Step], engines: Sequence[Step]) -> list[Step]:
     return list(steps.values())
 
 
-def _removal(name: str, situation: Situation, options: RunOptions) -> Decision:
-    before = situation.approved_task(name)
+def _removal(name: str, snapshot: StackSnapshot, options: RunOptions) -> Decision:
+    before = snapshot.approved_task(name)
     on_change = "restart" if name == CONTROLLER else before.on_change if before else "refuse"
-    return decide_removal(name, on_change, situation, options)
+    return decide_removal(name, on_change, snapshot, options)
 
 
-def _final_resources(task: ApprovedTask, situation: Situation) -> Sequence[Resource]:
+def _final_resources(task: ApprovedTask, snapshot: StackSnapshot) -> Sequence[Resource]:
     """Must agree with `desired`, which gets there one pass at a time."""
-    cluster = situation.clusters.get(task.name)
-    if task.intent.owed:
+    cluster = snapshot.clusters.get(task.name)
+    if task.intent.pending:
         return task.pin.resources
-    if task.intent.held:
+    if task.intent.excluded:
         return cluster.existing if cluster else ()
-    is_running = any(job.id == task.intent.follows for job in situation.active(task.name))
+    is_running = any(job.id == task.intent.follows for job in snapshot.active(task.name))
     if cluster is None:
         return ()
-    if task.intent.release and not is_running and not situation.revision:
-        return cluster.existing if why_held(task.name, situation) and not is_save_due(task, cluster, situation) else ()
+    if task.intent.release and not is_running and not snapshot.revision:
+        return cluster.existing if why_held(task.name, snapshot) and not is_save_due(task, cluster, snapshot) else ()
     is_kept = cluster.status in ("UP", "PENDING") and keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
     return task.pin.resources if is_kept else cluster.existing
 
 
-def _notices(draft: Draft, situation: Situation, plans: Sequence[TaskPlan], offline: bool) -> list[str]:
-    notices = [*draft.notices, *other_source(draft.stack, draft.source, situation)]
+def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], offline: bool) -> list[str]:
+    notices = [*draft.notices, *other_source(draft.stack, draft.source, snapshot)]
     notices += outside_uploads(plans)
     busy = [task.name for task in plans if task.has_work]
-    flags_before = situation.approval.flags if situation.approval else ()
+    flags_before = snapshot.approval.flags if snapshot.approval else ()
     if busy and (dropped := [flag for flag in flags_before if flag not in draft.flags]):
         notices.append(f"The last `up` had {' '.join(dropped)}, and this plan does not. That is a cause of the change.")
     if unasked := [name for name in draft.unasked if name in busy]:
@@ -274,10 +273,10 @@ def _notices(draft: Draft, situation: Situation, plans: Sequence[TaskPlan], offl
     missing = (
         pin.missing_login for task in draft.tasks if task.name in busy for pin in (task.pin, *task.pin.fallbacks)
     )
-    notices += filter(None, dict.fromkeys(() if situation.revision else missing))
-    if situation.revision:
+    notices += filter(None, dict.fromkeys(() if snapshot.revision else missing))
+    if snapshot.revision:
         notices.append(
-            f"Offline: this compares with the stack as it is in {situation.revision}, and not with what runs."
+            f"Offline: this compares with the stack as it is in {snapshot.revision}, and not with what runs."
         )
     elif offline:
         notices.append("Offline: this compares with the stored state, and did not ask the engine or any cloud.")

@@ -1,13 +1,14 @@
 """A job runs once: from a task's latest run to what `up` does about the task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from skyiac.graph import Step
-from skyiac.names import first_few
-from skyiac.planning.diff import disrupts, keeps_the_nodes, steps_for
-from skyiac.planning.model import RUNS, Action
-from skyiac.planning.situation import Situation
+from skyiac.lifecycle.diff import disrupts, keeps_the_nodes, steps_for
+from skyiac.lifecycle.phase import TaskPhase
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import CONTROLLER, first_few
+from skyiac.plans.model import RUNS, Action
 from skyiac.state.approval import ApprovedTask, Intent, OnChange
 from skyiac.state.history import Job
 
@@ -36,28 +37,28 @@ class Decision:
 
 def decide(
     task: ApprovedTask,
-    situation: Situation,
+    snapshot: StackSnapshot,
     earlier: Mapping[str, Decision],
     options: RunOptions,
     changed_files: Sequence[str] = (),
 ) -> Decision:
     """`earlier` holds the decisions on the tasks that this one comes after."""
-    steps = steps_for(task.name, task.pin.resources, situation.clusters.get(task.name))
-    latest = situation.latest_run(task.name)
+    steps = steps_for(task.name, task.pin.resources, snapshot.clusters.get(task.name))
+    latest = snapshot.latest_run(task.name)
     if stuck := next((name for name in task.after if earlier[name].is_dead_end), None):
         return Decision("none", f"it comes after {stuck}, which is not known to have succeeded", Intent(), (), True)
     if task.is_dev_box:
-        decision = _ready_dev_box(task, latest, situation, steps, options)
+        decision = _ready_dev_box(task, latest, snapshot, steps, options)
     else:
-        changed = _changes(task, latest, situation, earlier, changed_files)
+        changed = _changes(task, latest, snapshot, earlier, changed_files)
         decision = _run_or_not(task, latest, changed, steps, options)
-        if situation.revision and latest:
-            decision = _since(situation.revision, decision, changed, steps)
-    if not decision.intent.owed:
+        if snapshot.revision and latest:
+            decision = _since(snapshot.revision, decision, changed, steps)
+    if not decision.intent.pending:
         return decision
     in_the_way = [
         job
-        for job in situation.active(task.name)
+        for job in snapshot.active(task.name)
         if disrupts(steps) or (job.created.job_kind != "exec" and job.id != decision.intent.follows)
     ]
     return _past(in_the_way, decision, task.on_change, options)
@@ -70,13 +71,13 @@ def _since(revision: str, decision: Decision, changed: Sequence[str], steps: Seq
     if decision.action != "none":
         return decision
     later = "; its nodes will change when it next runs" * (not keeps_the_nodes(steps))
-    intent = decision.intent.model_copy(update={"owed": bool(later)})
+    intent = decision.intent.model_copy(update={"pending": bool(later)})
     return replace(decision, reason=f"its job is the same as in {revision}{later}", intent=intent)
 
 
-def decide_removal(task: str, on_change: OnChange, situation: Situation, options: RunOptions) -> Decision:
+def decide_removal(task: str, on_change: OnChange, snapshot: StackSnapshot, options: RunOptions) -> Decision:
     decision = Decision("none", "it is no longer in the stack", Intent())
-    return _past(situation.active(task), decision, on_change, options)
+    return _past(snapshot.active(task), decision, on_change, options)
 
 
 def _past(running: list[Job], decision: Decision, on_change: OnChange, options: RunOptions) -> Decision:
@@ -92,7 +93,7 @@ def _past(running: list[Job], decision: Decision, on_change: OnChange, options: 
 def _changes(
     task: ApprovedTask,
     latest: Job | None,
-    situation: Situation,
+    snapshot: StackSnapshot,
     earlier: Mapping[str, Decision],
     changed_files: Sequence[str],
 ) -> list[str]:
@@ -104,7 +105,7 @@ def _changes(
     names = {"files": first_few(changed_files) or "uploaded files", "run_key": "--run-key"}
     # A part that an older release did not record is no reason to run a job again.
     changed = [names.get(part, part) for part in now if before.get(part, now[part]) != now[part]]
-    runs_before = {name: situation.jobs[name][job].run for name in task.after if (job := earlier[name].intent.follows)}
+    runs_before = {name: snapshot.jobs[name][job].run for name in task.after if (job := earlier[name].intent.follows)}
     reruns = any(earlier[name].action in RUNS for name in task.after)
     if reruns or runs_before != latest.created.after:
         changed.append("what it comes after")
@@ -115,11 +116,11 @@ def _run_or_not(
     task: ApprovedTask, latest: Job | None, changed: list[str], steps: list[Step], options: RunOptions
 ) -> Decision:
     if latest is None:
-        return Decision("run", "it has not run yet", Intent(owed=True))
+        return Decision("run", "it has not run yet", Intent(pending=True))
 
     def run(reason: str, *, same_run: bool) -> Decision:
         task_id = latest.created.task_id if same_run or options.resume else None
-        return Decision("run", reason, Intent(owed=True, task_id=task_id))
+        return Decision("run", reason, Intent(pending=True, task_id=task_id))
 
     stands = Intent(follows=latest.id)
     if changed:
@@ -135,7 +136,7 @@ def _run_or_not(
     if latest.is_active and disrupts(steps):
         return run("its nodes would be replaced", same_run=True)
     if latest.is_active:
-        as_left = latest.is_in_parcel and task.job.secret_names
+        as_left = latest.is_deferred and task.job.secret_names
         note = ", with the secrets that it was given; --rerun --replace-running sends new ones" if as_left else ""
         return Decision("attach", f"job {latest.id} is under way{note}", stands)
     if latest.status == "LOST":
@@ -144,9 +145,9 @@ def _run_or_not(
     return Decision("none", f"job {latest.id} succeeded, and nothing has changed since", stands)
 
 
-def _was_the_same_setup(task: ApprovedTask, latest: Job, situation: Situation) -> bool:
+def _was_the_same_setup(task: ApprovedTask, latest: Job, snapshot: StackSnapshot) -> bool:
     """A fingerprint of version 1 cannot be computed any more, so the approval that the job stood for is compared."""
-    before, approval, made = situation.approved_task(task.name), situation.last_approval, latest.created
+    before, approval, made = snapshot.approved_task(task.name), snapshot.last_approval, latest.created
     if not (before and approval and made.fingerprint and made.fingerprint.version == 1 and made.job_kind == "setup"):
         return False
 
@@ -158,26 +159,79 @@ def _was_the_same_setup(task: ApprovedTask, latest: Job, situation: Situation) -
 
 
 def _ready_dev_box(
-    task: ApprovedTask, latest: Job | None, situation: Situation, steps: list[Step], options: RunOptions
+    task: ApprovedTask, latest: Job | None, snapshot: StackSnapshot, steps: list[Step], options: RunOptions
 ) -> Decision:
-    cluster, synced = situation.clusters.get(task.name), situation.history.synced.get(task.name)
+    cluster, synced = snapshot.clusters.get(task.name), snapshot.history.synced.get(task.name)
     # None when any node is about to be made or deleted, since nothing that was done then counts.
     nodes = cluster.id if cluster and keeps_the_nodes(steps) else None
     is_set_up = (
         latest is not None
         and (latest.is_active or latest.status == "SUCCEEDED")
         and latest.created.cluster == nodes
-        and (latest.created.fingerprint == task.fingerprint or _was_the_same_setup(task, latest, situation))
+        and (latest.created.fingerprint == task.fingerprint or _was_the_same_setup(task, latest, snapshot))
         and not (cluster and cluster.nodes_that_are("stopped"))
-        and latest.id > situation.history.stopped_after.get(task.name, 0)
+        and latest.id > snapshot.history.stopped_after.get(task.name, 0)
         and not (options.rerun or options.rerun_setup)
     )
     if task.job.setup and not is_set_up:
-        return Decision("none", "it has no `run`; its nodes will be set up", Intent(owed=True))
+        return Decision("none", "it has no `run`; its nodes will be set up", Intent(pending=True))
     follows = latest.id if latest and is_set_up else None
-    is_up = cluster is not None and (cluster.status == "UP" or (cluster.status == "PENDING" and cluster.has_parcel))
+    is_up = cluster is not None and (
+        cluster.status == "UP" or (cluster.status == "PENDING" and cluster.has_deferred_job)
+    )
     is_synced = synced is not None and (synced.cluster, synced.manifest) == (nodes, task.manifest)
     has_outdated_job = latest is not None and latest.is_active and not is_set_up
     if is_up and is_synced and not has_outdated_job:
         return Decision("none", "it has no `run`, and its nodes are ready", Intent(follows=follows))
-    return Decision("none", "it has no `run`; its nodes will be made ready", Intent(owed=True, follows=follows))
+    return Decision("none", "it has no `run`; its nodes will be made ready", Intent(pending=True, follows=follows))
+
+
+def held(task: ApprovedTask, phase: TaskPhase | None, *, was_given_up: bool) -> Decision:
+    """`task` is as it was last approved. What was under way for it stays so."""
+    intent = Intent(excluded=True, release=task.intent.release)
+    # An approval ends what was given up, so such a task keeps no job that could be recovered.
+    if phase and not was_given_up and (phase.run or not phase.is_over):
+        is_unstarted = phase.is_pending and phase.state != "RECOVERING"
+        facts = {"follows": phase.run.id if phase.run else None, "still_pending": is_unstarted}
+        intent = task.intent.model_copy(update={"excluded": True, "pending": False, **facts})
+    return Decision("none", "it is not a target", intent)
+
+
+def as_a_group(
+    tasks: Sequence[ApprovedTask],
+    alone: Mapping[str, Decision],
+    snapshot: StackSnapshot,
+    run_again: Callable[[ApprovedTask], Decision],
+) -> dict[str, Decision]:
+    """A group that has ended runs again as a whole, and not for the sake of a task that was ended with it."""
+    members = [task for task in tasks if task.membership and not (task.is_dev_box or alone[task.name].intent.excluded)]
+    if any(snapshot.active(task.name) for task in members):
+        return {}
+    spared = {}
+    for task in (task for task in members if task.membership and not task.membership.is_primary):
+        last = snapshot.latest_run(task.name)
+        if last and last.created.fingerprint == task.fingerprint and last.status != "SUCCEEDED":
+            spared[task.name] = Decision("none", f"job {last.id} ended with its group", Intent(follows=last.id))
+    if not any(alone[task.name].action in RUNS for task in members if task.name not in spared):
+        return spared
+    idle = (task for task in members if alone[task.name].action not in RUNS)
+    return {task.name: replace(run_again(task), reason="its group runs again") for task in idle}
+
+
+def for_the_controller(
+    task: ApprovedTask, others: Sequence[ApprovedTask], decisions: Mapping[str, Decision], snapshot: StackSnapshot
+) -> Decision:
+    """New work gets a new job of the controller's, which so has its secrets, and cannot be just about to exit."""
+    last, active = snapshot.latest_run(CONTROLLER), snapshot.active(CONTROLLER)
+    theirs = [decisions[one.name] for one in others if not one.is_dev_box or one.after]
+    is_new = any(one.intent.pending for one in theirs)
+    is_under_way = any(one.action == "attach" or one.intent.still_pending for one in theirs)
+    is_under_way |= any(snapshot.active(one.name) for one in others if decisions[one.name].intent.excluded)
+    steps = steps_for(CONTROLLER, task.pin.resources, snapshot.clusters.get(CONTROLLER))
+    is_current = last is not None and last.created.fingerprint == task.fingerprint and not disrupts(steps)
+    if last and last.is_active and not is_new and (is_current or not is_under_way):
+        return Decision("attach", f"job {last.id} is under way", Intent(follows=last.id))
+    if not (is_new or is_under_way):
+        return Decision("none", "there is nothing for it to do", Intent())
+    intent = Intent(pending=True, cancels=tuple(job.id for job in active))
+    return Decision("restart" if active else "run", "it keeps the stack going, and then removes itself", intent)

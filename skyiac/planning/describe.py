@@ -4,33 +4,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from skyiac.graph import Resource, Step, is_data, is_shared
-from skyiac.infra.depots import core_of
-from skyiac.infra.registry import TARGETS, is_node, target_of
-from skyiac.infra.target import Shared
+from skyiac.lifecycle.actions import settings_digest
+from skyiac.lifecycle.cost import as_it_stands, hourly
+from skyiac.lifecycle.diff import steps_for
+from skyiac.lifecycle.log_settings import log_notes
+from skyiac.lifecycle.saving import keeps_output
+from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted, first_few
-from skyiac.planning.cost import as_it_stands, hourly
 from skyiac.planning.decide import Decision
-from skyiac.planning.desired import settings_digest
-from skyiac.planning.diff import steps_for
+from skyiac.planning.describe_storage import mount_plans
 from skyiac.planning.edits import FileEdit, as_file_change, script_diffs, task_edits
-from skyiac.planning.log_settings import log_notes
-from skyiac.planning.model import RUNS, Change, ClusterAction, Drift, FieldChange, SharedPlan, TaskPlan
-from skyiac.planning.saving import keeps_output
-from skyiac.planning.situation import Situation
-from skyiac.planning.storage import mount_plans
 from skyiac.planning.timers import timer_note
+from skyiac.plans.model import RUNS, Change, ClusterAction, Drift, FieldChange, SharedPlan, TaskPlan
 from skyiac.state.approval import ApprovedTask
+from skyiac.targets.api.target import Shared
+from skyiac.targets.registry import TARGETS, is_node, target_of
+from skyiac.targets.storage_drivers import core_of
 
 _MOST_FILES = 100
 
 
 def task_plan(
-    task: ApprovedTask, decision: Decision, steps: list[Step], situation: Situation, files: Sequence[FileEdit]
+    task: ApprovedTask, decision: Decision, steps: list[Step], snapshot: StackSnapshot, files: Sequence[FileEdit]
 ) -> TaskPlan:
     runs = decision.action in RUNS and not task.is_dev_box
-    cluster = situation.clusters.get(task.name)
-    is_left_alone = not (task.intent.owed or task.intent.held or steps)
-    if is_left_alone and asks_for_other_machines(task, situation):
+    cluster = snapshot.clusters.get(task.name)
+    is_left_alone = not (task.intent.pending or task.intent.excluded or steps)
+    if is_left_alone and asks_for_other_machines(task, snapshot):
         place, price = task.pin.placement, hourly(task.pin.placement, task.job.num_nodes)
         cost = "an unknown price" if price is None else f"${price:,.2f} an hour"
         later = f"its nodes will change when it next runs, to {place.instance_type or place.where} at {cost}"
@@ -40,12 +40,12 @@ def task_plan(
     elif is_left_alone and cluster and cluster.status == "UP" and steps_for(task.name, task.pin.resources, cluster):
         decision = replace(decision, reason=f"{decision.reason}; its nodes will change when it next runs")
     pins = (task.pin, *task.pin.fallbacks)
-    before = situation.approval.task(task.name) if situation.approval else None
-    cluster_action = "none" if task.intent.held else _cluster_action(task, steps, situation)
+    before = snapshot.approval.task(task.name) if snapshot.approval else None
+    cluster_action = "none" if task.intent.excluded else _cluster_action(task, steps, snapshot)
     # Unless it is owed its job, its nodes stay as they are, even if it now asks for others.
-    now, stays = as_it_stands(cluster, situation.approved_task(task.name)), cluster_action != "delete"
+    now, stays = as_it_stands(cluster, snapshot.approved_task(task.name)), cluster_action != "delete"
     target = TARGETS[task.pin.placement.infra]
-    may_publish = task.ports and (target.market or target.exposure(task.pin).public_ports)
+    may_publish = task.ports and (target.bills or target.exposure(task.pin).public_ports)
     return TaskPlan(
         name=task.name,
         action=decision.action,
@@ -82,7 +82,7 @@ def task_plan(
         files=tuple(map(as_file_change, files[:_MOST_FILES])),
         files_changed=len(files),
         hourly_usd_before=now,
-        hourly_usd_after=hourly(task.pin.placement, task.job.num_nodes) if task.intent.owed else now if stays else 0,
+        hourly_usd_after=hourly(task.pin.placement, task.job.num_nodes) if task.intent.pending else now if stays else 0,
     )
 
 
@@ -91,13 +91,13 @@ def _saves_workdir(task: ApprovedTask) -> bool:
     return keeps_output(task) and (task.intent.release or bool(task.autostop and task.autostop.down))
 
 
-def asks_for_other_machines(task: ApprovedTask, situation: Situation) -> bool:
-    before = situation.approved_task(task.name)
+def asks_for_other_machines(task: ApprovedTask, snapshot: StackSnapshot) -> bool:
+    before = snapshot.approved_task(task.name)
     return before is not None and not before.pin.placement.is_same_machine(task.pin.placement)
 
 
-def _cluster_action(task: ApprovedTask, steps: list[Step], situation: Situation) -> ClusterAction:
-    cluster, told = situation.clusters.get(task.name), situation.history.configured.get(task.name)
+def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapshot) -> ClusterAction:
+    cluster, told = snapshot.clusters.get(task.name), snapshot.history.configured.get(task.name)
     operations = [step.operation for step in steps if is_node(step.resource)]
     if cluster is None or cluster.status == "DOWN":
         return "create" if "create" in operations else "delete" if steps else "none"
@@ -107,14 +107,16 @@ def _cluster_action(task: ApprovedTask, steps: list[Step], situation: Situation)
         return "replace" if "create" in operations else "delete"
     if steps:
         return "update"
-    if task.intent.owed and cluster.nodes_that_are("stopped"):
+    if task.intent.pending and cluster.nodes_that_are("stopped"):
         return "start"
     is_current = told is not None and told.settings == settings_digest(task, cluster)
-    return "update" if (task.is_dev_box and task.intent.owed) or (cluster.status == "UP" and not is_current) else "none"
+    return (
+        "update" if (task.is_dev_box and task.intent.pending) or (cluster.status == "UP" and not is_current) else "none"
+    )
 
 
-def leaving(name: str, decision: Decision, situation: Situation) -> TaskPlan:
-    cluster, before = situation.clusters[name], situation.approved_task(name)
+def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
+    cluster, before = snapshot.clusters[name], snapshot.approved_task(name)
     return TaskPlan(
         name=name,
         action=decision.action,
@@ -129,8 +131,8 @@ def leaving(name: str, decision: Decision, situation: Situation) -> TaskPlan:
     )
 
 
-def change_for(step: Step, situation: Situation, *, is_later: bool) -> Change:
-    cluster = situation.clusters.get(step.task)
+def change_for(step: Step, snapshot: StackSnapshot, *, is_later: bool) -> Change:
+    cluster = snapshot.clusters.get(step.task)
     old = next((one for one in cluster.resources if one.key == step.resource.key), None) if cluster else None
     reason, fields = "", list[FieldChange]()
     if old and step.operation == "create":
@@ -138,7 +140,7 @@ def change_for(step: Step, situation: Situation, *, is_later: bool) -> Change:
     elif old:
         reason = first_few(step.changed)
         if step.operation != "delete":
-            is_forced, differences = target_of(old.type).compare(old, step.resource)
+            is_forced, differences = target_of(old.type).diff(old, step.resource)
             forces = is_forced and step.operation == "replace"
             fields = [FieldChange(**vars(one), forces_replacement=forces) for one in differences]
     has_a_disk = cluster and any(
@@ -158,10 +160,10 @@ def change_for(step: Step, situation: Situation, *, is_later: bool) -> Change:
     )
 
 
-def drift(situation: Situation) -> list[Drift]:
+def drift(snapshot: StackSnapshot) -> list[Drift]:
     found = []
-    for task, cluster in situation.clusters.items():
-        last = situation.latest_run(task)
+    for task, cluster in snapshot.clusters.items():
+        last = snapshot.latest_run(task)
         # Cancelling a job that waits for its nodes removes them.
         is_own_doing = last and last.cancelled_by and not last.has_started and last.created.cluster == cluster.id
         facts = {node.resource.key: node.ending.reason for node in cluster.nodes if node.ending and not is_own_doing}
@@ -172,11 +174,11 @@ def drift(situation: Situation) -> list[Drift]:
     return found
 
 
-def stray_changes(strays: Mapping[str, Sequence[Resource]]) -> list[Change]:
+def orphan_changes(orphans: Mapping[str, Sequence[Resource]]) -> list[Change]:
     reason = "an interrupted run left it, and the state does not have it"
     return [
         Change(action="delete", task=task, when="now", type=one.type, name=one.name, reason=reason, inputs=one.inputs)
-        for task, some in strays.items()
+        for task, some in orphans.items()
         for one in some
     ]
 
@@ -187,7 +189,7 @@ def held_quota(tasks: Sequence[ApprovedTask]) -> list[str]:
         f"{task.name} may wait for ever for the quota of {first_few(before)}, whose nodes stay after the job. "
         "If the queue cannot hold both, add an autostop, or take keep_nodes out."
         for task in tasks
-        if task.intent.owed and task.pin.is_queued and (before := [name for name in task.after if name in staying])
+        if task.intent.pending and task.pin.is_queued and (before := [name for name in task.after if name in staying])
     ]
 
 
@@ -208,15 +210,15 @@ def outside_uploads(plans: Sequence[TaskPlan]) -> list[str]:
     ]
 
 
-def other_source(stack: str, source: str | None, situation: Situation) -> list[str]:
-    before = situation.approval
+def other_source(stack: str, source: str | None, snapshot: StackSnapshot) -> list[str]:
+    before = snapshot.approval
     differs = before and source not in (None, before.source)
     return [f"Stack {stack} was last applied from another file: {before.source}."] if before and differs else []
 
 
-def shared_plans(declared: Sequence[Shared], situation: Situation) -> tuple[SharedPlan, ...]:
-    going = {name: "will be deleted" for name, one in situation.clusters.items() if is_shared(name) and one.existing}
-    for name in situation.in_use:
-        going[name] = f"is kept for now, as it is in use by {first_few(situation.clusters[name].seen.used_by)}"
+def shared_plans(declared: Sequence[Shared], snapshot: StackSnapshot) -> tuple[SharedPlan, ...]:
+    going = {name: "will be deleted" for name, one in snapshot.clusters.items() if is_shared(name) and one.existing}
+    for name in snapshot.in_use:
+        going[name] = f"is kept for now, as it is in use by {first_few(snapshot.clusters[name].seen.used_by)}"
     summaries = going | {one.name: one.summary for one in declared}
     return tuple(SharedPlan(name=name, summary=summary) for name, summary in summaries.items() if not is_data(name))

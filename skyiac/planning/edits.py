@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from skyiac.names import printable
-from skyiac.planning.model import FieldChange, FileChange
+from skyiac.plans.model import FieldChange, FileChange
 from skyiac.spec.written import without_logins
 from skyiac.state.approval import ApprovedTask
 from skyiac.uploads.manifest import Manifest, short_path

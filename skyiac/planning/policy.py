@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from skyiac.infra.registry import TARGETS
-from skyiac.infra.target import Pin, Placement
+from skyiac.lifecycle.cost import at_once, billed_nodes, hourly
+from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few
-from skyiac.planning.cost import at_once, billed_nodes, hourly
-from skyiac.planning.model import Change, TaskPlan
-from skyiac.planning.situation import Situation
+from skyiac.plans.model import Change, TaskPlan
 from skyiac.spec.location import parse_infra
 from skyiac.spec.policy import OF_THE_STACK, Policies, Policy
 from skyiac.spec.roles import Sweep
 from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.targets.api.target import PinnedPlacement, Placement
+from skyiac.targets.registry import TARGETS
 
 
 class Footprint(NamedTuple):
@@ -76,7 +76,7 @@ def _misplaced(policy: Policy, place: Placement) -> Iterator[tuple[str, str]]:
         names_regions = any(parse_infra(one).cloud == place.infra for one in policy.allowed_targets)
         yield "allowed_targets", f"{place.infra}/{place.region}" if names_regions else place.infra
     regions = policy.allowed_regions
-    if regions is not None and TARGETS[place.infra].market and not _matches(place.region or "", regions):
+    if regions is not None and TARGETS[place.infra].bills and not _matches(place.region or "", regions):
         yield "allowed_regions", f"{place.infra}/{place.region}"
     for name in (place.accelerators or ()) if policy.allowed_gpus is not None else ():
         yield from [("allowed_gpus", name)] * (not _matches(name, policy.allowed_gpus or ()))
@@ -87,7 +87,7 @@ def objection(policies: Policies, place: Placement) -> str | None:
     return next((f"{what}: {_rule(origin, key)} leaves it out" for origin, key, what in broken), None)
 
 
-def _broken_by(policy: Policy, task: ApprovedTask, pin: Pin) -> Iterator[tuple[str, str]]:
+def _broken_by(policy: Policy, task: ApprovedTask, pin: PinnedPlacement) -> Iterator[tuple[str, str]]:
     """Each rule that a task would break with one of its placements, and how."""
     for key, what in _misplaced(policy, pin.placement):
         yield key, f"allows {first_few(getattr(policy, key)) or 'none'}, but {task.name} needs {what}."
@@ -101,7 +101,7 @@ def _broken_by(policy: Policy, task: ApprovedTask, pin: Pin) -> Iterator[tuple[s
     if missing := [key for key in policy.require_labels if key not in (*task.labels, *exposure.labels)]:
         yield "require_labels", f"is set, but {task.name} lacks {', '.join(missing)} under resources.labels."
     if policy.no_public_ports and exposure.public_ports:
-        remedy = "source_ranges" if TARGETS[pin.placement.infra].market else "ports: podip"
+        remedy = "source_ranges" if TARGETS[pin.placement.infra].bills else "ports: podip"
         ports = first_few(exposure.public_ports)
         yield "no_public_ports", f"is set, but {task.name} opens {ports} to the internet. Its config needs {remedy}."
 
@@ -121,7 +121,7 @@ def trimmed(policies: Policies, tasks: Sequence[ApprovedTask]) -> list[ApprovedT
     return kept
 
 
-def _with_fallbacks(task: ApprovedTask, fallbacks: Sequence[Pin], *reasons: str) -> ApprovedTask:
+def _with_fallbacks(task: ApprovedTask, fallbacks: Sequence[PinnedPlacement], *reasons: str) -> ApprovedTask:
     if len(fallbacks) == len(task.pin.fallbacks):
         return task
     passed_over = tuple(dict.fromkeys([*task.pin.passed_over, *reasons]))
@@ -131,7 +131,7 @@ def _with_fallbacks(task: ApprovedTask, fallbacks: Sequence[Pin], *reasons: str)
 def _trim_to(limit: float, key: str, tasks: list[ApprovedTask], reason: str) -> None:
     """The largest go first, as far as they would take the stack past a limit that it otherwise keeps."""
 
-    def amount(task: ApprovedTask, pin: Pin) -> float:
+    def amount(task: ApprovedTask, pin: PinnedPlacement) -> float:
         return _TOTALS[key](pin.placement, task.job.num_nodes, 0)
 
     def most_of(task: ApprovedTask) -> float:
@@ -146,8 +146,8 @@ def _trim_to(limit: float, key: str, tasks: list[ApprovedTask], reason: str) -> 
         most[n] = most_of(tasks[n])
 
 
-def footprint_now(name: str, situation: Situation) -> Footprint:
-    place, running, stopped = billed_nodes(situation.clusters.get(name), situation.approved_task(name))
+def footprint_now(name: str, snapshot: StackSnapshot) -> Footprint:
+    place, running, stopped = billed_nodes(snapshot.clusters.get(name), snapshot.approved_task(name))
     return Footprint([place], running, stopped)
 
 

@@ -1,25 +1,25 @@
 """Which timer a task's nodes get: its own, the default, one that was set by hand, or none as before."""
 
-from skyiac.infra.cluster import Cluster
-from skyiac.infra.registry import TARGETS, can_stop
-from skyiac.infra.target import Pin
-from skyiac.planning.diff import keeps_the_nodes, steps_for
-from skyiac.planning.situation import Situation
+from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
+from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.default_timer import default_timer
 from skyiac.state.entries import AFTER_THE_JOB
+from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.cluster import Cluster
+from skyiac.targets.registry import TARGETS, can_stop
 
 
-def with_timer(task: ApprovedTask, situation: Situation, *, down: bool, upgrade: bool) -> ApprovedTask:
+def with_timer(task: ApprovedTask, snapshot: StackSnapshot, *, down: bool, upgrade: bool) -> ApprovedTask:
     """`task` is as drafted, with its intent."""
-    if task.intent.held:
+    if task.intent.excluded:
         return task
     if down:
         return task.model_copy(update={"autostop": AFTER_THE_JOB})
-    cluster = _staying_nodes(task, situation)
+    cluster = _staying_nodes(task, snapshot)
     if cluster is None or (task.autostop and not task.autostop.is_default):
         return task
-    before, told = situation.approved_task(task.name), situation.history.configured.get(task.name)
+    before, told = snapshot.approved_task(task.name), snapshot.history.configured.get(task.name)
     predates_the_default = before and before.idle_default is None and (not before.autostop or before.autostop.by_hand)
     if predates_the_default and task.autostop and not upgrade:
         task = task.model_copy(update={"idle_default": None})
@@ -30,14 +30,14 @@ def with_timer(task: ApprovedTask, situation: Situation, *, down: bool, upgrade:
     # The pin is for the next run. To be told to stop would delete a spot machine that is there until then.
     if not cluster.target.has_default_timer:
         return task.model_copy(update={"autostop": None})
-    return task.with_default_timer(can_stop=cluster.target.can_stop and not cluster.seen.why_no_stop)
+    return task.with_default_timer(can_stop=cluster.target.power is not None and not cluster.seen.why_no_stop)
 
 
-def _staying_nodes(task: ApprovedTask, situation: Situation) -> Cluster | None:
-    cluster = situation.clusters.get(task.name)
+def _staying_nodes(task: ApprovedTask, snapshot: StackSnapshot) -> Cluster | None:
+    cluster = snapshot.clusters.get(task.name)
     if cluster is None or cluster.status == "DOWN":
         return None
-    is_made_anew = task.intent.owed and not keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
+    is_made_anew = task.intent.pending and not keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
     return None if is_made_anew else cluster
 
 
@@ -49,7 +49,7 @@ def timer_note(task: ApprovedTask) -> str:
     if rule is None:
         return "they cannot stop, and the default timer never deletes those of a dev box or a task that keeps its nodes"
 
-    def differs(pin: Pin) -> bool:
+    def differs(pin: PinnedPlacement) -> bool:
         return default_timer(allowed, can_stop=can_stop(pin)) != rule
 
     note = "that is the default, which `autostop: false` turns off"
@@ -69,6 +69,6 @@ def missing_timers(tasks: list[ApprovedTask]) -> list[str]:
         for task in tasks
         if task.idle_default is None
         and task.autostop is None
-        and not task.intent.held
+        and not task.intent.excluded
         and TARGETS[task.pin.placement.infra].has_default_timer
     ]

@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from skyiac.errors import SkyiacError
-from skyiac.infra.slurm import names as slurm
-from skyiac.infra.ssh import names as ssh
 from skyiac.provider.records import Note, Properties
+from skyiac.targets.slurm import names as slurm
+from skyiac.targets.ssh import names as ssh
 
 
 class Claim(Note):
@@ -14,13 +14,13 @@ class Claim(Note):
     replaced_by: tuple[str, ...] = ssh.REPLACED_BY
 
     def create(self, inputs: Properties) -> tuple[str, Properties]:
-        from skyiac.infra.ssh.claiming import claim
+        from skyiac.targets.ssh.claiming import claim
 
         outputs = claim(inputs)
         return outputs["claimId"], outputs
 
     def read(self, state: Properties) -> Properties | None:
-        from skyiac.infra.ssh.observe import look
+        from skyiac.targets.ssh.observe import look
 
         with suppress(SkyiacError):  # out of reach is not gone
             if any(one and one["state"] == "gone" for one in look(state)):
@@ -28,12 +28,12 @@ class Claim(Note):
         return state
 
     def update(self, state: Properties, inputs: Properties) -> Properties:
-        from skyiac.infra.ssh.claiming import update
+        from skyiac.targets.ssh.claiming import update
 
         return update(state, inputs)
 
     def delete(self, state: Properties) -> None:
-        from skyiac.infra.ssh.claiming import release
+        from skyiac.targets.ssh.claiming import release
 
         release(state)
 
@@ -44,13 +44,13 @@ class Allocation(Note):
     replaced_by: tuple[str, ...] = slurm.REPLACED_BY
 
     def create(self, inputs: Properties) -> tuple[str, Properties]:
-        from skyiac.infra.slurm.allocating import submit
+        from skyiac.targets.slurm.allocating import submit
 
         outputs = submit(inputs)
         return outputs["jobId"], outputs
 
     def read(self, state: Properties) -> Properties | None:
-        from skyiac.infra.slurm.observe import has_gone, is_over, look
+        from skyiac.targets.slurm.observe import has_gone, is_over, look
 
         seen = look(state)
         return None if is_over(seen) or any(map(has_gone, seen["ranks"])) else state
@@ -59,7 +59,7 @@ class Allocation(Note):
         return {**state, **inputs}
 
     def delete(self, state: Properties) -> None:
-        from skyiac.infra.slurm.allocating import release
+        from skyiac.targets.slurm.allocating import release
 
         release(state)
 
@@ -79,6 +79,6 @@ class SharedFolder(Note):
 
 
 def _ask(folder: Properties, operation: str, **arguments: str) -> object:
-    from skyiac.infra.slurm.cluster import steward
+    from skyiac.targets.slurm.cluster import rpc
 
-    return steward(folder.get("login", {})).call(operation, b"", folder=folder["folder"], **arguments)
+    return rpc(folder.get("login", {})).call(operation, b"", folder=folder["folder"], **arguments)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from skyiac.infra.local import furnish
-from skyiac.infra.local.folder import REPLACED_BY, NodeFolder
 from skyiac.provider.records import Properties
+from skyiac.targets.local import bootstrap
+from skyiac.targets.local.folder import REPLACED_BY, NodeFolder
 
 _TYPES: dict[str, type] = {
     "owner": str,
@@ -32,13 +32,13 @@ class LocalNode:
         return wrong
 
     def create(self, inputs: Properties) -> tuple[str, Properties]:
-        return inputs["folder"], furnish.create(inputs)
+        return inputs["folder"], bootstrap.create(inputs)
 
     def read(self, state: Properties) -> Properties | None:
         return NodeFolder(Path(state["folder"])).record()
 
     def update(self, state: Properties, inputs: Properties) -> Properties:
-        return furnish.update(inputs, (self.read(state) or state)["nodeId"])
+        return bootstrap.update(inputs, (self.read(state) or state)["nodeId"])
 
     def delete(self, state: Properties) -> None:
         if not _is_owned(state):

@@ -15,19 +15,19 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 
-from skyiac.agent.wire import AgentError
+from skyiac.agent.protocol.wire import AgentError
 from skyiac.errors import SkyiacError
-from skyiac.infra.aws.names import COMPATIBLE_BUCKET
-from skyiac.infra.local.folder import NODE_TYPE
-from skyiac.infra.local.storage import FOLDER_TYPE
-from skyiac.infra.machines.names import KEY_TYPE, is_access
-from skyiac.infra.slurm import names as slurm
-from skyiac.infra.ssh import names as ssh
 from skyiac.provider import VERSION
 from skyiac.provider.borrowed import Allocation, Claim, SharedFolder
 from skyiac.provider.local_node import LocalNode
 from skyiac.provider.records import Note, Properties, SshKey
 from skyiac.provider.storage import CompatibleBucket, Folder
+from skyiac.targets.aws.names import COMPATIBLE_BUCKET
+from skyiac.targets.local.folder import NODE_TYPE
+from skyiac.targets.local.storage import FOLDER_TYPE
+from skyiac.targets.slurm import names as slurm
+from skyiac.targets.ssh import names as ssh
+from skyiac.targets.vm.names import KEY_TYPE, is_access
 
 
 class Kind(Protocol):

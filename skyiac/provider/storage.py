@@ -3,10 +3,10 @@
 import json
 import os
 
-from skyiac.infra.borrowed.on_node import data_folder
-from skyiac.infra.local import storage
 from skyiac.provider import KEYS_VARIABLE
 from skyiac.provider.records import Note, Properties
+from skyiac.targets.hosts.on_node import data_folder
+from skyiac.targets.local import storage
 
 
 class Folder(Note):
@@ -26,13 +26,13 @@ class CompatibleBucket(Note):
     replaced_by: tuple[str, ...] = ("bucket", "endpoint")
 
     def create(self, inputs: Properties) -> tuple[str, Properties]:
-        from skyiac.infra.aws.buckets import create_compatible
+        from skyiac.targets.aws.buckets import create_compatible
 
         create_compatible(inputs, _keys())
         return inputs["bucket"], inputs
 
     def delete(self, state: Properties) -> None:
-        from skyiac.infra.aws.buckets import delete_compatible
+        from skyiac.targets.aws.buckets import delete_compatible
 
         delete_compatible(state, _keys())
 

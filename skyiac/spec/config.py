@@ -225,7 +225,7 @@ class SlurmCluster(SlurmPartition):
     username_map: dict[str, str] = {}
 
 
-class SlurmSite(SlurmCluster):
+class SlurmMounts(SlurmCluster):
     host: HostName | None = None
     """The login node, as your own SSH config knows it."""
     workdir: str | None = None
@@ -236,7 +236,7 @@ class SlurmSite(SlurmCluster):
 
 class Slurm(SlurmCluster):
     allowed_clusters: Texts = ()
-    cluster_configs: dict[str, SlurmSite] = {}
+    cluster_configs: dict[str, SlurmMounts] = {}
 
 
 class SshContext(_Pods):

@@ -16,7 +16,7 @@ IdleDefault = Literal["off", "stop", "stop_or_delete"]
 def idle_default_of(task: LoadedTask) -> IdleDefault:
     """For a target that has a default timer. A task whose nodes go with its job needs none."""
     spec = task.spec
-    if task.is_released or any(_names_autostop(task, request) for request in spec.resources.requests):
+    if task.is_ephemeral or any(_names_autostop(task, request) for request in spec.resources.requests):
         return "off"
     return "stop" if spec.keep_nodes or not (spec.run or "").strip() else "stop_or_delete"
 

@@ -61,7 +61,7 @@ class LoadedTask:
     """Another task comes after it."""
 
     @property
-    def is_released(self) -> bool:
+    def is_ephemeral(self) -> bool:
         """Whether its nodes go when its job ends. A task with its own `autostop` keeps them until that is due."""
         spec, requests = self.spec, self.spec.resources.requests
         is_a_step = self.after or self.is_followed or self.sweep or self.membership or self.name == CONTROLLER

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skyiac import folders
-from skyiac.agent.layout import read_json, write_json
+from skyiac.agent.node.paths import read_json, write_json
 from skyiac.errors import SkyiacError
 from skyiac.names import digest
 from skyiac.spec.limits import MAX_FILE_BYTES

@@ -1,16 +1,16 @@
 """What `up` was allowed to do. It holds all that the loop needs, so the loop never reads the task files."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from skyiac.infra.log_stores.destination import Destination
-from skyiac.infra.registry import can_stop
-from skyiac.infra.target import Pin, Placement, Shared
-from skyiac.record import Record
+from skyiac.record import Record, stored_as
 from skyiac.spec.limits import MAX_WAIT_SECONDS
 from skyiac.spec.roles import Membership, Sweep
 from skyiac.state.default_timer import IdleDefault, default_timer
 from skyiac.state.entries import AutostopRule, Fingerprint
 from skyiac.storage.model import Remote
+from skyiac.targets.api.target import PinnedPlacement, Placement, Shared
+from skyiac.targets.log_stores.destination import Destination
+from skyiac.targets.registry import can_stop
 from skyiac.uploads.checkout import Checkout
 from skyiac.uploads.upload import Upload
 
@@ -66,7 +66,7 @@ class JobSpec(Record):
 class Intent(Record):
     """What is to happen to a task this time."""
 
-    owed: bool = False
+    pending: Annotated[bool, stored_as("owed")] = False
     """Its job is to be run or, for a task with no `run`, its nodes are to be set up."""
     follows: int | None = None
     """The existing job that stands for the task."""
@@ -77,16 +77,16 @@ class Intent(Record):
     """Delete the nodes as soon as the job has ended."""
     discards_output: bool = False
     """The user gave --down, so the nodes go without what the job wrote in its workdir being saved."""
-    held: bool = False
+    excluded: Annotated[bool, stored_as("held")] = False
     """--target left it out, so this `up` does nothing to it. Whoever reconciles goes on with it as before."""
-    still_owed: bool = False
+    still_pending: Annotated[bool, stored_as("still_owed")] = False
     """It is held, and has yet to get the job that an earlier approval owed it."""
 
 
 class ApprovedTask(Record):
     name: str
     after: tuple[str, ...] = ()
-    pin: Pin
+    pin: PinnedPlacement
     job: JobSpec
     fingerprint: Fingerprint
     manifest: str
@@ -100,7 +100,7 @@ class ApprovedTask(Record):
     hooks: tuple[Hook, ...] = ()
     drain_minutes: int = 0
     """How long its uploads and artifacts may take at the end."""
-    detour: Remote | None = None
+    staging_object: Annotated[Remote | None, stored_as("detour")] = None
     """The object for uploads that are too large to wait with queued nodes."""
     log_store: Destination | None = None
     log_limits: dict[str, int] = {}
@@ -110,7 +110,7 @@ class ApprovedTask(Record):
     recovery: Recovery | None = None
     sweep: Sweep | None = None
     membership: Membership | None = None
-    is_released: bool = False
+    is_ephemeral: Annotated[bool, stored_as("is_released")] = False
     """Its nodes are to go with its job, even without --down."""
     labels: tuple[str, ...] = ()
     """The keys that all of its alternatives give a value."""
@@ -127,12 +127,12 @@ class ApprovedTask(Record):
     @property
     def limiting_sweep(self) -> Sweep | None:
         """One that bounds how many have nodes at once, as it cannot if they keep them."""
-        return self.sweep if self.is_released else None
+        return self.sweep if self.is_ephemeral else None
 
     def placement_of(self, cluster: str) -> Placement:
         return self.outdated.get(cluster, self.pin.placement)
 
-    def at(self, pin: Pin) -> "ApprovedTask":
+    def at(self, pin: PinnedPlacement) -> "ApprovedTask":
         """With another of its placements, and the default timer that suits the nodes there."""
         job = self.job.model_copy(update={"gpus": sum(pin.placement.gpus.values())})
         return self.model_copy(update={"pin": pin, "job": job}).with_default_timer(can_stop=can_stop(pin))

@@ -10,9 +10,9 @@ from skyiac import folders
 from skyiac.errors import SkyiacError
 from skyiac.spec.project import Project
 from skyiac.state.address import SCHEMES, Address
-from skyiac.state.failure import StateError
+from skyiac.state.errors import StateError
 from skyiac.state.move_marker import read_marker
-from skyiac.state.sealing import given_passphrase
+from skyiac.state.secrets_provider import given_passphrase
 from skyiac.state.store import FileStore, Store
 
 ID_KEY = "skyiac/id"

@@ -8,7 +8,7 @@ from typing import Any
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import TASK_COMPONENT, Deployed, Key
-from skyiac.state.sealing import Seal
+from skyiac.state.secrets_provider import SecretsProvider
 from skyiac.state.store import Store
 
 _KNOWN_VERSIONS = (3, 4)
@@ -27,7 +27,7 @@ class Checkpoint:
     """Not even the stack's own entry is left."""
     was_interrupted: bool = False
     """An engine began an operation and never recorded its end."""
-    seal: Seal | None = None
+    seal: SecretsProvider | None = None
     foreign: tuple[str, ...] = ()
     """The resources and the stack outputs that another program has put there, as a person would name them."""
     entries: list[Entry] = field(default_factory=list, repr=False)
@@ -146,7 +146,7 @@ def _parse(latest: dict[str, Any]) -> Checkpoint:
         resources=resources,
         is_empty=not entries,
         was_interrupted=bool(latest.get("pending_operations")),
-        seal=Seal(sealed.get("salt"), sealed.get("url"), sealed.get("encryptedkey")) if sealed else None,
+        seal=SecretsProvider(sealed.get("salt"), sealed.get("url"), sealed.get("encryptedkey")) if sealed else None,
         foreign=_foreign(entries),
         entries=entries,
     )

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from skyiac.infra.target import Pin, Placement
 from skyiac.names import who
-from skyiac.record import Record
+from skyiac.record import Record, stored_as
 from skyiac.storage.model import Mount, Remote
+from skyiac.targets.api.target import PinnedPlacement, Placement
 
 JobKind = Literal["run", "setup", "exec"]
 """`setup` readies a task that has no `run`."""
@@ -100,7 +100,7 @@ class Moved(_Entry):
     kind: Literal["moved"] = "moved"
     task: str
     serial: int
-    pin: Pin
+    pin: PinnedPlacement
     reason: str
 
 
@@ -115,7 +115,7 @@ class Recovering(_Entry):
     """The ids of nodes that must be deleted first."""
 
 
-class SetBack(_Entry):
+class FailedAttempt(_Entry):
     """A task did not get its nodes or its job, and is to be tried again."""
 
     kind: Literal["set_back"] = "set_back"
@@ -160,7 +160,7 @@ class Synced(_Entry):
     serial: int
     manifest: str
     """Its digest, or empty once `exec` has sent other files, or if they had to wait for a job."""
-    detour: Remote | None = None
+    staging_object: Annotated[Remote | None, stored_as("detour")] = None
     """The object through which they went."""
 
 
@@ -183,10 +183,10 @@ class JobCreated(_Entry):
     manifest: str | None = None
     after: dict[str, int] = {}
     """The runs that it came after."""
-    in_parcel: bool = False
+    was_deferred: Annotated[bool, stored_as("in_parcel")] = False
     """It was left for nodes that had not started."""
     artifacts: tuple[str, ...] = ()
-    shelf: Mount | None = None
+    artifact_store: Annotated[Mount | None, stored_as("shelf")] = None
     """Where its artifacts go."""
     first_attempt: int | None = None
     """For a later attempt: the job with which the run began."""
@@ -241,7 +241,7 @@ Entry = Annotated[
     | NodesChanged
     | Moved
     | Recovering
-    | SetBack
+    | FailedAttempt
     | GaveUp
     | Watching
     | Configured

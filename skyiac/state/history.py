@@ -41,7 +41,7 @@ class Job:
     """The head is stopping its ranks."""
     is_being_cancelled: bool = False
     """That is because someone asked."""
-    is_in_parcel: bool = False
+    is_deferred: bool = False
     """It still waits in its parcel, and the head does not know it."""
     is_ready: bool = False
     """It is a server, and answers its probe."""
@@ -133,7 +133,7 @@ class History:
     keeps_data: bool = False
     """Its last `destroy` left buckets or volumes."""
     used_disks: frozenset[str] = frozenset()
-    detours: frozenset[Remote] = frozenset()
+    staging_objects: frozenset[Remote] = frozenset()
     jobs: dict[str, dict[int, Job]] = field(default_factory=dict)
     forgotten: dict[str, int] = field(default_factory=dict)
     """By task: the last job before its story ended, with `destroy` or with its removal."""
@@ -146,7 +146,7 @@ class History:
     moved: dict[str, entries.Moved] = field(default_factory=dict)
     """Since the latest approval, like the next two."""
     gave_up: dict[str, entries.GaveUp] = field(default_factory=dict)
-    setbacks: dict[str, tuple[entries.SetBack, ...]] = field(default_factory=dict)
+    failed_attempts: dict[str, tuple[entries.FailedAttempt, ...]] = field(default_factory=dict)
     """Those since a job of the task last got to its nodes."""
     recovering: dict[str, entries.Recovering] = field(default_factory=dict)
     watching: int | None = None
@@ -171,7 +171,7 @@ class History:
             meters=dict(self.meters),
             moved=dict(self.moved),
             gave_up=dict(self.gave_up),
-            setbacks=dict(self.setbacks),
+            failed_attempts=dict(self.failed_attempts),
             recovering=dict(self.recovering),
             notes=list(self.notes),
         )
@@ -181,15 +181,15 @@ class History:
         match entry:
             case entries.Approved():
                 self.serial, self.approved, self.destroy, self.is_destroyed = entry.serial, entry, None, False
-                self.moved, self.gave_up, self.setbacks = {}, {}, {}
+                self.moved, self.gave_up, self.failed_attempts = {}, {}, {}
             case entries.Moved():
                 self.moved[entry.task] = entry
                 self._note(entry, f"to {entry.pin.placement.where}: {entry.reason}")
             case entries.Recovering():
                 self.recovering[entry.task] = entry
                 self._note(entry, entry.reason)
-            case entries.SetBack():
-                self.setbacks[entry.task] = (*self.setbacks.get(entry.task, ()), entry)
+            case entries.FailedAttempt():
+                self.failed_attempts[entry.task] = (*self.failed_attempts.get(entry.task, ()), entry)
                 self._note(entry, entry.reason)
             case entries.GaveUp() if entry.serial == self.serial:
                 self.gave_up.setdefault(entry.task, entry)
@@ -200,7 +200,7 @@ class History:
                 self.serial, self.destroy = self.serial + 1, entry
             case entries.Destroyed():
                 self.destroy = self.destroy or entries.DestroyRequested(at=entry.at, by=entry.by)
-                self.is_destroyed, self.keeps_data, self.detours = True, entry.keeps_data, frozenset()
+                self.is_destroyed, self.keeps_data, self.staging_objects = True, entry.keeps_data, frozenset()
                 self._forget(*self.jobs)
             case entries.DisksUsed():
                 self.used_disks |= set(entry.disks)
@@ -218,11 +218,11 @@ class History:
                 self.configured[entry.task] = entry
             case entries.Synced():
                 self.synced[entry.task] = entry
-                self.detours |= {entry.detour} if entry.detour else set()
+                self.staging_objects |= {entry.staging_object} if entry.staging_object else set()
             case entries.JobCreated() if entry.job not in self.jobs.get(entry.task, ()):  # two may adopt one job
                 self.jobs.setdefault(entry.task, {})[entry.job] = Job(entry)
-                if not entry.in_parcel:
-                    self.setbacks.pop(entry.task, None)
+                if not entry.was_deferred:
+                    self.failed_attempts.pop(entry.task, None)
             case entries.CancelRequested():
                 # Also once it has ended, since no further attempt may follow.
                 self.jobs[entry.task][entry.job] = replace(self.jobs[entry.task][entry.job], cancelled_by=entry.by)
@@ -232,9 +232,11 @@ class History:
                     self.jobs[entry.task][entry.job], recorded_at=entry.at, **facts
                 )
                 if job.has_started:
-                    self.setbacks.pop(entry.task, None)
+                    self.failed_attempts.pop(entry.task, None)
 
-    def _note(self, entry: entries.Moved | entries.Recovering | entries.SetBack | entries.GaveUp, text: str) -> None:
+    def _note(
+        self, entry: entries.Moved | entries.Recovering | entries.FailedAttempt | entries.GaveUp, text: str
+    ) -> None:
         self.notes.append(Note(entry.at, entry.by, entry.task, entry.kind, text))
 
     def _forget(self, *tasks: str) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from skyiac.state.entries import Entry
-from skyiac.state.failure import UnreadableError
+from skyiac.state.errors import UnreadableError
 from skyiac.state.history import History
 from skyiac.state.store import Store
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from skyiac.spec.project import NO_PROJECT, Project
 from skyiac.state.approval import Approval
 from skyiac.state.backend import Backend
-from skyiac.state.failure import UnreadableError
-from skyiac.state.mirror import stack_keys
+from skyiac.state.errors import UnreadableError
+from skyiac.state.migrate import stack_keys
 from skyiac.state.stack import StackState
-from skyiac.storage.model import Holding, Mount, Remote
+from skyiac.storage.model import Mount, Remote, StorageStatus
 
 
 def all_stacks(backend: Backend) -> list[StackState]:
@@ -27,7 +27,7 @@ def title_of(stack: StackState) -> str:
     return f"stack {stack.name} of the project {record.project if record else stack.project.name}"
 
 
-def users_of(stack: StackState, holding: Holding) -> list[str]:
+def users_of(stack: StackState, holding: StorageStatus) -> list[str]:
     """The other stacks that have not been destroyed and that mount it, copy from it or save to it."""
     others = (other for other in all_stacks(stack.backend) if other.key() != stack.key())
     return [title_of(other) for other in others if any(_uses(one, holding) for one in _approvals_at_work(other))]
@@ -51,13 +51,13 @@ def _approvals_at_work(stack: StackState) -> list[Approval]:
     return found or list(filter(None, [stack.last_readable_approval()]))
 
 
-def _uses(approval: Approval, holding: Holding) -> bool:
+def _uses(approval: Approval, holding: StorageStatus) -> bool:
     pins = (pin for task in approval.tasks for pin in (task.pin, *task.pin.fallbacks))
     is_mounted = any(_is_mount_of(mount, holding) for pin in pins for mount in pin.mounts)
-    return is_mounted or any(_is_in(task.detour, holding) for task in approval.tasks)
+    return is_mounted or any(_is_in(task.staging_object, holding) for task in approval.tasks)
 
 
-def _is_mount_of(mount: Mount, holding: Holding) -> bool:
+def _is_mount_of(mount: Mount, holding: StorageStatus) -> bool:
     if os.path.isabs(holding.location):
         return mount.folder is not None and Path(mount.folder).is_relative_to(holding.location)
     if (data := mount.data) and (data.store, data.name) == (holding.store, holding.name):
@@ -65,5 +65,5 @@ def _is_mount_of(mount: Mount, holding: Holding) -> bool:
     return _is_in(mount.remote, holding)
 
 
-def _is_in(remote: Remote | None, holding: Holding) -> bool:
+def _is_in(remote: Remote | None, holding: StorageStatus) -> bool:
     return remote is not None and (remote.store, remote.bucket) == (holding.store, holding.name)

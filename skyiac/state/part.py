@@ -1,15 +1,15 @@
 """Which objects of a shared state a stack's loop reads and writes."""
 
-from skyiac.infra.delegation import StatePart
 from skyiac.state import move_marker
 from skyiac.state.address import Address
 from skyiac.state.backend import ID_KEY
 from skyiac.state.checkpoint import checkpoint_key
-from skyiac.state.sealing import Seal
+from skyiac.state.secrets_provider import SecretsProvider
 from skyiac.state.stack import StackState
+from skyiac.targets.api.identity import StatePart
 
 
-def part_of(stack: StackState, seal: Seal) -> StatePart:
+def part_of(stack: StackState, seal: SecretsProvider) -> StatePart:
     address = stack.backend.location
     if not isinstance(address, Address) or stack.backend.is_database or "endpoint" in address.options:
         return StatePart(seal_url=seal.key_url)

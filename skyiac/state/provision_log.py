@@ -7,7 +7,7 @@ from typing import Self
 
 from skyiac.errors import SkyiacError
 from skyiac.record import Record
-from skyiac.state.failure import UnreadableError
+from skyiac.state.errors import UnreadableError
 from skyiac.state.ledger import parse_stored
 from skyiac.state.stack import StackState
 

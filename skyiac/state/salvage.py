@@ -3,7 +3,7 @@
 from skyiac.graph import is_data
 from skyiac.state.approval import Approval
 from skyiac.state.entries import Approved, DestroyRequested, DisksUsed
-from skyiac.state.failure import UnreadableError
+from skyiac.state.errors import UnreadableError
 from skyiac.state.stack import StackState
 
 

@@ -10,19 +10,19 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skyiac.agent.waiting import backoff
+from skyiac.agent.node.waiting import backoff
 from skyiac.errors import SkyiacError
 from skyiac.names import ascii_name, digest, who
 from skyiac.spec.project import Project
-from skyiac.state import LOCK_TIMEOUT_SECONDS, kept_logs, known_states, stack_folder
+from skyiac.state import LOCK_TIMEOUT_SECONDS, job_logs, known_states, stack_folder
 from skyiac.state.approval import Approval
 from skyiac.state.backend import Backend
 from skyiac.state.checkpoint import Checkpoint, checkpoint_key, read_checkpoint, without_own
 from skyiac.state.entries import Approved
-from skyiac.state.failure import UnreadableError
+from skyiac.state.errors import UnreadableError
 from skyiac.state.history import History, Job
 from skyiac.state.ledger import Ledger, parse_stored
-from skyiac.state.sealing import WRONG_PASSPHRASE, Seal, opens
+from skyiac.state.secrets_provider import WRONG_PASSPHRASE, SecretsProvider, opens
 from skyiac.state.stack_folder import StackFolder
 
 if TYPE_CHECKING:
@@ -84,11 +84,11 @@ class StackState:
         forms = (f"{key}.gz", f"{key}.zst", old_key, f"{old_key}.gz")
         return tuple(form for form in forms if self.store.read(form) is not None)
 
-    def seal(self, checkpoint: Checkpoint | None = None) -> Seal:
+    def seal(self, checkpoint: Checkpoint | None = None) -> SecretsProvider:
         """A stack keeps the one that it began with."""
-        return (checkpoint or self.checkpoint()).seal or Seal.for_new_stack()
+        return (checkpoint or self.checkpoint()).seal or SecretsProvider.for_new_stack()
 
-    def passphrase(self, seal: Seal) -> str:
+    def passphrase(self, seal: SecretsProvider) -> str:
         """One that is known to open the stack. Trying takes a while, so the state's own generated one is trusted."""
         passphrase = self.backend.passphrase()
         if seal.salt and passphrase != self.backend.generated_passphrase() and not opens(passphrase, seal.salt):
@@ -181,13 +181,13 @@ class StackState:
 
     def has_kept_logs(self, job: Job) -> bool:
         """Without fetching them. Those that have been dropped since count too."""
-        return self.store.has_folder(self.key("logs", job.task, job.id)) or bool(kept_logs.why_dropped(self, job))
+        return self.store.has_folder(self.key("logs", job.task, job.id)) or bool(job_logs.why_dropped(self, job))
 
     def kept_logs(self, job: Job) -> Path | None:
         return self.store.folder(self.key("logs", job.task, job.id))
 
     def keep_logs(self, job: Job) -> AbstractContextManager[Path]:
-        return kept_logs.keep(self, job)
+        return job_logs.keep(self, job)
 
     @contextmanager
     def lock(

@@ -33,7 +33,7 @@ class Remote(Record):
         return self.model_copy(update={"url": f"{self.url}/{path}", "path": f"{self.path}/{path}"})
 
 
-class Data(Record):
+class StorageSpec(Record):
     """A bucket or a volume that a task knows by name."""
 
     kind: Kind
@@ -82,7 +82,7 @@ class Mount(Record):
     """Empty for where the artifacts go."""
     mode: Literal["MOUNT", "MOUNT_CACHED", "COPY", "ARTIFACTS"]
     remote: Remote | None = None
-    data: Data | None = None
+    data: StorageSpec | None = None
     folder: str | None = None
     """Where the target puts it on the node. Without one, the agent sees to it."""
     sub_path: str | None = None
@@ -125,7 +125,7 @@ class Mount(Record):
         return self.model_dump(mode="json", exclude={"data", "note", "warnings", "has_uploads"})
 
 
-class Holding(Record):
+class StorageStatus(Record):
     """A bucket or a volume that the stack has, or is to have."""
 
     kind: Kind

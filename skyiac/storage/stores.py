@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from skyiac.agent.downloads import HUB_URL
+from skyiac.agent.storage.downloads import HUB_URL
 from skyiac.storage.model import Remote
 
 SCHEMES = {"s3": "s3", "gcs": "gs", "r2": "r2", "nebius": "nebius", "coreweave": "cw", "vastdata": "vastdata"}

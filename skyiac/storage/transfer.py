@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from skyiac import folders
-from skyiac.agent import kept, programs
-from skyiac.agent.remotes import LOGIN_VARIABLES, Rclone, keys_in
-from skyiac.agent.wire import AgentError
+from skyiac.agent.protocol.wire import AgentError
+from skyiac.agent.storage import programs
+from skyiac.agent.storage.remotes import LOGIN_VARIABLES, Rclone, keys_in
+from skyiac.agent.workdir import kept
 from skyiac.errors import SkyiacError
 from skyiac.names import first_few
 from skyiac.storage.model import Remote

@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 
-from skyiac.agent.checkout import CREDENTIAL_HELPER
+from skyiac.agent.workdir.checkout import CREDENTIAL_HELPER
 from skyiac.errors import SkyiacError
 from skyiac.record import Record
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from skyiac.agent.files import FILE, FOLDER, Entry
+from skyiac.agent.node.files import FILE, FOLDER, Entry
 from skyiac.scratch import folder_until_exit
 from skyiac.uploads.manifest import Manifest
 from skyiac.uploads.repository import Commit

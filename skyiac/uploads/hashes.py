@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from skyiac import folders
-from skyiac.agent.layout import write_json
+from skyiac.agent.node.paths import write_json
 from skyiac.names import digest
 
 # A file written this recently could be written again without its times changing.

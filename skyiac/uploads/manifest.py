@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from skyiac.agent.files import FILE, FOLDER, Entry
+from skyiac.agent.node.files import FILE, FOLDER, Entry
 from skyiac.names import digest
 from skyiac.scratch import folder_until_exit
 from skyiac.spec.mounts import WORKDIR

@@ -16,7 +16,7 @@ from functools import cached_property
 from pathlib import Path
 
 from skyiac import folders
-from skyiac.agent.layout import write_json
+from skyiac.agent.node.paths import write_json
 from skyiac.names import digest
 
 _START_BYTES = 1024

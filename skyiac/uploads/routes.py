@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from skyiac.agent.attachments import folder_of
-from skyiac.agent.files import FOLDER, Entry
+from skyiac.agent.node.files import FOLDER, Entry
+from skyiac.agent.storage.attachments import folder_of
 from skyiac.storage.model import Mount
 from skyiac.uploads.manifest import Manifest
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from skyiac.agent.files import FILE, FOLDER, Entry
+from skyiac.agent.node.files import FILE, FOLDER, Entry
 from skyiac.errors import InputError
 from skyiac.names import counted, first_few, printable
 from skyiac.spec import mounts

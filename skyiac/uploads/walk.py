@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skyiac.agent.files import FILE, FOLDER, LINK, Entry, describe
+from skyiac.agent.node.files import FILE, FOLDER, LINK, Entry, describe
 from skyiac.errors import Diagnostic
 from skyiac.spec.secret_files import SecretFiles
 from skyiac.spec.text import read_text

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from skyiac.infra.inventory import Checked, Stock
+from skyiac.commands.check import CheckReport, GpuReport
+from skyiac.commands.prices import Priced
+from skyiac.targets.api.target import Checked, GpuAvailability
 from skyiac.views.text import dollars, inert, table
-from skyiac.workflows.inventory import CheckReport, GpuReport
-from skyiac.workflows.prices import Priced
 
 
 def check_text(report: CheckReport) -> str:
@@ -70,5 +70,5 @@ def _price(one: Priced) -> str:
     return "~" * (one.is_estimate and one.hourly_usd is not None) + dollars(one.hourly_usd)
 
 
-def _where(row: Checked | Stock) -> str:
+def _where(row: Checked | GpuAvailability) -> str:
     return "/".join(filter(None, (row.infra, row.region)))

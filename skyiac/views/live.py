@@ -12,7 +12,7 @@ from skyiac.names import CONTROLLER
 from skyiac.views.text import Style, inert
 
 if TYPE_CHECKING:
-    from skyiac.planning.model import Plan
+    from skyiac.plans.model import Plan
     from skyiac.state.history import Job
 
 _LONGEST_HELD_LINE = 1 << 16

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from skyiac.names import counted
-from skyiac.planning.model import Change, Plan, TaskPlan
+from skyiac.plans.model import Change, Plan, TaskPlan
 from skyiac.views.summary import (
     changes_by_task,
     cost_change,

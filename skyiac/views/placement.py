@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from skyiac.infra.target import OpenPorts, Placement
-from skyiac.planning.model import TaskPlan
+from skyiac.plans.model import TaskPlan
+from skyiac.targets.api.target import OpenPorts, Placement
 from skyiac.views.text import dollars, table
 
 _HOURS_A_MONTH = 730

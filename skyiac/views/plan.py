@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skyiac.planning.model import Change, Plan, TaskPlan
+from skyiac.plans.model import Change, Plan, TaskPlan
 from skyiac.views.placement import Row
 from skyiac.views.summary import (
     changes_by_task,

@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from skyiac.infra.registry import TARGETS
 from skyiac.names import counted, first_few, size
+from skyiac.targets.registry import TARGETS
 from skyiac.views.text import dollars, duration, inert, table
 
 if TYPE_CHECKING:
-    from skyiac.infra.target import Placement
-    from skyiac.storage.model import Holding
-    from skyiac.workflows.cost import CostReport
-    from skyiac.workflows.elsewhere import OtherStack
-    from skyiac.workflows.reports import EventReport, JobReport
-    from skyiac.workflows.status import Status, TaskStatus
+    from skyiac.commands.cost import CostReport
+    from skyiac.commands.other_projects import OtherStack
+    from skyiac.commands.status import Status, TaskStatus
+    from skyiac.observe.reports import EventReport, JobReport
+    from skyiac.storage.model import StorageStatus
+    from skyiac.targets.api.target import Placement
 
 _BETWEEN_JOBS = (
     "WAITING",
@@ -110,7 +110,7 @@ def _endless_bill(task: TaskStatus) -> str | None:
     return f"has no idle timer, so its nodes bill {daily} a day until `skyiac destroy`."
 
 
-def _storage_row(stack: str, one: Holding) -> tuple[str, ...]:
+def _storage_row(stack: str, one: StorageStatus) -> tuple[str, ...]:
     more = "+" * one.is_lower_bound
     held = "unknown" if one.gigabytes is None else size(one.gigabytes * 2**30) + more
     monthly = dollars(one.monthly_usd) + more * bool(one.monthly_usd)

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from skyiac.graph import Operation
 from skyiac.names import first_few
-from skyiac.planning.model import Change, FieldChange, Plan, TaskPlan
+from skyiac.plans.model import Change, FieldChange, Plan, TaskPlan
 from skyiac.views.reports import nodes_text
 from skyiac.views.text import dollars
 

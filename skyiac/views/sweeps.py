@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from skyiac.names import first_few
-from skyiac.planning.model import Plan, TaskPlan
+from skyiac.plans.model import Plan, TaskPlan
 
 _OF_ITS_OWN = {"name", "sweep", "reason", "waits_for", "cancels"}
 

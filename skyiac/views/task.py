@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from skyiac.graph import is_data
 from skyiac.names import counted, first_few, size
-from skyiac.planning.model import Change, MountPlan, Plan, TaskPlan
+from skyiac.plans.model import Change, MountPlan, Plan, TaskPlan
 from skyiac.uploads.upload import Upload
 from skyiac.views.placement import Row, machine_rows, price_rows
 from skyiac.views.reports import nodes_text

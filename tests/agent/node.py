@@ -6,9 +6,9 @@ import subprocess
 import sys
 import zipfile
 
-from skyiac.agent import joblog
-from skyiac.agent.layout import ACTIVE, NodeState
-from skyiac.agent.wire import Channel
+from skyiac.agent.logs import joblog
+from skyiac.agent.node.paths import ACTIVE, NodeState
+from skyiac.agent.protocol.wire import Channel
 from skyiac.executor.bundle import bundle
 from skyiac.state.approval import JobSpec
 from tests.support import eventually

@@ -13,9 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyiac.agent import handshake, processes
-from skyiac.agent.trees import receive_tree
-from skyiac.agent.wire import AgentError, Channel
+from skyiac.agent.node import processes
+from skyiac.agent.node.trees import receive_tree
+from skyiac.agent.protocol import handshake
+from skyiac.agent.protocol.wire import AgentError, Channel
 from skyiac.transport import SubprocessTransport
 from tests.support import ROOT
 

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from skyiac.agent import checkout
+from skyiac.agent.workdir import checkout
 
 
 def test_files_that_a_job_changed_or_made_are_kept_aside(tmp_path):

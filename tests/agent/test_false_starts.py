@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from skyiac.agent import steps
-from skyiac.agent.layout import NodeState, StepFiles, touch
+from skyiac.agent.daemon import script_runs
+from skyiac.agent.node.paths import NodeState, StepFiles, touch
 
 
 @pytest.mark.parametrize("trace", [None, "pid", "began", "outcome"])
@@ -14,5 +14,5 @@ def test_a_new_daemon_may_start_only_a_script_that_cannot_have_run(tmp_path, tra
     touch(step.running)
     if trace:
         touch(getattr(step, trace))
-    steps.forget_false_starts(state)
+    script_runs.forget_false_starts(state)
     assert len(state.steps()) == (1 if trace else 0)

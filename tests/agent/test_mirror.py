@@ -6,9 +6,9 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyiac.agent import mirror
-from skyiac.agent.joblog import LogWriter
-from skyiac.agent.layout import NodeState, write_json
+from skyiac.agent.container import mirror
+from skyiac.agent.logs.joblog import LogWriter
+from skyiac.agent.node.paths import NodeState, write_json
 from skyiac.executor.logs import LogCursor
 
 

@@ -10,9 +10,9 @@ from urllib.parse import urlencode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyiac.agent import joblog
-from skyiac.agent.masking import Masker
-from skyiac.agent.waiting import backoff
+from skyiac.agent.logs import joblog
+from skyiac.agent.node.waiting import backoff
+from skyiac.agent.run.masking import Masker
 from skyiac.views.live import _Lines
 
 

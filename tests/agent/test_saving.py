@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyiac.agent import output, power
-from skyiac.agent.trees import copy_tree
-from skyiac.agent.wire import AgentError
+from skyiac.agent.daemon import autostop
+from skyiac.agent.node.trees import copy_tree
+from skyiac.agent.protocol.wire import AgentError
+from skyiac.agent.workdir import output
 from skyiac.state.default_timer import default_timer
 from tests.agent.node import WORKDIR
 from tests.support import eventually
@@ -21,16 +22,16 @@ def listing(folder):
 
 
 def test_artifacts_are_what_the_job_wrote_with_links_as_links(node, machine):
-    node.mount("ARTIFACTS", shelf := machine.scratch / "shelf")
+    node.mount("ARTIFACTS", artifact_store := machine.scratch / "shelf")
     node.sync({"out/README": "upload"})
     paths = tuple(f"{WORKDIR}/{name}" for name in ("out", "best", "**/*.log", "typo"))
     first = node.run(artifacts=paths, run="echo -n 1 | tee out/m out/a.log; ln -s . out/loop; ln -s out/m best")
     assert first["unmatched"] == [f"{WORKDIR}/typo"]
     written = {"out/m": "1", "out/a.log": "1", "out/loop": "-> .", "best": "1"}
-    assert listing(shelf / "1-uid/0/home/sky_workdir") == written
+    assert listing(artifact_store / "1-uid/0/home/sky_workdir") == written
     second = node.run(artifacts=paths[:2], run="echo -n 2 > out/new")
     assert second["unmatched"] == [f"{WORKDIR}/best"]
-    assert listing(shelf / "2-uid/0") == {"home/sky_workdir/out/new": "2", "complete": ""}
+    assert listing(artifact_store / "2-uid/0") == {"home/sky_workdir/out/new": "2", "complete": ""}
 
 
 def arm(node, **settings):
@@ -38,16 +39,16 @@ def arm(node, **settings):
 
 
 def test_a_failed_save_fails_the_job_and_turns_deletion_into_a_stop(node, machine):
-    node.mount("ARTIFACTS", shelf := machine.scratch / "shelf")
-    job = node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{shelf}/1-uid'")
+    node.mount("ARTIFACTS", artifact_store := machine.scratch / "shelf")
+    job = node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{artifact_store}/1-uid'")
     assert job["status"] == "FAILED" and "the artifacts were not saved" in job["unsaved"]
     arm(node, can_stop=True)
     assert eventually(node.state.halted_by) == "stop"
 
 
 def test_max_duration_deletes_a_node_even_after_a_failed_save(node, machine):
-    node.mount("ARTIFACTS", shelf := machine.scratch / "shelf")
-    assert node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{shelf}/1-uid'")["unsaved"]
+    node.mount("ARTIFACTS", artifact_store := machine.scratch / "shelf")
+    assert node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{artifact_store}/1-uid'")["unsaved"]
     arm(node, can_stop=True, max_minutes=0.0001)
     assert eventually(node.state.halted_by) == "down"
 
@@ -72,8 +73,8 @@ def test_a_node_that_can_saves_what_jobs_wrote_and_then_goes(node, machine):
 @pytest.mark.parametrize(("can_stop", "event"), [(True, "stop"), (False, "down")])
 def test_the_default_timer_expires_after_sixty_idle_minutes(monkeypatch, can_stop, event):
     clock = SimpleNamespace(time=lambda: 0)
-    monkeypatch.setattr(power, "time", clock)
-    timer = power.IdleTimer(default_timer("stop_or_delete", can_stop=can_stop).model_dump())
+    monkeypatch.setattr(autostop, "time", clock)
+    timer = autostop.IdleTimer(default_timer("stop_or_delete", can_stop=can_stop).model_dump())
 
     def due_at(minutes, *activities):
         clock.time = lambda: minutes * 60

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyiac.agent import scheduler as scheduler_module
-from skyiac.agent.layout import NodeState
-from skyiac.agent.power import IdleTimer
-from skyiac.agent.scheduler import Scheduler
-from skyiac.agent.steps import Steps
+from skyiac.agent.daemon import scheduler as scheduler_module
+from skyiac.agent.daemon.autostop import IdleTimer
+from skyiac.agent.daemon.scheduler import Scheduler
+from skyiac.agent.daemon.script_runs import Steps
+from skyiac.agent.node.paths import NodeState
 
 
 class Queue:
@@ -160,7 +160,7 @@ def test_nothing_is_oversubscribed_and_every_rank_runs_exactly_once(events):
 @pytest.mark.parametrize(("wait_for", "due_while_busy"), [("jobs", None), ("none", "down")])
 def test_the_idle_timer(monkeypatch, wait_for, due_while_busy):
     now = [0]
-    monkeypatch.setattr("skyiac.agent.power.time.time", lambda: now[0])
+    monkeypatch.setattr("skyiac.agent.daemon.autostop.time.time", lambda: now[0])
     timer = IdleTimer({"idle_minutes": 10, "down": True, "wait_for": wait_for})
     now[0] = 599
     assert timer.due({"shell"}) is None

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import skyiac
-from skyiac.agent.wire import Channel
-from skyiac.infra.borrowed.login import Login
-from skyiac.infra.ssh.on_node import host
+from skyiac.agent.protocol.wire import Channel
+from skyiac.targets.hosts.login import Login
+from skyiac.targets.ssh.on_node import host
 from skyiac.transport import UnreachableError, exchange, within
 from tests.clouds.planning import planned, refused
 

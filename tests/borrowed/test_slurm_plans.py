@@ -6,13 +6,13 @@ import subprocess
 import pytest
 
 import skyiac
-from skyiac.infra.borrowed import steward
-from skyiac.infra.slurm.cluster import minutes_in
-from skyiac.infra.target import Question
 from skyiac.placement.place import place
 from skyiac.spec.load import load
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.hosts import rpc
+from skyiac.targets.slurm.cluster import minutes_in
 from tests.clouds.planning import planned, refused
 from tests.support import HOSTILE
 
@@ -38,16 +38,16 @@ def site(machine, monkeypatch):
     machine.install("sbatch", "cat >/dev/null")
     machine.write("slurm.conf")
     monkeypatch.setenv("SLURM_CONF", str(machine.cwd / "slurm.conf"))
-    monkeypatch.setattr(steward, "_stewards", {})
+    monkeypatch.setattr(rpc, "_rpc_clients", {})
     yield machine
-    steward._close_all()
+    rpc._close_all()
 
 
 def pin(site, slurm=None, policy=lambda _: None, **resources):
     path = site.write("t.yaml", json.dumps({"resources": resources, "config": {"slurm": slurm or {}}, "run": "true"}))
     [task], findings = load(path, find_project()).tasks, Findings()
     found = place(
-        [Question(task, one, "t-0", objection=policy) for one in task.spec.resources.requests], None, findings
+        [PlacementQuery(task, one, "t-0", objection=policy) for one in task.spec.resources.requests], None, findings
     )
     findings.raise_errors()
     return found

@@ -1,6 +1,6 @@
 import pytest
 
-from skyiac.infra.registry import TARGETS
+from skyiac.targets.registry import TARGETS
 from tests.clouds.planning import planned, refused
 
 DWS = {"managed_instance_group": {"run_duration": 3600}}
@@ -76,7 +76,7 @@ def test_a_hint_draws_a_warning(machine, infra, resources, config, warning):
 
 
 @pytest.mark.parametrize(
-    ("infra", "complaint", "scope"),
+    ("infra", "error_text", "scope"),
     [
         ("aws", "api error InsufficientInstanceCapacity: We currently do not have sufficient p5.48xlarge", "zone"),
         ("aws", "api error Unsupported: Your type is not supported in your requested Availability Zone", "zone"),
@@ -90,6 +90,6 @@ def test_a_hint_draws_a_warning(machine, infra, resources, config, warning):
         ("gcp", "Error 403: Required 'compute.instances.create' permission", None),
     ],
 )
-def test_only_a_lack_of_machines_fails_over(infra, complaint, scope):
-    refusal = TARGETS[infra].market.refusal(complaint)
+def test_only_a_lack_of_machines_fails_over(infra, error_text, scope):
+    refusal = TARGETS[infra].capacity.refusal(error_text)
     assert (refusal and refusal.scope) == scope

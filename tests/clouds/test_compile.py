@@ -13,10 +13,10 @@ import yaml
 
 import skyiac
 from skyiac.graph import is_ref
-from skyiac.infra.aws import names as aws_names
-from skyiac.infra.gcp import names as gcp_names
-from skyiac.infra.registry import TARGETS
-from skyiac.workflows.inputs import PlanOptions, read_inputs
+from skyiac.planner.inputs import PlanOptions, read_inputs
+from skyiac.targets.aws import names as aws_names
+from skyiac.targets.gcp import names as gcp_names
+from skyiac.targets.registry import TARGETS
 from tests.clouds.planning import inputs, planned
 
 FAST = {"accelerators": "H100:8", "network_tier": "best", "ports": "80-90", "labels": {"team": "a"}}
@@ -36,9 +36,11 @@ def compiled(machine, infra, resources, settings):
     planned(machine, infra, {infra: settings}, resources=resources, num_nodes=2)
     pin = read_inputs("t.yaml", PlanOptions(), to_apply=False, offline=True).draft.tasks[0].pin
     known = {f'aws efa_interfaces ["us-east-1", "{pin.placement.instance_type}"]': 4}
-    reserved = pin.model_copy(update={"blueprint": pin.blueprint | {"reservation": "r", "is_prepaid_block": True}})
+    reserved = pin.model_copy(
+        update={"instance_request": pin.instance_request | {"reservation": "r", "is_prepaid_block": True}}
+    )
     pins = [pin] if resources.get("use_spot") else [pin, reserved]
-    return [one for each in pins for one in TARGETS[infra].market.settle(each, known, offline=True).resources]
+    return [one for each in pins for one in TARGETS[infra].capacity.resolve(each, known, offline=True).resources]
 
 
 def with_storage_and_logs(machine, infra):

@@ -7,15 +7,15 @@ from fnmatch import fnmatchcase
 import pytest
 
 import skyiac
-from skyiac.infra.aws import names
-from skyiac.infra.registry import TARGETS
-from skyiac.planning.diff import steps_for
-from skyiac.planning.imagined import as_if_applied
-from skyiac.planning.situation import Situation
+from skyiac.lifecycle.diff import steps_for
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.planner.inputs import PlanOptions, drafter_for, read_files
+from skyiac.planner.lookup import load_target
+from skyiac.planning.simulate import as_if_applied
 from skyiac.spec.overrides import Overrides
-from skyiac.state.sealing import Seal
-from skyiac.workflows.inputs import PlanOptions, drafter_for, read_files
-from skyiac.workflows.lookup import load_target
+from skyiac.state.secrets_provider import SecretsProvider
+from skyiac.targets.aws import names
+from skyiac.targets.registry import TARGETS
 from tests.clouds.planning import inputs
 
 TASK = {"run": "true", "resources": {"infra": "aws"}}
@@ -30,8 +30,8 @@ def write(machine, tasks, controller="aws", state="s3://state/team"):
 def drafted(machine, tasks, controller="aws", state="s3://state/team", after=None, **more):
     """`after` is a draft whose nodes are up."""
     reading = read_files(*load_target(write(machine, tasks, controller, state), None, Overrides()), offline=True)
-    situation = replace(as_if_applied(after, ""), revision=None) if after else Situation()
-    return replace(drafter_for(reading, PlanOptions(), situation, offline=True), **more).run()
+    snapshot = replace(as_if_applied(after, ""), revision=None) if after else StackSnapshot()
+    return replace(drafter_for(reading, PlanOptions(), snapshot, offline=True), **more).run()
 
 
 def pin_of(draft, task):
@@ -79,7 +79,7 @@ def test_every_fallback_gets_a_role_and_a_bucket_that_the_controller_may_make(ma
     draft = drafted(machine, {"x" * 63: TASK})
     first, given = pin_of(draft, "x" * 63), rights(draft)
     assert len({one.placement.region for one in first.fallbacks}) > 1
-    for pin in (TARGETS["aws"].market.settle(one, {}, offline=True) for one in (first, *first.fallbacks)):
+    for pin in (TARGETS["aws"].capacity.resolve(one, {}, offline=True) for one in (first, *first.fallbacks)):
         [its_role], [bucket] = made(pin, names.ROLE), made(pin, names.BUCKET)
         wanted = {"StringEquals": {"iam:PermissionsBoundary": its_role["permissionsBoundary"]}}
         assert len(its_role["name"]) <= 64 and granting(given, "iam:CreateRole", role(its_role["name"])) == [wanted]
@@ -119,7 +119,7 @@ def test_it_writes_only_its_own_stacks_part_of_the_state(machine, key, is_writte
 
 
 def test_it_may_use_the_keys_of_the_state_and_no_bucket_for_a_database(machine):
-    sealed = {"seal": lambda: Seal(key_url="awskms://alias/team?region=us-east-1")}
+    sealed = {"seal": lambda: SecretsProvider(key_url="awskms://alias/team?region=us-east-1")}
     given = rights(drafted(machine, {"t": TASK}, state="s3://state?ssetype=aws:kms&kmskeyid=1234", **sealed))
     by_alias = {"ForAnyValue:StringEquals": {"kms:ResourceAliases": "alias/team"}}
     assert granting(given, "kms:Decrypt", "arn:aws:kms:r:1:key/5678") == [by_alias]

@@ -168,5 +168,5 @@ def test_any_other_failure_is_json(failure, project, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("skyiac.workflows.status.status", interrupt)
+    monkeypatch.setattr("skyiac.commands.status.status", interrupt)
     assert failure("status", "--format", "json")["errors"][0].startswith("Interrupted")

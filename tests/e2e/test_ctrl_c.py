@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from skyiac.events import ignore
-from skyiac.workflows.following import Followers
+from skyiac.observe.follow import Followers
 from tests.support import eventually
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from skyiac.agent.output import MOST_BYTES
+from skyiac.agent.workdir.output import MOST_BYTES
 from tests.support import eventually, until
 
 LOCAL = {"infra": "local"}

@@ -57,15 +57,15 @@ def test_a_script_whose_runner_is_killed_is_never_taken_for_a_success(machine):
 
 
 def test_a_silent_job_gets_heartbeats(machine, monkeypatch):
+    from skyiac.commands.access import usable_node
     from skyiac.executor import bundle
     from skyiac.executor.connection import Connection
-    from skyiac.workflows.access import usable_node
 
     machine.task(run=until("never"))
     machine.up("t.yaml", "--detach")
     sources = dict(bundle._sources())
-    assert b"HEARTBEAT_SECONDS = 30\n" in sources["skyiac_agent/wire.py"]
-    sources["skyiac_agent/wire.py"] += b"HEARTBEAT_SECONDS = 0.2\n"
+    assert b"HEARTBEAT_SECONDS = 30\n" in sources["skyiac_agent/protocol/wire.py"]
+    sources["skyiac_agent/protocol/wire.py"] += b"HEARTBEAT_SECONDS = 0.2\n"
     monkeypatch.setattr(bundle, "_sources", lambda: sources)
     monkeypatch.setattr(bundle, "_folder_name", lambda: "code-impatient")
     monkeypatch.setattr("skyiac.executor.connection.bundle", bundle.bundle.__wrapped__)
@@ -75,10 +75,10 @@ def test_a_silent_job_gets_heartbeats(machine, monkeypatch):
 
 
 def test_a_stream_without_heartbeats_counts_as_broken(machine, monkeypatch):
+    from skyiac.commands.access import usable_node
     from skyiac.executor.connection import Connection
     from skyiac.executor.logs import LogCursor
     from skyiac.transport import UnreachableError
-    from skyiac.workflows.access import usable_node
 
     machine.task(run=until("never"))
     machine.up("t.yaml", "--detach")

@@ -19,7 +19,7 @@ COUNTS = """
 def start_with_another_release(machine):
     package = machine.scratch / "release/skyiac"
     shutil.copytree(ROOT / "skyiac", package)
-    with (package / "agent/daemon.py").open("a") as file:
+    with (package / "agent/daemon/server.py").open("a") as file:
         file.write("# Any difference makes another build.\n")
     older = ["env", f"PYTHONPATH={package.parent}", sys.executable, "-m", "skyiac"]
     machine.start_program([*older, "up", "t.yaml", "--yes", "--detach"]).finish()

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from skyiac.agent.wire import Channel
+from skyiac.agent.protocol.wire import Channel
 from skyiac.scratch import remove_leftovers
 from tests.support import eventually, until
 

@@ -10,10 +10,10 @@ import skyiac
 from skyiac.engine import driver
 from skyiac.events import ignore
 from skyiac.graph import Step
+from skyiac.observe.snapshot import survey
+from skyiac.planner.lookup import find_stack
+from skyiac.reconciler.apply import approved_to_go
 from skyiac.state.entries import Approved
-from skyiac.workflows.applying import approved_to_go
-from skyiac.workflows.lookup import find_stack
-from skyiac.workflows.survey import survey
 from tests.support import eventually, until
 
 COUNTS = f'echo x >> "$MARKS/runs"; {until("never")}'
@@ -89,7 +89,7 @@ def test_the_engine_removes_only_what_was_approved_and_is_skyiacs(machine):
     with pytest.raises(skyiac.SkyiacError, match="would delete dev-0"):
         approved_to_go(stack, [Step(operation="delete", task="dev", resource=node)], older)
 
-    def add_a_task(question):
+    def add_a_task(query):
         task = now.last_approval.tasks[0].model_copy(update={"name": "added"})
         stack.store_approval(now.last_approval.model_copy(update={"serial": 2, "tasks": (task,)}))
         stack.ledger.append(Approved(serial=2))

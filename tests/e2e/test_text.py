@@ -6,7 +6,7 @@ import pytest
 
 from skyiac.errors import SkyiacError
 from skyiac.events import Output, Progress
-from skyiac.infra.log_stores.keys import read_key
+from skyiac.targets.log_stores.keys import read_key
 from skyiac.views.live import LiveView
 
 

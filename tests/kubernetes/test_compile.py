@@ -5,7 +5,7 @@ import json
 import pytest
 
 import skyiac
-from skyiac.infra.kubernetes import images
+from skyiac.targets.kubernetes import images
 
 KUEUE = "kueue.x-k8s.io"
 RUN_SECONDS = f"provreq.{KUEUE}/maxRunDurationSeconds"

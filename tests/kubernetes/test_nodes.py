@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from skyiac.infra.kubernetes.fitting import fit
-from skyiac.infra.kubernetes.pods import pod_template
-from skyiac.infra.kubernetes.settings import Settings
-from skyiac.infra.target import Question
 from skyiac.spec.load import load
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.kubernetes.fitting import fit
+from skyiac.targets.kubernetes.pods import pod_template
+from skyiac.targets.kubernetes.settings import Settings
 
 GKE, KARPENTER = "cloud.google.com/gke-accelerator", "karpenter.k8s.aws/instance-gpu-name"
 GFD, COREWEAVE, NEBIUS = "nvidia.com/gpu.product", "gpu.nvidia.com/class", "nebius.com/gpu-name"
@@ -27,7 +27,7 @@ def compiled(machine):
     def compile_for(nodes, config=None, **resources):
         path = machine.write("t.yaml", json.dumps({"resources": resources, "config": {"kubernetes": config or {}}}))
         [task] = load(path, find_project()).tasks
-        settings, findings = Settings(Question(task, task.spec.resources.requests[0], "o-1"), "c"), Findings()
+        settings, findings = Settings(PlacementQuery(task, task.spec.resources.requests[0], "o-1"), "c"), Findings()
         fitted = fit(settings, nodes, findings)
         return str(findings.errors[0]) if findings.errors else pod_template(settings, fitted, "n")["spec"]
 

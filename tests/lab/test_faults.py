@@ -62,7 +62,7 @@ def test_an_agent_that_hangs_is_replaced_and_its_job_goes_on(machine):
 def test_a_node_that_never_greets_is_waited_for_once_and_can_be_destroyed(machine, monkeypatch):
     machine.task(run=f"echo before; {until('never')}")
     machine.start("up", "t.yaml", "--yes").wait_for("before").press_ctrl_c().finish(101)
-    [session] = machine.nodes()[0].glob("agent/code-*/skyiac_agent/session.py")
+    [session] = machine.nodes()[0].glob("agent/code-*/skyiac_agent/session/server.py")
     session.write_text("import time; time.sleep(3600)")
     monkeypatch.setattr("skyiac.executor.connection._GREETING_SECONDS", 1)
     [job] = skyiac.status("t").stacks[0].tasks[0].jobs

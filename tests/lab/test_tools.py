@@ -8,10 +8,10 @@ import zipfile
 from pathlib import Path
 
 from skyiac import conda_forge
-from skyiac.infra.borrowed.login import Login
-from skyiac.infra.borrowed.steward import Steward, code_for
-from skyiac.infra.slurm import cluster
-from skyiac.infra.slurm.on_node.layout import Allocation
+from skyiac.targets.hosts.login import Login
+from skyiac.targets.hosts.rpc import RpcClient, code_for
+from skyiac.targets.slurm import cluster
+from skyiac.targets.slurm.on_node.layout import Allocation
 from tests.support import CACHE, ROOT, eventually
 
 
@@ -96,7 +96,7 @@ def test_what_runs_on_borrowed_machines_does_so_on_python_3_8(machine):
     conda_forge.ensure(CACHE / "python-3.8", ["python=3.8"], print)
     (machine.bin / "python3").symlink_to(CACHE / "python-3.8/bin/python")
     machine.install("sbatch", "echo 'sbatch: error: no such account' >&2; exit 1")
-    host, login_node = Steward(Login(), "skyiac.infra.ssh.on_node.host"), Steward(Login(), cluster.MODULE)
+    host, login_node = RpcClient(Login(), "skyiac.targets.ssh.on_node.host"), RpcClient(Login(), cluster.MODULE)
     assert host.call("lock")["cpus"] and host.call("why_no_mount_namespace") is None
     assert login_node.call("try_out", script="") == {"refusal": "no such account"}
     host.close()
@@ -106,10 +106,10 @@ def test_what_runs_on_borrowed_machines_does_so_on_python_3_8(machine):
     zipfile.ZipFile(io.BytesIO(code_for(cluster.MODULE))).extractall(allocation.code)
     order = {"nodes": 1, "userHome": str(machine.home), "tmpdir": "", "allocationId": "a"}
     Path(allocation.order).write_text(json.dumps(order))
-    keep = allocation.python("from skyiac.infra.slurm.on_node.keeper import main; main()")
+    keep = allocation.python("from skyiac.targets.slurm.on_node.keeper import main; main()")
     keeper = machine.start_program(["env", "SLURM_PROCID=0", "SLURMD_NODENAME=localhost", *keep, str(allocation.path)])
     eventually(lambda: allocation.record(0))
-    knock, node = allocation.python("from skyiac.infra.slurm.on_node.door import knock; knock()"), allocation.node(0)
+    knock, node = allocation.python("from skyiac.targets.slurm.on_node.door import knock; knock()"), allocation.node(0)
     script = f". '{node.profile}'; python -V | cut -c-10; pip -V | cut -c-3"
     assert machine.start_program([*knock, node.agent.folder, "bash", "-c", script]).finish().lines == [
         "Python 3.8",

@@ -7,8 +7,8 @@ import tarfile
 
 import pytest
 
-from skyiac.agent import collector_release as release
-from skyiac.agent.wire import AgentError
+from skyiac.agent.logs import collector as release
+from skyiac.agent.protocol.wire import AgentError
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyiac.agent.joblog import LogWriter
-from skyiac.agent.layout import NodeState, write_json
-from skyiac.agent.retention import Limits, OldLog, notes_on, over_the_limits, trim_node
+from skyiac.agent.logs.joblog import LogWriter
+from skyiac.agent.logs.retention import Limits, OldLog, notes_on, over_the_limits, trim_node
+from skyiac.agent.node.paths import NodeState, write_json
 from skyiac.spec.project import find_project
-from skyiac.state import kept_logs
+from skyiac.state import job_logs
 from skyiac.state.stack import StackState
 from tests.support import eventually
 
@@ -56,7 +56,7 @@ def test_keeping_a_log_takes_as_many_requests_however_many_are_kept(machine):
     stack.store = Counting()
     for job in range(1, 30):
         calls.clear()
-        with kept_logs.keep(stack, SimpleNamespace(task="t", id=job, ended_at=None)) as folder:
+        with job_logs.keep(stack, SimpleNamespace(task="t", id=job, ended_at=None)) as folder:
             LogWriter(str(folder), "run", 0).append(b"line\n")
         assert calls == {"new_folder": 1, "read": 1, "write": 1, "keys": 1}
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyiac.agent.log_lines import LONGEST_LINE_BYTES, cut
+from skyiac.agent.logs.shipper import LONGEST_LINE_BYTES, cut
 
 
 def texts(data, **how):

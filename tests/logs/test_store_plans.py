@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from skyiac.infra.log_stores.keys import read_key
+from skyiac.targets.log_stores.keys import read_key
 from tests.clouds.planning import inputs, planned, refused
 
 AWS_KEY = "[default]\naws_access_key_id = AKIAWRITER\naws_secret_access_key = not-for-plans\n"

@@ -3,8 +3,8 @@
 import pytest
 
 import skyiac
-from skyiac.infra.gpus import Gpu
 from skyiac.spec.scripts import calls, uses_conda
+from skyiac.targets.api.gpus import Gpu
 from tests.support import CORPUS, needs_corpus
 
 A100 = ("NVIDIA A100-SXM4-80GB", 81920)

@@ -91,13 +91,13 @@ class Reconciler(RuleBasedStateMachine):
     def teardown(self):
         """Left in peace, every task comes to an end, and no node stays."""
         if world := getattr(self, "world", None):
-            world.settle()
+            world.resolve()
             while world.active():
                 world.end(world.active()[0], "SUCCEEDED", exit_code=0)
-                world.settle()
+                world.resolve()
             assert world.alive == set() and world.scripts == {}
             for one in world.approval.tasks:
-                assert world.moves().standings[one.name].is_over
+                assert world.actions().phases[one.name].is_over
                 assert not (one.recovery and world.state(one.name) == "LOST"), "it was forgotten"
 
 
@@ -107,11 +107,11 @@ TestReconciler.settings = settings(max_examples=250, stateful_step_count=40)
 
 def attempts(world, *, lasting, status, **facts):
     """Ends every attempt alike, and counts them."""
-    world.settle()
+    world.resolve()
     while world.active():
         world.now += lasting
         world.end(world.active()[0], status, **facts)
-        world.settle()
+        world.resolve()
         if len(world.history.jobs["t"]) == 30:
             return 30, world.state("t")
     assert world.alive == set()
@@ -144,9 +144,9 @@ def test_a_group_has_no_nodes_while_one_of_its_tasks_finds_none():
     member = Membership(group="g", is_connected=False)
     world = World([task("a", membership=member), task("b", membership=member)])
     world.step(crashes=True)
-    world.record(entries.SetBack, task="b", reason="no capacity", lacks_machines=True)
+    world.record(entries.FailedAttempt, task="b", reason="no capacity", lacks_machines=True)
     world.step()
-    assert world.alive == set() and world.moves().due_at == world.now + 10
+    assert world.alive == set() and world.actions().due_at == world.now + 10
     world.record(entries.GaveUp, task="b", serial=1, state="NO_RESOURCES", reason="")
-    world.settle()
+    world.resolve()
     assert (world.state("a"), world.state("b"), world.history.jobs) == ("BLOCKED", "NO_RESOURCES", {})

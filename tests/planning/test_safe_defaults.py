@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 
 import skyiac
-from skyiac.infra.machines.on_node import watchdog
-from skyiac.infra.nodes import Observation
+from skyiac.lifecycle.peers import peers_of
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.planner.inputs import drafter_for, read_files
+from skyiac.planner.lookup import load_target
 from skyiac.planning.build import propose
-from skyiac.planning.imagined import as_if_applied
-from skyiac.planning.peers import peers_of
-from skyiac.planning.situation import Situation
+from skyiac.planning.simulate import as_if_applied
 from skyiac.state.approval import ApprovedTask
+from skyiac.targets.api.nodes import Observation
+from skyiac.targets.vm.on_node import watchdog
 from skyiac.views.task import task_rows
-from skyiac.workflows.inputs import drafter_for, read_files
-from skyiac.workflows.lookup import load_target
 from tests.clouds.planning import inputs, planned
 from tests.storage.test_plans import GKE, NAMED
 
@@ -29,13 +29,13 @@ SPOT = {"use_spot": True}
 DWS = {"gcp": {"managed_instance_group": {"run_duration": 3600}}}
 
 
-def proposed(machine, content, situation=None, **flags):
+def proposed(machine, content, snapshot=None, **flags):
     """Returns the draft and the proposal."""
-    situation, options = situation or Situation(), skyiac.PlanOptions(**flags)
+    snapshot, options = snapshot or StackSnapshot(), skyiac.PlanOptions(**flags)
     machine.write("t.yaml", content if isinstance(content, str) else json.dumps(content))
     reading = read_files(*load_target("t.yaml", None, options.overrides), offline=True)
-    draft = replace(drafter_for(reading, options, situation, offline=True), owner=EARLIER["owner"]).run()
-    return draft, propose(draft, situation, options, offline=True)
+    draft = replace(drafter_for(reading, options, snapshot, offline=True), owner=EARLIER["owner"]).run()
+    return draft, propose(draft, snapshot, options, offline=True)
 
 
 def applied(draft, *tasks):
@@ -125,12 +125,12 @@ def test_failover_brings_the_timer_that_suits_the_new_place(machine, keep_nodes,
 
 
 def test_spot_nodes_are_never_told_to_stop_because_the_next_run_would_be_on_demand(machine):
-    situation = applied(proposed(machine, {"run": "true", "resources": {"infra": AWS, **SPOT}})[0])
-    cluster = situation.clusters["t"]
-    situation.clusters["t"] = replace(cluster, seen=Observation(cluster.nodes, why_no_stop="spot"))
+    snapshot = applied(proposed(machine, {"run": "true", "resources": {"infra": AWS, **SPOT}})[0])
+    cluster = snapshot.clusters["t"]
+    snapshot.clusters["t"] = replace(cluster, seen=Observation(cluster.nodes, why_no_stop="spot"))
     on_demand = {"run": "true", "resources": {"infra": AWS}}
-    assert fate(proposed(machine, on_demand, situation)[1].plan.tasks[0]) == GOES
-    assert fate(proposed(machine, on_demand, situation, rerun=True)[1].plan.tasks[0]) == STOPS
+    assert fate(proposed(machine, on_demand, snapshot)[1].plan.tasks[0]) == GOES
+    assert fate(proposed(machine, on_demand, snapshot, rerun=True)[1].plan.tasks[0]) == STOPS
 
 
 @pytest.mark.parametrize(
@@ -189,11 +189,11 @@ def test_a_group_stays_in_one_region_and_speaks_at_private_addresses(machine):
     ]
     draft, proposal = proposed(machine, "\n---\n".join(map(json.dumps, documents)))
     assert {one.region for task in proposal.plan.tasks for one in (task.placement, *task.fallbacks)} == {"us-west-2"}
-    situation = applied(draft)
-    cluster = situation.clusters["server"]
+    snapshot = applied(draft)
+    cluster = snapshot.clusters["server"]
     node = replace(cluster.nodes[0], address="10.0.0.5", outside_address="192.0.2.5")
-    situation.clusters["server"] = replace(cluster, seen=Observation([node]))
-    assert peers_of(draft.tasks[1], proposal.approval, situation)["server-0.g"] == "10.0.0.5"
+    snapshot.clusters["server"] = replace(cluster, seen=Observation([node]))
+    assert peers_of(draft.tasks[1], proposal.approval, snapshot)["server-0.g"] == "10.0.0.5"
     documents[2]["resources"]["infra"] = "aws/us-east-1"
     assert "different regions" in str(proposed(machine, "\n---\n".join(map(json.dumps, documents)))[1].plan.warnings)
 
@@ -209,20 +209,20 @@ def test_earlier_nodes_keep_their_ports_and_lack_of_a_timer_until_upgraded_or_ma
 
     as_before, safe = (["0.0.0.0/0"], False, [True, True]), ([], True, [False, False])
     draft = proposed(machine, task())[0]
-    situation = applied(draft, ApprovedTask.model_validate(EARLIER["tasks"][target]))
-    same = proposed(machine, task(), situation)[1]
+    snapshot = applied(draft, ApprovedTask.model_validate(EARLIER["tasks"][target]))
+    same = proposed(machine, task(), snapshot)[1]
     assert same.plan.changes == () and facts(same) == as_before
 
-    another_port = proposed(machine, task(ports=[8888, 9000]), situation, rerun=True)[1]
+    another_port = proposed(machine, task(ports=[8888, 9000]), snapshot, rerun=True)[1]
     assert facts(another_port) == as_before and outside_sources(another_port.graph["t"], 9000) == []
     later = applied(draft, *another_port.approval.tasks)
     assert facts(proposed(machine, task(ports=[8888, 9000]), later)[1]) == as_before
 
-    upgraded = proposed(machine, task(), situation, upgrade=True)[1]
+    upgraded = proposed(machine, task(), snapshot, upgrade=True)[1]
     assert facts(upgraded) == safe and upgraded.plan.tasks[0].cluster_action == "update"
-    assert facts(proposed(machine, task(disk_size=300), situation, rerun=True)[1]) == safe
-    del situation.clusters["t"]
-    assert facts(proposed(machine, task(), situation, rerun=True)[1]) == safe
+    assert facts(proposed(machine, task(disk_size=300), snapshot, rerun=True)[1]) == safe
+    del snapshot.clusters["t"]
+    assert facts(proposed(machine, task(), snapshot, rerun=True)[1]) == safe
 
 
 def test_pods_keep_the_options_of_their_bucket_mounts_until_made_anew(machine):
@@ -237,12 +237,12 @@ def test_pods_keep_the_options_of_their_bucket_mounts_until_made_anew(machine):
     earlier = ApprovedTask.model_validate_json(draft.tasks[0].model_dump_json().replace(uncached, ""))
     # A pod's name holds the digest of its spec, so it is compiled once more with the earlier options.
     edit = {"config": {"kubernetes": {"provision_timeout": 5}}}
-    situation = applied(draft, earlier)
+    snapshot = applied(draft, earlier)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("skyiac.workflows.drafting.keeps_the_nodes", lambda _: True)
-        earlier = proposed(machine, task() | edit, situation)[0].tasks[0]
-    situation = applied(draft, earlier)
+        patch.setattr("skyiac.planner.draft.keeps_the_nodes", lambda _: True)
+        earlier = proposed(machine, task() | edit, snapshot)[0].tasks[0]
+    snapshot = applied(draft, earlier)
     assert uncached not in str(earlier.pin.resources)
-    with_a_port = proposed(machine, task(ports=80), situation, rerun=True)[1]
+    with_a_port = proposed(machine, task(ports=80), snapshot, rerun=True)[1]
     assert pod_of(with_a_port) == earlier.pin.resources[0]
-    assert uncached in str(pod_of(proposed(machine, task(cpus=3), situation, rerun=True)[1]))
+    assert uncached in str(pod_of(proposed(machine, task(cpus=3), snapshot, rerun=True)[1]))

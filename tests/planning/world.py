@@ -3,21 +3,21 @@
 from itertools import count
 
 from skyiac.graph import Deployed, Resource
-from skyiac.infra.cluster import Cluster
-from skyiac.infra.local.folder import NODE_TYPE
-from skyiac.infra.nodes import AgentSite, Node, Observation
-from skyiac.infra.registry import TARGETS
-from skyiac.infra.target import Pin, Placement
-from skyiac.planning.desired import desired
-from skyiac.planning.situation import Situation
+from skyiac.lifecycle.actions import desired
+from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.state import entries
 from skyiac.state.approval import Approval, ApprovedTask, Intent, JobSpec
 from skyiac.state.history import History
+from skyiac.targets.api.nodes import AgentLocation, Node, Observation
+from skyiac.targets.api.target import PinnedPlacement, Placement
+from skyiac.targets.cluster import Cluster
+from skyiac.targets.local.folder import NODE_TYPE
+from skyiac.targets.registry import TARGETS
 
 
 def task(name, nodes=1, **fields):
     resources = tuple(Resource(type=NODE_TYPE, name=f"{name}-{rank}", inputs={"rank": rank}) for rank in range(nodes))
-    pin = Pin(
+    pin = PinnedPlacement(
         request="", alternative=0, placement=Placement(infra="local"), resources=resources, **fields.pop("pin", {})
     )
     return ApprovedTask(
@@ -26,7 +26,7 @@ def task(name, nodes=1, **fields):
         job=JobSpec(run="work", num_nodes=nodes),
         fingerprint=entries.Fingerprint(parts={}),
         manifest="",
-        intent=Intent(owed=True, release=True),
+        intent=Intent(pending=True, release=True),
         **fields,
     )
 
@@ -49,21 +49,28 @@ class World:
     def active(self):
         return [job for jobs in self.history.jobs.values() for job in jobs.values() if job.is_active]
 
-    def situation(self):
+    def snapshot(self):
         clusters = {}
         for name in {name for name, _ in self.recorded}:
             own = [pair for (of, _), pair in sorted(self.recorded.items()) if of == name]
             nodes = [
                 Node(
-                    one, one.inputs["rank"], node, "up" if node in self.alive else "gone", "", 1, (), AgentSite("", "")
+                    one,
+                    one.inputs["rank"],
+                    node,
+                    "up" if node in self.alive else "gone",
+                    "",
+                    1,
+                    (),
+                    AgentLocation("", ""),
                 )
                 for one, node in own
             ]
             clusters[name] = Cluster(name, TARGETS["local"], [one for one, _ in own], Observation(nodes))
-        return Situation(self.history, self.approval, clusters, self.history.jobs, at=self.now)
+        return StackSnapshot(self.history, self.approval, clusters, self.history.jobs, at=self.now)
 
-    def moves(self):
-        return desired(self.approval, self.situation())
+    def actions(self):
+        return desired(self.approval, self.snapshot())
 
     def end(self, job, status, **facts):
         """As the head sees it, which cannot stop a script on a node that is out of its reach."""
@@ -91,25 +98,25 @@ class World:
     def step(self, *, crashes=False):
         """One kind of move, as `Convergence` makes it. A crash cuts it off halfway."""
         self.survey()
-        moves = self.moves()
-        if ending := moves.cancel + moves.end:
+        actions = self.actions()
+        if ending := actions.cancel + actions.end:
             self.record(entries.CancelRequested, task=ending[0].task, job=ending[0].id)
             self.end(ending[0], "CANCELLED")
-        elif moves.recover:
-            self._fence(moves.recover[0].name, moves.standings[moves.recover[0].name].run, crashes)
-        elif moves.save:
-            last = max(self.history.jobs[moves.save[0].name].values(), key=lambda job: (job.has_started, job.id))
+        elif actions.recover:
+            self._fence(actions.recover[0].name, actions.phases[actions.recover[0].name].run, crashes)
+        elif actions.save:
+            last = max(self.history.jobs[actions.save[0].name].values(), key=lambda job: (job.has_started, job.id))
             self.record(entries.OutputSaved, task=last.task, job=last.id)
-        elif moves.steps:
+        elif actions.steps:
             # The engine makes what is new before it deletes.
-            for step in sorted(moves.steps, key=lambda step: step.operation)[: 1 if crashes else None]:
+            for step in sorted(actions.steps, key=lambda step: step.operation)[: 1 if crashes else None]:
                 self._apply(step)
-        elif moves.launch:
-            self._launch(moves.launch[0], moves.standings[moves.launch[0].name].run, crashes)
+        elif actions.launch:
+            self._launch(actions.launch[0], actions.phases[actions.launch[0].name].run, crashes)
         else:
-            for one in moves.configure:
+            for one in actions.configure:
                 self._configure(one)
-        return moves
+        return actions
 
     def _fence(self, name, job, crashes):
         nodes = [node for node in self.nodes_of(name) if node in self.alive]
@@ -148,9 +155,9 @@ class World:
     def started(self, one):
         """For a test to check."""
 
-    def settle(self):
-        while (moves := self.step()) or moves.due_at:
-            self.now = self.now if moves else moves.due_at
+    def resolve(self):
+        while (actions := self.step()) or actions.due_at:
+            self.now = self.now if actions else actions.due_at
 
     def state(self, name):
-        return self.moves().standings[name].state
+        return self.actions().phases[name].state

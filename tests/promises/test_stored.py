@@ -5,7 +5,7 @@ import json
 import pytest
 
 import skyiac
-from skyiac.agent import joblog
+from skyiac.agent.logs import joblog
 from skyiac.spec.project import find_project
 from skyiac.state.stack import StackState
 from tests.promises.recording import STORED

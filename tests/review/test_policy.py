@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import skyiac
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.planner.inputs import drafter_for, read_files
+from skyiac.planner.lookup import load_target
 from skyiac.planning.build import propose
-from skyiac.planning.imagined import as_if_applied
-from skyiac.planning.situation import Situation
-from skyiac.workflows.inputs import drafter_for, read_files
-from skyiac.workflows.lookup import load_target
+from skyiac.planning.simulate import as_if_applied
 from tests.review.repository import stack
 from tests.support import until
 
@@ -143,7 +143,7 @@ def test_a_protected_task_outlives_the_removal_of_its_protection(machine):
 
 
 def test_machines_that_change_only_with_the_next_run_count_both_as_they_are_and_as_they_will_be(machine):
-    def plan_for(instance_type, situation):
+    def plan_for(instance_type, snapshot):
         stack(
             machine,
             {"t": {"run": "true", "resources": {"instance_type": instance_type}}},
@@ -152,11 +152,12 @@ def test_machines_that_change_only_with_the_next_run_count_both_as_they_are_and_
         )
         options = skyiac.PlanOptions()
         reading = read_files(*load_target("s"), offline=True)
-        draft = drafter_for(reading, options, situation, offline=True).run()
-        return draft, propose(draft, situation, options)
+        draft = drafter_for(reading, options, snapshot, offline=True).run()
+        return draft, propose(draft, snapshot, options)
 
     small, large = (
-        replace(as_if_applied(plan_for(one, Situation())[0], ""), revision=None) for one in ("m5.large", "m5.24xlarge")
+        replace(as_if_applied(plan_for(one, StackSnapshot())[0], ""), revision=None)
+        for one in ("m5.large", "m5.24xlarge")
     )
     dearer = plan_for("m5.24xlarge", replace(small, clusters={}))[1].plan
     assert "to m5.24xlarge at $4.64 an hour" in dearer.tasks[0].reason and "up to $4.64" in dearer.violations[0]

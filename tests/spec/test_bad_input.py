@@ -161,7 +161,7 @@ CLEAN = "name: café\nresources: {infra: local}\nenvs: {CITY: Zürich}\nrun: |\n
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(machine, saved):
-    from skyiac.workflows.inputs import PlanOptions, read_inputs
+    from skyiac.planner.inputs import PlanOptions, read_inputs
 
     def tasks(content):
         (machine.cwd / "t.yaml").write_bytes(content)

@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 import skyiac
+from skyiac.commands.init import init
+from skyiac.planner.inputs import read_inputs
+from skyiac.planner.lookup import find_stack
+from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
 from skyiac.state.entries import Approved, Destroyed
 from skyiac.state.stack_folder import identity
-from skyiac.workflows.init import init
-from skyiac.workflows.inputs import read_inputs
-from skyiac.workflows.lookup import find_stack
-from skyiac.workflows.options import PlanOptions
 
 
 def task_in(machine, folder, name="train"):
@@ -27,7 +27,7 @@ def planned(target, **options):
 def approve(target, **options):
     """Stores what `up` stores before it makes anything."""
     inputs = read_inputs(target, PlanOptions(**options), to_apply=True)
-    approval = propose(inputs.draft, inputs.situation, PlanOptions()).approval
+    approval = propose(inputs.draft, inputs.snapshot, PlanOptions()).approval
     inputs.stack.store_approval(approval)
     inputs.stack.ledger.append(Approved(serial=approval.serial))
     return inputs.stack.owner
@@ -66,7 +66,7 @@ def test_of_two_folders_that_take_one_name_at_once_the_second_changes_nothing(ma
     os.chdir(task_in(machine, "vision"))
     approve("train.yaml")
     with pytest.raises(skyiac.SkyiacError, match="has just been started from"):
-        late.stack.store_approval(propose(late.draft, late.situation, PlanOptions()).approval)
+        late.stack.store_approval(propose(late.draft, late.snapshot, PlanOptions()).approval)
     assert find_stack("train").approval().source.endswith("vision/train.yaml")
 
 

@@ -5,12 +5,12 @@ from itertools import count
 import pytest
 
 import skyiac
+from skyiac.commands.state import move_state
 from skyiac.spec.project import find_project
 from skyiac.state import move_marker
 from skyiac.state.backend import Backend
 from skyiac.state.entries import Approved
 from skyiac.state.store import FileStore
-from skyiac.workflows.move_state import move_state
 from tests.state.contract import files_in, hold_the_lock, stack_in
 
 

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from skyiac.planner.inputs import read_inputs
+from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
 from skyiac.spec.project import find_project
 from skyiac.state.entries import Approved, Destroyed
 from skyiac.state.neighbours import users_of
 from skyiac.state.stack import StackState
-from skyiac.workflows.inputs import read_inputs
-from skyiac.workflows.options import PlanOptions
 
 BUCKET = {"file_mounts": {"/data": {"name": "weights"}}}
 VOLUME = {"volumes": {"/data": {"name": "weights", "size": 10}}}
@@ -19,7 +19,7 @@ VOLUME = {"volumes": {"/data": {"name": "weights", "size": 10}}}
 def proposal_for(machine, name, infra, fields):
     machine.write(f"{name}.yaml", json.dumps({"resources": {"infra": infra}, "run": "x", **fields}))
     inputs = read_inputs(f"{name}.yaml", PlanOptions(), to_apply=False, offline=True)
-    return inputs.stack, propose(inputs.draft, inputs.situation, PlanOptions(), offline=True)
+    return inputs.stack, propose(inputs.draft, inputs.snapshot, PlanOptions(), offline=True)
 
 
 @pytest.mark.parametrize(

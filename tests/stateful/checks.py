@@ -21,9 +21,9 @@ NO_LEAK = "Rule 7, secrets reach the job and nothing else"
 AS_DOCUMENTED = "The manual, by which this command works"
 
 
-def require(condition, rule, complaint):
+def require(condition, rule, error_text):
     if not condition:
-        raise AssertionError(f"{rule}: {complaint}")
+        raise AssertionError(f"{rule}: {error_text}")
 
 
 def exits_with(result, *codes, rule=AS_DOCUMENTED):

@@ -34,8 +34,8 @@ def test_head_resolves(machine, prepare, folder, branch):
         commit_all(machine.cwd)
     git(machine.cwd, *prepare)
     workdir = on_a_node(machine, machine.root, workdir=folder) / "sky_workdir"
-    for question in (["rev-parse", "HEAD"], ["log", "-1", "--format=%H %an %s"], ["describe", "--always"]):
-        assert git(workdir, *question) == git(machine.root / folder, *question)
+    for query in (["rev-parse", "HEAD"], ["log", "-1", "--format=%H %an %s"], ["describe", "--always"]):
+        assert git(workdir, *query) == git(machine.root / folder, *query)
     assert git(workdir, "rev-parse", "--abbrev-ref", "HEAD") == branch
 
 

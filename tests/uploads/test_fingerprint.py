@@ -7,7 +7,7 @@ import pytest
 
 import skyiac
 from skyiac.names import digest
-from skyiac.workflows.inputs import PlanOptions, read_inputs
+from skyiac.planner.inputs import PlanOptions, read_inputs
 
 BASE = {
     "workdir": ".",

@@ -7,27 +7,27 @@ from types import SimpleNamespace
 import pytest
 
 import skyiac
+from skyiac.planner.stack_keys import ensure_upload_key
+from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.spec.project import find_project
 from skyiac.spec.secret_files import remember_secret_file
-from skyiac.state import kept_uploads
+from skyiac.state import uploads
 from skyiac.state.stack import StackState
 from skyiac.uploads.manifest import Manifest
-from skyiac.workflows.supplies import Supplies
-from skyiac.workflows.upload_key import ensure_upload_key
 from tests.promises.test_stored import stored  # noqa: F401
 from tests.uploads.checkouts import commit_all, git, scanned
 
 
 def keep(machine):
     stack, manifest = StackState(find_project(), "s"), scanned(machine.cwd, workdir=".")[0]
-    kept_uploads.keep_manifest(stack, manifest)
-    kept_uploads.keep_content(stack, manifest, ensure_upload_key(stack))
+    uploads.keep_manifest(stack, manifest)
+    uploads.keep_content(stack, manifest, ensure_upload_key(stack))
     return stack, SimpleNamespace(name="t", manifest=manifest.digest, uploads=manifest.uploads)
 
 
 def supplied(stack, task):
-    supplies = Supplies(stack)
-    manifest = supplies.manifest(task)
+    job_inputs = JobInputs(stack)
+    manifest = job_inputs.manifest(task)
     files = (entry.path for entry in manifest.entries if entry.kind == "file")
     return {path.removeprefix("~/sky_workdir/"): Path(manifest.sources[path]).read_bytes() for path in files}
 
@@ -51,7 +51,7 @@ def test_content_and_commits_come_back_and_are_nowhere_in_clear(machine):
 
 
 def test_another_passphrase_opens_nothing_until_the_files_are_kept_again(machine, monkeypatch):
-    monkeypatch.setattr("skyiac.workflows.stack_keys.ITERATIONS", 2)
+    monkeypatch.setattr("skyiac.planner.stack_keys.ITERATIONS", 2)
     monkeypatch.setenv("SKYIAC_STATE", str(machine.root / "shared"))
     monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "one")
     machine.write("a", "text")

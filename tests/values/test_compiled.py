@@ -9,8 +9,8 @@ import subprocess
 import pytest
 import yaml
 
-from skyiac.infra.machines import ssh
-from skyiac.infra.machines.on_node import furnish
+from skyiac.targets.vm import ssh
+from skyiac.targets.vm.on_node import furnish
 from skyiac.views.plan import plan_text
 from skyiac.views.text import Style
 from tests.clouds.planning import inputs

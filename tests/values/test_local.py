@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from skyiac.agent.checkout import script
+from skyiac.agent.workdir.checkout import script
 from skyiac.names import safe_name
 from skyiac.uploads.checkout import pinned
 from tests.support import HOSTILE, commit_to

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from skyiac import folders
 from skyiac.names import digest
 from skyiac.state.address import Address
-from skyiac.state.failure import LockLostError
+from skyiac.state.errors import LockLostError
 from skyiac.state.remote.heartbeat import Heartbeat
 from skyiac.state.remote.lease import Lease, live_note
 from skyiac.state.remote.objects import ABSENT, AT_ONCE, Objects

@@ -19,7 +19,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from skyiac.state.address import Address
-from skyiac.state.failure import StateError, UnwritableError
+from skyiac.state.errors import StateError, UnwritableError
 from skyiac.state.remote.objects import ABSENT, AT_ONCE, Found, age_of
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]

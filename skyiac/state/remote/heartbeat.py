@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from skyiac.state.failure import StateError
+from skyiac.state.errors import StateError
 
 BEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 60.0

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from skyiac.record import Record
-from skyiac.state.failure import StateError
+from skyiac.state.errors import StateError
 from skyiac.state.remote import heartbeat
 from skyiac.state.remote.objects import ABSENT, Found, Objects
 from skyiac.state.remote.process import Process

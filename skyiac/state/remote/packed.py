@@ -20,7 +20,7 @@ from typing import Any
 
 from skyiac.errors import SkyiacError
 from skyiac.record import Record
-from skyiac.state.failure import damaged
+from skyiac.state.errors import damaged
 from skyiac.state.ledger import parse_stored
 
 PART_BYTES = 8 << 20

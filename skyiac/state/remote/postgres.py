@@ -18,7 +18,7 @@ from psycopg import errors
 
 from skyiac.errors import SkyiacError
 from skyiac.state.address import Address
-from skyiac.state.failure import LockLostError, StateError, UnwritableError, damaged
+from skyiac.state.errors import LockLostError, StateError, UnwritableError, damaged
 from skyiac.state.remote import heartbeat
 from skyiac.state.remote.packed import PackedFolders
 

@@ -15,9 +15,9 @@ import botocore.session
 from botocore import exceptions
 from botocore.config import Config
 
-from skyiac.agent.waiting import backoff
+from skyiac.agent.node.waiting import backoff
 from skyiac.state.address import Address
-from skyiac.state.failure import StateError, UnwritableError
+from skyiac.state.errors import StateError, UnwritableError
 from skyiac.state.remote.objects import ABSENT, AT_ONCE, Found, age_of
 
 _PATH_STYLE = ("s3ForcePathStyle", "use_path_style", "hostname_immutable")

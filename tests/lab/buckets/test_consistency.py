@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from skyiac.agent import programs
+from skyiac.agent.storage import programs
 from tests.support import eventually, kill, until
 
 JOBS = Path(__file__).with_name("jobs")

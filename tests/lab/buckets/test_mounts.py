@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from skyiac.agent import programs
+from skyiac.agent.storage import programs
 from tests.lab.buckets.stores import CHECKPOINT, checksum_in
 from tests.support import eventually, kill, until
 

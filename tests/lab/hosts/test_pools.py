@@ -128,24 +128,24 @@ def test_the_users_agent_jump_host_and_second_factor_apply_with_one_prompt(pool)
 
 
 def test_what_is_wrong_with_a_host_is_named_with_its_remedy(pool):
-    def complaint(**fields):
+    def error_text(**fields):
         pool.task(**{"num_nodes": 2, "run": "true", **fields})
         return pool.up(code=1).err
 
     pool.give_gpus("box1", L4)
-    assert "box1 has" in (said := complaint(resources={"accelerators": "H100"})) and "L4:1" in said
-    assert "resources.cpus" in complaint(resources={"cpus": 999})
-    assert "no folder /nowhere" in complaint(volumes={"~/data": {"host_path": "/nowhere"}})
+    assert "box1 has" in (said := error_text(resources={"accelerators": "H100"})) and "L4:1" in said
+    assert "resources.cpus" in error_text(resources={"cpus": 999})
+    assert "no folder /nowhere" in error_text(volumes={"~/data": {"host_path": "/nowhere"}})
     pool.change_host_key("box2")
-    assert "box2 has another host key" in (said := complaint()) and "ssh-keygen" in said
+    assert "box2 has another host key" in (said := error_text()) and "ssh-keygen" in said
     (pool.home / ".ssh/known_hosts").write_text(
         "".join(line for line in (pool.home / ".ssh/known_hosts").read_text().splitlines(True) if "box2" not in line)
     )
-    assert "The host key of box2 is not known. Run `ssh box2` once" in complaint()
+    assert "The host key of box2 is not known. Run `ssh box2` once" in error_text()
     pool.cut("box2")
-    assert "Cannot reach box2" in complaint() and "no  box2" in pool.run("check", "--infra", "ssh", code=1).out
+    assert "Cannot reach box2" in error_text() and "no  box2" in pool.run("check", "--infra", "ssh", code=1).out
     (pool.home / ".sky/ssh_node_pools.yaml").write_text("desk: {hosts: [nobody@box1]}")
-    assert "box1 refused the login" in complaint(num_nodes=1)
+    assert "box1 refused the login" in error_text(num_nodes=1)
     assert pool.leftovers() == []
 
 

@@ -130,23 +130,23 @@ def test_the_scheduler_is_left_in_peace_while_a_sweep_waits_and_while_it_runs(sl
 
 
 def test_what_slurm_would_refuse_is_named_before_anything_is_submitted(slurm):
-    def complaint(config=None, num_nodes=1, **resources):
+    def error_text(config=None, num_nodes=1, **resources):
         slurm.task(resources=resources, num_nodes=num_nodes, config={"slurm": config or {}}, run="true")
         return slurm.up(code=1).err
 
     slurm.keep_accounts()
-    assert "no partition 'mian'. Did you mean 'main'?" in complaint(infra="slurm/lab/mian")
-    assert "main has h100:2" in complaint(accelerators="A100")
-    assert "at most 4" in complaint(cpus=64) and "at most 1 node" in complaint(infra="slurm/lab/short", num_nodes=2)
-    assert "short allows at most 00:10:00" in complaint(infra="slurm/lab/short", max_duration="1h")
-    assert "Invalid account" in complaint({"quota": {"account": "speech"}})
-    assert "unrecognized option" in complaint({"sbatch_options": {"colour": "red"}})
-    assert "has no Pyxis or Apptainer" in complaint(image_id="docker:python")
-    assert "is not a folder that you may write" in complaint({"cluster_configs": {"lab": {"workdir": "/nowhere"}}})
-    assert "QOSMaxWallDurationPerJobLimit" in complaint({"quota": {"queue": "debug"}}, max_duration="1h")
+    assert "no partition 'mian'. Did you mean 'main'?" in error_text(infra="slurm/lab/mian")
+    assert "main has h100:2" in error_text(accelerators="A100")
+    assert "at most 4" in error_text(cpus=64) and "at most 1 node" in error_text(infra="slurm/lab/short", num_nodes=2)
+    assert "short allows at most 00:10:00" in error_text(infra="slurm/lab/short", max_duration="1h")
+    assert "Invalid account" in error_text({"quota": {"account": "speech"}})
+    assert "unrecognized option" in error_text({"sbatch_options": {"colour": "red"}})
+    assert "has no Pyxis or Apptainer" in error_text(image_id="docker:python")
+    assert "is not a folder that you may write" in error_text({"cluster_configs": {"lab": {"workdir": "/nowhere"}}})
+    assert "QOSMaxWallDurationPerJobLimit" in error_text({"quota": {"queue": "debug"}}, max_duration="1h")
     assert slurm.leftovers() == []
 
-    unshared = complaint({"cluster_configs": {"lab": {"workdir": "/var/tmp"}}})
+    unshared = error_text({"cluster_configs": {"lab": {"workdir": "/var/tmp"}}})
     assert "Name a folder that all nodes share" in unshared and "have been removed" in unshared
     slurm.task(
         config={"slurm": {"quota": {"account": "vision", "queue": "debug"}}},

@@ -3,13 +3,13 @@
 import json
 from dataclasses import replace
 
-from skyiac.infra.kubernetes.names import POD
-from skyiac.infra.target import Question
 from skyiac.placement.place import place
 from skyiac.spec.load import load
 from skyiac.spec.overrides import Overrides
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.kubernetes.names import POD
 from tests.support import CORPUS, needs_corpus
 
 # What the plan rules out, each with its reason. Storage is left out, since much of it is a placeholder.
@@ -26,8 +26,10 @@ def test_every_file_that_can_go_to_kubernetes_passes_a_dry_run(machine, monkeypa
             bare = task.spec.model_copy(update={"file_mounts": {}, "volumes": {}, "workdir": None})
             findings = Findings()
             requests = task.spec.resources.requests
-            questions = [Question(replace(task, spec=bare), one, f"{path.stem}-0", offline=True) for one in requests]
-            pin = place(questions, None, findings)
+            queries = [
+                PlacementQuery(replace(task, spec=bare), one, f"{path.stem}-0", offline=True) for one in requests
+            ]
+            pin = place(queries, None, findings)
             if pin is None:
                 ruled_out[path.name] = {error.field.rpartition(".")[2] for error in findings.errors}
                 continue

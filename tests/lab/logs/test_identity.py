@@ -5,13 +5,14 @@ import os
 
 import pytest
 
-from skyiac.agent import processes, shipping
-from skyiac.agent.joblog import LogWriter
-from skyiac.agent.layout import NodeState, read_json, write_json
+from skyiac.agent.logs import shipping
+from skyiac.agent.logs.joblog import LogWriter
+from skyiac.agent.node import processes
+from skyiac.agent.node.paths import NodeState, read_json, write_json
 from skyiac.executor.bundle import _sources
-from skyiac.planning.desired import node_settings
-from skyiac.workflows.inputs import read_inputs
-from skyiac.workflows.options import PlanOptions
+from skyiac.lifecycle.actions import node_settings
+from skyiac.planner.inputs import read_inputs
+from skyiac.planner.options import PlanOptions
 from tests.clouds.planning import planned
 from tests.lab.logs.stores import NODE
 from tests.support import eventually
@@ -27,7 +28,7 @@ def head(machine, monkeypatch):
     os.makedirs(state.job(1).logs)
     write_json(state.job(1).record, {"status": "RUNNING"})
     LogWriter(state.job(1).logs, "run", 0).append(b"hello\nunfinished")
-    monkeypatch.setattr("skyiac.agent.layout.CODE", str(code))
+    monkeypatch.setattr("skyiac.agent.node.paths.CODE", str(code))
     monkeypatch.setenv(processes.NODE_VARIABLE, state.folder)
     yield state
     processes.kill_all(processes.NODE_VARIABLE, state.folder)

@@ -10,7 +10,7 @@ import pytest
 
 import skyiac
 from skyiac.state.entries import Approved
-from skyiac.state.failure import LockLostError, StateError
+from skyiac.state.errors import LockLostError, StateError
 from skyiac.state.remote import heartbeat
 from skyiac.state.remote.packed import PART_BYTES
 from skyiac.state.remote.process import Process

@@ -1,0 +1,1 @@
+"""The FUSE file system behind a MOUNT."""

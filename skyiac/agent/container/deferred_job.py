@@ -1,0 +1,91 @@
+"""A job that was left for nodes that had not started. Each node opens it, and does what a client would have done.
+
+It is a gzipped run of frames: the order, and then the content of each file, as `sync` takes them.
+"""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import io
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import IO, cast
+
+from ..node import control
+from ..node.paths import NodeState, read_json, touch
+from ..protocol.wire import CHUNK_BYTES, AgentError, Channel, Message
+from ..workdir import sync
+
+
+def main(state: NodeState, rank: str, path: str, message_file: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            frames = gzip.GzipFile(fileobj=io.BytesIO(file.read()))
+        _open(state, int(rank), Channel(cast(IO[bytes], frames), io.BytesIO()))
+    except (AgentError, OSError) as error:
+        with open(message_file, "w") as message:
+            message.write(f"skyiac: the job that waited for this node could not start: {error}")
+        sys.exit(1)
+
+
+def _open(state: NodeState, rank: int, channel: Channel) -> None:
+    order = channel.receive()[0]
+    # A pod has a name before it runs.
+    settings = {**order["settings"], **order["by_rank"][rank], "late_seconds": order["patience"]}
+    if order.get("detour"):
+        _sync_from_bucket(state, settings, order)
+    else:
+        sync.receive(channel, state, settings, order["sync"])
+    if order["job"]:
+        control.call(state, "stage", environment=dict(os.environ), **order["job"])
+    # Last, because a worker joins the head as soon as it is configured, and is given its part at once.
+    for node, address in zip(settings["nodes"], _addresses(state, order)):
+        node["address"] = address
+    control.call(state, "configure", settings=settings)
+    if order["job"] and rank == 0:
+        control.call(state, "submit", job=order["job"]["spec"]["id"])
+    touch(state.deferred_job_opened)
+
+
+def _sync_from_bucket(state: NodeState, settings: Message, order: Message) -> None:
+    """For uploads that are too large for a parcel: the same frames, in an object."""
+    from ..storage.stage import rclone_for
+
+    detour, path = order["detour"], os.path.join(state.folder, "uploads.gz")
+    login = {"exports": {}, "secrets": detour["secrets"], "logins": {}}
+    rclone = rclone_for(state, settings, detour["remote"], login)
+    rclone.copy("copyto", rclone.address, path, say=print)
+    if not os.path.isfile(path):
+        raise AgentError(f"{detour['remote']['url']}, which held its uploads, has gone.")
+    with open(path, "rb") as file:
+        os.unlink(path)
+        digest = hashlib.sha256()
+        while data := file.read(CHUNK_BYTES):
+            digest.update(data)
+        if digest.hexdigest() != detour["sha256"]:
+            raise AgentError(f"{detour['remote']['url']} no longer holds the uploads that were approved.")
+        file.seek(0)
+        channel = Channel(cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")), io.BytesIO())
+        sync.receive(channel, state, settings, channel.receive()[0]["sync"])
+
+
+def _addresses(state: NodeState, order: Message) -> list[str]:
+    """By the nodes' names, or from any client that looks in meanwhile, for a network that has no names."""
+    deadline = time.monotonic() + order["patience"]
+    found: list[str] = []
+    while len(found) < len(order["hosts"]):
+        given: list[str] | None = read_json(state.peers_file)
+        if given:
+            return given
+        host = order["hosts"][len(found)]
+        with suppress(OSError):
+            found.append(str(socket.getaddrinfo(host or os.environ["SKYIAC_ADDRESS"], None)[0][4][0]))
+            continue
+        if time.monotonic() > deadline:
+            raise AgentError(f"{host} did not come up within {order['patience']} s, or the cluster has no DNS.")
+        time.sleep(0.3)
+    return found

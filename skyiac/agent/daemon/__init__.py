@@ -1,0 +1,1 @@
+"""The one process that stays on a node: head, worker, job queue, health checks and autostop."""

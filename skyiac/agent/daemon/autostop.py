@@ -1,0 +1,85 @@
+"""Autostop: when a node counts as idle, and how it stops or deletes itself."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+from ..logs import shipping
+from ..node import processes
+from ..node.paths import NodeState, is_locked, touch
+from ..protocol.wire import Message
+
+_COUNTS_AS_ACTIVITY = {"jobs_and_ssh": {"job", "client", "shell"}, "jobs": {"job", "client"}, "none": set()}
+_AWAITED_SECONDS = 900
+_HELD_MINUTES = 30
+
+
+def activity(state: NodeState) -> list[str]:
+    """Who is at work on this node, apart from jobs."""
+    locks = {"client": state.client_at_work, "shell": state.shell_open}
+    found = [kind for kind, path in locks.items() if is_locked(path, against=fcntl.LOCK_EX)]
+    with suppress(FileNotFoundError):
+        found += ["client"] * (time.time() - os.path.getmtime(state.awaited) < _AWAITED_SECONDS)
+    return found
+
+
+def unhurried(autostop: Message | None) -> Message | None:
+    """A rule of 0 minutes would end a node in the moment before its client or its head gets back to it."""
+    return autostop and {**autostop, "idle_minutes": max(1, autostop["idle_minutes"])}
+
+
+def patient(state: NodeState, autostop: Message | None) -> Message | None:
+    """Whoever starts a node that was held for its output needs time to fetch that."""
+    if not (autostop and os.path.exists(state.held)):
+        return autostop
+    return {**autostop, "idle_minutes": max(_HELD_MINUTES, autostop["idle_minutes"]), "wait_for": "jobs_and_ssh"}
+
+
+def instead_of_down(state: NodeState) -> str | None:
+    """The event for a node that has the only copy of a job's output: "stop", or none where it cannot."""
+    with suppress(OSError):
+        touch(state.held)
+    return "stop" if state.settings().get("can_stop") else None
+
+
+def is_overdue(state: NodeState, settings: Message) -> bool:
+    """Whether the task's `max_duration` has passed."""
+    minutes = settings.get("max_minutes")
+    with suppress(FileNotFoundError):
+        return bool(minutes and time.time() - os.path.getmtime(state.started) >= minutes * 60)
+    return False
+
+
+class IdleTimer:
+    def __init__(self, autostop: Message | None) -> None:
+        self._autostop = autostop
+        self._idle_since = time.time()
+
+    def due(self, activities: set[str]) -> str | None:
+        """The event that it is time for: "stop", "down" or none."""
+        if self._autostop is None:
+            return None
+        if activities & _COUNTS_AS_ACTIVITY[self._autostop["wait_for"]]:
+            self._idle_since = time.time()
+        elif time.time() - self._idle_since >= self._autostop["idle_minutes"] * 60:
+            return "down" if self._autostop["down"] else "stop"
+        return None
+
+
+def halt(state: NodeState, event: str) -> None:
+    """Ends every process of the node, and then becomes the target's own command for the event."""
+    command = state.settings()["halt_commands"].get(event)
+    shipping.wind_up(state, event)
+    touch(state.halt_marker(event))
+    processes.kill_all(processes.NODE_VARIABLE, state.folder)
+    if os.path.isdir(state.storage):
+        from ..storage.attachments import unmount_all
+
+        unmount_all(state)
+    os.chdir("/")
+    if command:
+        os.execvp(command[0], command)
+    os._exit(0)

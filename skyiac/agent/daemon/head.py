@@ -1,0 +1,297 @@
+"""The head node: it drives the scheduler, gathers the workers' logs and outcomes, and keeps autostop's time."""
+
+from __future__ import annotations
+
+import queue
+import socket
+import threading
+import time
+import traceback
+from contextlib import closing, contextmanager, suppress
+from typing import Iterator
+
+from ..logs.joblog import LogWriter
+from ..node.paths import NodeState, StepFiles
+from ..protocol import handshake
+from ..protocol.wire import HEARTBEAT_SECONDS, AgentError, Channel, Message
+from . import autostop, script_runs
+from .scheduler import Scheduler
+from .script_runs import Steps
+
+_LONGEST_WIND_DOWN_SECONDS = 30
+_UNTIL_READY_SECONDS = 0.5
+_LONGEST_SAVE_SECONDS = 600
+
+
+class _Link:
+    """To one worker. A thread of its own does the sending, so that a stuck worker holds up no other."""
+
+    def __init__(self, connection: socket.socket, channel: Channel) -> None:
+        self.connection = connection
+        self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self.assignments: list[Message] | None = None
+        self.activity: list[str] = []
+        self.may_go: bool | None = None
+        threading.Thread(target=self._send_all, args=(channel,), daemon=True).start()
+
+    def cut(self) -> None:
+        self.outbox.put(None)
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+    def _send_all(self, channel: Channel) -> None:
+        with suppress(ConnectionError):
+            while True:
+                try:
+                    message = self.outbox.get(timeout=HEARTBEAT_SECONDS)
+                except queue.Empty:
+                    message = {}
+                if message is None:
+                    return
+                channel.send(message)
+
+
+class Head:
+    def __init__(self, state: NodeState, own_steps: Steps) -> None:
+        self._state, self._steps = state, own_steps
+        self._lock = threading.Condition()
+        self._scheduler = Scheduler(state, self._job_ended)
+        self._links: dict[int, _Link] = {}
+        self._logs: dict[tuple[int, str, int], LogWriter] = {}
+        self._awaited: set[str] = set()
+        self._listener: socket.socket | None = None
+        self._settings: Message = {}
+        self._timer = autostop.IdleTimer(None)
+        self._halting = False
+        self._leaving: set[int] = set()
+        self._probed: set[int] = set()
+
+    def configure(self, settings: Message) -> None:
+        """Fills in `head_port`, which stays the same across restarts where it can."""
+        with self._changing():
+            if not self._settings:
+                threading.Thread(target=self._keep_time, daemon=True).start()
+            for node, link in list(self._links.items()):
+                if settings["nodes"][node : node + 1] != self._settings["nodes"][node : node + 1]:
+                    self._drop(node, link)
+            if len(settings["nodes"]) > 1 and self._listener is None:
+                self._listener = _listen(settings["nodes"][0]["address"], settings["head_port"])
+                settings["head_port"] = self._listener.getsockname()[1]
+                threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
+            self._settings = settings
+            self._start_timer()
+            self._scheduler.set_nodes(settings["nodes"], settings.get("late_seconds", 0))
+
+    def submit(self, job_id: int) -> None:
+        with self._changing():
+            if self._halting:
+                raise AgentError("The nodes are stopping. Run the command again.")
+            self._scheduler.submit(job_id)
+            self._start_timer()
+
+    def _start_timer(self) -> None:
+        self._timer = autostop.IdleTimer(autostop.patient(self._state, self._settings["autostop"]))
+
+    def cancel(self, job_ids: list[int], reason: str, cause: str | None = None) -> None:
+        with self._changing():
+            for job_id in job_ids:
+                self._scheduler.cancel(job_id, reason, cause)
+            self._lock.wait_for(lambda: self._is_settled(job_ids), _LONGEST_WIND_DOWN_SECONDS)
+
+    def lose(self, node_ids: list[str]) -> None:
+        with self._changing():
+            self._scheduler.lose({rank for rank, node in enumerate(self._settings["nodes"]) if node["id"] in node_ids})
+
+    def catch_up(self) -> None:
+        """A client is about to read the jobs' records, which a full disk may have kept from being written."""
+        if self._scheduler.has_unsaved:
+            with suppress(OSError), self._changing():
+                pass
+
+    @property
+    def is_halting(self) -> bool:
+        return self._halting
+
+    def leave(self, grace: float) -> None:
+        """The node is being taken away."""
+        with self._changing():
+            self._halting = True
+            for job_id in self._scheduler.waiting_ids:
+                self._scheduler.cancel(job_id, "its nodes stopped before it started", "preempted")
+            self._scheduler.give_notice(0, grace)
+
+    def _is_settled(self, job_ids: list[int]) -> bool:
+        self._advance()
+        return set(job_ids).isdisjoint(self._scheduler.active_ids)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._advance()
+            self._lock.notify_all()
+
+    def _advance(self) -> None:
+        self._scheduler.advance()
+        by_node = self._scheduler.assignments()
+        for node, link in self._links.items():
+            assignments = by_node.get(node, [])
+            if assignments != link.assignments:
+                link.assignments = assignments
+                offsets = [self._log(one["job"], one["phase"], one["rank"]).size for one in assignments]
+                link.outbox.put({"assignments": assignments, "offsets": offsets})
+        own = by_node.get(0, [])
+        for assignment, step in zip(own, self._steps.apply(own)):
+            if step.script not in self._awaited:
+                self._awaited.add(step.script)
+                threading.Thread(target=self._await, args=(assignment, step), daemon=True).start()
+        for job_id in {job["id"] for job in self._scheduler.servers_to_probe()} - self._probed:
+            self._probed.add(job_id)
+            threading.Thread(target=self._probe, args=(job_id,), daemon=True).start()
+
+    def _probe(self, job_id: int) -> None:
+        from .readiness import problem_with
+
+        while True:
+            with self._lock:
+                job = next((one for one in self._scheduler.servers_to_probe() if one["id"] == job_id), None)
+                if job is None:
+                    return self._probed.discard(job_id)
+            problem = problem_with(self._state, job, self._steps.secrets_of(job_id))
+            with self._changing():
+                self._scheduler.probed(job_id, job["restart"], problem)
+            time.sleep(job["server"]["interval_seconds"] if job["ready_at"] else _UNTIL_READY_SECONDS)
+
+    def _await(self, assignment: Message, step: StepFiles) -> None:
+        outcome = script_runs.outcome(step)
+        with self._changing():
+            self._scheduler.report(script_runs.name_of(assignment), outcome)
+            self._awaited.discard(step.script)
+
+    def _log(self, job_id: int, phase: str, rank: int) -> LogWriter:
+        if (job_id, phase, rank) not in self._logs:
+            self._logs[job_id, phase, rank] = LogWriter(self._state.job(job_id).logs, phase, rank)
+        return self._logs[job_id, phase, rank]
+
+    def _job_ended(self, job_id: int) -> None:
+        self._steps.forget(job_id)
+        self._logs = {key: log for key, log in self._logs.items() if key[0] != job_id}
+        for link in self._links.values():
+            link.outbox.put({"forget": job_id})
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+            except OSError:  # out of descriptors, for now
+                time.sleep(0.5)
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, closing(Channel.over(connection)) as channel, suppress(OSError):
+            node_id = handshake.admit(connection, channel, self._settings["key"])
+            with self._changing():
+                ids = [node["id"] for node in self._settings["nodes"]]
+                if node_id not in ids[1:]:
+                    return
+                node = ids.index(node_id)
+                if node in self._links:
+                    self._links[node].cut()
+                link = self._links[node] = _Link(connection, channel)
+                self._scheduler.node_joined(node)
+            try:
+                while True:
+                    self._take(node, link, *channel.receive())
+            finally:
+                with self._changing():
+                    self._drop(node, link)
+
+    def _drop(self, node: int, link: _Link) -> None:
+        link.cut()
+        if self._links.get(node) is link:
+            del self._links[node]
+            self._scheduler.node_left(node)
+            self._scheduler.lose(self._leaving & {node})
+            self._leaving.discard(node)
+
+    def _take(self, node: int, link: _Link, message: Message, data: bytes) -> None:
+        if "activity" in message:
+            link.activity = message["activity"]
+        elif "may_go" in message:
+            with self._changing():
+                link.may_go = message["may_go"]
+        elif "leaving" in message:
+            with self._changing():
+                self._leaving.add(node)
+                self._scheduler.give_notice(node, message["leaving"])
+        elif "outcome" in message:
+            with self._changing():
+                self._scheduler.report(tuple(message["step"]), message["outcome"])
+        else:
+            with self._lock:
+                log = self._logs.get(tuple(message["step"][:3]))
+                if log and message["start"] <= log.size < message["start"] + len(data):
+                    log.append(data[log.size - message["start"] :])
+
+    def _keep_time(self) -> None:
+        event, is_overdue = None, False
+        while event is None:
+            time.sleep(1)
+            try:
+                is_overdue = autostop.is_overdue(self._state, self._settings)
+                event = "down" if is_overdue else self._due()
+                if event == "down" and not is_overdue and not self._nodes_may_go():
+                    event = autostop.instead_of_down(self._state)
+                    if event is None:
+                        self._start_timer()
+                with self._changing():
+                    event = event if is_overdue or self._due() else None  # a job may have come meanwhile
+                    self._halting |= event is not None
+            except OSError:  # whatever went wrong, the timer must go on
+                event = event if self._halting else None
+                traceback.print_exc()
+        self._halt_cluster(event, "max_duration" if is_overdue else "autostop's time limit")
+
+    def _due(self) -> str | None:
+        with self._lock:
+            activities = {"job"} if self._scheduler.active_ids else set()
+            activities.update(autostop.activity(self._state), *(link.activity for link in self._links.values()))
+            return self._timer.due(activities)
+
+    def _nodes_may_go(self) -> bool:
+        """All stay if one has the only copy of a job's output."""
+        from ..workdir import output
+
+        has_failed, must_be_saved = output.doubts(self._state.job_records())
+        if has_failed:
+            return False
+        if not (must_be_saved or self._settings.get("keeps_output")):
+            return True
+        with self._lock:
+            for link in self._links.values():
+                link.may_go = None
+                link.outbox.put({"must_be_saved": must_be_saved})
+        may_go = output.may_go(self._state, must_be_saved=must_be_saved)
+        with self._lock:
+            self._lock.wait_for(lambda: None not in [one.may_go for one in self._links.values()], _LONGEST_SAVE_SECONDS)
+            return may_go and all(link.may_go for link in self._links.values())
+
+    def _halt_cluster(self, event: str, limit: str) -> None:
+        try:
+            self.cancel(self._scheduler.active_ids, f"{limit} was reached", "time_limit")
+            with self._lock:
+                for link in self._links.values():
+                    link.outbox.put({"halt": event})
+            self._steps.run_hooks(event)
+            hooks_seconds = sum(hook["timeout"] for hook in self._settings["hooks"])
+            with self._lock:
+                self._lock.wait_for(lambda: not self._links, hooks_seconds + _LONGEST_WIND_DOWN_SECONDS)
+        finally:  # nothing may keep an idle node running
+            autostop.halt(self._state, event)
+
+
+def _listen(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, port), family=family, backlog=512)
+    except OSError:
+        return socket.create_server((address, 0), family=family, backlog=512)

@@ -1,0 +1,116 @@
+"""Asks a server whether it is ready, from the node on which it runs."""
+
+from __future__ import annotations
+
+import http.client
+import ipaddress
+import os
+import socket
+import string
+import sys
+from contextlib import suppress
+from typing import Iterator, Mapping
+
+from ..node import processes
+from ..node.paths import NodeState, StepFiles
+from ..protocol.wire import Message
+
+_LISTENING = "0A"
+_CONTAINER_PROXIES = (b"docker-proxy", b"rootlessport", b"rootlesskit", b"slirp4netns", b"pasta", b"conmon")
+
+
+def is_anothers(address: str, port: int, steps: list[str], *, is_shared_machine: bool) -> bool:
+    """`steps` are the scripts whose processes count as the job's. False where the system does not tell."""
+    sockets = _sockets_for(address, port)
+    if not sockets:
+        return False
+    own = {pid for script in steps for pid in processes.find(processes.STEP_VARIABLE, script)}
+    if not (unknown := sockets.keys() - {name for pid in own for name in _open_files(pid)}):
+        return False
+    others = (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid not in own)
+    holders = [pid for pid in others if unknown.intersection(_open_files(pid))]
+    # A job may have had its server started for it, by Docker, sudo or systemd.
+    if not holders:
+        return is_shared_machine and any(sockets[name] != 0 for name in unknown)
+    return any(_is_of_a_job(pid) or not _serves_a_container(pid) for pid in holders)
+
+
+def _sockets_for(address: str, port: int) -> dict[str, int]:
+    """Those that a connection would reach, each with its user's id."""
+    exact, wildcard = {}, {}
+    with suppress(OSError):
+        wanted = ipaddress.ip_address(socket.getaddrinfo(address, port)[0][4][0])
+        for fields in _table():
+            host, _, listening_on = fields[1].partition(":")
+            if fields[3] == _LISTENING and int(listening_on, 16) == port:
+                words = (int(host[at : at + 8], 16).to_bytes(4, sys.byteorder) for at in range(0, len(host), 8))
+                bound = ipaddress.ip_address(b"".join(words))
+                if wanted in (bound, getattr(bound, "ipv4_mapped", None)):
+                    exact[f"socket:[{fields[9]}]"] = int(fields[7])
+                elif bound.is_unspecified:
+                    wildcard[f"socket:[{fields[9]}]"] = int(fields[7])
+    return exact or wildcard
+
+
+def _table() -> Iterator[list[str]]:
+    for name in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError), open(f"/proc/net/{name}") as file:
+            yield from map(str.split, file.readlines()[1:])
+
+
+def _open_files(pid: int) -> Iterator[str]:
+    with suppress(OSError):  # it has ended, or is another user's
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
+
+
+def _is_of_a_job(pid: int) -> bool:
+    return f"\0{processes.STEP_VARIABLE}=".encode() in b"\0" + processes.proc_file(str(pid), "environ")
+
+
+def _serves_a_container(pid: int) -> bool:
+    with suppress(OSError):
+        if os.readlink(f"/proc/{pid}/ns/pid") != os.readlink("/proc/self/ns/pid"):
+            return True
+    return processes.proc_file(str(pid), "comm").startswith(_CONTAINER_PROXIES)
+
+
+def problem_with(state: NodeState, job: Message, secrets: Mapping[str, str]) -> str | None:
+    """None if the job's own server answers 200. Another's is not asked, since the probe may hold a secret."""
+    probe, address = job["server"], job["addresses"][0]
+    own = [
+        StepFiles(state.job(job["id"]), "run", job["restart"]),
+        *(one for one in state.steps() if one.phase == "setup"),
+    ]
+
+    def why_not_own() -> str | None:
+        scripts, is_shared = [step.script for step in own], bool(state.settings()["mount_root"])
+        is_taken = is_anothers(address, probe["port"], scripts, is_shared_machine=is_shared)
+        return f"another program listens on port {probe['port']}" if is_taken else None
+
+    return why_not_own() or _ask(probe, address, secrets) or (None if job["ready_at"] else why_not_own())
+
+
+def _ask(probe: Message, address: str, secrets: Mapping[str, str]) -> str | None:
+    """Secrets are put in only here, and what is returned never holds one."""
+
+    def filled(text: str) -> str:
+        return string.Template(text).safe_substitute(secrets)
+
+    headers = {name: filled(value) for name, value in probe["headers"].items()}
+    body = None if probe["body"] is None else filled(probe["body"]).encode()
+    if body is not None and "content-type" not in map(str.lower, headers):
+        headers["Content-Type"] = "application/json"
+    # At the node's own address, since a server that listens only on localhost is of no use to anyone.
+    connection = http.client.HTTPConnection(address, probe["port"], timeout=probe["timeout_seconds"])
+    try:
+        connection.request("GET" if body is None else "POST", filled(probe["path"]), body, headers)
+        status = connection.getresponse().status
+        return None if status == 200 else f"{probe['path']} answers {status}"
+    except ConnectionRefusedError:
+        return f"nothing listens on {address}:{probe['port']}"
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return f"{probe['path']} cannot be asked for ({type(error).__name__})"
+    finally:
+        connection.close()

@@ -1,0 +1,333 @@
+"""The head's queue: who runs where, and how each job ends. It starts nothing itself, and has no threads."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Callable, Iterable
+
+from ..node.paths import ACTIVE, NodeState, read_json, write_json
+from ..protocol.wire import AgentError, Message
+from . import servers
+
+CPUS_PER_JOB = 0.5
+_ROUNDING = 1e-6  # ten jobs of 0.1 fit one accelerator
+
+
+class Capacity:
+    """What is free on each node. Fractions share an accelerator by bookkeeping alone."""
+
+    def __init__(self, nodes: list[Message], running: Iterable[Message]) -> None:
+        self._slots = [max(1, int(node["cpus"] / CPUS_PER_JOB)) for node in nodes]
+        self._gpus = [dict.fromkeys(node["gpus"], 1.0) for node in nodes]
+        for job in running:
+            self.take(job, job["ranks"])
+
+    def take(self, job: Message, ranks: list[Message]) -> None:
+        for rank in (rank for rank in ranks if rank["node"] < len(self._slots)):
+            self._slots[rank["node"]] -= 1
+            free = self._gpus[rank["node"]]
+            for gpu in free.keys() & set(rank["gpus"]):
+                free[gpu] -= min(1, job["gpus"])
+
+    def find(self, job: Message, usable: Iterable[int]) -> list[Message] | None:
+        """A node and its accelerators for each rank, or None if the job does not fit now."""
+        ranks = []
+        for node in sorted(usable):
+            gpus = self._gpus_on(node, job["gpus"])
+            if self._slots[node] > 0 and gpus is not None:
+                ranks.append({"node": node, "gpus": gpus})
+            if len(ranks) == job["num_nodes"]:
+                return ranks
+        return None
+
+    def _gpus_on(self, node: int, count: float) -> list[str] | None:
+        if not count:
+            return []
+        free = self._gpus[node]
+        # The fullest that fits goes first, which keeps whole accelerators free.
+        fitting = sorted((gpu for gpu in free if free[gpu] >= min(1, count) - _ROUNDING), key=free.__getitem__)
+        needed = max(1, int(count))
+        return fitting[:needed] if len(fitting) >= needed else None
+
+
+PATIENCE_SECONDS = 600
+"""How long a node may be out of reach before its part of a job counts as lost."""
+
+_STATUS_OF_PHASE = {"setup": "SETTING_UP", "run": "RUNNING"}
+
+
+class Scheduler:
+    def __init__(self, state: NodeState, on_end: Callable[[int], None]) -> None:
+        self._state, self._on_end = state, on_end
+        active = (job for job in state.job_records() if job["status"] in ACTIVE)
+        self._active = {job["id"]: {**_new_job(job["id"]), **job} for job in active}
+        self._unsaved: dict[int, Message] = {}
+        self._saved_phase = {job["id"]: _step(job) for job in self._active.values()}
+        self._nodes: list[Message] = []
+        self._absent_since: dict[int, float] = {}
+        self._lost: set[int] = set()
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    @property
+    def active_ids(self) -> list[int]:
+        return list(self._active)
+
+    @property
+    def waiting_ids(self) -> list[int]:
+        return [job["id"] for job in self._active.values() if not job["ranks"]]
+
+    def set_nodes(self, nodes: list[Message], late_seconds: float = 0) -> None:
+        """New nodes have `late_seconds` more to join for the first time."""
+        same = {n for n, (old, new) in enumerate(zip(self._nodes, nodes)) if old["id"] == new["id"]}
+        self.lose(set(range(len(self._nodes))) - same)
+        self._absent_since = {
+            node: self._absent_since.get(node, time.time() + late_seconds)
+            for node in range(1, len(nodes))
+            if node not in same or node in self._absent_since
+        }
+        self._nodes, self._lost = nodes, set()
+
+    def node_joined(self, node: int) -> None:
+        self._absent_since.pop(node, None)
+        self._lost.discard(node)
+
+    def node_left(self, node: int) -> None:
+        if node < len(self._nodes):
+            self._absent_since.setdefault(node, time.time())
+
+    def submit(self, job_id: int) -> None:
+        """A repeat is ignored, and so is a job that was cancelled before it arrived."""
+        if self._is_known(job_id):
+            return
+        spec = read_json(self._state.job(job_id).spec)
+        if spec is None:
+            raise AgentError(f"Job {job_id} was not staged on the head node.")
+        job = _new_job(job_id)
+        job.update({key: spec[key] for key in ("priority", "num_nodes", "gpus")})
+        job["phases"] = [phase for phase in _STATUS_OF_PHASE if spec[phase]]
+        job["server"], job["generation"] = spec.get("server"), spec.get("generation", 0)
+        self._active[job_id] = self._unsaved[job_id] = job
+
+    def cancel(self, job_id: int, reason: str, cause: str | None = None) -> None:
+        if not self._is_known(job_id):
+            os.makedirs(self._state.job(job_id).logs, exist_ok=True)
+            self._active[job_id] = _new_job(job_id)
+        if job_id in self._active:
+            self._begin_ending(self._active[job_id], "CANCELLED", None, reason, cause)
+
+    def give_notice(self, node: int, grace: float) -> None:
+        """The node is about to be taken away. All ranks of its jobs get `grace` seconds to save their work."""
+        self._lost.add(node)
+        for job in (job for job in self._active.values() if any(place["node"] == node for place in job["ranks"])):
+            self._note_lost(job, node)
+            self._update(job, grace=job["grace"] if job["ending"] else grace)
+            self._begin_ending(job, "LOST", None, "its node is being taken away", "preempted")
+
+    def _note_lost(self, job: Message, node: int) -> None:
+        self._update(job, lost_nodes=sorted({*job["lost_nodes"], self._nodes[node]["id"]}))
+
+    def servers_to_probe(self) -> list[Message]:
+        running = (job for job in self._active.values() if job["phase"] == "run" and not job["ending"])
+        return [dict(job) for job in running if job["server"] and job["server"]["port"] and not job["restarting"]]
+
+    def probed(self, job_id: int, restart: int, problem: str | None) -> None:
+        job = self._active.get(job_id)
+        if job is None or job["restart"] != restart or job["ending"] or job["restarting"]:
+            return
+        self._update(job, **servers.after_probe(job, problem))
+        if why := servers.why_unhealthy(job, problem):
+            self._end_or_restart(job, None, why, None if job["ready_at"] else "never_ready")
+
+    def lose(self, nodes: set[int]) -> None:
+        self._lost |= nodes
+        for job in self._active.values():
+            for rank, place in enumerate(job["ranks"]):
+                if place["node"] in nodes:
+                    if rank not in job["ended_ranks"]:
+                        self._note_lost(job, place["node"])
+                        # A script learns that its peer has gone sooner than the head does.
+                        self._update(job, **({"ending": None} if job["ending"] in ("FAILED", "FAILED_SETUP") else {}))
+                    lost = {"code": None, "reason": "its node was lost"}
+                    self.report((job["id"], job["phase"], rank, job["restart"]), lost)
+
+    def report(self, step: tuple[int, str, int, int], outcome: Message) -> None:
+        job_id, phase, rank, restart = step
+        job = self._active.get(job_id)
+        if job is None or _step(job) != (phase, restart) or rank in job["ended_ranks"]:
+            return
+        self._update(job, ended_ranks=[*job["ended_ranks"], rank])
+        if outcome.get("note") and outcome["note"] not in job["notes"]:
+            self._update(job, notes=[*job["notes"], outcome["note"]])
+        if outcome.get("saves"):
+            self._note_save(job, rank, outcome)
+        code, cause = outcome["code"], outcome.get("cause")
+        detail = ": ".join(filter(None, (f"rank {rank}" if job["num_nodes"] > 1 else None, outcome.get("reason"))))
+        if code is None:
+            self._begin_ending(job, "LOST", None, detail, cause)
+        elif phase == "run" and job["server"] and (code or (rank == 0 and job["server"]["port"])):
+            self._end_or_restart(job, code, detail, cause)
+        elif code:
+            self._begin_ending(job, "FAILED_SETUP" if phase == "setup" else "FAILED", code, detail, cause)
+
+    def _note_save(self, job: Message, rank: int, outcome: Message) -> None:
+        """A path counts as unmatched only if it is on every rank."""
+        before = job["unmatched"] if job["saves"] else outcome["unmatched"]
+        unsaved = outcome["unsaved"] and f"rank {rank}: " * (job["num_nodes"] > 1) + outcome["unsaved"]
+        unmatched = [pattern for pattern in before if pattern in outcome["unmatched"]]
+        self._update(job, saves=True, unmatched=unmatched, unsaved=job["unsaved"] or unsaved)
+        self._update(job, links_out=job["links_out"] or outcome["links_out"])
+
+    def _end_or_restart(self, job: Message, code: int | None, detail: str, cause: str | None) -> None:
+        if job["ending"] or job["restarting"]:
+            return
+        if cause == "never_ready":
+            self._begin_ending(job, "FAILED", None, detail, cause)
+        elif servers.is_looping(job):
+            self._begin_ending(job, "FAILED", code, servers.crash_loop(job, detail), "crash_loop")
+        else:
+            self._update(job, **servers.on_death(job, code, detail))
+
+    def advance(self) -> None:
+        """Moves every job on as far as it can go, and saves what changed."""
+        self.lose({node for node, since in self._absent_since.items() if time.time() - since > PATIENCE_SECONDS})
+        for job in list(self._active.values()):
+            running = (place for rank, place in enumerate(job["ranks"]) if rank not in job["ended_ranks"])
+            absent = [place["node"] for place in running if place["node"] in self._absent_since]
+            self._update(job, **({"absent": absent} if job["ranks"] else {}))
+            has_stopped = len(job["ended_ranks"]) == len(job["ranks"]) and (job["ranks"] or job["ending"])
+            if job["restarting"] and not job["ending"]:
+                self._update(job, **(servers.once_stopped(job) if has_stopped else {}))
+            elif has_stopped:
+                self._next_phase(job)
+            elif job["ranks"] and not job["ending"]:
+                self._update(job, detail=f"node {absent[0]} is out of reach" if absent else "")
+        self._start_what_fits()
+        with suppress(OSError):  # on a full disk the next round tries again, and jobs can still be stopped
+            for job_id, job in list(self._unsaved.items()):
+                write_json(self._state.job(job_id).record, job)
+                del self._unsaved[job_id]
+                self._saved_phase[job_id] = _step(job)
+
+    def assignments(self) -> dict[int, list[Message]]:
+        """By node: every step that should be running there, or stopping."""
+        by_node: dict[int, list[Message]] = {}
+        for job in self._active.values():
+            if self._saved_phase.get(job["id"]) != _step(job) and not job["ending"]:
+                continue  # nothing starts that is not on disk, so that a restart cannot start it twice
+            for rank, place in enumerate(job["ranks"]):
+                if rank not in job["ended_ranks"]:
+                    by_node.setdefault(place["node"], []).append(
+                        {
+                            "job": job["id"],
+                            "phase": job["phase"],
+                            "rank": rank,
+                            "addresses": job["addresses"],
+                            "gpus": place["gpus"],
+                            "stop": job["ending"] is not None or job["restarting"] is not None,
+                            **{key: job[key] for key in ("restart", "grace", "preface")},
+                        }
+                    )
+        return by_node
+
+    def _start_what_fits(self) -> None:
+        waiting = [job for job in self._active.values() if not job["ranks"]]
+        if not waiting:
+            return
+        everywhere = set(range(len(self._nodes))) - self._lost
+        empty = Capacity(self._nodes, ())
+        capacity = Capacity(self._nodes, self._active.values())
+        setting_up = any(job["status"] == "SETTING_UP" for job in self._active.values())
+        # A job that waits keeps its place: none behind it may take what it waits for.
+        all_held = gpus_held = False
+        for job in sorted(waiting, key=lambda job: (-job["priority"], job["id"])):
+            present = everywhere - self._absent_since.keys()
+            if empty.find(job, everywhere) is None:
+                if empty.find(job, set(range(len(self._nodes)))):
+                    self._begin_ending(job, "CANCELLED", None, "one of its nodes was lost before it started")
+                self._begin_ending(job, "FAILED", None, "it needs more than the nodes now have")
+                self._next_phase(job)
+            elif ahead := self._using_other_files(job):
+                self._update(job, absent=[], detail=f"waiting for job {min(ahead)}, which is using other files")
+            elif setting_up:
+                self._update(job, absent=[], detail="waiting for setup to finish")
+            elif all_held or (gpus_held and job["gpus"]):
+                self._update(job, absent=[], detail="waiting for the jobs ahead of it")
+            elif ranks := capacity.find(job, present):
+                capacity.take(job, ranks)
+                addresses = [self._nodes[place["node"]]["address"] for place in ranks]
+                self._update(job, ranks=ranks, addresses=addresses, started_at=time.time(), absent=[], detail="")
+                self._next_phase(job)
+                setting_up = job["status"] == "SETTING_UP"
+            elif empty.find(job, present) is None:
+                absent = sorted(everywhere - present)
+                self._update(job, absent=absent, detail=f"waiting for node {absent[0]} to join")
+                gpus_held = gpus_held or bool(job["gpus"])
+            else:
+                gpus_held, all_held = True, capacity.find({**job, "gpus": 0}, present) is None
+                self._update(job, absent=[], detail=f"waiting for free {'CPUs' if all_held else 'accelerators'}")
+
+    def _using_other_files(self, job: Message) -> list[int]:
+        return [one["id"] for one in self._active.values() if one["generation"] < job["generation"]]
+
+    def _next_phase(self, job: Message) -> None:
+        if job["phases"] and not job["ending"]:
+            phase, *later = job["phases"]
+            self._update(job, phase=phase, phases=later, status=_STATUS_OF_PHASE[phase], ended_ranks=[])
+            self._update(job, since=time.time())
+            return
+        if not job["ending"]:
+            self._update(job, exit_code=0, detail="")
+        self._update(job, status=job["ending"] or "SUCCEEDED", ended_at=time.time(), absent=[], ready_at=None)
+        del self._active[job["id"]]
+        self._on_end(job["id"])
+
+    def _begin_ending(self, job: Message, status: str, code: int | None, detail: str, cause: str | None = None) -> None:
+        """The first cause stands: the ranks that are stopped because of it are not to blame."""
+        if not job["ending"]:
+            self._update(job, ending=status, exit_code=code, detail=detail, cause=cause)
+
+    def _update(self, job: Message, **changes: object) -> None:
+        if any(job[key] != value for key, value in changes.items()):
+            job.update(changes)
+            self._unsaved[job["id"]] = job
+
+    def _is_known(self, job_id: int) -> bool:
+        return job_id in self._active or job_id in self._unsaved or os.path.exists(self._state.job(job_id).record)
+
+
+def _step(job: Message) -> tuple[str, int]:
+    return job["phase"], job["restart"]
+
+
+def _new_job(job_id: int) -> Message:
+    return {
+        "id": job_id,
+        "status": "PENDING",
+        "detail": "",
+        "exit_code": None,
+        "started_at": None,
+        "ended_at": None,
+        "phase": None,
+        "phases": [],  # those still to come
+        "ranks": [],  # a node and its accelerators for each
+        "addresses": [],
+        "ended_ranks": [],
+        "absent": [],  # the nodes out of reach that hold it up
+        "ending": None,  # the status that it will have once every rank has stopped
+        "cause": None,
+        "grace": None,  # the seconds that its ranks get to stop, if not the usual ones
+        "lost_nodes": [],  # by id: those on which it may still be running
+        "generation": 0,  # of the node's files. All jobs of one end before any of the next starts
+        "notes": [],  # on its setup, each from any of its ranks
+        "saves": False,  # a rank has tried to save its results
+        "unsaved": None,  # why that failed
+        "unmatched": [],  # the artifacts of which no rank wrote any
+        "links_out": False,  # an artifact is a link to other output of the job
+        "since": None,  # when its scripts last started
+        **servers.NOT_STARTED,
+    }

@@ -1,0 +1,141 @@
+"""What the rest of the agent knows of log shipping. The work is done by `shipper`, in a process of its own.
+
+The jobs' own log files are the queue, and a file beside them says how far the store has taken each. So a store that
+is down costs no memory, and nothing that a job does ever waits for it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+from ..node.paths import ACTIVE, NodeState, lock, read_json, remove, touch, write_json
+from ..protocol.wire import Message
+from . import joblog
+
+FLUSH_SECONDS = 15
+EVICTION_SECONDS = 10
+"""A pod has 30 in all, and its scripts come first."""
+
+
+class ShippingFiles:
+    def __init__(self, state: NodeState) -> None:
+        self.folder = os.path.join(state.folder, "shipping")
+        self.order, self.key, self.lock, self.problem, self.hurry = (
+            os.path.join(self.folder, name) for name in ("order.json", "key", "lock", "problem.json", "hurry")
+        )
+
+
+def progress_file(state: NodeState, job_id: int) -> str:
+    return os.path.join(state.job(job_id).folder, "shipped.json")
+
+
+def read_progress(state: NodeState, job_id: int) -> Message:
+    """`streams` has, by file name, the bytes that the store has and the time of their last line."""
+    progress: Message = read_json(progress_file(state, job_id), {"is_done": False, "streams": {}})
+    return progress
+
+
+def has_ended(state: NodeState, job_id: int) -> bool:
+    record = read_json(state.job(job_id).record)
+    return record is not None and record["status"] not in ACTIVE
+
+
+def configure(state: NodeState, order: Message | None, key: str | None) -> None:
+    """Without a new key, the one that is there stays. A running shipper ends when its order changes."""
+    files = ShippingFiles(state)
+    if order is None:
+        shutil.rmtree(files.folder, ignore_errors=True)
+        return
+    before = read_json(files.order)
+    if before is None:
+        os.makedirs(files.folder, mode=0o700, exist_ok=True)
+        for job_id in (job_id for job_id in state.job_ids() if has_ended(state, job_id)):
+            write_json(progress_file(state, job_id), {"is_done": True, "streams": {}})
+    remove(files.hurry)  # that of a flush that was cut short
+    key_digest = None
+    if order["key_variable"] and key:
+        with open(os.open(f"{files.key}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(key)
+        os.replace(f"{files.key}.new", files.key)
+        key_digest = hashlib.sha256(key.encode()).hexdigest()
+    elif before and order["key_variable"] == before["key_variable"]:
+        key_digest = before["key_digest"]
+    else:
+        remove(files.key)
+    if (order := {**order, "key_digest": key_digest}) != before:
+        write_json(files.order, order)
+        remove(files.problem)
+        start(state)  # now, so that the collector is there by the first line
+
+
+def backlog(state: NodeState, done: set[int] | None = None) -> dict[int, int]:
+    """By job: the bytes that the store still lacks. `done` remembers the jobs that need no second look."""
+    done, found = set() if done is None else done, {}
+    for job_id in set(state.job_ids()) - done if os.path.exists(ShippingFiles(state).order) else ():
+        progress = read_progress(state, job_id)
+        sent = sum(offset for offset, _ in progress["streams"].values())
+        if progress["is_done"]:
+            done.add(job_id)
+        elif (missing := joblog.total_bytes(state.job(job_id).logs) - sent) > 0:
+            found[job_id] = missing
+    return found
+
+
+def start(state: NodeState) -> None:
+    """Unless it is running. Shipping is never a reason for anything else to fail."""
+    with suppress(OSError):
+        only_one = lock(ShippingFiles(state).lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            with open(state.daemon_log, "ab") as log:
+                shipper = subprocess.Popen(
+                    state.command("shipper"),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[only_one],
+                    start_new_session=True,
+                )
+            threading.Thread(target=shipper.wait, daemon=True).start()
+        finally:
+            os.close(only_one)
+
+
+def complaints(state: NodeState, job_ids: list[int]) -> list[str]:
+    """What keeps these jobs' lines from the store just now, if anything does."""
+    problem = read_json(ShippingFiles(state).problem)
+    is_affected = problem and backlog(state).keys() & job_ids
+    return [f"its output has not all reached the log store, and is tried again: {problem}"] if is_affected else []
+
+
+def flush(state: NodeState, seconds: float = FLUSH_SECONDS) -> str | None:
+    """Waits for the store to have every line, unfinished ones too. Returns what there is to say if it does not."""
+    files, deadline = ShippingFiles(state), time.monotonic() + seconds
+    done: set[int] = set()
+    try:
+        while waiting := backlog(state, done):
+            if time.monotonic() > deadline:
+                why = read_json(files.problem) or f"they could not all be sent within {seconds:g} s"
+                return f"The log store lacks the last {sum(waiting.values()):,} bytes of output: {why}"
+            touch(files.hurry)
+            start(state)
+            time.sleep(0.1)
+        return None
+    except (OSError, ValueError) as error:
+        return f"The log store may lack the last lines of output: {error}"
+    finally:
+        with suppress(OSError):
+            remove(files.hurry)
+
+
+def wind_up(state: NodeState, event: str) -> None:
+    """For a node that ends itself. What a deleted one leaves behind holds no key."""
+    flush(state)
+    if event == "down":
+        shutil.rmtree(ShippingFiles(state).folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The node itself: the agent's paths, processes, files and tools."""

@@ -1,0 +1,178 @@
+"""The name of every file that the agent keeps, and the safe ways to write and lock them."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import sys
+import threading
+from typing import Any
+
+from ..protocol.wire import AgentError, Message
+
+CODE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+CONTROL_SOCKET = "control"
+WORKDIR = "~/sky_workdir"
+ACTIVE = ("PENDING", "SETTING_UP", "RUNNING")
+NEVER_PREPARED = "The node was never prepared. Run `skyiac up` first."
+
+
+def read_json(path: str, default: Any = None) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return default
+
+
+def write_json(path: str, value: object) -> None:
+    """Readers see the old content or the new, never a part."""
+    unfinished = f"{path}.{os.getpid()}.{threading.get_ident()}"
+    try:
+        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(json.dumps(value))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, path)
+    finally:
+        remove(unfinished)
+
+
+def touch(path: str) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return
+
+
+def lock(path: str, mode: int) -> int:
+    """A descriptor that holds a lock, which ends when the last process that has it does."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, mode)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def is_locked(path: str, against: int) -> bool:
+    try:
+        os.close(lock(path, against | fcntl.LOCK_NB))
+    except BlockingIOError:
+        return True
+    return False
+
+
+class JobFiles:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.spec = os.path.join(folder, "spec.json")
+        """What to run. Never holds a secret's value."""
+        self.record = os.path.join(folder, "job.json")
+        """How it stands. On the head only."""
+        self.logs = os.path.join(folder, "logs")
+        self.sync = os.path.join(folder, "sync.json")
+        """The files that it is to have, until they have been put in place."""
+        self.setup_note = os.path.join(folder, "setup-note.json")
+        """That its setup was skipped on this node, or why it ran again."""
+        self.began = os.path.join(folder, "began")
+        """As old as the job is on this node."""
+
+
+class StepFiles:
+    """One script on one node."""
+
+    def __init__(self, job: JobFiles, phase: str, restart: int = 0) -> None:
+        """`restart` counts how often a server's script has been started again."""
+        self.job, self.phase, self.restart = job, phase, restart
+        stem = os.path.join(job.folder, f"{phase}-{restart}" if restart else phase)
+        self.script, self.running, self.pid, self.stop, self.grace, self.outcome = (
+            f"{stem}.{suffix}" for suffix in ("sh", "lock", "pid", "stop", "grace", "json")
+        )
+        self.began = self.script + ".began"
+        self.traps, self.failures, self.saved = (f"{stem}.{suffix}" for suffix in ("traps", "failures", "saved"))
+        self.refusal = self.script + ".refused"
+        """An outcome, left by a command that stops the script on purpose, as a forbidden sudo does."""
+
+
+class NodeState:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.jobs = os.path.join(folder, "jobs")
+        self.hooks = os.path.join(folder, "hooks")
+        self.settings_file = os.path.join(folder, "settings.json")
+        self.uploaded = os.path.join(folder, "uploaded.json")
+        self.setup_done = os.path.join(folder, "setup.json")
+        self.setup_reads = os.path.join(folder, "setup-reads.json")
+        self.incoming = os.path.join(folder, "incoming")
+        """The content of uploads that wait for their job's turn."""
+        self.output_saved = os.path.join(folder, "output-saved.json")
+        self.held = os.path.join(folder, "held")
+        """The node was not deleted when its time came, because it has the only copy of a job's output."""
+        self.daemon_lock = os.path.join(folder, "daemon.lock")
+        self.daemon_log = os.path.join(folder, "daemon.log")
+        self.sync_lock = os.path.join(folder, "sync.lock")
+        self.storage = os.path.join(folder, "storage")
+        self.storage_lock = os.path.join(folder, "storage.lock")
+        self.programs = os.path.join(folder, "programs")
+        self.code_link = os.path.join(folder, "keeper")
+        """A container's first process waits for this, and then runs it."""
+        self.started = os.path.join(folder, "started")
+        """As old as the node's latest start."""
+        self.may_lack_jobs = os.path.join(folder, "may-lack-jobs")
+        """In a copy of what a node left, if the node had no time to finish it."""
+        self.peers_file = os.path.join(folder, "peers.json")
+        self.deferred_job_opened = os.path.join(folder, "parcel-opened")
+        self.notice = os.path.join(folder, "notice")
+        """The cloud is about to take the node. It holds the seconds that are left."""
+        self.awaited = os.path.join(folder, "awaited")
+        """The node is wanted for a job's next attempt, whose other nodes are still being made."""
+        self.hosts = os.path.join(folder, "hosts")
+        """On a machine that is not the node's to change: what its jobs see as /etc/hosts."""
+        # Shared locks on these two hold autostop off.
+        self.client_at_work = os.path.join(folder, "client.lock")
+        self.shell_open = os.path.join(folder, "shell.lock")
+
+    def halt_marker(self, event: str) -> str:
+        """Empty, so that it can be made on a full disk."""
+        return os.path.join(self.folder, f"halted-{event}")
+
+    def halted_by(self) -> str | None:
+        """The event, "stop" or "down". No agent starts while there is one."""
+        return next((event for event in ("down", "stop") if os.path.exists(self.halt_marker(event))), None)
+
+    def job(self, job_id: int) -> JobFiles:
+        return JobFiles(os.path.join(self.jobs, str(int(job_id))))
+
+    def job_ids(self) -> list[int]:
+        return sorted(map(int, filter(str.isdigit, os.listdir(self.jobs) if os.path.isdir(self.jobs) else [])))
+
+    def job_records(self) -> list[Message]:
+        records = (read_json(self.job(job_id).record) for job_id in self.job_ids())
+        return [record for record in records if record]
+
+    def steps(self) -> list[StepFiles]:
+        """All of its jobs' that have been started."""
+        found = []
+        for job in map(self.job, self.job_ids()):
+            stems = (name[: -len(".lock")].partition("-") for name in os.listdir(job.folder) if name.endswith(".lock"))
+            found += [StepFiles(job, phase, int(restart or 0)) for phase, _, restart in stems]
+        return found
+
+    def settings(self) -> Message:
+        settings: Message | None = read_json(self.settings_file)
+        if settings is None:
+            raise AgentError(NEVER_PREPARED)
+        return settings
+
+    def command(self, role: str) -> list[str]:
+        """Starts another part of this agent. -I and -S keep the task's Python settings out, and -Xutf8 its locale."""
+        # A task may have replaced the Python that this runs on. A container's launcher then finds another.
+        python = sys.executable if os.path.exists(sys.executable) else os.environ.get("SKYIAC_LAUNCHER", sys.executable)
+        return [python, "-I", "-S", "-Xutf8", CODE, role, self.folder]

@@ -1,0 +1,77 @@
+"""Gives a container or a VM the commands that scripts take for granted. What the image has comes first."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+
+from .paths import NodeState
+
+_PACKAGES = {
+    **{name: name for name in ("git", "curl", "wget", "rsync", "unzip", "make")},
+    **dict.fromkeys(("gcc", "g++"), "build-essential"),
+    **dict.fromkeys(("pip", "pip3"), "python3-pip"),
+    "ssh": "openssh-client",
+}
+
+_PROFILE = """\
+export PATH="$HOME/.local/bin:$PATH":{bin}
+export PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore  # the node is the task's own
+if [ -d /usr/local/nvidia/lib64 ]; then  # where GKE puts the driver
+  export PATH="$PATH:/usr/local/nvidia/bin"
+  export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}/usr/local/nvidia/lib64"
+fi
+if conda=$(type -P conda) && [ -f "${{conda%/*/*}}/etc/profile.d/conda.sh" ]; then
+  . "${{conda%/*/*}}/etc/profile.d/conda.sh"
+  export CONDA_ALWAYS_YES=true
+fi
+unset conda
+if [ -f {folder}/target-profile ]; then . {folder}/target-profile; fi
+"""
+
+# It comes last on the PATH, so it finds itself until the real one is there.
+_ON_FIRST_USE = """\
+if [ "$(command -v {name})" = "$0" ]; then
+  echo "skyiac: the image has no {name}, so {package} is being installed." >&2
+  {installer} {package} >&2 </dev/null
+fi
+[ "$(hash -r; command -v {name})" != "$0" ] ||
+  {{ echo "skyiac: {name} is missing. Use an image that has it." >&2; exit 127; }}
+hash -r
+exec {name} "$@"
+"""
+
+_UV = """\
+[ -x {folder}/bin/uv ] || pip install --quiet --target {folder} uv >&2 </dev/null || exit
+exec {folder}/bin/"${{0##*/}}" "$@"
+"""
+
+_SUDO = """\
+[ "$(id -u)" = 0 ] || { echo "skyiac: the image has no sudo, and its user is not root." >&2; exit 126; }
+while :; do case ${1-} in -[EHnS]) shift ;; *) break ;; esac; done
+exec env "$@"
+"""
+
+
+def furnish(state: NodeState, profile: str, installer: str) -> None:
+    if os.path.exists(profile):
+        return
+    folder = os.path.join(state.folder, "bin")
+    python = f'exec {shlex.quote(os.path.realpath(sys.executable))} "$@"\n'
+    scripts = {
+        **{
+            name: _ON_FIRST_USE.format(name=name, package=package, installer=shlex.quote(installer))
+            for name, package in _PACKAGES.items()
+        },
+        **dict.fromkeys(("uv", "uvx"), _UV.format(folder=shlex.quote(os.path.join(state.folder, "uv")))),
+        "python": 'exec python3 "$@"\n',
+        "python3": python,
+        "sudo": _SUDO,
+    }
+    os.makedirs(folder, exist_ok=True)
+    for name, script in scripts.items():
+        with open(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o755), "w") as file:
+            file.write("#!/bin/sh\n" + script)
+    with open(profile, "w") as file:
+        file.write(_PROFILE.format(bin=shlex.quote(folder), folder=shlex.quote(state.folder)))

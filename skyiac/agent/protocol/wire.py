@@ -1,0 +1,120 @@
+"""The frames of every connection: two lengths, a JSON message, and raw bytes."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import socket
+import struct
+import threading
+from contextlib import suppress
+from typing import IO, Any, Dict
+
+PROTOCOL = 1
+REVISION = 2
+"""Of the rules by which a daemon runs jobs. One of an earlier revision is replaced before it gets another job."""
+CHUNK_BYTES = 1 << 20
+USUAL_PIPE_BYTES = 1 << 16
+HEARTBEAT_SECONDS = 30
+
+Message = Dict[str, Any]
+
+_LENGTHS = struct.Struct(">II")
+_LARGEST_FRAME = 1 << 29
+_F_SETPIPE_SZ = 1031  # Python 3.8 has no name for it
+
+
+def widen_pipe(descriptor: int) -> None:
+    """Its ends then wait for each other less often. A user may have only so many wide pipes, and only on Linux."""
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, _F_SETPIPE_SZ, CHUNK_BYTES)
+
+
+class AgentError(Exception):
+    """A request that cannot be met. The message is for the user."""
+
+
+class Channel:
+    """Raises ConnectionError when the other side goes away or sends nonsense."""
+
+    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self._reader, self._writer = reader, writer
+        self._sending = threading.Lock()
+
+    @classmethod
+    def over(cls, connection: socket.socket) -> Channel:
+        return cls(connection.makefile("rb"), connection.makefile("wb"))
+
+    def send(self, message: Message, payload: bytes = b"", *, flush: bool = True) -> None:
+        encoded = json.dumps(message, separators=(",", ":")).encode()
+        try:
+            with self._sending:
+                self._writer.write(_LENGTHS.pack(len(encoded), len(payload)) + encoded)
+                self._writer.write(payload)
+        except (OSError, ValueError) as error:  # ValueError: closed by another thread
+            raise ConnectionError(str(error)) from error
+        if flush:
+            self.flush()
+
+    def flush(self) -> None:
+        try:
+            self._writer.flush()
+        except (OSError, ValueError) as error:
+            raise ConnectionError(str(error)) from error
+
+    def receive(self, largest: int = _LARGEST_FRAME) -> tuple[Message, bytes]:
+        """The next frame. One that reports an error is raised as an AgentError."""
+        message_length, payload_length = _LENGTHS.unpack(self._read(_LENGTHS.size))
+        if message_length + payload_length > largest:
+            raise ConnectionError("the frame is too large")
+        try:
+            message = json.loads(self._read(message_length))
+        except (ValueError, RecursionError):
+            message = None
+        if not isinstance(message, dict):
+            raise ConnectionError("the frame is not a message")
+        if "error" in message:
+            raise AgentError(message["error"])
+        return message, self._read(payload_length)
+
+    def call(self, operation: str, **arguments: Any) -> Message:
+        self.send({"op": operation, **arguments})
+        return self.receive()[0]
+
+    def close(self) -> None:
+        self._reader.close()
+        try:
+            self._writer.close()
+        except OSError:
+            return  # what was still unsent has no reader
+
+    def _read(self, count: int) -> bytes:
+        try:
+            data = self._reader.read(count)
+        except (OSError, ValueError) as error:
+            raise ConnectionError(str(error)) from error
+        if len(data) < count:
+            raise ConnectionError("the connection ended")
+        return data
+
+
+def relay(connection: socket.socket, channel: Channel) -> None:
+    """Returns once both directions have closed. An empty frame closes one."""
+    outward = threading.Thread(target=_send_all, args=(connection, channel), daemon=True)
+    outward.start()
+    direction = socket.SHUT_RDWR
+    with suppress(OSError):
+        while data := channel.receive()[1]:
+            connection.sendall(data)
+        direction = socket.SHUT_WR
+    with suppress(OSError):
+        connection.shutdown(direction)
+    outward.join()
+
+
+def _send_all(connection: socket.socket, channel: Channel) -> None:
+    with suppress(OSError):
+        while data := connection.recv(CHUNK_BYTES):
+            channel.send({}, data)
+    with suppress(ConnectionError):
+        channel.send({})

@@ -1,0 +1,1 @@
+"""The process that runs one `setup` or `run` script."""

@@ -1,0 +1,352 @@
+"""Runs one script, writes its output and outcome to files, and ends its processes when told to.
+
+It needs no daemon once started. It stays for as long as anything that the script started does, so that
+such a process can still write, and still be found.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Callable
+
+from ..logs.joblog import LogWriter
+from ..node import processes
+from ..node.paths import JobFiles, NodeState, StepFiles, read_json, touch, write_json
+from ..protocol.wire import CHUNK_BYTES, USUAL_PIPE_BYTES, AgentError, Message, widen_pipe
+from . import shell
+from .masking import Masker
+
+if TYPE_CHECKING:
+    from .setup_evidence import SetupObserver
+
+FLUSH_BYTES = 8192
+FLUSH_SECONDS = 0.02
+GRACE_SECONDS = 10
+"""Between SIGTERM and SIGKILL: time to write a checkpoint."""
+
+# After the script has ended, a `tee` or the like may still be writing.
+_QUIET_SECONDS, _DRAIN_SECONDS = 0.2, 3
+
+
+def _persist(step: StepFiles, write: Callable[[], None]) -> OSError | None:
+    """A full disk holds the job up, rather than lose its output, until the job is stopped. Returns any other error."""
+    while True:
+        try:
+            write()
+            return None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or os.path.exists(step.stop):
+                return error
+            time.sleep(0.5)
+
+
+class _Output:
+    """Masks and batches what the script writes."""
+
+    def __init__(self, step: StepFiles, order: Message) -> None:
+        self._step = step
+        self._masker = Masker(order["secrets"].values())
+        self._log: LogWriter | None = LogWriter(step.job.logs, step.phase, order["rank"])
+        self._buffer = bytearray()
+        self.due: float | None = None
+
+    def add(self, data: bytes) -> None:
+        self._buffer += self._masker.feed(data)
+        if self._buffer and self.due is None:
+            self.due = time.monotonic() + FLUSH_SECONDS
+        if len(self._buffer) >= FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._buffer:
+            _persist(self._step, lambda: self._write(bytes(self._buffer)))
+            self._buffer.clear()
+        self.due = None
+
+    def end_log(self) -> None:
+        """Anything later comes from background processes, and goes to a file of its own."""
+        self._buffer += self._masker.finish()
+        self.flush()
+        self._log = None
+
+    def _write(self, data: bytes) -> None:
+        if self._log:
+            self._log.append(data)
+        else:
+            with open(os.path.join(self._step.job.logs, "background.txt"), "ab") as file:
+                file.write(data)
+
+
+class _Runner:
+    def __init__(self, state: NodeState, step: StepFiles, order: Message) -> None:
+        self._state, self._step, self._order = state, step, order
+        self.storage_failure: str | None = None
+        self._output = _Output(step, order)
+        self._pipe, self._pipe_input = os.pipe()
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self._poll = select.poll()
+        self._poll.register(self._pipe, select.POLLIN)
+        self._poll.register(self._signals, select.POLLIN)
+        self._pipe_is_open = self._has_children = True
+        self._signalled = False
+        self._bash = 0
+        self._code: int | None = None
+        self._witness: SetupObserver | None = None
+        self.saving: Message = {}
+        """How the saving of its results went."""
+
+    def run(self) -> int:
+        processes.adopt_orphans()
+        unwritten = None
+        if self._order["job"] is None:  # a hook waits for no room, since its node is waiting to go
+            self._announce()
+        else:
+            unwritten = _persist(self._step, self._announce)
+        if os.path.exists(self._step.stop):
+            return 128 + signal.SIGTERM
+        self._output.add(self._order["preface"].encode())
+        try:
+            if unwritten:  # bash would run as much of the script as there is, and might succeed
+                raise unwritten
+            self._put_files_in_place()
+            if not self._see_to_storage("before"):
+                return 128 + signal.SIGTERM if self._signalled else 1
+            if self._step.phase == "setup" and self._skips_setup():
+                touch(self._step.began)
+                return 0
+            self._start()
+        except (OSError, AgentError) as error:
+            self._output.add(f"skyiac: the script could not start: {error}\n".encode())
+            return 127
+        finally:
+            os.close(self._pipe_input)
+        while self._code is None and not self._signalled:
+            self._pump(None)
+        if self._signalled:
+            self._end_everything()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self._pipe_is_open and time.monotonic() < deadline:
+            if not self._pump(_QUIET_SECONDS) and self._step.phase == "setup":
+                break  # its background processes stay, so nothing that they write is lost
+        self._reap()
+        if self._step.phase == "run" and self._has_children:  # its accelerators are about to go to the next job
+            processes.end_session(self._bash, processes.STEP_VARIABLE, self._step.script)
+        code = 128 + signal.SIGKILL if self._code is None else self._code
+        if self._witness:
+            self._write_evidence(self._witness, code)
+        has_more = self._step.phase == "setup" and code == 0
+        self._order = {**self._order, "artifacts": []} if has_more else self._order
+        is_saved = self._order["job"] is None or self._see_to_storage("after")
+        if self._order["settings"].get("storage") and self._order["job"] is not None:
+            gaps = read_json(self._step.saved, {"unmatched": [], "links_out": False})
+            saves = bool(self._order["artifacts"]) or not is_saved
+            self.saving = {
+                "saves": saves,
+                "unsaved": None if is_saved else self.storage_failure,
+                **gaps,
+            }
+        return code or int(not is_saved)
+
+    def _say(self, note: str) -> None:
+        self._output.add(f"skyiac: {note}.\n".encode(errors="replace"))
+
+    def _put_files_in_place(self) -> None:
+        job = self._step.job
+        if os.path.exists(job.sync):
+            from ..workdir import pending_sync
+
+            for note in pending_sync.carry_out(self._state, self._order["settings"], job):
+                self._say(note)
+        if not os.path.exists(job.began):
+            touch(job.began)
+
+    def _skips_setup(self) -> bool:
+        from . import setup_evidence
+
+        order, is_own = self._order, self._order["script"] != ":"
+        is_first = not (os.path.exists(self._state.setup_reads) or os.path.exists(self._state.setup_done))
+        why = "--rerun-setup was given" if order["force_setup"] else None
+        why = why or setup_evidence.why_repeat(self._state, order["setup_key"], order["boot"])
+        if is_own and not is_first:
+            note = f"setup runs again: {why}" if why else "setup is skipped: nothing that it read has changed"
+            write_json(self._step.job.setup_note, note)
+        if why:
+            folders = shell.storage_folders(self._state, order["settings"]) if is_own else []
+            self._witness = setup_evidence.SetupObserver(self._state, self._step, folders)
+        return why is None
+
+    def _write_evidence(self, witness: SetupObserver, code: int) -> None:
+        witness.finish()
+        with suppress(OSError):  # without it, setup runs again
+            witness.write_reads()
+            if code == 0 and os.path.exists(self._step.began) and not os.path.exists(self._step.refusal):
+                witness.write_success(
+                    self._order["setup_key"], self._order["boot"], has_left_processes=self._has_children
+                )
+
+    def _announce(self) -> None:
+        write_json(self._step.pid, os.getpid())
+        with open(self._step.script, "w", encoding="utf-8") as file:
+            file.write(self._order["script"])
+
+    def _see_to_storage(self, stage: str) -> bool:
+        """A cancellation ends the preparing, but never the saving."""
+        if not self._order["settings"].get("storage"):
+            return True
+        pipe, said = subprocess.PIPE, b""
+        command = [*self._state.command("storage"), stage]
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as helper:
+            assert helper.stdin and helper.stdout
+            _write_and_close(
+                os.dup(helper.stdin.fileno()), json.dumps({**self._order, "saved": self._step.saved}).encode()
+            )
+            helper.stdin.close()
+            while True:
+                ready = select.select([helper.stdout.fileno(), self._signals], [], [])[0]
+                if self._signals in ready and signal.SIGTERM in os.read(self._signals, 4096) and stage == "before":
+                    self._signalled = True
+                    processes.kill_all(processes.STEP_VARIABLE, self._step.script)
+                    return False
+                if helper.stdout.fileno() in ready:
+                    if not (data := os.read(helper.stdout.fileno(), CHUNK_BYTES)):
+                        break
+                    said = said[-4096:] + data
+                    self._output.add(data)
+                    self._output.flush()
+        if helper.returncode:
+            masker = Masker(self._order["secrets"].values())
+            last = (masker.feed(said) + masker.finish()).decode(errors="replace").strip().rpartition("\n")[2]
+            self.storage_failure = last.partition("skyiac: ")[2].rstrip(".") or last or "its storage helper was killed"
+        return not helper.returncode
+
+    def end_log(self) -> None:
+        self._output.end_log()
+
+    def linger(self) -> None:
+        self._reap()  # the signal of a child's end may have come while storage was being saved
+        while self._bash and (self._pipe_is_open or self._has_children):
+            self._pump(None)
+        self._output.flush()
+
+    def _start(self) -> None:
+        order = self._order
+        shell.enter_node(self._state, order["settings"])
+        if self._witness:
+            self._witness.start()
+        # Through pipes, secrets touch neither the disk nor an argument list.
+        (first, to_first), (second, to_second), out = os.pipe(), os.pipe(), self._pipe_input
+        exports = {**order["exports"], **order["secrets"]}
+        interactive, plain = shell.startup_scripts(order["settings"], exports, self._step.script, second)
+        # An interactive bash with no terminal starts with complaints, so its output is connected only here. Its job
+        # control would take processes out of its group, and the signals that it ignores would stay ignored.
+        preamble = f"exec >&{out} 2>&1 {out}>&- {first}<&-\nunset HISTFILE\nset +m\n"
+        interactive = f"{preamble}trap 'exit 143' TERM TSTP TTIN TTOU\n{interactive}"
+        plain += f"{order.get('prelude', '')}: >|{shlex.quote(self._step.began)}\n"
+        if self._witness:
+            from .setup_failures import traps
+
+            plain += traps(self._step)
+        quiet, inherited = subprocess.DEVNULL, {k: v for k, v in os.environ.items() if k not in processes.APART}
+        self._process = subprocess.Popen(
+            ["bash", "--rcfile", f"/dev/fd/{first}", "-i", "-c", ":"],
+            stdin=quiet,
+            stdout=quiet,
+            stderr=quiet,
+            pass_fds=[first, second, out],
+            env={**inherited, **order["environment"], "SKYIAC_RUNNER": str(os.getpid())},
+            start_new_session=True,
+        )
+        self._bash = self._process.pid
+        for reader, writer, text in ((first, to_first, interactive), (second, to_second, plain)):
+            os.close(reader)
+            threading.Thread(
+                target=_write_and_close, args=(writer, text.encode(errors="surrogateescape")), daemon=True
+            ).start()
+
+    def _pump(self, timeouts: float | None) -> bool:
+        """Handles what happens next. False if nothing did within `timeouts`."""
+        due = self._output.due
+        wait = timeouts if due is None else max(0, due - time.monotonic())
+        ready = {descriptor for descriptor, _ in self._poll.poll(None if wait is None else wait * 1000)}
+        if self._pipe in ready:
+            data = os.read(self._pipe, CHUNK_BYTES)
+            self._output.add(data)
+            if len(data) >= USUAL_PIPE_BYTES:
+                widen_pipe(self._pipe)
+            if not data:
+                self._pipe_is_open = False
+                self._poll.unregister(self._pipe)
+        if self._signals in ready:
+            self._signalled |= signal.SIGTERM in os.read(self._signals, 4096)
+            self._reap()
+        if self._output.due is not None and time.monotonic() >= self._output.due:
+            self._output.flush()
+        return bool(ready) or due is not None
+
+    def _reap(self) -> None:
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._bash:
+                    killed = os.WIFSIGNALED(child[1])
+                    self._code = 128 + os.WTERMSIG(child[1]) if killed else os.WEXITSTATUS(child[1])
+        except ChildProcessError:
+            self._has_children = False
+
+    def _end_everything(self) -> None:
+        mark = (processes.STEP_VARIABLE, self._step.script)
+        # The shell first: once its command is gone, it must not start the next line.
+        if self._code is None:
+            processes.send({self._bash}, signal.SIGTERM)
+        processes.send(processes.find(*mark) - {self._bash}, signal.SIGTERM)
+        deadline = time.monotonic() + read_json(self._step.grace, GRACE_SECONDS)
+        while self._has_children and processes.find(*mark) and time.monotonic() < deadline:
+            self._pump(0.1)
+        processes.kill_all(*mark)
+        self._reap()
+
+
+def _write_and_close(descriptor: int, data: bytes) -> None:
+    with suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
+        pipe.write(data)
+
+
+def _memory_kills() -> int:
+    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
+        with suppress(OSError), open(path) as file:
+            return int(dict(map(str.split, file)).get("oom_kill", 0))
+    return 0
+
+
+def main(state: NodeState) -> None:
+    order = json.load(sys.stdin)
+    step = StepFiles(JobFiles(order["folder"]), order["phase"], order["restart"])
+    runner = _Runner(state, step, order)
+    kills_before = _memory_kills()
+    code = runner.run()
+    runner.end_log()
+    outcome = read_json(step.refusal, {"code": code})
+    outcome.update(runner.saving, note=read_json(step.job.setup_note) if step.phase == "setup" else None)
+    if runner.storage_failure:
+        outcome.setdefault("reason", runner.storage_failure)
+    # Only a container's count is its own.
+    if code != 0 and order["settings"].get("installer") and _memory_kills() > kills_before:
+        outcome.update(cause="out_of_memory", reason="the node ran out of memory. Raise resources.memory")
+    if code == 0 and not os.path.exists(step.began):
+        outcome = {"code": 127, "reason": "~/.bashrc ended the shell before the script began"}
+    _persist(step, lambda: write_json(step.outcome, outcome))
+    os.close(order["running"])
+    runner.linger()

@@ -1,0 +1,137 @@
+"""The bash that scripts and people get on a node."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Mapping
+
+from ..node import path_mapping, peers, processes
+from ..node.paths import WORKDIR, NodeState, lock
+from ..protocol.wire import AgentError, Message
+
+if TYPE_CHECKING:
+    from ..storage.attachments import Attachment
+
+# Until they are unset, bash takes a value for arithmetic, which runs any command in it, or puts its own in its place.
+_COUNTERS = {"BASHPID", "HISTCMD", "LINENO", "MAILCHECK", "OPTIND", "RANDOM", "SECONDS", "SRANDOM"}
+
+
+# Many a ~/.bashrc does nothing unless the shell is interactive, but such a shell goes on after errors that end a
+# script. So an interactive one reads it, and hands what that has set up on to a plain one, which takes its place.
+_HAND_OVER = """\
+builtin set +eux
+__skyiac_state() {{
+  builtin echo 'shopt -s extglob'
+  builtin declare -f
+  for __skyiac_name in $(builtin compgen -v); do
+    case $__skyiac_name in {own}) ;; *) builtin declare -p "$__skyiac_name" ;; esac
+  done
+  builtin alias -p
+  builtin shopt -p
+}}
+IFS=$' \\t\\n'
+exec {state}< <(__skyiac_state 2>/dev/null)
+BASH_ENV=/dev/fd/{startup} exec "$BASH" {script}
+"""
+_THE_SHELLS_OWN = (
+    "BASH|BASH_*|BASHOPTS|COMP_*|DIRSTACK|EPOCHREALTIME|EPOCHSECONDS|EUID|FUNCNAME|GROUPS|HIST*|IFS|OLDPWD|OPTERR|PIPESTATUS|"
+    "PPID|PROMPT_COMMAND|PS[0-3]|PWD|SHELLOPTS|SHLVL|UID|_|__skyiac_*|" + "|".join(sorted(_COUNTERS))
+)
+
+
+def profile_script(settings: Message) -> str:
+    lines = [f". {shlex.quote(settings['profile'])}"] if settings["profile"] else []
+    return "\n".join([*lines, "if [ -f ~/.bashrc ]; then . ~/.bashrc; fi", f"cd {WORKDIR} || exit", ""])
+
+
+def startup_scripts(settings: Message, exports: Mapping[str, str], script: str, descriptor: int) -> tuple[str, str]:
+    """What the interactive shell reads, and what the script's own then reads from `descriptor`.
+
+    The task's variables come last, so that neither the profile nor ~/.bashrc can change them.
+    """
+    state = descriptor + 100
+    hand_over = _HAND_OVER.format(own=_THE_SHELLS_OWN, state=state, startup=descriptor, script=shlex.quote(script))
+    lines = [f". /dev/fd/{state} 2>/dev/null", f"exec {state}<&- {descriptor}<&-"]
+    lines += ["unset -f __skyiac_state", "unset -v BASH_ENV"]
+    lines += [f"unset -v {name}" for name in exports if name in _COUNTERS]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in exports.items()]
+    return profile_script(settings) + hand_over, "\n".join(lines) + "\n"
+
+
+def enter_node(state: NodeState, settings: Message) -> None:
+    """From here on, this process sees files as a job does."""
+    os.makedirs(os.path.expanduser(WORKDIR), exist_ok=True)
+    absolute = [path for path in settings["mounts"] if path.startswith("/")]
+    if absolute and settings["mount_root"]:
+        there = (one for one in _attached(state, settings) if one.is_bound and os.path.isdir(one.source))
+        bound = [(one.source, one.target) for one in there]
+        path_mapping.enter(settings["mount_root"], absolute, bound)
+    if settings.get("peers") and settings["mount_root"]:
+        path_mapping.cover(peers.HOSTS, state.hosts, is_private=bool(absolute))
+
+
+def storage_folders(state: NodeState, settings: Message) -> list[str]:
+    return [one.target if one.mount["mode"] == "COPY" else one.source for one in _attached(state, settings)]
+
+
+def _attached(state: NodeState, settings: Message) -> list[Attachment]:
+    if not settings.get("storage"):
+        return []
+    from ..storage.attachments import Attachment
+
+    return Attachment.wanted(state, settings)
+
+
+def restore_storage(state: NodeState, settings: Message, logins: Mapping[str, str]) -> str | None:
+    """For a person's visit, which has no secrets. Returns why that failed."""
+    if not any(one.mount["mode"] != "COPY" for one in _attached(state, settings)):
+        return None
+    order = {"settings": settings, "exports": {}, "secrets": {}, "logins": logins, "artifacts": [], "only_mounts": True}
+    command = [*state.command("storage"), "before"]
+    done = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, check=False)
+    return (done.stdout + done.stderr).strip().rpartition("\n")[2] if done.returncode else None
+
+
+def main(state: NodeState, command: str = "") -> None:
+    """`skyiac ssh`. This process lasts as long as the shell, and holds autostop off for just that long."""
+    try:
+        settings = state.settings()
+        held = lock(state.shell_open, fcntl.LOCK_SH)
+        enter_node(state, settings)
+    except AgentError as error:
+        sys.exit(str(error))
+    for number in (signal.SIGINT, signal.SIGQUIT):  # they are meant for the shell
+        signal.signal(number, lambda *_: None)
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        code = os.read(reader, 1)
+        sys.exit(code[0] if code else 128 + signal.SIGKILL)
+    # The child stays for as long as anything that the shell started, so that the node can find it.
+    os.close(held)
+    processes.adopt_orphans()
+    os.write(writer, bytes([_run_shell(profile_script(settings), command)]))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    os.closerange(0, writer + 1)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
+    os._exit(0)
+
+
+def _run_shell(startup: str, command: str) -> int:
+    if command:
+        code = subprocess.call(["bash", "-c", startup + command])
+    else:
+        reader, writer = os.pipe()
+        os.write(writer, f"exec {reader}<&-\n{startup}".encode())
+        os.close(writer)
+        code = subprocess.call(["bash", "--rcfile", f"/dev/fd/{reader}", "-i"], pass_fds=[reader])
+    return code if code >= 0 else 128 - code

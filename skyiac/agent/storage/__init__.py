@@ -1,0 +1,1 @@
+"""Puts buckets, volumes and downloads in place before a script, and saves results after it."""

@@ -1,0 +1,145 @@
+"""Puts a task's buckets, volumes and downloads in their places on a node, and takes away those that it has lost."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Callable, Iterator
+
+from ..node import path_mapping
+from ..node.path_mapping import Locator
+from ..node.paths import NodeState, read_json, remove, write_json
+from ..protocol.wire import AgentError, Message
+
+if TYPE_CHECKING:
+    from .fuse import Fuse
+
+MOUNTED = ("MOUNT", "MOUNT_CACHED")
+
+
+class Attachment:
+    """One entry of the task, with a folder of its own. An entry that changes is another."""
+
+    def __init__(self, state: NodeState, mount: Message, target: str, is_shared_machine: bool) -> None:
+        self.mount, self.target, self._state, self._is_shared_machine = mount, target, state, is_shared_machine
+        name = hashlib.sha256(json.dumps([mount, target], sort_keys=True).encode()).hexdigest()[:12]
+        self.folder = os.path.join(state.storage, name)
+        self.login = os.path.join(self.folder, "mounted-with.json")
+        """A digest of what its mount was made with."""
+        self.copied = os.path.join(self.folder, "copied.json")
+
+    @classmethod
+    def wanted(cls, state: NodeState, settings: Message) -> list[Attachment]:
+        locate = Locator(settings["mount_root"], settings["mounts"])
+        listed = (mount for mount in settings.get("storage", ()) if mount["destination"])
+        return [cls(state, one, locate(one["destination"]), bool(settings["mount_root"])) for one in listed]
+
+    @classmethod
+    def recorded(cls, state: NodeState) -> Iterator[Attachment]:
+        for name in os.listdir(state.storage) if os.path.isdir(state.storage) else ():
+            if record := read_json(os.path.join(state.storage, name, "record.json")):
+                yield cls(state, *record)
+
+    def record(self) -> None:
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        if not os.path.exists(path := os.path.join(self.folder, "record.json")):
+            write_json(path, [self.mount, self.target, self._is_shared_machine])
+
+    @property
+    def uses_fuse(self) -> bool:
+        return self.mount["mode"] in MOUNTED and not self.mount["folder"]
+
+    @property
+    def source(self) -> str:
+        """Where its files are on this node. On the user's machine no mount lies where a node's files get deleted."""
+        if self.mount["folder"]:
+            return folder_of(self.mount)
+        return os.path.join(self.folder, "mount") if self._is_shared_machine else self.target
+
+    @property
+    def is_bound(self) -> bool:
+        """Each script's own mount namespace shows it."""
+        return self._is_shared_machine and self.mount["mode"] in MOUNTED and self.mount["destination"][0] == "/"
+
+    @property
+    def fuse(self) -> Fuse:
+        from .fuse import Fuse
+
+        return Fuse(self.folder, self.source)
+
+    def link(self) -> None:
+        if self.is_bound or self.source == self.target:
+            return
+        if os.path.isdir(self.target) and not os.path.islink(self.target) and os.listdir(self.target):
+            raise AgentError(f"{self.mount['destination']} holds files, which the mount would hide. Move them.")
+        path_mapping.link(self.source, self.target)
+
+    def unmount(self) -> None:
+        """Without its folder, nothing can write to the node's disk in the bucket's place."""
+        if self.uses_fuse:
+            self.fuse.unmount()
+            with suppress(OSError):
+                path_mapping.remove(self.source)
+
+    def drain(self, deadline: float, say: Callable[[str], object]) -> tuple[list[str], list[str]]:
+        return self.fuse.drain(self.mount["remote"]["path"], deadline, say)
+
+    def retire(self, seconds: float) -> None:
+        is_owing = self.uses_fuse and any(self.drain(time.monotonic() + seconds, lambda _: None))
+        self.unmount()
+        if os.path.islink(self.target) and os.readlink(self.target) == self.source:
+            path_mapping.remove(self.target)
+        remove(self.copied)
+        if not is_owing and not os.path.ismount(self.source if self.uses_fuse else self.folder):
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def folder_of(mount: Message) -> str:
+    """For what the target has put on the node."""
+    is_in_place = mount["folder"] == mount["destination"]
+    return str(mount["folder"] if is_in_place or not mount["sub_path"] else f"{mount['folder']}/{mount['sub_path']}")
+
+
+def require_folder(mount: Message) -> None:
+    name = mount["destination"] or "the artifacts"
+    if not (os.path.ismount if mount["is_disk"] else os.path.isdir)(mount["folder"]):
+        raise AgentError(f"The storage for {name} is not there ({mount['folder']}). Run `skyiac up --upgrade`.")
+    os.makedirs(folder_of(mount), exist_ok=True)
+
+
+def retire_others(state: NodeState, settings: Message) -> None:
+    """Before a sync too, or an upload that takes a mount's place would land in the bucket."""
+    wanted = {one.folder for one in Attachment.wanted(state, settings)}
+    for old in (one for one in Attachment.recorded(state) if one.folder not in wanted):
+        old.retire(settings.get("drain_seconds", 0))
+
+
+def unmount_all(state: NodeState) -> None:
+    for attachment in Attachment.recorded(state):
+        attachment.unmount()
+
+
+def drain_all(state: NodeState, deadline: float, say: Callable[[str], object], *, is_last: bool) -> list[str]:
+    """Says what has not reached its bucket. A file that is still open counts only if this `is_last` chance."""
+    problems = []
+    for attachment in (one for one in Attachment.recorded(state) if one.uses_fuse and not one.mount["read_only"]):
+        fuse, url = attachment.fuse, attachment.mount["remote"]["url"]
+        failed = fuse.failed()
+        closed, still_open = attachment.drain(deadline, say)
+        # A shell ignores a `close` that fails, so other nodes may have gone on without these files.
+        if not is_last and (late := sorted(failed - {*closed, *still_open})):
+            problems.append(f"not in {url} when closed, and uploaded only now: {_listed(late)} ({fuse.last_error()})")
+        if still_open and not is_last:
+            say(f"still open, and uploaded once closed: {_listed(still_open)}")
+        if left := closed + still_open * is_last:
+            why = "it is still open" if not closed else fuse.last_error()
+            problems.append(f"not uploaded to {url}: {_listed(left)} ({why}). The node has it in {fuse.unsent_folder}")
+    return problems
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * bool(names[10:])

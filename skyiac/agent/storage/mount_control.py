@@ -1,0 +1,53 @@
+"""Talks to the rclone behind a mount, through a socket that only the node's user can open."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import socket
+
+from ..protocol.wire import AgentError, Message
+
+# A socket's path may have only about 100 bytes, so it is named from the mount's own folder.
+SOCKET = "rc"
+FLAGS = ("--rc-no-auth", "--rc-addr", f"unix://{SOCKET}")
+_FAULTS = (OSError, ValueError, http.client.HTTPException)
+
+
+def ask(folder: str, call: str, seconds: float | None = 20, **arguments: object) -> Message:
+    headers = {"Content-Type": "application/json"}
+    with _request(folder, "POST", f"/{call}", headers, json.dumps(arguments), seconds) as response:
+        try:
+            return dict(json.load(response))
+        except _FAULTS as error:
+            raise AgentError(f"rclone does not answer: {error}") from None
+
+
+def get(folder: str, path: str, headers: dict[str, str]) -> http.client.HTTPResponse:
+    """The caller reads the body, and closes it."""
+    return _request(folder, "GET", path, headers, None, None)
+
+
+def _request(
+    folder: str, method: str, path: str, headers: dict[str, str], body: str | None, seconds: float | None
+) -> http.client.HTTPResponse:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # The response keeps the socket open for as long as it needs it.
+        with socket.socket(socket.AF_UNIX) as link:
+            link.connect(f"/proc/self/fd/{descriptor}/{SOCKET}")
+            link.settimeout(seconds)
+            connection = http.client.HTTPConnection("rclone")
+            connection.sock = link
+            connection.request(method, path, body, {**headers, "Connection": "close"})
+            response = connection.getresponse()
+        if response.status < 300:
+            return response
+        with response:
+            text = response.read()
+        raise AgentError(json.loads(text)["error"] if text.startswith(b"{") else "rclone could not read the object")
+    except _FAULTS as error:
+        raise AgentError(f"rclone does not answer: {error}") from None
+    finally:
+        os.close(descriptor)

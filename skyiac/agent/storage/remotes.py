@@ -1,0 +1,166 @@
+"""Runs rclone on a bucket. Keys reach it through its environment, never a file or an argument."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+from typing import Callable, Mapping
+
+from ..protocol.wire import AgentError, Message
+
+LOGIN_VARIABLES = re.compile(r"(AWS|GOOGLE|GCE|CLOUDSDK|AZURE_STORAGE)_\w+|STORAGE_EMULATOR_HOST")
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_IMPATIENT = ("--retries", "1", "--low-level-retries", "3", "--contimeout", "20s", "--timeout", "60s")
+_REPORTS = ("--use-json-log", "--stats", "10s", "--stats-log-level", "NOTICE")
+
+
+class Rclone:
+    def __init__(self, program: str, remote: Message, variables: Mapping[str, str]) -> None:
+        """`variables` go over this process's own."""
+        self.program, self.remote, self._variables = program, remote, variables
+        self.address = f"store:{remote['path']}"
+        if missing := [name for name in remote["keys"] if not variables.get(name)]:
+            raise AgentError(f"{remote['url']} takes the secret {' and '.join(missing)}. Give it with --secret.")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
+        self.environment = {**inherited, **variables}
+        options = {"s3": self._s3, "gcs": self._gcs, "azure": self._azure}[remote["kind"]]()
+        self.environment.update({f"RCLONE_CONFIG_STORE_{key.upper()}": value for key, value in options.items()})
+        self.environment["RCLONE_CONFIG"] = os.devnull
+
+    def _s3(self) -> dict[str, str]:
+        remote, environment = self.remote, self.environment
+        if remote["keys"]:  # under the usual names, since rclone would name its cache after any others
+            names = [*remote["keys"], remote["keys"][0].replace("ACCESS_KEY_ID", "SESSION_TOKEN")]
+            environment.update(zip(_AWS_KEYS, (self._variables.get(name, "") for name in names)))
+            environment.pop("AWS_PROFILE", None)
+        is_elsewhere = remote["endpoint"] or environment.keys() & {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}
+        return {
+            "type": "s3",
+            "provider": "Other" if is_elsewhere else "AWS",
+            "endpoint": remote["endpoint"] or "",
+            "env_auth": json.dumps(remote["login"] != "none"),
+            "force_path_style": json.dumps(remote["store"] != "coreweave"),
+            "no_check_bucket": "true",
+        }
+
+    def _gcs(self) -> dict[str, str]:
+        options = {"type": "gcs", "bucket_policy_only": "true", "no_check_bucket": "true"}
+        if endpoint := gcs_endpoint(self.remote, self.environment):
+            options["endpoint"] = endpoint
+        if self.remote["login"] == "none":
+            return {**options, "anonymous": "true"}
+        login = self._variables if self.remote["keys"] else self.environment
+        if token := login.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
+            return {**options, "access_token": token}
+        if key := login.get("GOOGLE_CREDENTIALS", "").strip():
+            return {**options, "service_account_credentials" if key[0] == "{" else "service_account_file": key}
+        return {**options, "env_auth": "true"}
+
+    def _azure(self) -> dict[str, str]:
+        endpoint, account = self.remote["endpoint"], self.remote["url"].split("/")[2].partition(".")[0]
+        options = {"type": "azureblob", "no_check_container": "true"}
+        if "AZURE_STORAGE_SAS_TOKEN" in self.remote["keys"]:
+            return {**options, "sas_url": f"{endpoint}/?{self._variables['AZURE_STORAGE_SAS_TOKEN'].lstrip('?')}"}
+        key = self._variables["AZURE_STORAGE_KEY"] if self.remote["keys"] else ""
+        return {**options, "account": account, "endpoint": endpoint, "key": key}
+
+    def start(self, *arguments: str) -> subprocess.Popen[str]:
+        pipe = subprocess.PIPE
+        return subprocess.Popen(
+            [self.program, *arguments],
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            text=True,
+            errors="replace",
+        )
+
+    def checked(self) -> Rclone:
+        """One that can list the bucket: this one, or an anonymous one if the bucket turns out to be public."""
+        try:
+            self.first_name()
+        except AgentError as error:
+            if not (self.remote["may_be_public"] and self.remote["login"] == "identity"):
+                raise
+            stranger = Rclone(self.program, {**self.remote, "login": "none"}, self._variables)
+            try:
+                return stranger.checked()
+            except AgentError:
+                raise error from None
+        return self
+
+    def first_name(self, below: str = "") -> str:
+        """Empty if there is nothing."""
+        with self.start("lsf", *_IMPATIENT, "--max-depth", "1", self.address + below) as listing:
+            assert listing.stdout and listing.stderr
+            if name := listing.stdout.readline():
+                listing.kill()
+            elif (complaint := listing.stderr.read()) and listing.wait():
+                raise AgentError(f"{self.remote['url']} cannot be read: {cause_in(complaint)}. {self._advice()}")
+        return name
+
+    def _advice(self) -> str:
+        if self.remote["login"] == "none":
+            return "Check its name. If it is private, give its keys as secrets."
+        return "Check its name, and who may use it."
+
+    def why_not_writable(self) -> str | None:
+        probe = f"{self.address}/.skyiac-{os.urandom(6).hex()}"
+        with self.start("touch", *_IMPATIENT, probe) as writing:
+            complaint = writing.communicate()[1]
+        if writing.returncode:
+            return cause_in(complaint)
+        with self.start("deletefile", *_IMPATIENT, probe) as deleting:
+            deleting.communicate()
+        return None
+
+    def differences(self, folder: str) -> dict[str, str]:
+        """For each file of a folder that the bucket does not have as it is: "+" if not at all, or else "*"."""
+        with self.start(
+            "check", "--one-way", "--copy-links", "--checkers", "32", "--combined", "-", folder, self.address
+        ) as checking:
+            listed, complaint = checking.communicate()
+        marks = {line[2:]: line[0] for line in listed.split("\n") if line}
+        if "!" in marks.values() or (checking.returncode and set(marks.values()) <= {"="}):
+            raise AgentError(f"{self.remote['url']} could not be compared: {cause_in(complaint)}.")
+        return {name: mark for name, mark in marks.items() if mark != "="}
+
+    def copy(self, verb: str, *arguments: str, say: Callable[[str], object]) -> tuple[int, int]:
+        """What is there already is skipped. Returns the files and bytes that were sent."""
+        totals, complaint = {"transfers": 0, "bytes": 0}, ""
+        with self.start(verb, *_REPORTS, "--transfers", "16", "--checkers", "32", *arguments) as copying:
+            try:
+                for line in copying.stderr or ():
+                    entry: Message = json.loads(line) if line.startswith("{") else {"msg": line}
+                    if "stats" not in entry:
+                        complaint = entry["msg"]
+                    elif (totals := entry["stats"])["bytes"] < totals["totalBytes"]:
+                        say(f"{totals['bytes'] / 2**20:,.0f} of {totals['totalBytes'] / 2**20:,.0f} MB")
+            except BaseException:
+                copying.kill()
+                raise
+        if copying.returncode:
+            raise AgentError(f"Copying to or from {self.remote['url']} failed: {cause_in(complaint)}.")
+        return totals["transfers"], totals["bytes"]
+
+
+def keys_in(remote: Message, variables: Mapping[str, str]) -> dict[str, str]:
+    """With the token that may go with them."""
+    tokens = (name.replace("ACCESS_KEY_ID", "SESSION_TOKEN") for name in remote["keys"])
+    return {name: variables[name] for name in (*remote["keys"], *tokens) if variables.get(name)}
+
+
+def gcs_endpoint(remote: Message, variables: Mapping[str, str]) -> str | None:
+    if host := remote["endpoint"] or variables.get("STORAGE_EMULATOR_HOST"):
+        return f"{host if '://' in host else 'http://' + host}/storage/v1/"
+    return variables.get("GOOGLE_STORAGE_CUSTOM_ENDPOINT")
+
+
+def cause_in(complaint: str) -> str:
+    """rclone's last line, without its date and the layers that each error went through."""
+    last = (complaint.strip().splitlines() or ["rclone said nothing"])[-1]
+    cause = re.sub(r".*(last error was: |api error |googleapi: |NOTICE: |CRITICAL: |ERROR : )", "", last)
+    return re.sub(r"\?\S*sig=\S+", "", cause).rstrip(". ")

@@ -1,0 +1,194 @@
+"""What a script's runner has done before it and after it: storage is put in place, and then results are saved.
+
+It is a process of its own, so that its output goes to the job's log and a cancellation can end it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import glob
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from functools import partial
+from typing import Callable
+
+from ..node import control, path_mapping
+from ..node.paths import NodeState, is_locked, lock, read_json, remove, write_json
+from ..protocol.wire import AgentError, Message
+from ..workdir import artifacts, kept
+from . import attachments, copies, downloads, fuse, programs
+from .attachments import Attachment
+from .remotes import Rclone, cause_in, keys_in
+
+_AS_A_STRANGER = "it is read as a stranger"
+_REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_AS_A_STRANGER}")
+
+say = partial(print, "skyiac:", flush=True)
+
+
+def rclone_for(state: NodeState, settings: Message, remote: Message, order: Message) -> Rclone:
+    # Of the job's variables only its declared keys count. The others are meant for its own use of other stores.
+    variables = keys_in(remote, order["secrets"]) if remote["keys"] else order["logins"]
+    program = programs.rclone(settings["programs"] or state.programs, settings.get("channel", ""))
+    return Rclone(program, remote, variables)
+
+
+def _listing_of(rclone: Rclone) -> copies.Listing:
+    with rclone.start("lsjson", "--recursive", "--no-modtime", "--no-mimetype", rclone.address) as listing:
+        said, complaint = listing.communicate()
+    if listing.returncode:
+        raise AgentError(f"{rclone.remote['url']} cannot be listed: {cause_in(complaint)}.")
+    found = {f"/{one['Path']}": -1 if one["IsDir"] else one["Size"] for one in json.loads(said)}
+    return {"": next(iter(found.values()), -1), **found}  # the first is for a source that is one object
+
+
+class _Storage:
+    def __init__(self, state: NodeState, order: Message) -> None:
+        self._state, self._order, self._settings = state, order, order["settings"]
+
+    def _rclone(self, remote: Message) -> Rclone:
+        return rclone_for(self._state, self._settings, remote, self._order)
+
+    def before(self) -> None:
+        lock(self._state.storage_lock, fcntl.LOCK_EX)
+        os.makedirs(self._state.storage, exist_ok=True)
+        attachments.retire_others(self._state, self._settings)
+        for mount in (one for one in self._settings["storage"] if one["folder"]):
+            attachments.require_folder(mount)
+        for one in Attachment.wanted(self._state, self._settings):
+            one.record()
+            if one.uses_fuse and (not one.fuse.is_mounted or self._is_outdated(one)):
+                self._mount(one)
+            if one.mount["mode"] != "COPY":
+                one.link()
+            elif not self._order.get("only_mounts"):
+                self._copy(one)
+        remote = self._shelf()["remote"] if self._order["artifacts"] and not self._shelf()["folder"] else None
+        if remote and (why := self._rclone(remote).why_not_writable()):
+            raise AgentError(f"The artifacts could not be saved to {remote['url']}: {why}.")
+
+    def _login(self, remote: Message) -> str | None:
+        """None if this job has not been given it."""
+        given = keys_in(remote, self._order["secrets"]) if remote["keys"] else self._order["logins"]
+        own = sorted((name, value) for name, value in given.items() if name not in ("HOME", "PATH"))
+        is_given = all(name in given for name in remote["keys"])
+        return hashlib.sha256(json.dumps(own).encode()).hexdigest() if is_given else None
+
+    def _is_outdated(self, one: Attachment) -> bool:
+        """Keys expire, and are rotated. A mount that another job is using keeps its own."""
+        login = self._login(one.mount["remote"])
+        if login in (None, read_json(one.login)) or self._order.get("only_mounts"):
+            return False
+        return not one.fuse.open_files() and not self._others_are_running()
+
+    def _others_are_running(self) -> bool:
+        locks = glob.glob(os.path.join(glob.escape(self._state.jobs), "*", "*.lock"))
+        others = (path for path in locks if os.path.dirname(path) != self._order["folder"])
+        return any(is_locked(path, against=fcntl.LOCK_SH) for path in others)
+
+    def _mount(self, one: Attachment) -> None:
+        remote, read_only = one.mount["remote"], one.mount["read_only"]
+        fuse.require_fuse(self._settings["installer"])
+        rclone, why = self._rclone(remote).checked(), None
+        if not read_only:
+            why = _AS_A_STRANGER if rclone.remote["login"] == "none" else rclone.why_not_writable()
+        if why and not (remote["may_be_public"] and _REFUSAL.search(why)):
+            raise AgentError(f"{remote['url']} cannot be written: {why}. Mend that, or set read_only.")
+        if why:
+            say(f"{remote['url']} is mounted read-only, since it cannot be written: {why}.")
+        # Without a login on record, the next script tries again to write.
+        write_json(one.login, None if why else self._login(remote))
+        one.fuse.stop()
+        path_mapping.make_folder(self._state, one.source)
+        if os.listdir(one.source):
+            raise AgentError(f"{one.mount['destination']} holds files, which the mount would hide. Move them.")
+        for_all_users = not self._settings["mount_root"]
+        order = one.fuse.order(rclone, one.mount, read_only=read_only or bool(why), for_all_users=for_all_users)
+        control.call(self._state, "mount", **order)
+
+    def _copy(self, one: Attachment) -> None:
+        """A bucket is brought up to date for each run of the task. A download happens once."""
+        mount, remote, job = one.mount, one.mount["remote"], self._order["run_of_task"]
+        is_download = bool(remote) and remote["kind"] in ("http", "hf")
+        last = read_json(one.copied)
+        if last is not None and (is_download or job in (None, last)) and os.path.lexists(one.target):
+            return
+        copied_ns = None if last is None else os.stat(one.copied).st_mtime_ns
+
+        def make_way(list_source: Callable[[], copies.Listing]) -> None:
+            if note := copies.make_way(one.target, mount["destination"], copied_ns, list_source):
+                say(f"{note}.")
+            remove(one.copied)
+
+        say(f"copying {remote['url'] if remote else 'the bucket'} to {mount['destination']}")
+        if mount["folder"]:
+            make_way(partial(copies.listing_of, one.source))
+            path_mapping.make_folder(self._state, one.target)
+            shutil.copytree(one.source, one.target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+        elif remote["kind"] == "http":
+            downloads.fetch(remote["url"], path_mapping.place_for(self._state, one.target, is_folder=False))
+        elif remote["kind"] == "hf":
+            place = partial(path_mapping.place_for, self._state, one.target)
+            downloads.fetch_from_hub(remote, place, {**self._order["exports"], **self._order["secrets"]})
+        else:
+            rclone = self._rclone(remote).checked()
+            make_way(partial(_listing_of, rclone))
+            self._copy_bucket(rclone, one.target)
+        write_json(one.copied, job or 0)
+
+    def _copy_bucket(self, rclone: Rclone, target: str) -> None:
+        is_whole, is_object = "/" not in rclone.remote["path"], False
+        if not is_whole and not rclone.first_name():
+            raise AgentError(f"{rclone.remote['url']} does not exist. Check the path.")
+        if not is_whole:
+            with rclone.start("lsjson", "--stat", rclone.address) as asking:
+                is_object = not json.loads(asking.communicate()[0] or "{}").get("IsDir", True)
+        target = path_mapping.place_for(self._state, target, is_folder=not is_object)
+        os.makedirs(os.path.dirname(target) if is_object else target, exist_ok=True)
+        rclone.copy("copyto", rclone.address, target, say=say)
+
+    def after(self) -> None:
+        deadline, problems = time.monotonic() + self._settings["drain_seconds"], []
+        try:
+            if self._order["artifacts"]:
+                self._save_artifacts(deadline)
+        except (AgentError, OSError) as error:
+            problems.append(f"the artifacts were not saved: {str(error).rstrip('.')}")
+        problems += attachments.drain_all(self._state, deadline, say, is_last=False)
+        if problems:
+            raise AgentError("; ".join(problems))
+
+    def _shelf(self) -> Message:
+        return next(dict(one) for one in self._settings["storage"] if one["mode"] == "ARTIFACTS")
+
+    def _save_artifacts(self, deadline: float) -> None:
+        order, shelf = self._order, self._shelf()
+        # A later attempt on the same node goes on with what the first one wrote.
+        marks = (self._state.job(job_id).began for job_id in filter(None, (order["first_attempt"], order["job"])))
+        written = artifacts.Artifacts(self._state, os.stat(next(filter(os.path.exists, marks))).st_mtime_ns, say)
+        unmatched = [pattern for pattern in order["artifacts"] if not written.add(pattern)]
+        if links := written.links_to_unsaved():
+            say(f"what {kept.listed(links)} leads to is not among the artifacts, so the workdir is saved too.")
+        name = artifacts.folder_name(order["job"], order["uid"], order["rank"])
+        if shelf["folder"]:
+            written.save_in(f"{attachments.folder_of(shelf)}/{name}")
+        else:
+            rclone, seconds = self._rclone(shelf["remote"]), max(1, round(deadline - time.monotonic()))
+            flags = ["--copy-links", "--max-duration", f"{seconds}s"]
+            written.save_with(lambda folder: rclone.copy("copy", *flags, folder, f"{rclone.address}/{name}", say=say))
+        if unmatched or links:
+            write_json(order["saved"], {"unmatched": unmatched, "links_out": bool(links)})
+
+
+def main(state: NodeState, stage: str) -> None:
+    storage = _Storage(state, json.load(sys.stdin))
+    try:
+        storage.before() if stage == "before" else storage.after()
+    except (AgentError, OSError) as error:
+        say(error)
+        sys.exit(1)

@@ -1,0 +1,97 @@
+"""A sync that waits for its job's turn, because the jobs ahead of it are using other files.
+
+The request lies in the job's folder, and the content in one folder for all jobs, by its hash.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+from contextlib import suppress
+
+from ..node import files
+from ..node.files import FILE, Entry
+from ..node.paths import WORKDIR, JobFiles, NodeState, lock, read_json, remove, write_json
+from ..protocol.wire import AgentError, Channel, Message
+from .sync import Sync
+from .uploaded import is_gits
+
+
+def _waiting(state: NodeState, jobs: list[int]) -> list[Message]:
+    return list(filter(None, (read_json(state.job(job_id).sync) for job_id in sorted(jobs))))
+
+
+def compare(state: NodeState, request: Message) -> Message:
+    """Says whether the request's files are other than those of the last job that is `ahead`."""
+    if waiting := _waiting(state, request["ahead"]):
+        theirs, own = ([one for one in some["entries"] if not is_gits(one[0])] for some in (waiting[-1], request))
+        return {"differs": request["restore"] or theirs != own, "waits": True, "notes": []}
+    sync = Sync(state, state.settings(), request)
+    sync.compare()
+    notes = sync.notes() + ["the node keeps the commit of the job that is under way"] * bool(sync.wanted)
+    if not (differs := sync.changes_files or _has_another_commit(request["commit"])):
+        sync.record()  # what was found in place is an upload from now on
+    return {"differs": differs, "waits": False, "notes": notes}
+
+
+def _has_another_commit(commit: str | None) -> bool:
+    with suppress(OSError), open(os.path.expanduser(f"{WORKDIR}/.git/HEAD")) as head:
+        return commit not in (None, head.read().strip())
+    return commit is not None
+
+
+def receive(channel: Channel, state: NodeState, request: Message) -> Message:
+    """Takes every file that may be missing or different when the job's turn comes."""
+    sync = Sync(state, state.settings(), request)
+    doubtful = {index for index in range(len(sync.entries)) if not sync.is_recorded(index)}
+    sync.compare()
+    doubtful.update(sync.wanted)
+    for earlier in _waiting(state, request["ahead"]):
+        theirs = {Entry(*fields) for fields in earlier["entries"]}
+        doubtful.update(index for index, entry in enumerate(sync.entries) if entry not in theirs)
+    os.makedirs(state.incoming, mode=0o700, exist_ok=True)
+    there, wanted = set(os.listdir(state.incoming)), []
+    for index, entry in enumerate(sync.entries):
+        if entry.kind == FILE and (request["restore"] or index in doubtful) and entry.content not in there:
+            wanted.append(index)
+            there.add(entry.content)
+    channel.send({"wanted": wanted})
+    for entry in (sync.entries[index] for index in wanted):
+        files.place(channel, entry._replace(mode=0o600), os.path.join(state.incoming, entry.content))
+    job = state.job(request["job"])
+    os.makedirs(job.logs, exist_ok=True)
+    write_json(job.sync, request)
+    return {"deleted": 0, "notes": []}
+
+
+def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
+    """Before the first script of a job whose sync has waited. Returns what there is to say."""
+
+    def place(entry: Entry, target: str) -> None:
+        if entry.kind != FILE:
+            files.place(None, entry, target)
+        elif os.path.exists(source := os.path.join(state.incoming, entry.content)):
+            files.place_copy(source, entry, target)
+        else:
+            raise AgentError(f"{entry.path} is no longer on the node. Submit the job again")
+
+    one_at_a_time = lock(state.sync_lock, fcntl.LOCK_EX)
+    try:
+        sync = Sync(state, settings, read_json(job.sync))
+        sync.retire_storage()
+        sync.compare()
+        sync.leave_deleted(set(os.listdir(state.incoming)))
+        notes: list[str] = sync.apply(place)["notes"]
+        remove(job.sync)
+    finally:
+        os.close(one_at_a_time)
+    return notes
+
+
+def clear(state: NodeState) -> None:
+    """For when no job is active."""
+    if os.path.isdir(state.incoming):
+        for job_id in state.job_ids():
+            remove(state.job(job_id).sync)
+        shutil.rmtree(state.incoming)

@@ -1,0 +1,213 @@
+"""Brings the node's uploads in line with a manifest. It destroys only what it wrote itself, and no job has changed."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from typing import Callable, Container, Sequence
+
+from ..node import files, path_mapping
+from ..node.files import FILE, FOLDER, Entry
+from ..node.path_mapping import Locator
+from ..node.paths import WORKDIR, NodeState
+from ..protocol.wire import AgentError, Channel, Message
+from . import kept, uploaded
+from .uploaded import FOUND, IN_STORAGE, WRITTEN, Upload
+
+
+def _is_within(path: str, folders: Sequence[str]) -> bool:
+    return bool(folders) and any(path == folder or path.startswith(folder + "/") for folder in folders)
+
+
+def receive(channel: Channel, state: NodeState, settings: Message, request: Message) -> Message:
+    """Carries a request out at once, with the content that the client then sends."""
+    sync = Sync(state, settings, request)
+    sync.retire_storage()
+    sync.compare()
+    channel.send({"wanted": [index for index in sync.wanted if sync.entries[index].kind == FILE]})
+    return sync.apply(lambda entry, target: files.place(channel, entry, target))
+
+
+class Sync:
+    """Older uploads may go if they lie within the request's `prune` (None for anywhere), and not within `spare`.
+
+    With `restore`, a file that has changed on the node is sent again though its source is the same.
+    """
+
+    def __init__(self, state: NodeState, settings: Message, request: Message) -> None:
+        self._state, self._settings, self._request = state, settings, request
+        self._lasting = [one["folder"] for one in settings.get("storage") or () if one["folder"]]
+        """Storage that uploads may go to, and from which none is ever deleted."""
+        self._locate = Locator(settings["mount_root"], request["roots"], self._lasting)
+        self._roots, self._replacing = set(request["roots"]), set(request["replacing"])
+        self._uploads = uploaded.read(state)
+        self.entries = [Entry(*fields) for fields in request["entries"]]
+        self._targets = [self._locate(entry.path) for entry in self.entries]
+        self.wanted: list[int] = []
+        """The entries to write, by index."""
+        self.obsolete: list[str] = []
+        self._left: list[str] = []
+        """Uploads that a job has changed, and that stay so."""
+
+    def retire_storage(self) -> None:
+        if self._settings.get("storage") or os.path.isdir(self._state.storage):
+            from ..storage import attachments
+
+            attachments.retire_others(self._state, self._settings)
+
+    def compare(self) -> None:
+        if os.environ.get(path_mapping.MAY_SUDO):
+            for index, entry in enumerate(self.entries):
+                if entry.path in self._roots:
+                    is_folder = entry.kind == FOLDER
+                    self._targets[index] = path_mapping.claim(self._state, self._targets[index], is_folder=is_folder)
+        is_new: dict[str, bool] = {}
+        """By folder that is not as it should be: whether it is to be made, or else to be left with all below it."""
+        for index, (entry, target) in enumerate(zip(self.entries, self._targets)):
+            # Whatever is found below a folder that is about to be made is really somewhere else.
+            is_wanted = is_new.get(target.rpartition("/")[0])
+            if is_wanted is None and self._has_own_repository(entry, target):
+                is_wanted = False
+            elif is_wanted is None and entry.kind != FOLDER:
+                is_wanted = not self._may_stay(entry, target)
+            elif is_wanted is None and not self._is_a_folder(entry, target):
+                is_wanted = not self._leaves_replaced_folder(entry, target)
+            if is_wanted:
+                self.wanted.append(index)
+            if entry.kind == FOLDER and is_wanted is not None:
+                is_new[target] = is_wanted
+        self.obsolete = self._obsolete()
+
+    def _has_own_repository(self, entry: Entry, target: str) -> bool:
+        """The .git that tells a job its commit never goes over a repository that was made on the node."""
+        if not entry.path.endswith("/.git") or entry.path in self._roots or not os.path.lexists(target):
+            return False
+        return target not in self._uploads or self._uploads[target].origin != WRITTEN
+
+    def _is_a_folder(self, entry: Entry, target: str) -> bool:
+        """A link serves only where the task names it and it was there first, as /lib is in many images."""
+        before = self._uploads.get(target)
+        if not os.path.isdir(target):
+            return False
+        if os.path.islink(target):
+            return entry.path in self._roots and before is None and not entry.path.startswith(f"{WORKDIR}/")
+        if before is None or before.kind != FOLDER:
+            self._uploads[target] = Upload(FOLDER, entry.mode, "", None, FOUND)
+        return True
+
+    def _leaves_replaced_folder(self, folder: Entry, target: str) -> bool:
+        """A setup may have put a link in its place."""
+        if self._request["restore"] or not os.path.lexists(target):
+            return False
+        pairs = ((one, to) for one, to in zip(self.entries, self._targets) if _is_within(to, [target]))
+        if not all(to in self._uploads and self._uploads[to].is_of(one) for one, to in pairs):
+            return False
+        self._left.append(folder.path)
+        return True
+
+    def _may_stay(self, entry: Entry, target: str) -> bool:
+        before, now = self._uploads.get(target), uploaded.stamp(target)
+        if now is None:
+            return False
+        if _is_within(target, self._lasting) and entry.path not in self._replacing:
+            return True
+        is_same_source = before is not None and before.is_of(entry)
+        if before and uploaded.is_untouched(before, now):
+            return is_same_source
+        has_content = (entry.kind != FILE or now[1] == entry.size) and uploaded.holds(target, entry.kind, entry.content)
+        if has_content and (entry.kind != FILE or stat.S_IMODE(now[3]) == entry.mode):
+            origin = before.origin if before and is_same_source else FOUND
+            self._uploads[target] = Upload(entry.kind, entry.mode, entry.content, now, origin)
+            return True
+        if self._request["restore"] or not is_same_source:
+            return False
+        self._left += [] if has_content else [entry.path]
+        return True
+
+    def _obsolete(self) -> list[str]:
+        kinds = {target: entry.kind for entry, target in zip(self.entries, self._targets)}
+        prune, spare = self._request["prune"], list(map(self._locate, self._request["spare"]))
+        prune = [""] if prune is None else list(map(self._locate, prune))
+        old = (target for target, upload in self._uploads.items() if kinds.get(target) != upload.kind)
+        return [one for one in old if _is_within(one, prune) and not _is_within(one, [*spare, *self._lasting])]
+
+    @property
+    def changes_files(self) -> bool:
+        deleted = (target for target in self.obsolete if self._uploads[target].origin == WRITTEN)
+        return not all(map(uploaded.is_gits, (*(self._targets[index] for index in self.wanted), *deleted)))
+
+    def is_recorded(self, index: int) -> bool:
+        """Whether an earlier sync has left this very entry."""
+        before = self._uploads.get(self._targets[index])
+        return before is not None and before.is_of(self.entries[index])
+
+    def leave_deleted(self, at_hand: Container[str]) -> None:
+        """A job has deleted these uploads since the request was made, and their content was not sent again."""
+        gone = {index for index in self.wanted if self.entries[index].kind == FILE}
+        gone = {index for index in gone if self.entries[index].content not in at_hand and self.is_recorded(index)}
+        self.wanted = [index for index in self.wanted if index not in gone]
+        self._left += [self.entries[index].path for index in sorted(gone)]
+
+    def record(self) -> None:
+        uploaded.write(self._state, self._uploads)
+
+    def notes(self) -> list[str]:
+        left = f"a job has changed {kept.listed(self._left)}, which stays so. `skyiac up` would send it again"
+        return [left] if self._left else []
+
+    def apply(self, place: Callable[[Entry, str], None]) -> Message:
+        aside = kept.Aside()
+        try:
+            deleted = self._delete_obsolete()
+            self._locate.make_way()
+            for entry, target in ((self.entries[index], self._targets[index]) for index in self.wanted):
+                if entry.path in self._roots:
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                origin = IN_STORAGE if _is_within(target, self._lasting) else WRITTEN
+                if os.path.lexists(target):
+                    origin = self._make_way(entry, target, aside) or origin
+                place(entry, target)
+                self._uploads[target] = Upload(entry.kind, entry.mode, entry.content, uploaded.stamp(target), origin)
+        except (AgentError, OSError) as error:
+            if note := aside.note():
+                raise AgentError(f"{error} Before that, {note}.") from error
+            raise
+        finally:
+            self.record()
+        return {"deleted": deleted, "notes": [*filter(None, [aside.note()]), *self.notes()]}
+
+    def _make_way(self, entry: Entry, target: str, aside: kept.Aside) -> str | None:
+        """Returns FOUND if the entry takes over a job's content."""
+        before = self._uploads.get(target)
+        is_own = before is not None and before.origin != FOUND and before.kind != FOLDER
+        if before and is_own and uploaded.is_intact(before, target):
+            if entry.kind == FOLDER:
+                os.unlink(target)
+        elif uploaded.holds(target, entry.kind, entry.content):
+            return FOUND
+        elif os.path.islink(target) or not os.path.isdir(target) or (entry.kind != FOLDER and os.listdir(target)):
+            aside.move(target, entry.path)
+        elif entry.kind != FOLDER:
+            os.rmdir(target)
+        return None
+
+    def _delete_obsolete(self) -> int:
+        deleted = 0
+        for target in sorted(self.obsolete, reverse=True):  # a folder's content before the folder
+            upload = self._uploads[target]
+            if upload.origin == WRITTEN and not self._is_behind_a_link(target):
+                if upload.kind == FOLDER:
+                    with suppress(OSError):  # it holds a job's outputs
+                        os.rmdir(target)
+                elif uploaded.is_intact(upload, target):  # otherwise it is an output now
+                    os.unlink(target)
+                    deleted += not uploaded.is_gits(target)
+            del self._uploads[target]
+        return deleted
+
+    def _is_behind_a_link(self, target: str) -> bool:
+        while (target := target.rpartition("/")[0]) in self._uploads:
+            if os.path.islink(target):
+                return True
+        return False

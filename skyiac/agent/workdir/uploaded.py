@@ -1,0 +1,81 @@
+"""The node's record of the uploads that it has, by which it tells them from what jobs have written."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from typing import Dict, NamedTuple
+
+from ..node.files import FILE, LINK, Entry
+from ..node.paths import NodeState, read_json, write_json
+from ..protocol.wire import CHUNK_BYTES
+
+WRITTEN, FOUND, IN_STORAGE = "written", "found", "in storage"
+
+
+class Upload(NamedTuple):
+    kind: str
+    mode: int
+    content: str
+    stamp: list[int] | None
+    """What the file system said of it when it was last known to hold that content."""
+    origin: str = WRITTEN
+    """What was `found` in place may be a job's output, which the user has fetched. Only the `written` is deleted."""
+
+    def is_of(self, entry: Entry) -> bool:
+        return self.content == entry.content and self.mode == entry.mode and self.kind == entry.kind
+
+
+Uploads = Dict[str, Upload]
+"""By where each really lies."""
+
+
+def read(state: NodeState) -> Uploads:
+    return {target: Upload(*fields) for target, fields in read_json(state.uploaded, {}).items()}
+
+
+def write(state: NodeState, uploads: Uploads) -> None:
+    write_json(state.uploaded, uploads)
+
+
+def stamp(path: str, root: int | None = None) -> list[int] | None:
+    """`root` is a descriptor of the folder / of another mount namespace, in which to look."""
+    try:
+        status = os.lstat(path if root is None else path.lstrip("/"), dir_fd=root)
+    except OSError:
+        return None
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode, status.st_ctime_ns]
+
+
+def is_gits(path: str) -> bool:
+    """Whether it is part of the .git that tells a job its commit. A commit alone changes no job's files."""
+    return "/.git/" in f"{path}/"
+
+
+def is_untouched(upload: Upload, now: list[int] | None) -> bool:
+    """A stamp that an earlier release took has no ctime."""
+    return bool(now and upload.stamp and now[: len(upload.stamp)] == upload.stamp)
+
+
+def holds(target: str, kind: str, content: str) -> bool:
+    """Whether the file or link has this content, whatever its dates and mode."""
+    try:
+        mode = os.lstat(target).st_mode
+        if kind == LINK:
+            return stat.S_ISLNK(mode) and os.readlink(target) == content
+        return kind == FILE and stat.S_ISREG(mode) and sha256_of(target) == content
+    except OSError:
+        return False
+
+
+def is_intact(upload: Upload, target: str) -> bool:
+    return is_untouched(upload, stamp(target)) or holds(target, upload.kind, upload.content)
+
+
+def sha256_of(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(CHUNK_BYTES):
+            digest.update(data)
+    return digest.hexdigest()

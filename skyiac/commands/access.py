@@ -1,0 +1,123 @@
+"""Ways onto a node: `cp` and `ssh`."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from skyiac.agent.node.trees import receive_tree, send_tree
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, Warned, ignore
+from skyiac.executor.bundle import role_command
+from skyiac.executor.connection import Connection
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import counted
+from skyiac.observe.forward import forwarding
+from skyiac.observe.snapshot import survey
+from skyiac.planner.lookup import Reference, only_task, open_stack, task_names, usable_cluster
+from skyiac.reconciler.locked_stack import logins_for
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.stack import StackState
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.api.target import Target
+from skyiac.targets.cluster import Cluster
+
+_ON_A_NODE = re.compile(r"(?P<task>[^/:.~][^/:]*(?:/[^/:]+)?):(?P<path>.*)", re.DOTALL)
+
+
+def _look_at(reference: Reference) -> tuple[StackState, StackSnapshot, str]:
+    stack, task = open_stack(reference)
+    snapshot = survey(stack, record=False, only=())
+    return stack, snapshot, only_task(stack, task_names(stack, snapshot, task))
+
+
+def usable_node(reference: Reference, rank: int) -> tuple[Target, Node]:
+    return _node_of(usable_cluster(*_look_at(reference))[1], rank)
+
+
+def _node_of(cluster: Cluster, rank: int) -> tuple[Target, Node]:
+    if not 0 <= rank < len(cluster.nodes):
+        count = counted(len(cluster.nodes), "node")
+        raise SkyiacError(f"There is no rank {rank}: {cluster.task} has {count}, counted from 0.")
+    return cluster.target, cluster.nodes[rank]
+
+
+def _why_storage_is_missing(connection: Connection, task: ApprovedTask, cluster: Cluster) -> str | None:
+    """A node that has restarted gets its mounts back."""
+    answer = connection.call("restore", logins=logins_for(task, cluster)) if task.pin.mounts else {}
+    return answer.get("failure") and answer["failure"].removeprefix("skyiac: ")
+
+
+def cp(
+    source: Reference, destination: Reference, *, rank: int = 0, job: int | None = None, emit: Emit = ignore
+) -> tuple[int, int]:
+    """As `cp -r`, with one side written STACK[/TASK]:PATH. Returns the number of files and of bytes.
+
+    If the task's nodes are not up, or `job` names one, it fetches from a bucket, the artifacts or the saved output.
+    """
+    source, destination = str(source), str(destination)
+    download, upload = _ON_A_NODE.fullmatch(source), _ON_A_NODE.fullmatch(destination)
+    remote = download or upload
+    if remote is None or (download and upload):
+        raise SkyiacError("Write exactly one side as STACK[/TASK]:PATH. Put ./ before a local path that holds a colon.")
+    if upload and not os.path.exists(source):
+        raise SkyiacError(f"{source} does not exist.")
+    if upload and job is not None:
+        raise SkyiacError("--job is for fetching a job's artifacts. Leave it out to copy to a node.")
+    stack, snapshot, name = _look_at(remote["task"])
+    is_up = name in snapshot.clusters and snapshot.clusters[name].status == "UP"
+    if download and (job is not None or not is_up):
+        from skyiac.commands.fetch import Fetch
+
+        if copied := Fetch(stack, snapshot, name, remote["path"], destination, emit).run(job, rank):
+            return copied
+    task, cluster = usable_cluster(stack, snapshot, name)
+    with Connection(*_node_of(cluster, rank)) as connection, connection.talking() as channel:
+        why, path = _why_storage_is_missing(connection, task, cluster), remote["path"]
+        if why and any(
+            f"{_normal(path)}/".startswith(f"{one.destination}/") for one in task.pin.mounts if one.destination
+        ):
+            raise SkyiacError(f"{path} is not mounted: {why}")
+        if download:
+            channel.send({"op": "get", "path": remote["path"]})
+            return receive_tree(channel, destination)
+        channel.send({"op": "put", "path": remote["path"]})
+        send_tree(channel, source)
+        files, size = channel.receive()[0]["copied"]
+        return files, size
+
+
+def _normal(path: str) -> str:
+    from skyiac.spec.mounts import destination
+
+    try:
+        return destination(path)
+    except ValueError:
+        return path
+
+
+def ssh(task: Reference, command: str = "", *, rank: int = 0, emit: Emit = ignore) -> int:
+    """Hands this terminal to a shell on a node, or to one command. Returns its exit code."""
+    approved, cluster = usable_cluster(*_look_at(task))
+    target, node = _node_of(cluster, rank)
+    with Connection(target, node) as connection:
+        if why := _why_storage_is_missing(connection, approved, cluster):
+            emit(Warned(f"Not all of the task's storage is mounted: {why}"))
+    return target.connect(node).attach(role_command(node.site, "shell", command))
+
+
+@contextmanager
+def port_forward(
+    task: Reference, ports: Sequence[tuple[int, int]], *, rank: int = 0, emit: Emit = ignore
+) -> Iterator[list[int]]:
+    """Forwards each (local, remote) pair from this machine's loopback, and yields the local ports. 0 picks one."""
+    target, node = usable_node(task, rank)
+    with ExitStack() as closing:
+        listening = []
+        for local, remote in ports:
+            try:
+                listening.append(closing.enter_context(forwarding(local, remote, target, node, emit)))
+            except OSError as error:
+                message = f"Cannot listen on port {local} here: {error.strerror}. Pick another, as in 0:{remote}."
+                raise SkyiacError(message) from error
+        yield listening

@@ -1,0 +1,312 @@
+"""Removes all of a stack's resources. It needs the state alone: no task file, and no secret."""
+
+import errno
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from skyiac.commands.confirm import require_consent, require_no_violations
+from skyiac.engine.failure import EngineError
+from skyiac.errors import SkyiacError
+from skyiac.events import Confirm, Emit, Planned, Progress, Warned, ignore
+from skyiac.graph import Graph, Step, is_data
+from skyiac.lifecycle.cost import hourly_now
+from skyiac.lifecycle.diff import settled
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import first_few, who
+from skyiac.observe.follow import Followers
+from skyiac.observe.jobs import record_end
+from skyiac.observe.orphans import remove_orphans
+from skyiac.observe.reports import JobReport, Result
+from skyiac.observe.snapshot import survey
+from skyiac.planner.destroy import is_over, plan_removal, removal_draft, tell_what_is_kept
+from skyiac.planner.folder_stacks import standing_namesakes
+from skyiac.planner.inputs import Inputs, check_engine_can_open
+from skyiac.planner.lookup import Reference, find_stack, source_of
+from skyiac.planner.options import PlanOptions
+from skyiac.planning.build import propose
+from skyiac.planning.describe_storage import kept_for_others
+from skyiac.plans.model import Plan
+from skyiac.reconciler.apply import apply, approved_to_go, sweep
+from skyiac.reconciler.approve import approve
+from skyiac.reconciler.cancel import cancel_jobs
+from skyiac.reconciler.job_inputs import JobInputs
+from skyiac.reconciler.locked_stack import LockedStack, lock_stack
+from skyiac.reconciler.loop import Loop
+from skyiac.state import LOCK_TIMEOUT_SECONDS, job_logs, saved_output, uploads
+from skyiac.state.entries import Destroyed, DestroyRequested
+from skyiac.state.history import History, Job
+from skyiac.state.salvage import as_if_salvaged, salvage, why_unreadable
+from skyiac.state.stack import StackState
+from skyiac.targets.vm import keyring
+from skyiac.transport import UnreachableError, with_second_try
+
+
+def destroy(
+    target: Reference,
+    *,
+    stack: str | None = None,
+    targets: Sequence[str] = (),
+    yes: bool = False,
+    delete_data: bool = False,
+    forget: bool = False,
+    confirm: Confirm | None = None,
+    emit: Emit = ignore,
+    lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+) -> Result:
+    """The result lists the jobs that were still under way. Logs stay readable, and so does lasting data.
+
+    `targets` are the only tasks to remove. `forget` deletes nothing, and only drops the stack from the state: for a
+    cluster that no longer exists.
+    """
+    if forget and targets:
+        raise SkyiacError("--forget drops a whole stack. Leave --target out.")
+    if forget and delete_data:
+        raise SkyiacError("--forget deletes nothing. Leave it or --delete-data out.")
+    stored = find_stack(target, stack)
+    if (damage := why_unreadable(stored)) and targets:
+        raise damage
+    if damage:
+        advice = "Upgrade to read it." if damage.is_newer else "It is left as it is."
+        emit(Warned(f"{damage.cause}. {advice} This `destroy` goes by Pulumi's state and the owner tags instead."))
+    state = as_if_salvaged(stored)
+
+    def ask(query: str) -> None:
+        require_consent(query, yes=yes, confirm=confirm)
+        if damage:
+            with stored.lock("destroy", lambda message: emit(Progress(message)), lock_timeout):
+                salvage(stored)
+
+    try:
+        before = survey(state, record=not (forget or damage), offline=forget)
+    except UnreachableError as error:
+        advice = f"If it is gone for good, `skyiac destroy {state.name} --forget` drops the stack."
+        raise UnreachableError(f"{error}\nNothing was deleted. {advice}") from error
+    if not damage and is_over(state, before, delete_data=delete_data or forget):
+        emit(Progress(f"Stack {state.name} has nothing to destroy."))
+        for other in standing_namesakes(state):
+            emit(Progress(f"The stack of that name that was started from {other} is another, and is left alone."))
+        tell_what_is_kept(state, before, emit)
+        return Result(stack=state.name)
+    if forget:
+        return _forget(stored, before, ask, emit, lock_timeout)
+    check_engine_can_open(state, emit)
+    shown = plan_removal(state, source_of(target, state), before, targets, delete_data=delete_data)
+    emit(Planned(shown))
+    require_no_violations(shown)
+    what = f"{', '.join(shown.targets)} of stack" if targets else "stack"
+    ask(f"Destroy {what} {state.name}{', and delete its data' * delete_data}?")
+    return carry_out(stored, before, shown, emit, lock_timeout)
+
+
+def carry_out(
+    state: StackState,
+    before: StackSnapshot,
+    shown: Plan,
+    emit: Emit,
+    lock_timeout: float,
+    check: Callable[[History], None] = lambda _: None,
+) -> Result:
+    """`check` has the last word, at the moment at which the request is recorded."""
+    if shown.targets:
+        return _destroy_tasks(state, before, shown.targets, emit, lock_timeout, check)
+
+    def request(history: History) -> DestroyRequested:
+        check(history)
+        _require_shown(state, history, before)
+        return DestroyRequested()
+
+    # Before the lock, so that an `up` that holds it stops, and takes no lost node for a preemption.
+    try:
+        state.ledger.append_from(request)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _make_room(state, before, emit)
+    with lock_stack(state, "destroy", emit, lock_timeout) as locked:
+        cancelled = _end_jobs(locked)
+        snapshot = locked.survey()
+        doomed, used = _data_to_delete(shown, snapshot)
+        kept: Graph = {name: snapshot.clusters[name].existing for name in snapshot.held.keys() - doomed}
+        if snapshot.in_use:
+            _destroy_all_but_what_is_in_use(locked, snapshot, kept)
+        for cluster in snapshot.clusters.values():
+            locked.wind_down(cluster, cluster.nodes, "down", snapshot)
+        remove_orphans(snapshot, locked.emit)
+        checkpoint = state.checkpoint()
+        if doomed & snapshot.lasting.keys():
+            _run_engine(locked, snapshot, _unprotected({**kept, **snapshot.lasting}, doomed))
+            _run_engine(locked, locked.survey(), kept)
+        elif checkpoint.resources or (not checkpoint.foreign and (checkpoint.entries or checkpoint.was_interrupted)):
+            _run_engine(locked, snapshot, kept)
+        sweep(locked, snapshot, keep=())
+        after = locked.survey()
+        _remove_staging_objects(locked, after)
+        keyring.forget(state.owner)
+        uploads.drop_unused(state, (), ())
+        if shown.delete_data:
+            saved_output.drop_all(state)
+        state.ledger.append(Destroyed(keeps_data=bool(after.held)))
+        locked.emit(Progress(f"Destroyed stack {state.name}."))
+        if checkpoint.foreign:
+            locked.emit(Progress(f"Left {first_few(checkpoint.foreign)}, which skyiac did not make."))
+        tell_what_is_kept(state, after, locked.emit)
+    job_logs.trim(state, state.approval())
+    if used and shown.delete_data:
+        reasons = " ".join(kept_for_others(snapshot.held[name], users) for name, users in used.items())
+        raise SkyiacError(f"{reasons} Run the command again once that has been destroyed, or no longer uses it.")
+    jobs = state.ledger.read().jobs
+    return Result(stack=state.name, jobs=[JobReport.of(jobs[job.task][job.id]) for job in cancelled])
+
+
+def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[str], dict[str, Sequence[str]]]:
+    """The buckets and volumes that go, and those that stay only because other stacks use them, with their users.
+
+    Data that another `up` has made since the plan was shown stays too, unless it comes and goes with a task's nodes.
+    """
+    at_stake = snapshot.held.keys() - (() if shown.delete_data else snapshot.lasting.keys())
+    used = snapshot.used_by_others(at_stake)
+    shared = snapshot.last_approval.shared if snapshot.last_approval else ()
+    listed = {change.task for change in shown.changes} | {one.name for one in shared if one.goes_with}
+    return (at_stake & listed) - used.keys(), used
+
+
+def _require_shown(state: StackState, history: History, before: StackSnapshot) -> None:
+    """Raises if an `up` has added a task since the plan was made, because the plan does not list its nodes."""
+    shown = {*before.clusters, *(task.name for task in (before.last_approval.tasks if before.last_approval else ()))}
+    approval = state.approval(history) if history.is_live else None
+    if approval and (added := [task.name for task in approval.tasks if task.name not in shown]):
+        raise SkyiacError(
+            f"The stack has gained {first_few(added)} since the plan was made. Nothing was changed. Run it again."
+        )
+
+
+def _destroy_tasks(
+    state: StackState,
+    before: StackSnapshot,
+    targets: Sequence[str],
+    emit: Emit,
+    lock_timeout: float,
+    check: Callable[[History], None],
+) -> Result:
+    """As an `up` of the stack without them."""
+    inputs, options = Inputs(state, before, removal_draft(state, before, targets), {}, {}, {}), PlanOptions()
+    shown = propose(inputs.draft, before, options)
+    with Followers(state, emit) as followers, lock_stack(state, "destroy", followers.emit, lock_timeout) as locked:
+        check(history := state.ledger.read())
+        if history.serial != before.history.serial:
+            raise SkyiacError("The stack has been applied since the plan was made. Nothing was changed. Run it again.")
+        loop = Loop(state, shown.approval, before, JobInputs(state), followers, "up")
+        loop.adopt(approve(locked, inputs, shown, options))
+        loop.converge(locked)
+        after = locked.survey()
+    if left := [name for name in targets if name in after.clusters]:
+        raise SkyiacError(f"{first_few(left)} is still there, as a job has not ended yet. Run the command again.")
+    emit(Progress(f"Destroyed {', '.join(targets)}. The next `up` without --target makes it again."))
+    cancelled = (after.jobs[name][job.id] for name in targets for job in before.active(name))
+    return Result(stack=state.name, jobs=list(map(JobReport.of, cancelled)))
+
+
+def _unprotected(graph: Graph, names: Collection[str]) -> Graph:
+    """The engine deletes nothing that is protected, so that takes a pass of its own."""
+    return {
+        name: [one.model_copy(update={"protect": one.protect and name not in names}) for one in graph[name]]
+        for name in graph
+    }
+
+
+def _remove_staging_objects(locked: LockedStack, snapshot: StackSnapshot) -> None:
+    for remote in snapshot.history.staging_objects:
+        from skyiac.executor.storage import remove_staging_object
+
+        try:
+            remove_staging_object(remote, lambda message: locked.emit(Progress(message)))
+        except SkyiacError as error:
+            locked.emit(Warned(f"{remote.url}, which held uploads for queued nodes, is left: {error}"))
+
+
+def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None:
+    from skyiac.engine import driver
+
+    try:
+        has_gaps = any(one.has_gaps and (one.target.bills or is_data(one.task)) for one in before.clusters.values())
+        may_go = approved_to_go(locked.stack, _deletions(before, kept), before)
+        driver.apply(locked.stack, kept, settled(kept, ()), may_go, locked.emit, refresh=has_gaps, is_destroy=True)
+    except EngineError as error:
+        snapshot = locked.survey()
+        nodes = [node for one in snapshot.clusters.values() for node in one.nodes_left]
+        if not (rate := hourly_now(snapshot)) and not any(one.target.bills for one in snapshot.clusters.values()):
+            raise
+        names = ", ".join(dict.fromkeys(node.name for node in nodes))
+        price = f" at ${rate:,.2f} an hour" if rate else ""
+        billing = f"Still there, and billing{price}: {names}." if nodes else "No node is left, but other resources are."
+        raise SkyiacError(f"{error.details}\n{billing} The state is kept. Run `skyiac destroy` again.") from error
+
+
+def _deletions(snapshot: StackSnapshot, kept: Graph) -> list[Step]:
+    going = {name: cluster for name, cluster in snapshot.clusters.items() if name not in kept}
+    return [Step(operation="delete", task=name, resource=one) for name in going for one in going[name].resources]
+
+
+def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot, data: Graph) -> NoReturn:
+    kept = {**snapshot.in_use, **snapshot.lasting, **data}
+    if steps := _deletions(snapshot, kept):
+        apply(locked, kept, steps, snapshot, {})
+    users = [user for name in snapshot.in_use for user in snapshot.clusters[name].seen.used_by]
+    raise SkyiacError(
+        f"All is gone but {', '.join(snapshot.in_use).replace(':', ' ')}, which is in use by {first_few(users)}. "
+        "Run `destroy` again when that work has ended or moved."
+    )
+
+
+def _forget(
+    state: StackState, before: StackSnapshot, ask: Callable[[str], None], emit: Emit, lock_timeout: float
+) -> Result:
+    local = (cluster for cluster in before.clusters.values() if cluster.target.runs_on_this_machine)
+    if here := [cluster.task for cluster in local if cluster.status != "DOWN"]:
+        raise SkyiacError(f"{first_few(here)} is on this machine, and would be left running. Leave --forget out.")
+    names = [resource.name for cluster in before.clusters.values() for resource in cluster.resources]
+    emit(Warned(f"Nothing will be deleted. Whatever is left of {first_few(names)} goes on running, and billing."))
+    ask(f"Forget stack {state.name}?")
+    with lock_stack(state, "destroy", emit, lock_timeout) as locked:
+        state.ledger.append(DestroyRequested())
+        for job in (job for jobs in state.ledger.snapshot().jobs.values() for job in jobs.values() if job.is_active):
+            record_end(state, replace(job, status="LOST", detail=f"the stack was forgotten by {who()}"))
+        state.set_checkpoint_aside()
+        locked.survey()
+        keyring.forget(state.owner)
+        uploads.drop_unused(state, (), ())
+        state.ledger.append(Destroyed())
+        locked.emit(Progress(f"Forgot stack {state.name}."))
+    return Result(stack=state.name)
+
+
+def _make_room(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
+    """Nothing can be recorded on a full disk, and the nodes may be what has filled it. So they go first."""
+    emit(Warned("The disk is full, so the nodes are deleted first, with no hooks. Unfinished logs are lost."))
+    for cluster in (one for one in snapshot.clusters.values() if not is_data(one.task)):
+        if cluster.target.orphans:
+            cluster.target.orphans.collect_garbage(state.owner, cluster.resources, keep=())
+    state.ledger.append(DestroyRequested())
+    for job in (job for task in snapshot.clusters for job in snapshot.active(task)):
+        record_end(state, replace(job, status="CANCELLED", detail=f"the stack was destroyed by {who()}"))
+
+
+def _end_jobs(locked: LockedStack) -> list[Job]:
+    snapshot, reason = locked.survey(), f"the stack was destroyed by {who()}"
+    cancelled = []
+    for task, cluster in snapshot.clusters.items():
+        if jobs := snapshot.active(task):
+            cancelled += jobs
+            locked.emit(Progress(f"cancelling job {', '.join(str(job.id) for job in jobs)}", task))
+            try:
+                with_second_try(partial(cancel_jobs, locked.stack, cluster, jobs, reason))
+            except SkyiacError as error:
+                locked.emit(Warned(f"Could not stop the jobs of {task} gently: {error}"))
+    snapshot = locked.survey()
+    if any(map(snapshot.active, snapshot.clusters)):  # one broken connection must not cost a job its logs
+        snapshot = locked.survey()
+    for job in (job for task in snapshot.clusters for job in snapshot.active(task)):
+        record_end(locked.stack, replace(job, status="CANCELLED", detail=reason))
+    return cancelled

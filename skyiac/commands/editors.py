@@ -1,0 +1,76 @@
+"""Lets OpenSSH, and so an editor's remote mode, reach a node through skyiac's own transport."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from skyiac import folders
+from skyiac.commands.access import usable_node
+from skyiac.errors import SkyiacError
+from skyiac.executor.bundle import role_command
+from skyiac.executor.connection import Connection
+from skyiac.names import ascii_name
+from skyiac.planner.lookup import Reference
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.api.target import Target
+
+# An editor that was started from a desktop has none of the shell's variables. None of these is a secret.
+_PASSED_ON = (
+    *("SKYIAC_HOME", "SKYIAC_STATE", "SKYIAC_CACHE", "PATH", "KUBECONFIG"),
+    *("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"),
+)
+
+_ENTRY = """\
+Host {host}
+  User {user}
+  IdentityFile "{key}"
+  IdentitiesOnly yes
+  # The way to the node is authenticated already, and each new node has a new host key.
+  StrictHostKeyChecking no
+  UserKnownHostsFile /dev/null
+  LogLevel ERROR
+  ProxyCommand sh -c {proxy}
+"""
+
+
+def ssh_config(task: Reference, *, rank: int = 0) -> str:
+    """An entry for ~/.ssh/config. It stays good when the nodes are replaced."""
+    target, node = _container(task, rank)
+    with Connection(target, node) as connection:
+        user = connection.call("user")["name"]
+    variables = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
+    argv = ["env", *variables, sys.executable, "-P", "-m", "skyiac", "ssh", str(task), "--rank", str(rank), "--stdio"]
+    proxy = shlex.quote(f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(argv)}")
+    host = ascii_name(str(task)).replace("/", "-") + (f"-worker{rank}" if rank else "")
+    escaped = {"key": str(_key()).replace("%", "%%"), "proxy": proxy.replace("%", "%%")}
+    return _ENTRY.format(host=host, user=user, **escaped)
+
+
+def serve_ssh(task: Reference, *, rank: int = 0) -> int:
+    """Joins standard input and output to an sshd on the node."""
+    target, node = _container(task, rank)
+    Connection(target, node).close()
+    public_key = _key().with_suffix(".pub").read_text().strip()
+    return target.connect(node).attach(role_command(node.site, "sshd", public_key))
+
+
+def _container(task: Reference, rank: int) -> tuple[Target, Node]:
+    target, node = usable_node(task, rank)
+    if target.runs_on_this_machine:
+        raise SkyiacError(f"{task} is on this machine, so an editor needs no SSH. `skyiac ssh {task} -- pwd` is where.")
+    return target, node
+
+
+def _key() -> Path:
+    path = folders.home() / "ssh" / "key"
+    if not path.with_suffix(".pub").exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        argv = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "skyiac", "-f", str(path)]
+        try:
+            subprocess.run(argv, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SkyiacError(f"ssh-keygen could not make {path}: {error}. Install OpenSSH's client.") from error
+    return path

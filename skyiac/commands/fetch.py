@@ -1,0 +1,192 @@
+"""Fetches a task's files without its nodes: from its buckets, a job's artifacts, or the output that skyiac saved."""
+
+import os
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from skyiac.agent.node.trees import LINK_SUFFIX, copy_tree, is_a_folder, receive_tree
+from skyiac.agent.storage.attachments import folder_of
+from skyiac.agent.workdir.artifacts import COMPLETE, artifact_path, folder_name
+from skyiac.errors import NotFoundError, SkyiacError
+from skyiac.events import Emit, Progress
+from skyiac.executor.connection import Connection
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.planner.lookup import find_job
+from skyiac.spec.mounts import WORKDIR
+from skyiac.spec.mounts import destination as normal
+from skyiac.state import saved_output
+from skyiac.state.history import Job
+from skyiac.state.stack import StackState
+from skyiac.storage.model import Mount
+from skyiac.storage.transfer import Bucket
+from skyiac.targets.storage_drivers import artifact_driver_for
+from skyiac.transport import agent_errors
+from skyiac.uploads.manifest import short_path
+
+Copied = tuple[int, int]
+"""The number of files and of bytes."""
+_MOST_LINKS = 8
+
+
+def on_the_node(written: str) -> str:
+    """As a task's fields would have it."""
+    if written in ("", "~", "~/"):
+        return written.rstrip("/") or WORKDIR
+    try:
+        return normal(written)
+    except ValueError as error:
+        raise SkyiacError(f"{written} {error}") from None
+
+
+class Fetch:
+    def __init__(
+        self, stack: StackState, snapshot: StackSnapshot, task: str, written: str, destination: str, emit: Emit
+    ) -> None:
+        self._stack, self._snapshot, self._task, self._emit = stack, snapshot, task, emit
+        self._written, self._path, self._destination = written, on_the_node(written), destination
+        self._name = "." if f"/{written or '.'}".endswith("/.") else posixpath.basename(self._path)
+
+    def run(self, job_id: int | None, rank: int) -> Copied | None:
+        """None if the task has left nothing of any kind."""
+        if job_id is None and (copied := self._from_a_mount()):
+            return copied
+        jobs = self._snapshot.jobs_of(self._task)
+        runs = [job for job in jobs if job.created.job_kind == "run" and job.has_started]
+        job = find_job(self._stack, self._snapshot, self._task, job_id) if job_id is not None else None
+        job = job or next(reversed(runs or jobs), None)
+        kept = [one for one in saved_output.of_task(self._stack, self._task) if one.rank == rank]
+        if job is None or not (job_id is not None or kept or any(one.created.artifact_store for one in jobs)):
+            return None
+        own = [one for one in kept if one.job == job.id or (job_id is None and one.job > job.id)]
+        if copied := self._from_artifacts(job, rank) or (self._from_kept_output(own[-1]) if own else None):
+            return copied
+        raise NotFoundError(self._why_not_found(job, rank, {one.job for one in kept}))
+
+    def _why_not_found(self, job: Job, rank: int, with_output: set[int]) -> str:
+        said = f"Job {job.id} of {self._task} saved no {self._written} from rank {rank}."
+        if job.created.artifacts:
+            said += f" Its artifacts were: {', '.join(map(short_path, job.created.artifacts))}."
+        elif job.created.job_kind == "exec":
+            said += " A job of `exec` has no artifacts."
+        elif job.id not in with_output:
+            said += " It had no artifacts. List paths under 'artifacts' in the task."
+        said += " --rank reads another node's." * (job.created.num_nodes > 1)
+        others = with_output | {one.id for one in self._snapshot.jobs_of(self._task) if one.saves}
+        if earlier := sorted(others - {job.id}):
+            said += f" --job reads what another job saved: {', '.join(map(str, earlier[-5:]))}."
+        return said + self._hint_at_nodes()
+
+    def _hint_at_nodes(self) -> str:
+        cluster = self._snapshot.clusters.get(self._task)
+        if cluster and cluster.nodes_that_are("stopped"):
+            return f" The nodes are stopped: `skyiac start {self._stack.name}/{self._task}` lets `cp` read them."
+        return " Without --job, `cp` reads the node." * bool(cluster and cluster.status == "UP")
+
+    def _say(self, source: str) -> None:
+        self._emit(Progress(f"read {self._written or '.'} from {source}, not from a node", self._task))
+
+    def _from_a_mount(self) -> Copied | None:
+        approved = self._snapshot.approved_task(self._task)
+        mounts = (one for one in (approved.pin.mounts if approved else ()) if one.destination and one.mode != "COPY")
+        if (mount := next((one for one in mounts if f"{self._path}/".startswith(f"{one.destination}/")), None)) is None:
+            return None
+        title = mount.remote.url if mount.remote else f"the {mount.data.kind} {mount.data.name}" if mount.data else None
+        if title is None or (mount.data and mount.data.is_disk):
+            return None
+        self._require_not_deleted(mount, title)
+        if (copied := self._copy(mount, "", self._path[len(mount.destination) + 1 :])) is None:
+            raise NotFoundError(f"{self._written} is not in {title}.")
+        self._say(title)
+        return copied
+
+    def _from_artifacts(self, job: Job, rank: int) -> Copied | None:
+        if (artifact_store := job.created.artifact_store) is None:
+            return None
+        folder = folder_name(job.id, job.created.uid, rank)
+        self._require_not_deleted(artifact_store, f"the artifacts of job {job.id} of {self._task}")
+        is_whole = job.status == "SUCCEEDED" or rank >= job.created.num_nodes
+        if not is_whole and job.created.uid:
+            with self._opened(artifact_store, f"{folder}/{COMPLETE}") as marker:
+                is_whole = marker.exists()
+        elif not is_whole:
+            is_whole = not (job.is_active or job.status == "LOST" or "was not saved" in job.detail)
+        if not is_whole:
+            how = "has not ended, so it has saved no" if job.is_active else "did not finish saving its"
+            raise NotFoundError(
+                f"Job {job.id} of {self._task} {how} artifacts from rank {rank}.{self._hint_at_nodes()}"
+            )
+        if copied := self._copy(artifact_store, folder, artifact_path(self._path)):
+            self._say(f"the artifacts of job {job.id}")
+            jobs = self._snapshot.jobs_of(self._task)
+            resumed = [
+                one.id for one in jobs if one.saves and one.id < job.id and one.created.task_id == job.created.task_id
+            ]
+            if resumed:
+                self._emit(
+                    Progress(
+                        f"it went on from job {resumed[-1]}, whose own files --job {resumed[-1]} reads", self._task
+                    )
+                )
+        return copied
+
+    def _from_kept_output(self, kept: saved_output.KeptOutput) -> Copied | None:
+        from skyiac.reconciler.save_output import opened
+
+        with opened(self._stack, self._task, kept) as home, agent_errors():
+            found = home / self._path[2:]
+            if not (self._path.startswith("~") and found.resolve().is_relative_to(home.resolve()) and found.exists()):
+                return None
+            copied = copy_tree(str(found), self._name, self._destination)
+        self._say(f"the output that was saved after job {kept.job}")
+        return copied
+
+    def _require_not_deleted(self, mount: Mount, title: str) -> None:
+        if mount.data and mount.data.is_own and mount.data.group not in self._snapshot.held:
+            raise NotFoundError(f"{title[0].upper()}{title[1:]} have been deleted, with the stack's data.")
+
+    def _copy(self, mount: Mount, top: str, path: str) -> Copied | None:
+        """A link that is asked for by name is followed, as far as it stays below `top`."""
+        for _ in range(_MOST_LINKS):
+            name = posixpath.join(top, path)
+            with self._opened(mount, name) as found, agent_errors():
+                link = os.readlink(found) if found.is_symlink() else None
+                if link is None and found.exists():
+                    return copy_tree(str(found), self._name, self._destination)
+            if link is None:
+                with self._opened(mount, name + LINK_SUFFIX) as found:
+                    link = os.fsdecode(found.read_bytes()) if path and found.is_file() else None
+            if link is None or (path := posixpath.normpath(posixpath.join(path, "..", link))).startswith(("/", "../")):
+                return None
+        return None
+
+    @contextmanager
+    def _opened(self, mount: Mount, name: str) -> Iterator[Path]:
+        """Something in a bucket or volume, or a copy of it, on this machine. It may not exist."""
+        cluster, approved = self._snapshot.clusters.get(self._task), self._snapshot.approved_task(self._task)
+        is_mounted = cluster and cluster.status == "UP" and approved and mount in approved.pin.mounts
+        if mount.remote:
+            with self._scratch() as copy:
+                Bucket(mount.remote, {}, lambda _: None).download(name, str(copy))
+                yield copy
+        elif cluster and cluster.head and is_mounted and not cluster.target.runs_on_this_machine:
+            with self._scratch() as copy:  # the node may be the only one that can read it
+                with Connection(cluster.target, cluster.head) as head, head.talking() as channel:
+                    if head.call("exists", path=(path := f"{folder_of(mount.for_the_agent())}/{name}"))["exists"]:
+                        channel.send({"op": "get", "path": path})
+                        receive_tree(channel, str(copy))
+                yield copy
+        else:
+            assert mount.data
+            with artifact_driver_for(mount.data.store).opened(mount, name, approved.pin if approved else None) as found:
+                yield found
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """Beside the destination where that can be, since the system's temporary folder may be small."""
+        beside = self._destination if is_a_folder(self._destination) else os.path.dirname(self._destination) or "."
+        is_usable = os.access(beside, os.W_OK) and not os.path.realpath(beside).startswith("/dev")
+        with tempfile.TemporaryDirectory(prefix=".skyiac-", dir=beside if is_usable else None) as folder:
+            yield Path(folder, "copy")

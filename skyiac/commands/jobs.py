@@ -1,0 +1,74 @@
+"""Lists and cancels jobs."""
+
+from collections.abc import Sequence
+
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, Progress, ignore
+from skyiac.lifecycle.phase import in_force
+from skyiac.lifecycle.recovery import end_of
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import first_few, who
+from skyiac.observe.reports import EventReport, JobReport, Result
+from skyiac.observe.snapshot import survey
+from skyiac.planner.lookup import Reference, find_job, only_task, open_stack, task_names
+from skyiac.reconciler.cancel import cancel_jobs
+from skyiac.state.entries import GaveUp
+from skyiac.state.stack import StackState
+
+
+def queue(stack: Reference, *, active_only: bool = False) -> Result:
+    """The jobs of a stack or a task, oldest first, and what was decided between them."""
+    state, task = open_stack(stack)
+    snapshot = survey(state, record=True)
+    names = task_names(state, snapshot, task, with_controller=True)
+    jobs = [job for name in names for job in snapshot.jobs_of(name) if job.is_active or not active_only]
+    events = [
+        EventReport(at=note.at, by=note.by, task=note.task, kind=note.kind, reason=note.text)
+        for note in snapshot.history.notes
+        if note.task in names
+    ]
+    for name, phase in in_force(snapshot).items():
+        if name in names and phase.run and phase.state in ("CRASH_LOOP", "BUDGET_SPENT"):
+            at, by = end_of(phase.run), phase.run.created.by
+            events.append(EventReport(at=at, by=by, task=name, kind="gave_up", reason=phase.reason))
+    events = [] if active_only else sorted(events, key=lambda event: event.at)
+    return Result(stack=state.name, jobs=list(map(JobReport.of, jobs)), events=events)
+
+
+def call_off(state: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
+    """For tasks that are still to get a job."""
+    for name in names:
+        state.ledger.append(
+            GaveUp(task=name, serial=snapshot.history.serial, state="CANCELLED", reason=f"cancelled by {who()}")
+        )
+    if names:
+        emit(Progress(f"{first_few(names)} will not be started."))
+
+
+def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = False, emit: Emit = ignore) -> Result:
+    """Ends jobs with all of their processes. With no id, it takes the one job that is under way.
+
+    A cancelled job is not recovered. A task that waits for its turn is cancelled if it is named, or with `all_jobs`.
+    """
+    state, task = open_stack(stack)
+    snapshot = survey(state, record=True)
+    names, now = task_names(state, snapshot, task), in_force(snapshot)
+    pending = [name for name in names if name in now and now[name].is_pending]
+    between = [run for name in pending if (run := now[name].run) and now[name].state == "RECOVERING"]
+    if job_ids:
+        jobs = [find_job(state, snapshot, only_task(state, names), job_id) for job_id in dict.fromkeys(job_ids)]
+    else:
+        jobs = [*(job for name in names for job in snapshot.active(name)), *between]
+        if len(jobs) > 1 and not all_jobs:
+            listed = first_few([f"{job.task} {job.id}" for job in jobs])
+            raise SkyiacError(f"{len(jobs)} jobs are under way ({listed}). Give their ids, or add --all.")
+    is_whole = not job_ids and (all_jobs or (len(names) == 1 and not jobs))
+    unstarted = [name for name in pending if is_whole or now[name].run in jobs]
+    call_off(state, snapshot, unstarted, emit)  # first, so that none takes the place of a job that ends
+    if not unstarted and not any(job.is_active for job in jobs):
+        emit(Progress("No such job is under way, so nothing was cancelled."))
+    for name in names:
+        if active := [job for job in jobs if job.task == name and job.is_active]:
+            cancel_jobs(state, snapshot.clusters[name], active, f"cancelled by {who()}")
+    after = survey(state, record=True)
+    return Result(stack=state.name, jobs=[JobReport.of(after.jobs[job.task][job.id]) for job in jobs])

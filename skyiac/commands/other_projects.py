@@ -1,0 +1,81 @@
+"""What other projects and folders still have. It reads only the state, and asks no node, cluster or cloud."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from skyiac.errors import SkyiacError
+from skyiac.graph import is_shared
+from skyiac.lifecycle.cost import total
+from skyiac.names import printable
+from skyiac.planning.describe_storage import holdings
+from skyiac.record import Record
+from skyiac.state import known_states
+from skyiac.state.backend import Backend
+from skyiac.state.errors import UnreadableError
+from skyiac.state.neighbours import all_stacks, title_of
+from skyiac.state.stack import StackState
+from skyiac.targets.registry import is_node
+
+_AT_ONCE = 8
+
+
+class OtherStack(Record):
+    name: str
+    title: str
+    """Its name with its project, or with its folder if it was started outside any."""
+    state: str | None
+    """Where its state is, if that is not the current one."""
+    nodes: int
+    """As they were last seen."""
+    hourly_usd: float | None
+    """Of those nodes. None is unknown."""
+    storage: list[str]
+    """Its buckets and volumes."""
+
+
+def other_stacks(backend: Backend, listed: Sequence[StackState]) -> list[OtherStack]:
+    """All but `listed` that have nodes or data, in this state and in the state folders on this machine."""
+    seen, stacks = {(stack.backend.location, stack.key()) for stack in listed}, []
+    for state in (backend, *(one for one in known_states.on_this_machine() if one.location != backend.location)):
+        with suppress(SkyiacError, OSError):  # the user may have no right to read other projects
+            if not state.has_moved:
+                stacks += [stack for stack in all_stacks(state) if (state.location, stack.key()) not in seen]
+    with ThreadPoolExecutor(1 if backend.folder else _AT_ONCE) as pool:
+        return [found for found in pool.map(lambda stack: _what_bills(stack, backend), stacks) if found]
+
+
+def _what_bills(stack: StackState, current: Backend) -> OtherStack | None:
+    try:
+        resources = stack.checkpoint().resources
+        recorded = {task: sum(map(is_node, resources[task])) for task in resources if not is_shared(task)}
+        nodes, prices = _as_last_seen(stack, recorded) if recorded else (0, [])
+        storage = [holding.title for holding in holdings(resources).values()]
+        if not (nodes or storage):
+            return None
+        return OtherStack(
+            name=stack.name,
+            title=printable(title_of(stack)),
+            state=None if stack.backend is current else printable(str(stack.backend)),
+            nodes=nodes,
+            hourly_usd=total(prices),
+            storage=storage,
+        )
+    except (SkyiacError, OSError):
+        return None
+
+
+def _as_last_seen(stack: StackState, recorded: dict[str, int]) -> tuple[int, list[float | None]]:
+    """The number of nodes, and each task's hourly price. Pulumi's state alone does not know of nodes that have gone."""
+    try:
+        history = stack.ledger.read()
+    except UnreadableError:
+        return sum(recorded.values()), [None]
+    count, prices = 0, list[float | None]()
+    for task, in_state in recorded.items():
+        seen = history.meters[task].latest if task in history.meters else None
+        if seen and seen.up + seen.stopped:
+            count, prices = count + seen.up + seen.stopped, [*prices, seen.hourly_usd]
+        elif in_state and (seen is None or any(job.is_active for job in history.jobs.get(task, {}).values())):
+            count, prices = count + in_state, [*prices, None]  # they were still on their way
+    return count, prices

@@ -1,0 +1,113 @@
+"""Shows what `up` or `destroy` would do. It changes nothing."""
+
+from dataclasses import replace
+from functools import partial
+
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, ignore
+from skyiac.git import Revision
+from skyiac.observe.snapshot import survey
+from skyiac.planner.base_revision import Base, open_base
+from skyiac.planner.destroy import plan_removal
+from skyiac.planner.folder_stacks import stack_named
+from skyiac.planner.inputs import Inputs, drafter_for, inputs_of, observed, read_files, without_state
+from skyiac.planner.lookup import Reference, find_stack, open_target, project_to_plan, source_of
+from skyiac.planner.options import PlanOptions
+from skyiac.planner.plan_files import is_plan_file, saved_destroy, saved_plan, write_plan
+from skyiac.planning.build import Proposal, propose
+from skyiac.plans.file import SavedPlan
+from skyiac.plans.model import Plan
+from skyiac.spec.commands import with_commands
+from skyiac.spec.load import load
+from skyiac.spec.project import find_project
+from skyiac.state.backend import Backend
+from skyiac.state.salvage import as_if_salvaged
+
+
+def plan(
+    target: Reference,
+    options: PlanOptions | None = None,
+    *,
+    offline: bool = False,
+    destroy: bool = False,
+    delete_data: bool = False,
+    out: Reference | None = None,
+    base: str | Revision | None = None,
+    emit: Emit = ignore,
+) -> Plan:
+    """`offline` needs no engine, plugin, credentials or network. `out` is a file for `up` to apply.
+
+    `base` is a git revision, whose policy holds too. Offline, the stack is compared with it instead of the state.
+    """
+    options = options or PlanOptions()
+    if is_plan_file(target):
+        raise SkyiacError(f"{target} is a plan already. `skyiac show` prints it, and `skyiac up` applies it.")
+    if delete_data and not destroy:
+        raise SkyiacError("--delete-data goes with --destroy.")
+    ending = partial(_to_destroy, target, options, offline=offline, delete_data=delete_data)
+    if base is None:
+        saved = ending(None) if destroy else _to_apply(target, options, offline, emit)
+    else:
+        with open_base(base, target, options) as old:
+            saved = ending(old) if destroy else _against(old, options, offline, emit)
+    if out is not None:
+        write_plan(out, saved)
+    return saved.plan
+
+
+def _to_apply(target: Reference, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
+    reading = read_files(*open_target(target, options.stack, options.overrides, offline=offline), offline=offline)
+    inputs = observed(reading, options, to_apply=False, offline=offline)
+    return saved_plan(_proposed(inputs, options, offline, emit), reading, inputs, options, {})
+
+
+def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
+    loaded = load(base.path, base.project, options.overrides, name=base.name, base=base.start)
+    if not base.path.exists() and base.old:
+        raise SkyiacError(f"{base.path} has been deleted since {base.revision.name}. --destroy shows what that means.")
+    stack = without_state(base.project, loaded.name) if offline else None
+    project = (
+        base.project if offline else project_to_plan(base.project, base.path, loaded, is_named=bool(options.stack))
+    )
+    written = read_files(project, base.path, loaded, offline=offline, stack=stack)
+    commands = base.commands_for(loaded)
+    reading = replace(written, loaded=with_commands(loaded, commands))
+    if offline:
+        snapshot, manifests = base.as_if_applied(options)
+        drafter = replace(drafter_for(reading, options, snapshot, offline=True), earlier_manifest=manifests.get)
+    else:
+        drafter = drafter_for(reading, options, survey(reading.stack, record=False), offline=False)
+    inputs = inputs_of(reading, replace(drafter, base_policies=base.policies()))
+    inputs = replace(inputs, draft=replace(inputs.draft, revision=base.revision.name, notices=tuple(base.notices)))
+    return saved_plan(_proposed(inputs, options, offline, emit), written, inputs, options, commands)
+
+
+def _proposed(inputs: Inputs, options: PlanOptions, offline: bool, emit: Emit) -> Plan:
+    proposal = propose(inputs.draft, inputs.snapshot, options, offline=offline)
+    is_unsettled = offline or any(task.pin.missing_login for task in inputs.draft.tasks)
+    return (proposal if is_unsettled else with_engine_steps(proposal, inputs, options, emit)).plan
+
+
+def _to_destroy(
+    target: Reference, options: PlanOptions, base: Base | None, *, offline: bool, delete_data: bool
+) -> SavedPlan:
+    if base is None:
+        if offline and Backend.of(find_project()).folder is None:
+            raise SkyiacError("The state is not on this machine. Leave --offline out, or add --base.")
+        stack = as_if_salvaged(find_stack(target, options.stack))
+    else:
+        name = (base.old or load(base.path, base.project, name=base.name)).name
+        stack = without_state(base.project, name) if offline else stack_named(base.project, name)
+    snapshot = base.as_if_applied(options)[0] if base and offline else survey(stack, record=False, offline=offline)
+    policies = base.policies() if base else {}
+    shown = plan_removal(
+        stack, source_of(target, stack), snapshot, options.targets, policies, offline=offline, delete_data=delete_data
+    )
+    return saved_destroy(shown.model_copy(update={"base": base.revision.name if base else None}), stack, snapshot)
+
+
+def with_engine_steps(proposal: Proposal, inputs: Inputs, options: PlanOptions, emit: Emit) -> Proposal:
+    from skyiac.engine.driver import preview
+
+    steps = preview(inputs.stack, proposal.graph, proposal.settled, emit)
+    return propose(inputs.draft, inputs.snapshot, options, engine_steps=steps)

@@ -1,0 +1,132 @@
+"""Stops and starts nodes, by hand or by timer. Their disks stay."""
+
+from skyiac.commands.confirm import require_consent
+from skyiac.commands.jobs import call_off
+from skyiac.errors import SkyiacError
+from skyiac.events import Confirm, Emit, Progress, ignore
+from skyiac.lifecycle.phase import in_force
+from skyiac.lifecycle.saving import is_save_due
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import counted, who
+from skyiac.observe.snapshot import survey
+from skyiac.planner.lookup import Reference, open_stack, task_names, usable_cluster
+from skyiac.planner.policy import enforce, policies_of
+from skyiac.planning.policy import protects
+from skyiac.reconciler.cancel import cancel_jobs
+from skyiac.reconciler.locked_stack import lock_stack
+from skyiac.spec.model import validated
+from skyiac.spec.resources import Autostop
+from skyiac.spec.tree import Findings, Node
+from skyiac.state.entries import AutostopRule
+from skyiac.state.stack import StackState
+from skyiac.targets.cluster import Cluster
+
+
+def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None, emit: Emit = ignore) -> None:
+    """Needs consent only where it would cancel a job."""
+    state, task = open_stack(stack)
+    before = survey(state, record=True)
+    for cluster in _clusters(state, before, task):
+        _require_stoppable(cluster, f"`skyiac destroy {state.name}` deletes them.")
+    agreed = [(job.task, job.id) for one in _clusters(state, before, task) for job in before.active(one.task)]
+    if agreed:
+        listed = ", ".join(f"job {job_id} of {name}" for name, job_id in agreed)
+        emit(Progress(f"Stopping cancels {listed}."))
+        require_consent("Stop the nodes?", yes=yes, confirm=confirm)
+    with lock_stack(state, "stop", emit) as locked:
+        snapshot = locked.survey()
+        clusters = _clusters(state, snapshot, task)
+        if not yes and any((job.task, job.id) not in agreed for one in clusters for job in snapshot.active(one.task)):
+            raise SkyiacError("A job has just been submitted, so nothing was stopped. Run the command again.")
+        now = in_force(snapshot)
+        # Or they would take the place of the jobs that end.
+        call_off(
+            state,
+            snapshot,
+            [one for one in task_names(state, snapshot, task) if one in now and now[one].is_pending],
+            emit,
+        )
+        for cluster in clusters:
+            running = cluster.nodes_that_are("up")
+            cancel_jobs(state, cluster, snapshot.active(cluster.task), f"its nodes were stopped by {who()}")
+            ended, approved = locked.survey(), snapshot.approved_task(cluster.task)
+            if running and approved and approved.intent.release and is_save_due(approved, cluster, ended):
+                from skyiac.reconciler.save_output import save
+
+                save(locked, cluster, ended)  # which could not be done once they have stopped
+            locked.wind_down(cluster, running, "stop", ended)
+            cluster.power.stop(running)
+            done = f"stopped {counted(len(running), 'node')}" if running else "is stopped already"
+            locked.emit(Progress(done, cluster.task))
+        locked.survey()
+
+
+def start(stack: Reference, *, emit: Emit = ignore) -> None:
+    """Runs no job. The task's own or default autostop is armed again; one that was set by hand is not."""
+    state, task = open_stack(stack)
+    with lock_stack(state, "start", emit) as locked:
+        clusters = _clusters(state, snapshot := locked.survey(), task)
+        starting = [one.task for one in clusters if one.nodes_that_are("stopped")]
+        enforce(state, snapshot, list(filter(None, map(snapshot.approved_task, starting))), starting)
+        for stopped in clusters:
+            if not stopped.nodes_that_are("stopped"):
+                emit(Progress("is not stopped", stopped.task))
+                continue
+            locked.start(stopped)
+            approved, cluster = usable_cluster(state, locked.survey(), stopped.task)
+            if approved.autostop and approved.autostop.by_hand:
+                approved = approved.model_copy(update={"autostop": None})
+                approved = approved.with_default_timer(can_stop=True)
+            locked.configure(approved, cluster)
+
+
+def autostop(
+    stack: Reference,
+    idle: int | str | None,
+    *,
+    down: bool = False,
+    wait_for: str = "jobs_and_ssh",
+    emit: Emit = ignore,
+) -> AutostopRule | None:
+    """Sets the timer on running nodes. `idle` is minutes or a duration such as "2h"; None turns it off."""
+    findings, rule = Findings(), None
+    if idle is not None:
+        fields = Node.of({"idle_minutes": idle, "down": down, "wait_for": wait_for}, "the command line")
+        timer = validated(Autostop, fields, findings)
+        findings.raise_errors()
+        assert timer
+        rule = AutostopRule(idle_minutes=timer.idle_minutes, down=down, wait_for=timer.wait_for, by_hand=True)
+    state, task = open_stack(stack)
+    with lock_stack(state, "autostop", emit) as locked:
+        snapshot = locked.survey()
+        clusters = _clusters(state, snapshot, task)
+        for name in [one.task for one in clusters if one.status == "UP"] or [clusters[0].task]:
+            approved, cluster = usable_cluster(state, snapshot, name)
+            if rule and not rule.down:
+                _require_stoppable(cluster, "Add --down to delete them when idle.")
+            policies = policies_of(state, snapshot, Findings()).values()
+            if rule is None and any(one.require_autostop for one in policies):
+                raise SkyiacError("policy.require_autostop is set, so the timer stays on. Give it more time instead.")
+            is_new_harm = rule and rule.down and not (approved.autostop and approved.autostop.down)
+            if is_new_harm and any(protects(one, state.name, name, approved.sweep) for one in policies):
+                raise SkyiacError(f"policy.protected_tasks has {name}, so its nodes are not deleted. Leave --down out.")
+            if cluster.has_deferred_job:
+                raise SkyiacError(f"The nodes of {name} are only just starting. Run the command again.")
+            locked.configure(approved.model_copy(update={"autostop": rule}), cluster)
+            locked.emit(Progress(f"nodes {rule.describe()}" if rule else "autostop is off", name))
+    return rule
+
+
+def _require_stoppable(cluster: Cluster, advice: str) -> None:
+    if why := cluster.seen.why_no_stop:
+        raise SkyiacError(f"The nodes of {cluster.task} are still running: {why}. {advice}")
+    if cluster.target.power is None:
+        raise SkyiacError(f"The nodes of {cluster.task} are on {cluster.target.name}, which cannot stop them. {advice}")
+
+
+def _clusters(state: StackState, snapshot: StackSnapshot, task: str | None) -> list[Cluster]:
+    found = (snapshot.clusters.get(name) for name in task_names(state, snapshot, task))
+    clusters = [cluster for cluster in found if cluster and cluster.existing]
+    if not clusters:
+        raise SkyiacError(f"{task or state.name} has no nodes. `skyiac up {state.name}` makes them.")
+    return clusters

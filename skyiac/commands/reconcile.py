@@ -1,0 +1,80 @@
+"""Carries on with the plan that was last applied. It reads no task file."""
+
+import json
+import os
+from pathlib import Path
+
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, Progress, ignore
+from skyiac.names import CONTROLLER
+from skyiac.observe.follow import Followers
+from skyiac.observe.reports import Result
+from skyiac.observe.snapshot import survey
+from skyiac.planner.inputs import check_engine_can_open
+from skyiac.planner.lookup import Reference, open_stack
+from skyiac.reconciler.controller import VARIABLE
+from skyiac.reconciler.job_inputs import JobInputs
+from skyiac.reconciler.loop import Loop, Role
+from skyiac.reconciler.outcome import GivenUpError, detach, follow
+from skyiac.spec.overrides import Overrides, secrets_in
+from skyiac.spec.project import Project
+from skyiac.state.entries import FailedAttempt, Watching
+from skyiac.state.stack import StackState
+from skyiac.targets.registry import TARGETS
+
+
+def reconcile(
+    stack: Reference, *, watch: bool = False, overrides: Overrides | None = None, emit: Emit = ignore
+) -> Result:
+    """Recovers lost jobs, starts those whose turn has come, and releases the nodes of those that have ended.
+
+    With `watch` it stays until nothing is left to do. Of `overrides`, only the secrets count.
+    """
+    state, task = open_stack(stack)
+    if task:
+        raise SkyiacError(f"A stack is reconciled as a whole. Run `skyiac reconcile {state.name}`.")
+    return _reconcile(state, secrets_in(overrides or Overrides()), "reconcile", emit, watch=watch)
+
+
+def _reconcile(state: StackState, secrets: dict[str, str], role: Role, emit: Emit, *, watch: bool) -> Result:
+    before = survey(state, record=True)
+    if before.approval is None:
+        emit(Progress(f"Stack {state.name} has been destroyed, so there is nothing to do."))
+        return Result(stack=state.name)
+    check_engine_can_open(state, emit)
+    with Followers(state, emit) as followers:
+        loop = Loop(state, before.approval, before, JobInputs(state, secrets_for_all=secrets), followers, role)
+        if role == "controller":
+            state.ledger.append(Watching(job=int(os.environ["SKYPILOT_INTERNAL_JOB_ID"])))
+        if not watch:
+            loop.step()
+            return detach(loop)
+        loop.actions.wait_until(before.at)
+        result = follow(loop, before.history)
+        for name, lack in loop.lacking.items() if role == "controller" else ():  # where `status` and `queue` show it
+            state.ledger.append(
+                FailedAttempt(task=name, reason=f"The controller could not start it: {lack}.", lacks_machines=False)
+            )
+        return result
+
+
+def run_controller(emit: Emit) -> None:
+    """The job of a stack's controller. How the tasks end is not its failure."""
+    if VARIABLE not in os.environ:
+        raise SkyiacError("This is the job of a stack's `controller`. To do its work here, use `skyiac reconcile`.")
+    given, own = json.loads(os.environ.pop(VARIABLE)), dict(os.environ)
+    marks = {name: own[name] for name in ("SKYIAC_NODE", "SKYIAC_STEP")}
+    os.environ.update(given["environment"] | marks)
+    state = StackState(Project(given["project"], Path(given["root"])), given["stack"])
+    if not (approval := state.approval()) or not (task := approval.task(CONTROLLER)):
+        raise SkyiacError(f"The state in {state.backend} has no controller for stack {state.name}.")
+    if identity := TARGETS[task.pin.placement.infra].identity:
+        os.environ.update(identity.host_controller(task.pin))
+    secrets = {name: own[name] for name in task.job.secret_names}
+    try:
+        is_interrupted = _reconcile(state, secrets, "controller", emit, watch=True).interrupted
+    except GivenUpError as error:
+        is_interrupted = False
+        emit(Progress(str(error)))
+    if is_interrupted:
+        raise KeyboardInterrupt

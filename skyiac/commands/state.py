@@ -1,0 +1,164 @@
+"""Moves a whole state to another backend. At no moment can both copies be changed."""
+
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from skyiac.commands.confirm import require_consent
+from skyiac.engine.guard import require_own
+from skyiac.engine.install import check_postgres_support, find_cli, install_plugin, pulumi_home
+from skyiac.engine.settings import engine_environment
+from skyiac.engine.stale_lock import clear_engine_locks, wait_for_engine
+from skyiac.errors import SkyiacError
+from skyiac.events import Confirm, Emit, Progress, Warned, ignore
+from skyiac.names import counted, first_few
+from skyiac.planner.lookup import Reference, find_stack
+from skyiac.spec.project import find_project
+from skyiac.state import LOCK_TIMEOUT_SECONDS, move_marker
+from skyiac.state.backend import NO_ID_YET, PASSPHRASE_KEY, Backend
+from skyiac.state.checkpoint import checkpoint_key
+from skyiac.state.migrate import mirror
+from skyiac.state.move_marker import MoveMarker, read_marker, write_marker
+from skyiac.state.neighbours import all_stacks
+from skyiac.state.secrets_provider import SecretsProvider, given_passphrase
+from skyiac.state.stack import LockedError
+
+# One to copy and one to verify. The others are for the ends of jobs, which are recorded without a lock.
+_PASSES = 4
+
+
+def move_state(
+    url: str,
+    *,
+    yes: bool = False,
+    confirm: Confirm | None = None,
+    emit: Emit = ignore,
+    lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+) -> None:
+    """Every project and stack in the current state. The source stays, marked as moved. It is safe to repeat."""
+    source, destination = Backend.of(find_project()), Backend.at(url, Path.cwd(), "The destination")
+    marker = read_marker(source.store)
+    if marker and marker.phase != "leaving":
+        if (marker.phase, marker.other_end) != ("left", str(destination)) or destination.id() != source.id():
+            raise marker.refusal(str(source))
+    else:
+        _check(source, destination)
+        names = [f"{stack.project.name}/{stack.name}" for stack in all_stacks(source)]
+        emit(Progress(f"The state in {source} holds {counted(len(names), 'stack')}: {first_few(names) or 'none'}."))
+        require_consent(f"Move all of it to {destination}?", yes=yes, confirm=confirm)
+        _move(source, destination, emit, lock_timeout)
+    if (arrival := read_marker(destination.store)) and arrival.phase == "arriving":
+        destination.store.delete(move_marker.KEY)
+    emit(Progress(f"Moved the state. Now set backend.url in Pulumi.yaml, or SKYIAC_STATE, to {destination}"))
+
+
+def _check(source: Backend, destination: Backend) -> None:
+    if source.id() == NO_ID_YET:
+        raise SkyiacError(f"There is no state in {source}. Set SKYIAC_STATE to the one that is to be moved.")
+    if destination.is_database:
+        check_postgres_support()
+    if destination.id() == source.id():
+        marker = read_marker(destination.store)
+        if marker is None or marker.phase == "leaving":
+            raise SkyiacError(f"{destination} holds this very state, and is in use. Name an empty place.")
+        if marker.phase == "left" and (changed := _foreign_changes(source, destination)):
+            raise SkyiacError(
+                f"{destination} holds {first_few(changed)}, which skyiac did not make and the move would overwrite or "
+                "delete. Name an empty place. Nothing was moved."
+            )
+    elif destination.id() != NO_ID_YET or destination.project_names() or destination.store.names(".pulumi/stacks"):
+        raise _taken(destination)
+    if not destination.folder and (generated := source.generated_passphrase()) and generated != given_passphrase():
+        raise SkyiacError(
+            f"This state has a generated passphrase, in {source.passphrase_file}, which is not copied to a remote "
+            "state. Put it where your team keeps secrets: everyone will need it. Then set PULUMI_CONFIG_PASSPHRASE to "
+            "it, or PULUMI_CONFIG_PASSPHRASE_FILE to that file, and repeat the command. Nothing was changed."
+        )
+
+
+def _foreign_changes(source: Backend, destination: Backend) -> list[str]:
+    """Other programs' Pulumi stacks in a state that was moved away, unless the source has the very same."""
+    own = {checkpoint_key(*stack.pulumi_names) for stack in all_stacks(destination) if not stack.checkpoint().foreign}
+    keys = (key for key in destination.store.keys(".pulumi/stacks") if key.endswith((".json", ".gz", ".zst")))
+    return [key for key in keys if key not in own and destination.store.read(key) != source.store.read(key)]
+
+
+def _taken(destination: Backend) -> SkyiacError:
+    return SkyiacError(f"{destination} holds another state. Name an empty folder, prefix or table. Nothing was moved.")
+
+
+def _move(source: Backend, destination: Backend, emit: Emit, lock_timeout: float) -> None:
+    with ExitStack() as locks:
+        locked: set[str] = set()
+
+        def lock_all() -> None:
+            for stack in (stack for stack in all_stacks(source) if stack.key() not in locked):
+                locks.enter_context(stack.bare_lock("state move", lambda text: emit(Progress(text)), lock_timeout))
+                wait_for_engine(stack, emit, lock_timeout)
+                locked.add(stack.key())
+
+        lock_all()
+        source.check_not_moved()  # by another move, which this one has waited for
+        _check(source, destination)
+        write_marker(source.store, MoveMarker(phase="leaving", other_end=str(destination)))
+        try:
+            lock_all()  # a stack that was begun just now. Any later one sees the marker
+            _copy(source, destination, emit)
+        except BaseException:
+            with suppress(SkyiacError, OSError):
+                source.store.delete(move_marker.KEY)
+            raise
+        write_marker(source.store, MoveMarker(phase="left", other_end=str(destination)))
+
+
+def _copy(source: Backend, destination: Backend, emit: Emit) -> None:
+    write_marker(destination.store, MoveMarker(phase="arriving", other_end=str(source)))
+    destination.claim(source.id())
+    if destination.id() != source.id():
+        destination.store.delete(move_marker.KEY)
+        raise _taken(destination)
+    if destination.folder and (generated := source.generated_passphrase()):
+        destination.store.create(PASSPHRASE_KEY, generated.encode(), private=True)
+    for number in range(_PASSES):
+        emit(Progress("Verifying the copy" if number else "Copying"))
+        if not mirror(source, destination):
+            return
+    raise SkyiacError(f"The copy in {destination} keeps differing from the state, which stays in use. Try again.")
+
+
+def unlock(target: Reference, *, stack: str | None = None, emit: Emit = ignore) -> None:
+    """It refuses while the holder is known to be alive."""
+    state = find_stack(target, stack)
+    if not state.checkpoint().resources:
+        require_own(state)  # its lock is another program's too
+    with ExitStack() as holding:
+        try:
+            # Taking the lock is what ends a dead holder's claim, and it keeps a new engine from starting meanwhile.
+            holding.enter_context(state.lock("unlock", lambda _: None, timeout=0))
+        except LockedError as error:
+            raise SkyiacError(
+                f"Stack {state.name} is locked by {error.holder}, which is alive, so nothing was changed. Wait for it, "
+                "or end that process. The lock of one that has died is free within a minute."
+            ) from None
+        for holder in clear_engine_locks(state):
+            emit(Progress(f"Cleared Pulumi's own lock, left by {holder}."))
+    emit(Progress(f"Stack {state.name} is not locked."))
+
+
+def pulumi_environment(emit: Emit = ignore) -> dict[str, str]:
+    """The variables to export. No passphrase or password is among them, only where to find a generated one."""
+    backend = Backend.of(find_project())
+    if backend.is_database:
+        check_postgres_support()
+    backend.check_not_moved(to_change=True)
+    backend.initialise()
+    cli = find_cli(lambda message: emit(Progress(message)), for_plain_use=True)
+    install_plugin(pulumi_home())
+    environment = engine_environment(backend)
+    if environment.pop("PGPASSWORD", None) not in (None, os.environ.get("PGPASSWORD")):
+        emit(Warned("The password in the state's URL is not printed. Export it as PGPASSWORD."))
+    if backend.folder and not SecretsProvider.for_new_stack().key_url:
+        backend.passphrase()  # generates one if need be
+    if backend.generated_passphrase():
+        environment["PULUMI_CONFIG_PASSPHRASE_FILE"] = str(backend.passphrase_file)
+    return environment | {"PATH": os.pathsep.join([os.path.dirname(cli.path), os.environ.get("PATH", "")])}

@@ -1,0 +1,153 @@
+"""Plans, asks, and then starts the loop."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from skyiac.commands.confirm import require_consent, require_no_violations
+from skyiac.commands.plan import with_engine_steps
+from skyiac.errors import InputError, SkyiacError
+from skyiac.events import Confirm, Emit, Planned, Progress, ignore
+from skyiac.lifecycle.phase import needs_job
+from skyiac.names import first_few
+from skyiac.observe.follow import Followers
+from skyiac.observe.reports import Result
+from skyiac.observe.snapshot import survey
+from skyiac.planner.destroy import is_over, plan_removal
+from skyiac.planner.folder_stacks import folder_stacks, stack_named
+from skyiac.planner.inputs import Inputs, check_engine_can_open, read_inputs
+from skyiac.planner.lookup import Reference
+from skyiac.planner.options import PlanOptions
+from skyiac.planner.plan_files import inputs_for, is_plan_file, project_of, read_plan, require_appliable, require_fresh
+from skyiac.planning.build import propose
+from skyiac.plans.file import SavedPlan, beyond
+from skyiac.plans.model import Plan
+from skyiac.reconciler import outcome
+from skyiac.reconciler.approve import approve, same_input
+from skyiac.reconciler.job_inputs import JobInputs
+from skyiac.reconciler.locked_stack import lock_stack
+from skyiac.reconciler.loop import Loop
+from skyiac.state import LOCK_TIMEOUT_SECONDS
+from skyiac.state.backend import Backend
+from skyiac.state.stack import StackState
+
+
+def up(
+    target: Reference,
+    options: PlanOptions | None = None,
+    *,
+    yes: bool = False,
+    detach: bool = False,
+    retry_until_up: bool = False,
+    confirm: Confirm | None = None,
+    emit: Emit = ignore,
+    lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+) -> Result:
+    """Applies a target or a plan file, and follows its jobs. A job that fails is in the result; it raises nothing."""
+    options, saved = options or PlanOptions(), read_plan(target) if is_plan_file(target) else None
+    if saved:
+        require_appliable(saved, options)
+        if saved.plan.destroy:
+            return _destroy(saved, emit, lock_timeout)
+        inputs, options = inputs_for(saved, options.overrides)
+    else:
+        inputs = read_inputs(target, options, to_apply=True, emit=emit, lock_timeout=lock_timeout)
+    shown = propose(inputs.draft, inputs.snapshot, options)
+    to_run = [task.name for task in shown.approval.tasks if task.intent.pending and needs_job(task)]
+    if missing := [found for name in to_run for found in inputs.missing_secrets[name]]:
+        raise InputError(missing)
+    # A create or a delete is certain. Whether a change means a replacement is for the provider to say.
+    if any(change.action in ("update", "replace") for change in shown.plan.changes):
+        shown = with_engine_steps(shown, inputs, options, emit)
+    if saved:
+        _require_within(saved, shown.plan, inputs.stack)
+        inputs = replace(inputs, draft=replace(inputs.draft, unasked=()))  # it said where they would run
+    emit(Planned(shown.plan))
+    _get_consent(shown.plan, inputs, yes or saved is not None, confirm)
+    if agreed := tuple(task.name for task in shown.plan.tasks if task.action == "refuse"):
+        inputs = replace(inputs, draft=replace(inputs.draft, may_restart=agreed))
+        shown = propose(inputs.draft, inputs.snapshot, options)
+    if (last := inputs.snapshot.last_approval) and inputs.stack.project.stack_folder:
+        with suppress(OSError):  # the folder may have been moved, though there is nothing to approve
+            inputs.stack.note_folder(last)
+    with Followers(inputs.stack, emit) as followers:
+        job_inputs = JobInputs(inputs.stack, inputs.manifests, inputs.secrets)
+        loop = Loop(inputs.stack, shown.approval, inputs.snapshot, job_inputs, followers, "up")
+        loop.is_leaving = detach
+        if shown.plan.has_work or ((yes or saved) and not same_input(shown.approval, inputs.snapshot.approval)):
+            with lock_stack(inputs.stack, "up", followers.emit, lock_timeout) as locked:
+                if saved:
+                    require_fresh(saved, inputs.stack, inputs.stack.ledger.read())
+                loop.adopt(approve(locked, inputs, shown, options, retry_until_up=retry_until_up))
+                loop.converge(locked, is_watched=True)
+        return outcome.detach(loop) if detach else outcome.follow(loop, inputs.snapshot.history)
+
+
+def _require_within(saved: SavedPlan, fresh: Plan, stack: StackState) -> None:
+    require_fresh(saved, stack, stack.ledger.read())
+    if any(task.action == "refuse" for task in fresh.tasks if task in saved.plan.tasks):
+        return  # it said that it would be refused, and is
+    if excess := beyond(fresh, saved.plan, same_names=saved.state_id == stack.backend.id()):
+        raise SkyiacError(
+            f"The plan is stale: things have changed since it was made, and `up` would now also {first_few(excess)}. "
+            "Nothing was changed. Make a new plan."
+        )
+
+
+def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
+    from skyiac.commands.destroy import carry_out
+
+    stack = _stack_to_destroy(saved)
+    require_fresh(saved, stack, stack.ledger.read())
+    before = survey(stack, record=True)
+    if is_over(stack, before, delete_data=saved.plan.delete_data):
+        emit(Progress(f"Stack {stack.name} has nothing to destroy."))
+        return Result(stack=stack.name)
+    check_engine_can_open(stack, emit)
+    fresh = plan_removal(stack, None, before, saved.plan.targets, delete_data=saved.plan.delete_data)
+    _require_within(saved, fresh, stack)
+    emit(Planned(fresh))
+    require_no_violations(fresh)
+    return carry_out(stack, before, fresh, emit, lock_timeout, partial(require_fresh, saved, stack))
+
+
+def _stack_to_destroy(saved: SavedPlan) -> StackState:
+    """Where several folders have a stack of the plan's name, the resources that the plan lists tell them apart."""
+    project, name = project_of(saved), saved.plan.stack
+    namesakes = [one.opened() for one in folder_stacks(project, Backend.of(project), name)]
+    if project.is_declared or not namesakes[1:]:
+        return stack_named(project, name)
+    for stack in namesakes:
+        stored = [one.inputs for resources in stack.checkpoint().resources.values() for one in resources]
+        if saved.plan.changes and all(change.inputs in stored for change in saved.plan.changes):
+            return stack
+    raise SkyiacError(
+        f"The plan is stale: no stack called {name} has the resources that it lists. Nothing was changed. "
+        "Make a new plan."
+    )
+
+
+def _get_consent(plan: Plan, inputs: Inputs, yes: bool, confirm: Confirm | None) -> None:
+    require_no_violations(plan)
+    if not plan.has_work:
+        return
+    if yes and (unasked := [task.name for task in plan.tasks if task.has_work and task.name in inputs.draft.unasked]):
+        raise SkyiacError(
+            f"{', '.join(unasked)} would run on this machine, which --yes accepts only where it is named. "
+            "Add --infra local, or write `infra: local` under `resources`."
+        )
+    if doomed := [task.name for task in plan.tasks if (task.action, task.cluster_action) == ("attach", "replace")]:
+        raise SkyiacError(
+            f"The provider would replace the nodes of {', '.join(doomed)} under a running job, so nothing was changed. "
+            "Wait for it, or add --rerun --replace-running."
+        )
+    refused = [f"job {job} of {task.name}" for task in plan.tasks if task.action == "refuse" for job in task.waits_for]
+    if not refused:
+        require_consent("Apply this plan?", yes=yes, confirm=confirm)
+        return
+    if yes or confirm is None:
+        raise SkyiacError(
+            f"Still under way: {', '.join(refused)}. Nothing was changed. Wait for it, add --replace-running to "
+            "cancel it, or set `on_change: wait` or `restart` in the task."
+        )
+    require_consent(f"Cancel {', '.join(refused)}, and apply this plan?", yes=False, confirm=confirm)

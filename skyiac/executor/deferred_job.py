@@ -1,0 +1,95 @@
+"""Packs a job, with its secrets and uploads, for nodes that have not started."""
+
+import gzip
+import io
+import math
+import os
+from collections.abc import Sequence
+from typing import IO, TYPE_CHECKING, cast
+
+from skyiac.agent.node.files import FILE
+from skyiac.agent.protocol.wire import Channel, Message
+from skyiac.executor.bundle import bundle
+from skyiac.executor.launch import SyncScope, own_settings, send_file, settings_for, sync_request
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.api.target import DeferredJobs
+from skyiac.uploads.manifest import Manifest
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+PEERS_SECONDS = 3600
+"""How long a node waits for the others, unless the task says."""
+
+_ORDER_BYTES = 16384
+"""Room for the parts of the order that are known only once the job has its id."""
+
+
+class _FullError(Exception):
+    pass
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, room: float) -> None:
+        super().__init__()
+        self.room = room
+
+    def write(self, data: "ReadableBuffer") -> int:
+        if self.tell() > self.room:
+            self.room = math.inf  # for what gzip writes as it closes
+            raise _FullError
+        return super().write(data)
+
+
+def fits(deferred_jobs: DeferredJobs, manifest: Manifest, job: Message) -> bool:
+    """Reads no further than it must, however large the uploads are."""
+    room = deferred_jobs.limit - len(bundle()) - _ORDER_BYTES
+    try:
+        return len(_packed({"sync": sync_request(manifest, SyncScope()), "job": job}, manifest, room)) <= room
+    except _FullError:
+        return False
+
+
+def leave(
+    deferred_jobs: DeferredJobs,
+    nodes: Sequence[Node],
+    settings: Message,
+    manifest: Manifest,
+    job: Message | None,
+    timeouts: int | None,
+    staging_object: Message | None = None,
+) -> None:
+    """With a `staging_object`, the uploads are there and not in the parcel."""
+    manifest = Manifest() if staging_object else manifest
+    key = os.urandom(32)
+    # No head can pick a port and tell the others. These lie below the range that the kernel hands out.
+    meeting = {"key": key.hex(), "head_port": 20000 + int.from_bytes(os.urandom(2)) % 9000}
+    order = {
+        "settings": {**settings_for(nodes[0], nodes, settings), **meeting},
+        "by_rank": list(map(own_settings, nodes)),
+        "hosts": deferred_jobs.host_names(nodes),
+        "patience": max(timeouts or 0, PEERS_SECONDS),
+        "sync": sync_request(manifest, SyncScope()),
+        "job": job,
+        "detour": staging_object,
+    }
+    deferred_jobs.leave(nodes, bundle(), _packed(order, manifest))
+
+
+def _packed(order: Message, manifest: Manifest, room: float = math.inf) -> bytes:
+    packed = _Bounded(room)
+    _pack(order, manifest, packed)
+    return packed.getvalue()
+
+
+def pack_uploads(manifest: Manifest, file: IO[bytes]) -> None:
+    _pack({"sync": sync_request(manifest, SyncScope())}, manifest, file)
+
+
+def _pack(order: Message, manifest: Manifest, packed: IO[bytes]) -> None:
+    with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6) as frames:
+        channel = Channel(io.BytesIO(), cast(IO[bytes], frames))
+        channel.send(order, flush=False)
+        for entry in manifest.entries:
+            if entry.kind == FILE:
+                send_file(channel, manifest, entry)

@@ -1,0 +1,57 @@
+"""What nodes cost by the hour, with their disks. A total with an unknown part is unknown."""
+
+import math
+from collections.abc import Iterable
+from typing import TypeVar
+
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.spec.roles import Sweep
+from skyiac.state.approval import ApprovedTask
+from skyiac.targets.api.target import Placement
+from skyiac.targets.cluster import Cluster
+
+Amount = TypeVar("Amount", float, float | None)
+
+
+def total(amounts: Iterable[float | None]) -> float | None:
+    known = list(amounts)
+    return None if None in known else round(sum(amount or 0 for amount in known), 4)
+
+
+def at_once(amounts: Iterable[tuple[Sweep | None, Amount]]) -> list[Amount]:
+    """Of a sweep's tasks, only the largest that may have nodes together. An unknown amount is the largest."""
+    found: list[Amount] = []
+    limited: dict[tuple[str, int], list[Amount]] = {}
+    for sweep, amount in amounts:
+        (limited.setdefault((sweep.name, sweep.max_parallel), []) if sweep and sweep.max_parallel else found).append(
+            amount
+        )
+    for (_, most), some in limited.items():
+        found += sorted(some, key=lambda amount: math.inf if amount is None else amount)[-most:]
+    return found
+
+
+def hourly(placement: Placement | None, running: int, stopped: int = 0) -> float | None:
+    each = (placement.hourly_usd if placement else None) if running else 0
+    return None if each is None else each * running + (placement.disk_hourly_usd if placement else 0) * stopped
+
+
+def at_most(task: ApprovedTask) -> float | None:
+    """Wherever failover may take it."""
+    prices = [hourly(pin.placement, task.job.num_nodes) for pin in (task.pin, *task.pin.fallbacks)]
+    return None if None in prices else max(price or 0 for price in prices)
+
+
+def billed_nodes(cluster: Cluster | None, task: ApprovedTask | None) -> tuple[Placement | None, int, int]:
+    """Where they are, how many run and how many are stopped. Nodes that wait will bill with no further approval."""
+    states = [node.state for node in cluster.nodes] if cluster else []
+    running = states.count("up") + states.count("pending")
+    return task.placement_of(cluster.id) if task and cluster else None, running, states.count("stopped")
+
+
+def as_it_stands(cluster: Cluster | None, task: ApprovedTask | None) -> float | None:
+    return hourly(*billed_nodes(cluster, task))
+
+
+def hourly_now(snapshot: StackSnapshot) -> float | None:
+    return total(as_it_stands(cluster, snapshot.approved_task(name)) for name, cluster in snapshot.clusters.items())

@@ -1,0 +1,66 @@
+"""The names by which the tasks of a job group find each other."""
+
+from collections.abc import Iterable, Sequence
+
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.registry import TARGETS
+
+
+def members_with(task: ApprovedTask, approval: Approval) -> list[ApprovedTask]:
+    """Itself too."""
+    group = task.membership.group if task.membership else None
+    return [one for one in approval.tasks if group and one.membership and one.membership.group == group]
+
+
+def peers_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) -> dict[str, str]:
+    if not (task.membership and task.membership.is_connected):
+        return {}
+    return {
+        f"{one.name}-{node.rank}.{task.membership.group}": _address(node, one, task)
+        for one in members_with(task, approval)
+        if one.name in snapshot.clusters
+        for node in snapshot.clusters[one.name].nodes_that_are("up")
+    }
+
+
+def _address(node: Node, owner: ApprovedTask, client: ApprovedTask) -> str:
+    """The private address, unless the node's ports are published and that is the surer way for `client`."""
+    is_public = any(one.is_public and set(one.ports) & set(owner.ports) for one in owner.pin.open_ports)
+    is_far = not owner.pin.placement.is_near(client.pin.placement)
+    goes_outside = owner.name != client.name and (is_public or (is_far and not owner.pin.private_ports))
+    return node.outside_address if goes_outside and node.outside_address else node.address
+
+
+def _connected(tasks: Iterable[ApprovedTask]) -> list[ApprovedTask]:
+    return [task for task in tasks if task.membership and task.membership.is_connected]
+
+
+def kept_together(tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
+    """Without the fallbacks that would take a task out of reach of its group's private ports."""
+    groups = {task.membership.group for task in _connected(tasks) if task.membership and task.pin.private_ports}
+
+    def trimmed(task: ApprovedTask) -> ApprovedTask:
+        near = tuple(one for one in task.pin.fallbacks if one.placement.is_near(task.pin.placement))
+        if not (task.membership and task.membership.group in groups) or near == task.pin.fallbacks:
+            return task
+        reasons = (*task.pin.passed_over, "other regions: the group's private ports do not reach there")
+        return task.at(task.pin.model_copy(update={"fallbacks": near, "passed_over": reasons}))
+
+    return list(map(trimmed, tasks))
+
+
+def cautions(tasks: Sequence[ApprovedTask]) -> list[str]:
+    members = _connected(tasks)
+    places = [task.pin.placement for task in members]
+    if any(task.pin.private_ports for task in members) and not all(map(places[0].is_near, places)):
+        return [
+            "The group's tasks are in different regions, and may not reach each other's private ports. "
+            "Give them one `infra` with a region, or publish the ports."
+        ]
+    if any(TARGETS[place.infra].bills for place in places):
+        return ["On a cloud's machines, a group's tasks reach each other only at the `ports` that they open."]
+    if len({place.where for place in places}) > 1:
+        return ["The group's tasks are in different places, and may not reach each other. Give them one `infra`."]
+    return []

@@ -1,0 +1,65 @@
+"""Whether nodes hold output that exists nowhere else, and so must not be deleted yet."""
+
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import CONTROLLER
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.history import Job
+from skyiac.targets.cluster import Cluster
+
+_RETRY_SECONDS = 60
+
+
+def has_storage(task: ApprovedTask) -> bool:
+    """Whether the task has said where its results go, with artifacts or a lasting mount that can be written."""
+    lasting = (mount for mount in task.pin.mounts if not (mount.data and mount.data.goes_with))
+    return task.name == CONTROLLER or any(mount.writes for mount in lasting)
+
+
+def keeps_output(task: ApprovedTask) -> bool:
+    """Whether what its jobs write in the workdir is saved before skyiac deletes the nodes by itself."""
+    is_ephemeral = task.intent.release and not task.intent.discards_output
+    return (is_ephemeral or bool(task.autostop and task.autostop.is_default)) and not has_storage(task)
+
+
+def jobs_on(cluster: Cluster, snapshot: StackSnapshot) -> list[Job]:
+    """Those that have run on any of the nodes whose files are still there."""
+    left = {node.id for node in cluster.nodes_with_files}
+    started = (job for job in snapshot.jobs_of(cluster.task) if job.has_started and job.created.job_kind != "setup")
+    return [job for job in started if left.intersection(job.created.cluster.split("+"))]
+
+
+def failed_save(jobs: list[Job]) -> str | None:
+    """Why the last job that had results to save did not save them."""
+    last = next((job for job in reversed(jobs) if job.saves), None)
+    return f"job {last.id} could not save its results ({last.unsaved})" if last and last.unsaved else None
+
+
+def fell_short(jobs: list[Job]) -> bool:
+    """Whether the task's own storage may lack what one of these jobs made."""
+    return any(job.unsaved or job.unmatched or job.links_out for job in jobs)
+
+
+def has_left_files(cluster: Cluster) -> bool:
+    """Whether nodes have gone whose files the next change to the stack's resources would delete."""
+    return any(node.left_output for node in cluster.nodes)
+
+
+def is_save_due(task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -> bool:
+    jobs, last = jobs_on(cluster, snapshot), snapshot.history.saves.get(task.name)
+    if has_storage(task):  # but it may have got that only since a job ran
+        is_wanted = not all(job.created.has_storage for job in jobs)
+    else:
+        is_wanted = keeps_output(task) or has_left_files(cluster)
+    if not (jobs and (is_wanted or fell_short(jobs))):
+        return False
+    if last is None or last.job < jobs[-1].id:
+        return True
+    may_work_now = (cluster.status == "UP" or has_left_files(cluster)) and not failed_save(jobs)
+    return bool(last.problem) and may_work_now and snapshot.at - last.at > _RETRY_SECONDS
+
+
+def why_held(task: str, snapshot: StackSnapshot) -> str | None:
+    """Why the task's nodes are not deleted, though their time has come."""
+    cluster, last = snapshot.clusters.get(task), snapshot.history.saves.get(task)
+    jobs = jobs_on(cluster, snapshot) if cluster else []
+    return last.problem if last and jobs and last.job >= jobs[-1].id else None

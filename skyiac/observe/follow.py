@@ -1,0 +1,284 @@
+"""Streams jobs' output until they end, wherever it is to be found. Following holds no lock."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+from skyiac.agent.protocol.wire import Message
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, Event, JobChanged, Output, Progress, Warned, ignore
+from skyiac.executor.connection import Connection
+from skyiac.executor.logs import LogCursor
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.observe.forward import TaskForwards
+from skyiac.observe.jobs import head_of, with_record
+from skyiac.observe.reports import Result
+from skyiac.observe.snapshot import survey
+from skyiac.observe.wait import RECONNECT_SECONDS, NodeWatcher, slowing
+from skyiac.state.history import Job
+from skyiac.state.job_logs import why_dropped
+from skyiac.state.stack import StackState
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.cluster import Cluster
+from skyiac.transport import UnreachableError
+
+_NO_RANK = -1
+_WAKE_SECONDS = 0.5
+"""A Ctrl-C that the kernel hands to another thread takes effect only once the main thread wakes."""
+
+
+class _NodeAbsent(Exception):
+    """The head is waiting for a worker, which only a survey can bring back or declare lost."""
+
+
+class _Ready(Exception):
+    pass
+
+
+class _Follower:
+    def __init__(
+        self,
+        stack: StackState,
+        job: Job,
+        cursor: LogCursor,
+        emit: Emit,
+        *,
+        follow: bool,
+        until_ready: bool,
+        forward: Callable[[Job, StackSnapshot], None],
+    ) -> None:
+        self._until_ready, self._forward = until_ready, forward
+        self._stack, self._job, self._cursor, self._emit, self._follow = stack, job, cursor, emit, follow
+        self._connection: Connection | None = None
+        self._told: tuple[str, str] | None = None
+        self._notes_told: set[str] = set()
+        self._stopped = threading.Event()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._connection:
+            self._connection.close()
+
+    def run(self) -> Job:
+        delays, reached = slowing(), time.monotonic()
+        while not self._stopped.is_set():
+            position = self._cursor.offset
+            try:
+                if self._read():
+                    break
+                reached = time.monotonic()
+            except UnreachableError:
+                if self._cursor.offset != position or self._connection:
+                    delays, reached = slowing(), time.monotonic()
+                if time.monotonic() - reached > (RECONNECT_SECONDS if self._follow else 5):
+                    raise
+            self._connection = None
+            self._stopped.wait(next(delays))
+        return self._job
+
+    def _read(self) -> bool:
+        """Whether it got to the end. Only the job's own record says so, never the end of a stream."""
+        snapshot = survey(self._stack, record=True, only=[self._job.task])
+        job, cluster = snapshot.jobs[self._job.task][self._job.id], snapshot.clusters.get(self._job.task)
+        head = head_of(job, cluster)
+        self._forward(job, snapshot)
+        if folder := self._stack.kept_logs(job):
+            self._cursor.read_folder(folder)
+            self._cursor.notes += shipping_notes(snapshot, job)
+            job = self._stack.ledger.read().jobs[job.task][job.id] if job.is_active else job
+        elif job.is_deferred or not (job.is_active or job.has_started):
+            pass  # there is no output
+        elif cluster and head and head.state == "up":
+            try:
+                job = self._read_node(cluster, head, job)
+            except _NodeAbsent:
+                return False
+            except _Ready:
+                return True
+        elif why := why_dropped(self._stack, job):
+            self._cursor.notes = [why]
+        elif cluster and head and (remains := cluster.target.collect(head)):
+            self._cursor.read_folder(remains.job(job.id).logs)
+        elif self._cursor.rank != _NO_RANK:
+            rest = "The rest of the output" if self._cursor.offset else "The output"
+            self._emit(Warned(f"{rest} of job {job.id} of {job.task} was lost with its nodes."))
+        is_last = not (job.is_active and self._follow)
+        for note in self._cursor.notes if is_last else ():
+            self._emit(Warned(f"Job {job.id} of {job.task}: {note}"))
+        self._note(job, is_last=is_last)
+        return is_last
+
+    def _read_node(self, cluster: Cluster, head: Node, job: Job) -> Job:
+        def on_record(record: Message) -> None:
+            if record["ending"] == "LOST":
+                cluster.again()  # a node says why it is going only until it has gone
+            self._note(with_record(job, record))
+            if self._until_ready and self._job.is_ready:
+                self._connection = connection = Connection(cluster.target, head)
+                with connection:  # what it has said so far
+                    self._cursor.read_node(connection, lambda _: None, follow=False)
+                raise _Ready
+            if record["absent"] and self._follow:
+                raise _NodeAbsent
+
+        with Connection(cluster.target, head) as self._connection:
+            record = self._cursor.read_node(self._connection, on_record, follow=self._follow)
+        if record and job.is_active and record["status"] in ("LOST", "FAILED", "FAILED_SETUP"):
+            # Only a survey can tell whether a node is to blame.
+            job = survey(self._stack, record=True, only=[job.task]).jobs[job.task][job.id]
+        return with_record(job, record) if record and job.is_active else job
+
+    def _note(self, job: Job, *, is_last: bool = False) -> None:
+        self._job = job
+        for note in (note for note in job.notes if note not in self._notes_told):
+            self._notes_told.add(note)
+            self._emit(Progress(note, job.task))
+        if is_last or (self._follow and job.is_active and self._told != (job.status, job.detail)):
+            self._told = job.status, job.detail
+            self._emit(JobChanged(job))
+
+
+class Followers:
+    """Follows any number of jobs at once. Leaving the block detaches from them, and they go on."""
+
+    def __init__(self, stack: StackState, emit: Emit) -> None:
+        self._stack, self._emit = stack, emit
+        self._emitting = threading.RLock()
+        self._followers: dict[tuple[str, int, bool], _Follower] = {}
+        self._ends: queue.SimpleQueue[tuple[Job | BaseException | None, bool]] = queue.SimpleQueue()
+        self._watchers: dict[str, NodeWatcher] = {}
+        self._forwards: dict[tuple[str, int], TaskForwards] = {}
+        self._forwarding = threading.Lock()
+        self._is_open = True
+        self.running = 0
+        self.on_the_side = 0
+        """Those of them that are no reason to stay."""
+
+    def emit(self, event: Event) -> None:
+        """Safe from any thread."""
+        with self._emitting:
+            if self._is_open:
+                self._emit(event)
+
+    def add(
+        self,
+        job: Job,
+        *,
+        follow: bool = True,
+        tail: int | None = None,
+        rank: int | None = None,
+        quiet: bool = False,
+        until_ready: bool = False,
+        on_the_side: bool = False,
+    ) -> bool:
+        """False if the job was added before. `quiet` waits for its end without its output."""
+        if (key := (job.task, job.id, until_ready)) in self._followers:
+            return False
+        cursor = LogCursor(job.id, partial(self._on_output, job), _NO_RANK if quiet else rank, 0 if quiet else tail)
+        emit = ignore if on_the_side else self.emit
+        # A ready server is followed on the side of `up`. All other quiet following has no user who waits for it.
+        forward = self._forward if follow and (on_the_side or not quiet) else lambda *_: None
+        follower = _Follower(self._stack, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward)
+        self._followers[key] = follower
+        self._start(follower.run, partial(self._followers.pop, key), on_the_side=on_the_side)
+        return True
+
+    def await_nodes(self, task: str, timeouts: Mapping[str, int]) -> None:
+        def watch() -> None:
+            watcher.run()
+            del self._watchers[task]
+
+        if task not in self._watchers:
+            watcher = self._watchers[task] = NodeWatcher(self._stack, task, timeouts, self.emit)
+            self._start(watch, partial(self._watchers.pop, task))
+
+    def next_end(self, timeout: float | None = None) -> Job | None:
+        """Waits until one more job has been read to its end, or a wait is over."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                ended, on_the_side = self._ends.get(timeout=max(0, min(deadline - time.monotonic(), _WAKE_SECONDS)))
+                break
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError from None
+        self.running, self.on_the_side = self.running - 1, self.on_the_side - on_the_side
+        if isinstance(ended, BaseException):
+            raise ended
+        if ended and not ended.is_active:
+            self._stop_forwarding([(ended.task, ended.id)])
+        return ended
+
+    def _forward(self, job: Job, snapshot: StackSnapshot) -> None:
+        """Brings the ports of the job's task to this machine, once its head is up."""
+        task, cluster = snapshot.approved_task(job.task), snapshot.clusters.get(job.task)
+        head = head_of(job, cluster)
+        if not (task and task.ports and cluster and head and head.state == "up" and job.is_active):
+            return
+        with self._forwarding:
+            # A later job takes the ports over, since it may be on other nodes.
+            for key in [key for key in self._forwards if key[0] == job.task and key[1] < job.id]:
+                self._forwards.pop(key).close()
+            if self._is_open and not any(name == job.task for name, _ in self._forwards):
+                self._forwards[job.task, job.id] = TaskForwards(job.task, task.ports, cluster.target, head, self.emit)
+
+    def _stop_forwarding(self, jobs: Iterable[tuple[str, int]]) -> None:
+        with self._forwarding:
+            for key in [key for key in jobs if key in self._forwards]:
+                self._forwards.pop(key).close()
+
+    def _on_output(self, job: Job, phase: str, rank: int, data: bytes) -> None:
+        self.emit(Output(job, phase, rank, data))
+
+    def _start(
+        self, follow: Callable[[], Job | None], forget: Callable[[], object], *, on_the_side: bool = False
+    ) -> None:
+        def run() -> None:
+            try:
+                self._ends.put((follow(), on_the_side))
+            except BaseException as error:  # raised again in the caller's thread, which may add it anew
+                forget()
+                self._ends.put((error, on_the_side))
+
+        self.running, self.on_the_side = self.running + 1, self.on_the_side + on_the_side
+        threading.Thread(target=run, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_open = False
+        for follower in self._followers.copy().values():
+            follower.stop()
+        for watcher in self._watchers.copy().values():
+            watcher.stop()
+        self._stop_forwarding(self._forwards)
+
+
+def follow_to_the_end(
+    stack: StackState, job: Job, emit: Emit, *, follow: bool = True, tail: int | None = None, rank: int | None = None
+) -> Result:
+    with Followers(stack, emit) as followers:
+        try:
+            followers.add(job, follow=follow, tail=tail, rank=rank)
+            ended = followers.next_end() or job
+        except KeyboardInterrupt:
+            return Result.of(stack.name, [job], interrupted=True)
+    if job.is_active:
+        survey(stack, record=True)
+    return Result.of(stack.name, [ended])
+
+
+def shipping_notes(snapshot: StackSnapshot, job: Job) -> list[str]:
+    """For a job whose output is read from the state. The node would have said so with it."""
+    task, cluster = snapshot.approved_task(job.task), snapshot.clusters.get(job.task)
+    head = head_of(job, cluster)
+    if task and task.log_store and cluster and head and head.state == "up":
+        with suppress(SkyiacError), Connection(cluster.target, head) as connection:
+            return list(connection.call("jobs", ids=[job.id]).get("unshipped", ()))
+    return []

@@ -1,0 +1,127 @@
+"""What commands report of jobs, as versioned values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from skyiac.errors import ExitCode, worst
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.record import Record
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.entries import JobKind, JobStatus
+from skyiac.state.history import Job
+from skyiac.targets.cluster import Cluster
+from skyiac.targets.registry import is_on_this_machine
+
+
+class JobReport(Record):
+    id: int
+    task: str
+    name: str
+    kind: JobKind
+    status: JobStatus
+    exit_code: int | None
+    """The script's own."""
+    detail: str
+    cause: str | None
+    """What ended it, if that was not its own script."""
+    attempt: int
+    """From 1. The attempts of one run have one task id."""
+    is_ready: bool
+    """For a server."""
+    task_id: str
+    """SKYPILOT_TASK_ID."""
+    num_nodes: int
+    gpus: float
+    priority: int
+    started_by: str
+    submitted_at: float
+    """Seconds since 1970, like the next two."""
+    started_at: float | None
+    ended_at: float | None
+
+    @classmethod
+    def of(cls, job: Job) -> JobReport:
+        created = job.created
+        return cls(
+            id=job.id,
+            task=job.task,
+            name=created.name,
+            kind=created.job_kind,
+            status=job.status,
+            exit_code=job.exit_code,
+            detail=job.detail,
+            cause=job.cause,
+            attempt=created.attempt,
+            is_ready=job.is_ready,
+            task_id=created.task_id,
+            num_nodes=created.num_nodes,
+            gpus=created.gpus,
+            priority=created.priority,
+            started_by=created.by,
+            submitted_at=created.at,
+            started_at=job.started_at,
+            ended_at=job.ended_at,
+        )
+
+
+class EventReport(Record):
+    at: float
+    by: str
+    task: str
+    kind: str
+    """recovering, moved, set_back or gave_up."""
+    reason: str
+
+
+class Result(Record):
+    """The jobs that a command ran, followed, listed or cancelled."""
+
+    format_version: int = 1
+    stack: str
+    exit_code: ExitCode = ExitCode.DONE
+    """What the command line would exit with."""
+    jobs: list[JobReport] = []
+    not_started: list[str] = []
+    """Tasks that did not get their turn."""
+    urls: dict[str, str | None] = {}
+    """By server that is ready. None while it has no address."""
+    port_forwards: dict[str, str] = {}
+    """By server that is ready: the command that brings its port to this machine."""
+    events: list[EventReport] = []
+    """For `queue`: what was decided between the jobs."""
+    interrupted: bool = False
+    """Ctrl-C ended the following. The jobs go on."""
+
+    @classmethod
+    def of(cls, stack: str, jobs: Iterable[Job], *, detached: bool = False, interrupted: bool = False) -> Result:
+        jobs = list(jobs)
+        code = worst(job.outcome for job in jobs if not (detached and job.is_active))
+        return cls(stack=stack, exit_code=code, jobs=list(map(JobReport.of, jobs)), interrupted=interrupted)
+
+
+def endpoints_of(task: ApprovedTask, cluster: Cluster) -> list[str]:
+    """A private port has none, since nothing outside the stack can connect to it."""
+    own = (f"{cluster.nodes[0].address}:{port}" for port in task.ports)
+    found = own if cluster.seen.endpoints is None else cluster.seen.endpoints
+    return [one for one in found if one.rpartition(":")[2] not in task.pin.private_ports]
+
+
+def forward_command(stack: str, task: ApprovedTask, port: object) -> str:
+    """A node on this machine may hold the port's own number, so the command then picks a free one."""
+    where = stack if task.name == stack else f"{stack}/{task.name}"
+    return f"skyiac port-forward {where} {'0:' if is_on_this_machine(task.pin) else ''}{port}"
+
+
+def url_of(task: ApprovedTask, snapshot: StackSnapshot) -> str | None:
+    assert task.job.server
+    cluster, port = snapshot.clusters[task.name], task.job.server.port
+    for endpoint in endpoints_of(task, cluster):
+        if endpoint.startswith("http://"):
+            if endpoint.endswith(f"/{port}"):
+                return endpoint
+            continue
+        host, _, ports = endpoint.rpartition(":")
+        if int(ports.partition("-")[0]) <= (port or 0) <= int(ports.rpartition("-")[2]):
+            return f"http://{host}:{port}"
+    return f"http://{cluster.nodes[0].address}:{port}" if cluster.target.runs_on_this_machine else None

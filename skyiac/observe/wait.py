@@ -1,0 +1,78 @@
+"""Waits for nodes that are queued or starting, and says when to stop waiting."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from skyiac.agent.node.waiting import backoff
+from skyiac.events import Emit, Progress
+from skyiac.lifecycle.phase import TaskPhase
+from skyiac.observe.snapshot import survey
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.stack import StackState
+from skyiac.targets.cluster import Cluster
+from skyiac.transport import UnreachableError
+
+RECONNECT_SECONDS = 600
+
+_LIMITS = {"admission": "kueue.admission_timeout", "scheduling": "provision_timeout"}
+
+
+def slowing() -> Iterator[float]:
+    """A wait may take days."""
+    started, quick, slow = time.monotonic(), backoff(), backoff(2, 5)
+    while True:
+        yield next(quick if time.monotonic() - started < 60 else slow)
+
+
+def is_awaited(cluster: Cluster | None) -> bool:
+    return cluster is not None and (
+        cluster.status == "PENDING" or (cluster.status == "UP" and cluster.has_deferred_job)
+    )
+
+
+def why_give_up(cluster: Cluster | None, timeouts: Mapping[str, int], *, is_pending: bool = False) -> str | None:
+    """Nodes that go while their task `is_pending` its job would otherwise be made again, perhaps for ever."""
+    for node in cluster.nodes if cluster else ():
+        if node.ending and (is_pending or node.ending.cause == "failed_to_start"):
+            return node.ending.reason
+    if not (wait := cluster.wait if cluster else None):
+        return None
+    if wait.stage in timeouts and time.time() - wait.since > timeouts[wait.stage]:
+        return f"{_LIMITS[wait.stage]} ({timeouts[wait.stage]} s) has passed. Raise it to go on {wait.reason}"
+    return wait.reason if wait.is_terminal else None
+
+
+def why_nodes_failed(task: ApprovedTask, phase: TaskPhase, cluster: Cluster | None) -> str | None:
+    """For nodes that were made for the task's next job, or for one that waits with them."""
+    are_new = cluster is not None and not (phase.run and phase.run.created.cluster == cluster.id)
+    if phase.is_over or (phase.state == "RECOVERING" and not are_new):
+        is_broken = phase.run is not None and phase.run.cause == "failed_to_start" and not are_new
+        return why_give_up(cluster, {}) if is_broken else None
+    return why_give_up(cluster, task.pin.timeouts, is_pending=phase.is_pending and are_new)
+
+
+class NodeWatcher:
+    def __init__(self, stack: StackState, task: str, timeouts: Mapping[str, int], emit: Emit) -> None:
+        self._stack, self._task, self._timeouts, self._emit = stack, task, timeouts, emit
+        self._stopped = threading.Event()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def run(self) -> None:
+        told, delays, reached = None, slowing(), time.monotonic()
+        while not self._stopped.is_set():
+            try:
+                cluster = survey(self._stack, record=True, only=[self._task]).clusters.get(self._task)
+            except UnreachableError:
+                if time.monotonic() - reached > RECONNECT_SECONDS:
+                    raise
+            else:
+                if not (cluster and is_awaited(cluster)) or why_give_up(cluster, self._timeouts):
+                    return
+                if cluster.wait and cluster.wait.reason != told:
+                    told, delays = cluster.wait.reason, slowing()
+                    self._emit(Progress(told, self._task))
+                reached = time.monotonic()
+            self._stopped.wait(next(delays))

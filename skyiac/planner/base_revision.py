@@ -1,0 +1,133 @@
+"""The revision that a pull request is compared with. Its backend, policy and commands are the ones to trust."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from skyiac.errors import InputError, NotFoundError
+from skyiac.git import Revision
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import safe_name
+from skyiac.planner.draft import Drafter
+from skyiac.planner.inputs import scanner_for, without_state
+from skyiac.planner.lookup import Reference, is_file
+from skyiac.planner.options import PlanOptions
+from skyiac.planning.simulate import as_if_applied
+from skyiac.spec.commands import in_place_of_new
+from skyiac.spec.load import Loaded, load, load_command
+from skyiac.spec.overrides import Overrides
+from skyiac.spec.policy import Policy, project_policy, stack_policy
+from skyiac.spec.project import Project, find_project, project_in
+from skyiac.spec.tree import Findings
+from skyiac.uploads.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Base:
+    revision: Revision
+    project: Project
+    """The checkout's, with the revision's name and backend."""
+    path: Path
+    """Of the stack's file in the checkout, where it may be missing."""
+    name: str | None
+    """The stack's, unless the file gives it."""
+    start: Path | None
+    """Where the file's relative paths start, unless it says."""
+    old_project: Project
+    old_path: Path
+    old: Loaded | None
+    """None if the revision does not have the stack."""
+    notices: list[str]
+
+    def policies(self) -> dict[str, Policy]:
+        findings = Findings()
+        found = project_policy(self.old_project.root, findings) | stack_policy(self.old_path, findings)
+        if findings.errors:
+            self.notices.append(
+                f"A policy in {self.revision.name} is not valid, so it does not hold: {_said(findings)}"
+            )
+        return {f"{origin} at {self.revision.name}": policy for origin, policy in found.items()}
+
+    def commands_for(self, loaded: Loaded) -> dict[str, dict[str, object]]:
+        anyone = load_command(":", ":", self.old_project, Overrides(), user_config=True, base=self.old_project.root)
+        commands = in_place_of_new(loaded.tasks, [*anyone.tasks, *(self.old.tasks if self.old else ())])
+        self.notices.extend(
+            f"config.{setting} of {task} is taken from {self.revision.name}, as it runs on the machine that applies. "
+            "The new one counts from the first plan after the merge."
+            for task, settings in commands.items()
+            for setting in settings
+        )
+        return commands
+
+    def as_if_applied(self, options: PlanOptions) -> tuple[StackSnapshot, dict[str, Manifest]]:
+        """With the manifests, by their digests."""
+        if (old := self.old) is None:
+            return StackSnapshot(revision=self.revision.name), {}
+        stack = without_state(self.old_project, old.name)
+        scanner = scanner_for(old, stack)
+        manifests = {task.name: scanner.scan(task.source) for task in old.tasks}
+        drafter = Drafter(
+            project=self.old_project,
+            path=self.old_path,
+            loaded=old,
+            manifests=manifests,
+            owner=without_state(self.project, old.name).owner,
+            snapshot=StackSnapshot(),
+            options=PlanOptions(run_key=options.run_key),
+            offline=True,
+        )
+        try:
+            draft = replace(drafter.run(), source=self.project.relative(self.path))
+        except InputError:
+            why = _said(old.findings)
+            self.notices.append(f"The stack cannot be planned in {self.revision.name}, so it counts as new: {why}")
+            return StackSnapshot(revision=self.revision.name), {}
+        return as_if_applied(draft, self.revision.name), {one.digest: one for one in manifests.values()}
+
+
+def _said(findings: Findings) -> str:
+    return ": ".join(filter(None, (findings.errors[0].field, findings.errors[0].message)))
+
+
+def project_at(revision: Revision, copy: Path, project: Project) -> Project | None:
+    """One that a pull request has taken away, or hidden behind a new one, is found all the same."""
+    root = copy / project.root.relative_to(revision.top)
+    return project_in(folder for folder in (root, *root.parents) if folder.is_relative_to(copy))
+
+
+@contextmanager
+def open_base(name: str | Revision, target: Reference, options: PlanOptions) -> Iterator[Base]:
+    project = find_project(Path(target).parent) if is_file(target) else find_project()
+    revision = Revision.named(name, project.root) if isinstance(name, str) else name
+    with revision.checked_out() as copy:
+
+        def there(path: Path) -> Path:
+            path = Path(os.path.realpath(path.parent), path.name)
+            return copy / path.relative_to(revision.top) if path.is_relative_to(revision.top) else copy / ".git"
+
+        declared = project_at(revision, copy, project)
+        old_project = declared or replace(project, root=there(project.root), backend_url=None)
+        path, stack, start = Path(target), options.stack, None
+        if not is_file(target):
+            stack, start = stack or safe_name(str(target)), project.root
+            files = {key: project.root / "stacks" / file.name for key, file in old_project.stack_files().items()}
+            if not (found := (files | project.stack_files()).get(safe_name(str(target)))):
+                raise NotFoundError(f"There is no stacks/{target}.yaml, here or in {revision.name}. Name the file.")
+            path = Path(os.path.relpath(found))
+        # A stack's file may have been renamed, or moved, and be the same stack.
+        namesake = old_project.stack_files().get(safe_name(path.stem), there(path))
+        old_path = there(path) if there(path).exists() else namesake
+        given = options.overrides
+        values = Overrides(
+            envs=given.envs, env_file=given.env_file, secrets=given.secrets, secret_file=given.secret_file
+        )
+        old = load(old_path, old_project, values, name=stack, base=there(start or Path.cwd()))
+        trusted = replace(project, name=old_project.name, backend_url=old_project.backend_url)
+        notices = [f"The project's name and backend are taken from {revision.name}."] * (trusted != project)
+        if notices and not declared:
+            notices = [f"{revision.name} has no project, so backend.url was not used, and the stack counts as new."]
+        yield Base(
+            revision, trusted, path, stack, start, old_project, old_path, old if old_path.exists() else None, notices
+        )

@@ -1,0 +1,102 @@
+"""Finds, at plan time, what would keep a stack's controller from its work."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from skyiac.errors import SkyiacError
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import CONTROLLER, first_few
+from skyiac.spec.load import Loaded
+from skyiac.spec.project import Project
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.backend import Backend
+from skyiac.targets.api.identity import IdentityRequest, StatePart
+from skyiac.targets.api.target import PinnedPlacement, Shared
+from skyiac.targets.registry import TARGETS
+
+_PASSPHRASE = "PULUMI_CONFIG_PASSPHRASE"
+
+
+def check_controller(loaded: Loaded, tasks: Sequence[ApprovedTask], project: Project) -> None:
+    findings, [own] = loaded.findings, [task for task in tasks if task.name == CONTROLLER]
+    others = [task for task in tasks if task is not own]
+    written = next(task.source for task in loaded.tasks if task.name == CONTROLLER)
+    stack, target = written.holding({"controller": written}), TARGETS[own.pin.placement.infra]
+    later = (task for task in others if task.recovery or task.after or task.sweep or task.membership)
+    if withheld := sorted({name for task in later for name in task.job.secret_names} - set(own.job.secret_names)):
+        message = f"lacks {first_few(withheld)}, so the controller cannot start or recover a task that needs that."
+        findings.warnings.append(stack.says(message, "controller", "secrets"))
+    if target.runs_on_this_machine:
+        return
+    if Backend.of(project).folder:
+        message = "is not on this machine, but the state is. Set backend.url to s3://, gs:// or postgres://."
+        findings.errors.append(stack.says(message, "controller"))
+    elif _PASSPHRASE not in own.job.secret_names:
+        message = f"lacks {_PASSPHRASE}, so the controller can open the state only if that has a key service."
+        findings.warnings.append(stack.says(message, "controller", "secrets"))
+    unbounded = [task.name for task in others if not task.pin.instance_request.get("is_bounded")]
+    if own.pin.instance_request.get("mandate") and unbounded:
+        message = (
+            f"may not make the roles of {first_few(unbounded)}, which --target leaves as they were. Apply them too."
+        )
+        findings.warnings.append(stack.says(message, "controller"))
+    reach = _reach_of(target.name, own.pin)
+    for task in others:
+        places = (pin.placement.infra for pin in task.pin.fallbacks)
+        theirs = {
+            _reach_of(task.pin.placement.infra, task.pin),
+            *(_reach_of(one, task.pin) for one in places),
+        }
+        if beyond := sorted(theirs - {reach}):
+            message = f"can act only in {reach}, but {task.name} may be in {beyond[0]}. Give them one `infra`."
+            findings.errors.append(stack.says(message, "controller"))
+
+
+def _reach_of(target: str, pin: PinnedPlacement) -> str:
+    identity = TARGETS[target].identity
+    return identity.reach_of(pin) if identity else target
+
+
+def plan_identity(
+    loaded: Loaded,
+    owner: str,
+    tasks: Mapping[str, ApprovedTask],
+    held: Mapping[str, ApprovedTask],
+    data: Sequence[Shared],
+    snapshot: StackSnapshot,
+    state_part: Callable[[], StatePart],
+    *,
+    offline: bool,
+) -> tuple[dict[str, ApprovedTask], list[Shared]]:
+    """Returns the tasks, and what they then share. What keeps a cloud from it goes into the findings."""
+    made = {name: one.resources for name, one in snapshot.task_clusters.items() if name != CONTROLLER}
+    busy = [name for name in made if snapshot.active(name)]
+    # A revision is imagined with the resources of all its tasks, though those that are released would have gone.
+    kept = [name for name, task in {**tasks, **held}.items() if not (snapshot.revision and task.is_ephemeral)]
+    has_a_machine = CONTROLLER in tasks and TARGETS[tasks[CONTROLLER].pin.placement.infra].bills
+    charge = IdentityRequest(
+        owner=owner,
+        pins={name: task.pin for name, task in tasks.items()},
+        held=[task.pin for task in held.values()],
+        standing={name: made[name] for name in (*kept, *busy) if name in made},
+        at_work=[one for name in busy for one in made[name]],
+        data=[one for some in (*(one.resources for one in data), *snapshot.lasting.values()) for one in some],
+        state=state_part() if has_a_machine else StatePart(),
+        offline=offline,
+    )
+    changed, shared = dict(tasks), list[Shared]()
+    for name, identity in ((name, target.identity) for name, target in TARGETS.items() if target.identity):
+        try:
+            planned = identity.plan_identity(charge)
+        except SkyiacError as error:
+            if not has_a_machine:
+                raise
+            written = next(task.source for task in loaded.tasks if task.name == CONTROLLER)
+            path = ("controller", "config", name, "remote_identity")
+            message = f"is required: {error} Make an identity as docs/recovery.md says, and name it here."
+            loaded.findings.errors.append(written.holding({"controller": written}).says(message, *path))
+        else:
+            if planned is None:
+                continue
+            changed |= {task: tasks[task].at(pin) for task, pin in planned.pins.items()}
+            shared += planned.shared
+    return changed, shared

@@ -1,0 +1,97 @@
+"""Plans the end of a stack, or of some of its tasks, from the state alone."""
+
+from collections.abc import Sequence
+
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, Progress
+from skyiac.graph import is_data
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import first_few, safe_name
+from skyiac.observe.orphans import find_orphans
+from skyiac.planner.lookup import task_names
+from skyiac.planner.options import PlanOptions
+from skyiac.planner.policy import policies_of
+from skyiac.planning.build import Draft, propose
+from skyiac.planning.describe_storage import price_text
+from skyiac.planning.destroy import propose_destroy
+from skyiac.planning.policy import together
+from skyiac.plans.model import Plan
+from skyiac.spec.policy import Policies, Policy
+from skyiac.spec.tree import Findings
+from skyiac.state import last_jobs, saved_output
+from skyiac.state.stack import StackState
+
+
+def plan_removal(
+    stack: StackState,
+    source: str | None,
+    snapshot: StackSnapshot,
+    targets: Sequence[str] = (),
+    more_policies: Policies | None = None,
+    *,
+    offline: bool = False,
+    delete_data: bool = False,
+) -> Plan:
+    if targets and delete_data:
+        raise SkyiacError("--delete-data is for a whole stack, whose tasks may share their data. Leave --target out.")
+    if targets:
+        draft = removal_draft(stack, snapshot, targets, more_policies)
+        return propose(draft, snapshot, PlanOptions(), offline=offline).plan
+    # A broken policy file must not keep anything billing.
+    policies = together(policies_of(stack, snapshot, Findings()), more_policies or {})
+    orphans = {} if offline else find_orphans(snapshot)
+    plan = propose_destroy(
+        stack.project.name, stack.name, source, snapshot, orphans, policies, offline=offline, delete_data=delete_data
+    )
+    if not (delete_data and (tasks := saved_output.tasks_with_any(stack))):
+        return plan
+    said = f"--delete-data also deletes the saved output of {first_few(tasks)}."
+    return plan.model_copy(update={key: (said, *getattr(plan, key)) for key in ("warnings", "notices", "risks")})
+
+
+def removal_draft(
+    stack: StackState, snapshot: StackSnapshot, targets: Sequence[str], more_policies: Policies | None = None
+) -> Draft:
+    """The stack as it was last applied, without the targets."""
+    names = tuple(name for target in targets for name in task_names(stack, snapshot, safe_name(target)))
+    if (last := snapshot.approval) is None:
+        raise SkyiacError(f"Stack {stack.name} has been destroyed, or is being. Leave --target out to finish that.")
+    others = tuple(task for task in last.tasks if task.name not in names)
+    used = {mount.data.group for task in others for mount in task.pin.mounts if mount.data}
+    used |= snapshot.used_by_others(snapshot.held.keys() - snapshot.lasting.keys() - used).keys()
+    return Draft(
+        project=stack.project.name,
+        stack=stack.name,
+        source=last.source,
+        base=last.base,
+        own_name=last.own_name,
+        own_files=last.own_files,
+        variable_files=last.variable_files,
+        flags=last.flags,
+        tasks=others,
+        shared=tuple(one for one in last.shared if one.name in used or not is_data(one.name)),
+        policies={origin: Policy.stored(rules) for origin, rules in last.policies.items()},
+        base_policies=together(policies_of(stack, snapshot, Findings()), more_policies or {}),
+        targets=names,
+        held=frozenset(task.name for task in others),
+        destroys=True,
+        may_restart=names,
+    )
+
+
+def is_over(stack: StackState, snapshot: StackSnapshot, *, delete_data: bool) -> bool:
+    """Whether `destroy` has nothing left to do."""
+    left = snapshot.clusters.keys() - (() if delete_data else snapshot.lasting.keys())
+    has_output = delete_data and stack.exists and saved_output.tasks_with_any(stack)
+    is_done = snapshot.history.is_destroyed and not left and not has_output
+    return not stack.exists or (is_done and not last_jobs.any_since_destroy(stack, snapshot.history))
+
+
+def tell_what_is_kept(stack: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
+    for one in snapshot.held.values():
+        emit(Progress(f"Kept the {one.title}: {one.location}, {price_text(one)}."))
+    if snapshot.held:
+        emit(Progress(f"The next `up` finds that again. `skyiac destroy {stack.name} --delete-data` deletes it."))
+    if stack.exists and (tasks := saved_output.tasks_with_any(stack)):
+        how = f"`skyiac cp` reads it, and `skyiac destroy {stack.name} --delete-data` deletes it"
+        emit(Progress(f"Kept the saved output of {first_few(tasks)}. {how}."))

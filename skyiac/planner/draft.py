@@ -1,0 +1,267 @@
+"""Places a loaded stack's tasks, and makes the draft that a plan is built from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+from skyiac.errors import Diagnostic, SkyiacError, did_you_mean, in_reading_order
+from skyiac.graph import Resource, is_data
+from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
+from skyiac.lifecycle.log_settings import with_logs
+from skyiac.lifecycle.peers import kept_together
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import CONTROLLER, printable, safe_name, size
+from skyiac.placement.place import is_unasked, place, place_as_reviewed
+from skyiac.planner.controller import check_controller, plan_identity
+from skyiac.planner.options import PlanOptions
+from skyiac.planner.storage import declare_storage, staging_object_for
+from skyiac.planner.variables import secrets_of
+from skyiac.planning.build import Draft
+from skyiac.planning.edits import FileEdit, file_changes
+from skyiac.planning.policy import objection, protects, together, trimmed
+from skyiac.planning.storage import Stock
+from skyiac.planning.task import draft
+from skyiac.plans.file import Choices
+from skyiac.spec.load import Loaded, LoadedTask
+from skyiac.spec.mounts import is_url
+from skyiac.spec.policy import Policies
+from skyiac.spec.project import Project
+from skyiac.spec.tree import Findings
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.part import part_of
+from skyiac.state.secrets_provider import SecretsProvider
+from skyiac.state.stack import StackState
+from skyiac.targets.api.identity import StatePart
+from skyiac.targets.api.target import PinnedPlacement, Placement, PlacementQuery, Shared
+from skyiac.targets.registry import TARGETS, shared_resources
+from skyiac.uploads.checkout import TOKEN, Checkout, pinned
+from skyiac.uploads.manifest import Manifest, differing_paths, short_path
+from skyiac.uploads.routes import to_nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drafter:
+    project: Project
+    path: Path
+    loaded: Loaded
+    manifests: Mapping[str, Manifest]
+    owner: str
+    snapshot: StackSnapshot
+    options: PlanOptions
+    offline: bool
+    to_apply: bool = False
+    base_policies: Policies = field(default_factory=dict)
+    choices: Choices | None = None
+    """Those of a saved plan."""
+    earlier_manifest: Callable[[str], Manifest | None] = lambda _: None
+    """By its digest."""
+    seal: Callable[[], SecretsProvider] = SecretsProvider
+
+    def run(self) -> Draft:
+        """Raises every error in the input at once."""
+        loaded, project, findings = self.loaded, self.project, self.loaded.findings
+        policies, chosen = together(loaded.policies, self.base_policies), self._chosen()
+        last = {task.name: task for task in self.snapshot.approval.tasks} if self.snapshot.approval else {}
+        held = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
+        planned = [resource for task in held.values() for resource in task.pin.resources]
+        tasks: dict[str, ApprovedTask] = {}
+        unasked, stock = [], Stock(self.snapshot)
+        for one in held.values():
+            stock.keep_for(one.pin)
+        for task in (task for task in loaded.tasks if task.name in chosen):
+            if drafted := self._task(task, planned, policies, stock, self._near(task, held | tasks)):
+                tasks[task.name] = drafted
+                planned += drafted.pin.resources
+                unasked += [task.name] * is_unasked(task, drafted.pin)
+        facts = (loaded, self.owner, tasks, held, stock.shared, self.snapshot, self._state_part)
+        tasks, for_the_controller = plan_identity(*facts, offline=self.offline)
+        shared = [*self._shared(planned), *for_the_controller, *stock.shared]
+        if CONTROLLER in tasks and not findings.errors:
+            check_controller(loaded, [*tasks.values(), *held.values()], project)
+        findings.raise_errors()
+        changed_files, files = self._files([task for task in loaded.tasks if task.name in tasks])
+        return Draft(
+            project=project.name,
+            stack=loaded.name,
+            source=printable(project.relative(self.path)),
+            base=printable(project.relative(loaded.base)),
+            own_name=loaded.own_name,
+            own_files=tuple(sorted(printable(project.relative(file)) for file in loaded.own_files)),
+            variable_files=tuple(sorted(printable(project.relative(file)) for file in loaded.variable_files)),
+            flags=self.options.flags(),
+            tasks=(*trimmed(policies, kept_together(list(tasks.values()))), *held.values()),
+            shared=tuple(shared),
+            policies=loaded.policies,
+            base_policies=self.base_policies,
+            changed_files=changed_files,
+            files=files,
+            targets=tuple(map(safe_name, self.options.targets)),
+            held=frozenset(held),
+            warnings=(*(printable(str(one)) for one in in_reading_order(findings.warnings)), *stock.notices),
+            unasked=tuple(unasked),
+            upgrades=self.options.upgrade,
+        )
+
+    def _state_part(self) -> StatePart:
+        return part_of(StackState(self.project, self.loaded.name), self.seal())
+
+    def _chosen(self) -> set[str]:
+        """The targets, which may have left the stack, with all that they come after."""
+        tasks, chosen = self.loaded.tasks, set(map(safe_name, self.options.targets))
+        for task in (task for task in tasks if task.sweep and task.sweep.name in chosen):
+            chosen.add(task.name)
+        chosen -= {task.sweep.name for task in tasks if task.sweep}
+        known = list(dict.fromkeys([*(task.name for task in tasks), *self.snapshot.task_clusters]))
+        for name in sorted(chosen - set(known)) if not self.loaded.findings.errors else ():
+            advice = did_you_mean(name, known) or f" It has {', '.join(known)}."
+            self.loaded.findings.errors.append(Diagnostic(f"the stack has no task '{name}'.{advice}", "--target"))
+        for task in reversed(tasks):
+            chosen.update(task.after if task.name in chosen else ())
+        return chosen | {CONTROLLER} if chosen else set(known)
+
+    def _task(
+        self, task: LoadedTask, planned: Sequence[Resource], policies: Policies, stock: Stock, near: Placement | None
+    ) -> ApprovedTask | None:
+        snapshot, options, findings = self.snapshot, self.options, self.loaded.findings
+        if any(protects(policy, self.loaded.name, task.name, task.sweep) for policy in self.loaded.policies.values()):
+            task = replace(task, spec=task.spec.model_copy(update={"keep_nodes": True}))
+        last, cluster = snapshot.approved_task(task.name), snapshot.clusters.get(task.name)
+        stored = last.pin if last and snapshot.approval and not options.upgrade else None
+        if stored and stock.lacks_data_of(stored):
+            stored = stored.model_copy(update={"request": ""})
+        in_use = last.pin if last and cluster and cluster.status != "DOWN" else None
+        facts = (self.owner, planned, self.loaded.queues, self.offline, stored.placement if stored and in_use else None)
+        peers = self._peers(task)
+        queries = [
+            PlacementQuery(
+                task,
+                request,
+                *facts,
+                options.down or task.is_ephemeral,
+                partial(objection, policies),
+                in_use,
+                stock.held,
+                self.loaded.volumes,
+                peers=peers,
+                near=near,
+            )
+            for request in task.spec.resources.requests
+        ]
+        if (pin := self._place(queries, stored)) is None:
+            return None
+        if self.to_apply and pin.missing_login:
+            message = f"fits {pin.placement.infra}, and nothing that is set up. {pin.missing_login}"
+            findings.errors.append(task.source.says(message, "resources"))
+        manifest = self.manifests[task.name]
+        _warn_of_limits(task, manifest, findings)
+        declare_storage(
+            task, pin, manifest, stock, self.owner, findings, offline=self.offline or bool(pin.missing_login)
+        )
+        staging_object = staging_object_for(task, pin, self.owner, findings)
+        if pin.is_queued and manifest.entries and not staging_object:
+            _warn_if_it_cannot_wait(task, pin, to_nodes(manifest, pin.mounts), findings)
+        drafted = draft(task, pin, manifest, self._checkout(task), options.run_key)
+        drafted = drafted.model_copy(update={"staging_object": staging_object}) if staging_object else drafted
+        return with_logs(drafted, task, self.project.name, self.loaded.name, self.owner)
+
+    def _place(self, queries: Sequence[PlacementQuery], stored: PinnedPlacement | None) -> PinnedPlacement | None:
+        """Nodes that stay keep their open ports and their mounts' options, and new nodes get today's defaults."""
+        task, in_use, findings = queries[0].task, queries[0].in_use, self.loaded.findings
+        reviewed = self.choices.pins.get(task.name) if self.choices else None
+
+        def placed(staying: PinnedPlacement | None, found: Findings) -> PinnedPlacement | None:
+            asked = [replace(query, staying=staying) for query in queries]
+            return place_as_reviewed(asked, reviewed, found) if reviewed else place(asked, stored, found)
+
+        may_differ = in_use and (_has_ports(task) or in_use.mounts) and TARGETS[in_use.placement.infra].controls_ports
+        if may_differ and not self.options.upgrade:
+            pin = placed(in_use, found := Findings())
+            if pin is None or keeps_the_nodes(steps_for(task.name, pin.resources, self.snapshot.clusters[task.name])):
+                findings.errors += found.errors
+                findings.warnings += found.warnings
+                return pin
+        return placed(None, findings)
+
+    def _peers(self, task: LoadedTask) -> list[str]:
+        """The runs of one matrix are independent, so they do not count for each other."""
+        if not _has_ports(task):
+            return []
+        others = (one for one in self.loaded.tasks if one.name not in (task.name, CONTROLLER))
+        return [one.name for one in others if not (one.sweep and task.sweep and one.sweep.name == task.sweep.name)]
+
+    def _near(self, task: LoadedTask, placed: Mapping[str, ApprovedTask]) -> Placement | None:
+        """Where the task's job group has been placed so far, if its members reach each other at their ports."""
+        if not (task.membership and task.membership.is_connected):
+            return None
+        group = task.membership.group
+        members = [one for one in self.loaded.tasks if one.membership and one.membership.group == group]
+        first = next((placed[one.name].pin.placement for one in members if one.name in placed), None)
+        return first if first and TARGETS[first.infra].bills and any(map(_has_ports, members)) else None
+
+    def _checkout(self, task: LoadedTask) -> Checkout | None:
+        workdir, before = task.spec.workdir, self.snapshot.approved_task(task.name)
+        if workdir is None or (isinstance(workdir, str) and not is_url(workdir)):
+            return None
+        url, ref = (workdir, None) if isinstance(workdir, str) else (workdir.url, workdir.ref)
+        if self.choices and (commit := self.choices.commits.get(task.name)):
+            return Checkout(url=url, ref=ref, commit=commit)
+        try:
+            token, last = secrets_of(task).get(TOKEN), before.job.checkout if before else None
+            return pinned(url, ref, token, offline=self.offline, before=last)
+        except SkyiacError as error:
+            self.loaded.findings.errors.append(task.source.says(str(error), "workdir"))
+            return None
+
+    def _shared(self, planned: Sequence[Resource]) -> list[Shared]:
+        snapshot = self.snapshot
+        before = snapshot.approval.shared if snapshot.approval and not self.options.upgrade else ()
+        resources = [
+            *planned,
+            *(one for name, cluster in snapshot.clusters.items() if not is_data(name) for one in cluster.resources),
+        ]
+        declared = shared_resources(self.loaded, self.owner, before, resources, offline=self.offline)
+        return list({one.name: one for one in declared}.values())
+
+    def _files(self, tasks: Sequence[LoadedTask]) -> tuple[dict[str, list[str]], dict[str, list[FileEdit]]]:
+        """By task: the watched files that have changed since its latest run, and all that have."""
+        earlier, by_digest = cache(self.earlier_manifest), {one.digest: one for one in self.manifests.values()}
+
+        @cache
+        def compared(old: str | None, new: str) -> list[FileEdit]:
+            return file_changes((earlier(old) if old else None) or Manifest(), by_digest[new])
+
+        watched, changed = {}, {}
+        for task in tasks:
+            latest, now = self.snapshot.latest_run(task.name), self.manifests[task.name]
+            synced = self.snapshot.history.synced.get(task.name) if self.snapshot.approval else None
+            old = latest.created.manifest if latest else synced and synced.manifest
+            if old != now.digest:
+                changed[task.name] = compared(old, now.digest)
+                if old and (before := earlier(old)):
+                    paths = sorted(short_path(path) for _, path in changed[task.name])
+                    if task.spec.watch is not None:
+                        paths = differing_paths(before.watched(task.spec.watch), now.watched(task.spec.watch))
+                    watched[task.name] = list(map(printable, paths))
+        return watched, changed
+
+
+def _has_ports(task: LoadedTask) -> bool:
+    return any(request.fields.ports for request in task.spec.resources.requests)
+
+
+def _warn_of_limits(task: LoadedTask, manifest: Manifest, findings: Findings) -> None:
+    if task.spec.watch and not manifest.watched(task.spec.watch):
+        message = "matches no uploaded file, so no change to a file will make the job run again."
+        findings.warnings.append(task.source.says(message, "watch"))
+
+
+def _warn_if_it_cannot_wait(task: LoadedTask, pin: PinnedPlacement, manifest: Manifest, findings: Findings) -> None:
+    from skyiac.executor.deferred_job import fits
+
+    if (deferred_jobs := TARGETS[pin.placement.infra].deferred_jobs) and not fits(deferred_jobs, manifest, {}):
+        message = (
+            f"the uploads are too large to wait in the queue, where {size(deferred_jobs.limit)} can, compressed. "
+            "So `up` must stay attached until admission. To detach, use git, or name a bucket in config.storage.bucket."
+        )
+        findings.warnings.append(task.source.says(message, "workdir" if task.spec.workdir else "file_mounts"))

@@ -1,0 +1,273 @@
+"""Decides which stored stack a file or a name stands for, among the stacks that were started outside a project.
+
+Each of those belongs to the folder of its file. The first of a name is stored under the project `default`, and a
+namesake from another folder under `default.DIGEST`. A stack stays where it is stored when a project is started around
+its folder, because the names of its resources derive from that place.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from skyiac.errors import SkyiacError
+from skyiac.names import digest, printable, who
+from skyiac.spec.project import NO_PROJECT, Project, absolute, root_around
+from skyiac.state.backend import Backend
+from skyiac.state.errors import UnreadableError
+from skyiac.state.stack import StackState
+from skyiac.state.stack_folder import after_move, identity
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import Loaded
+
+_STORED_AS = re.compile(rf"{NO_PROJECT}(\.[0-9a-f]{{8}})?")
+
+
+class FolderStack:
+    """One such stack, as seen from `project`. `near` are further folders to which its own may have been moved."""
+
+    def __init__(self, project: Project, stored: StackState, near: Sequence[Path]) -> None:
+        self._project, self.stored, self._near = project, stored, near
+        self.record = stored.folder_record()
+
+    @cached_property
+    def folder(self) -> Path | None:
+        """Where its file's folder is now. None if that cannot be found on this machine."""
+        record, project, here = self.record, self._project, Path.cwd()
+        if record and record.in_project and project.is_declared and record.project == project.name:
+            return project.root / record.in_project
+        return record.find([*self._near, here, *here.parents], lambda: is_standing(self.stored)) if record else None
+
+    @property
+    def source(self) -> Path | None:
+        return (self.folder or self.record.folder) / Path(self.record.source).name if self.record else None
+
+    @property
+    def base(self) -> Path | None:
+        record = self.record
+        return Path(after_move(record.base, record.folder, self.folder)) if record and self.folder else None
+
+    @property
+    def is_in_project(self) -> bool:
+        """Whether it has become a stack of the declared project."""
+        if not (self._project.is_declared and self.record):
+            return False
+        roots = (root_around(folder) for folder in (self.folder, self.base) if folder)
+        return self.record.project == self._project.name or self._project.root in roots
+
+    def is_below(self, root: Path) -> bool:
+        return any(folder and folder.is_relative_to(root) for folder in (self.folder, self.base))
+
+    def opened(self) -> StackState:
+        project = replace(self.stored.project, stack_folder=self.source.parent if self.source else None)
+        stack = StackState(project, self.stored.name, self.stored.backend)
+        stack.ledger = self.stored.ledger  # it may have been read already
+        return stack
+
+    def __str__(self) -> str:
+        return printable(str(self.source or "a file that the state no longer names"))
+
+
+def is_standing(stack: StackState) -> bool:
+    """True unless the stack has been destroyed, or never was applied."""
+    try:
+        return stack.exists and not stack.ledger.read().is_destroyed
+    except UnreadableError:
+        return True
+
+
+def folder_stacks(
+    project: Project, backend: Backend, name: str | None = None, near: Sequence[Path] = ()
+) -> Iterator[FolderStack]:
+    """Those of this name, or all. A project that has a backend of its own also finds those in the default state."""
+    places = [(project, backend)]
+    if project.backend_url and (default := Backend.of(without := replace(project, backend_url=None))).is_default:
+        places += [(without, default)] if default.location != backend.location and not default.has_moved else []
+    for seen_as, state in places:
+        for stored_as in filter(_STORED_AS.fullmatch, state.project_names()):
+            for each in [name] if name else state.stack_names(stored_as):
+                stored = StackState(replace(seen_as, stored_as=stored_as), each, state)
+                if stored.store.names(stored.key()) or stored.is_known:
+                    found = FolderStack(project, stored, near)
+                    # A declared project may be called `default` too. Its own stacks have no folder.
+                    if found.record or (stored.is_known and not stored.last_readable_approval()):
+                        yield found
+
+
+def stack_named(project: Project, name: str, backend: Backend | None = None) -> StackState:
+    """The stack that a bare name stands for. Outside a project it is the nearest of that name, from any folder."""
+    backend = backend or Backend.of(project)
+    own, found = StackState(project, name, backend), list(folder_stacks(project, backend, name))
+    if project.is_declared:
+        found, namesakes = [one for one in found if one.is_in_project], found
+        if not found and _is_taken(own, namesakes):
+            return StackState(_free_place(project, backend, name, project.root), name, backend)
+        if not found or (not _is_taken(own, found) and _prevails(own, found)):
+            return own
+    elif not found:
+        return own
+    nearest = min(map(_distance, found))
+    found = [one for one in found if _distance(one) == nearest]
+    if found[1:]:
+        found = [one for one in found if is_standing(one.stored)] or [max(found, key=_keeps_data)]
+    if found[1:]:
+        raise SkyiacError(
+            f"Several folders have a stack called {name}: {', '.join(map(str, found))}. Give one of these paths in "
+            "place of the name, even if the file has gone, or run the command in its folder."
+        )
+    return found[0].opened()
+
+
+def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool = False) -> Project:
+    """The project, with the place where the stack of this file is stored or is to be. It writes nothing.
+
+    `is_named` says that the user gave the stack's name as well, with --stack.
+    """
+    if project.stored_as:
+        return project
+    backend, file = Backend.of(project), absolute(path)
+    own = StackState(project, loaded.name, backend)
+    namesakes = folder_stacks(project, backend, loaded.name, [file.parent])
+    found = [one for one in namesakes if one.stored.backend is backend or is_standing(one.stored) or _keeps_data(one)]
+    visible = [one for one in found if one.is_in_project or not project.is_declared]
+    matches = [one for one in visible if one.source and one.source.parent == file.parent]
+    matches = matches or [
+        one for one in visible if _has_moved_to(one, file, loaded) or (is_named and _is_configured(one))
+    ]
+    matches = matches or [one for one in visible if _is_a_teammates(one, loaded)]
+    if project.is_declared and not _is_taken(own, found) and (not matches or _prevails(own, matches, file)):
+        return project
+    if matches:
+        match = max(matches, key=lambda one: is_standing(one.stored)) if matches[1:] else matches[0]
+        return replace(match.stored.project, stack_folder=match.folder or file.parent)
+    for one in (one for one in visible if one.folder is None and is_standing(one.stored)):
+        raise SkyiacError(
+            f"Stack {loaded.name} was started from {one}, whose folder is no longer there, and it has not been "
+            f"destroyed. Nothing was changed. If {printable(str(path))} is that stack's file, add `--stack "
+            f"{loaded.name}` to say so. Otherwise end that stack with `skyiac destroy {loaded.name}`, or give this one "
+            "another name."
+        )
+    _warn_of_a_new_name(project, backend, file, loaded)
+    return _free_place(project, backend, loaded.name, file.parent)
+
+
+def _warn_of_a_new_name(project: Project, backend: Backend, file: Path, loaded: Loaded) -> None:
+    """A file that is renamed, or given another `name`, starts another stack."""
+    for one in folder_stacks(project, backend) if loaded.sources and os.path.exists(file) else ():
+        is_the_file = one.record and one.record.file_identity and one.record.file_identity == identity(file)
+        if is_the_file and (name := one.stored.name) != loaded.name and is_standing(one.stored):
+            message = (
+                f"has started the stack {name}, which still stands, and now starts another. To go on with {name}, add "
+                f"`--stack {name}` or write `name: {name}`. To end it, run `skyiac destroy {name}`."
+            )
+            loaded.findings.warnings.append(loaded.sources[0].says(message))
+
+
+def stacks_of(project: Project, backend: Backend) -> list[StackState]:
+    """Every stack that commands can reach here without its file: the project's own, or all outside any project."""
+    found = list(folder_stacks(project, backend))
+    own = (StackState(project, name, backend) for name in backend.stack_names(project.name))
+    stacks = [stack for stack in own if not _is_taken(stack, found)]
+    stacks += [one.opened() for one in found if (one.is_in_project if project.is_declared else _is_in_no_project(one))]
+    return sorted(stacks, key=lambda stack: stack.name)
+
+
+def goes_by_its_name(stack: StackState, project: Project, backend: Backend) -> bool:
+    """False if its name stands for another stack here."""
+    try:
+        named = stack_named(project, stack.name, backend)
+    except SkyiacError:
+        return True
+    return (named.key(), named.backend) == (stack.key(), stack.backend)
+
+
+def standing_namesakes(stack: StackState) -> list[FolderStack]:
+    """The stacks of other folders that have this one's name."""
+    if stack.project.is_declared:
+        return []
+    found = folder_stacks(stack.project, stack.backend, stack.name)
+    return [one for one in found if one.stored.key() != stack.key() and is_standing(one.stored)]
+
+
+def carry_over(project: Project, stack: FolderStack, added: Sequence[Path]) -> None:
+    """Records that the stack is now the project's, so that any checkout finds it. `init` has written `added`."""
+    record, source, base = stack.record, stack.source, stack.base
+    assert record and source and base
+    files = {*record.added_by_init, *(os.path.relpath(file, project.root) for file in added)}
+    record = record.model_copy(update={"added_by_init": tuple(sorted(files))})
+    stack.opened().write_folder_record(record.at(source, base))
+
+
+def _is_taken(own: StackState, found: Sequence[FolderStack]) -> bool:
+    """Whether a folder's stack is stored where the project's own would be, as it can for a project called `default`."""
+    return any(one.stored.key() == own.key() and one.stored.backend == own.backend for one in found)
+
+
+def _prevails(own: StackState, carried: Sequence[FolderStack], file: Path | None = None) -> bool:
+    """Whether the project's own stack of a name goes before those that were carried into it."""
+    if not any(is_standing(one.stored) for one in carried):
+        return own.is_known
+    last = own.last_readable_approval() if file else None
+    return is_standing(own) and (last is None or own.project.root / last.source == file)
+
+
+def _has_moved_to(stack: FolderStack, file: Path, loaded: Loaded) -> bool:
+    record, source = stack.record, stack.source
+    if record is None or source is None or os.path.exists(source) or not os.path.exists(file):
+        return False
+    if stack.is_in_project or (record.file_identity and record.file_identity == identity(file)):
+        return True
+    # A move to another file system keeps only the file's content and its time.
+    is_untouched = source.name == file.name and record.file_modified_ns in (None, file.stat().st_mtime_ns)
+    return stack.folder is None and is_untouched and _has_the_same_scripts(stack, loaded)
+
+
+def _is_a_teammates(stack: FolderStack, loaded: Loaded) -> bool:
+    """Whether someone else, or another machine, has applied these very tasks to a state that both have named."""
+    with suppress(UnreadableError):
+        approved = None if stack.stored.backend.is_default else stack.stored.ledger.read().approved
+        return approved is not None and approved.by != who() and _has_the_same_scripts(stack, loaded)
+    return False
+
+
+def _has_the_same_scripts(stack: FolderStack, loaded: Loaded) -> bool:
+    last = stack.stored.last_readable_approval()
+    scripts = {task.name: (task.spec.run or "").strip() for task in loaded.tasks}
+    return last is not None and scripts == {task.name: (task.job.run or "").strip() for task in last.tasks}
+
+
+def _is_configured(stack: FolderStack) -> bool:
+    """Whether --stack may point another file at it: it was started from here, or has no folder left."""
+    return stack.is_in_project or stack.folder is None or stack.base == Path.cwd()
+
+
+def _is_in_no_project(stack: FolderStack) -> bool:
+    return stack.folder is None or root_around(stack.folder) is None or _distance(stack) < 2
+
+
+def _distance(stack: FolderStack) -> int:
+    here, folder = Path.cwd(), stack.folder
+    is_related = folder is not None and here.is_relative_to(folder)
+    return [folder == here, stack.base == here, is_related, True].index(True)
+
+
+def _keeps_data(stack: FolderStack) -> bool:
+    with suppress(UnreadableError):
+        return stack.stored.ledger.read().keeps_data
+    return True
+
+
+def _free_place(project: Project, backend: Backend, name: str, folder: Path) -> Project:
+    others = (f"{NO_PROJECT}.{digest([str(folder), number])[:8]}" for number in count())
+    place = replace(project, stored_as=NO_PROJECT)
+    while (stack := StackState(place, name, backend)).is_known or stack.folder_record():
+        place = replace(project, stored_as=next(others))
+    return place

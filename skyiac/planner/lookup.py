@@ -1,0 +1,205 @@
+"""From a TARGET or STACK[/TASK] argument to a file, a stack and a task."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from skyiac.engine.guard import require_own
+from skyiac.errors import Diagnostic, NotFoundError, SkyiacError, did_you_mean
+from skyiac.names import CONTROLLER, printable, safe_name
+from skyiac.planner.folder_stacks import is_standing, project_for, stack_named, stacks_of, standing_namesakes
+from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, find_project, root_around
+from skyiac.state.backend import Backend
+from skyiac.state.neighbours import all_stacks, title_of
+from skyiac.state.stack import StackState
+
+if TYPE_CHECKING:
+    from skyiac.lifecycle.snapshot import StackSnapshot
+    from skyiac.spec.load import Loaded
+    from skyiac.spec.overrides import Overrides
+    from skyiac.state.approval import ApprovedTask
+    from skyiac.state.history import Job
+    from skyiac.targets.cluster import Cluster
+
+Reference = str | os.PathLike[str]
+
+
+def load_target(
+    target: Reference, stack: str | None = None, overrides: Overrides | None = None
+) -> tuple[Project, Path, Loaded]:
+    """A stack file, a task file, or the name of a stack that has a file or was applied from one."""
+    from skyiac.spec.load import load
+
+    path = Path(target)
+    if is_file(target) or os.sep in str(target):
+        project = find_project(path.parent)
+        loaded = load(path, project, overrides, name=stack)
+        return project if loaded.kind == "stack" else find_project(), path, loaded
+    project, name = find_project(), safe_name(str(target))
+    if file := project.stack_files().get(name):
+        path, base = file, project.root
+    elif (approval := (state := stack_named(project, name)).approval()) and approval.source:
+        path, base = project.root / approval.source, project.root / approval.base
+        project = state.project if stack in (None, name) else project
+        project = project if project.is_declared else replace(project, root=base)
+    else:
+        raise _no_such_stack(str(target), project)
+    path = Path(os.path.relpath(path))
+    return project, path, load(path, project, overrides, name=stack or name, base=base)
+
+
+def open_target(
+    target: Reference, stack: str | None, overrides: Overrides | None, *, offline: bool = False
+) -> tuple[Project, Path, Loaded]:
+    """As `load_target`, for a plan: the project also says where the stack is stored."""
+    project, path, loaded = load_target(target, stack, overrides)
+    return project_to_plan(project, path, loaded, is_named=stack is not None, offline=offline), path, loaded
+
+
+def project_to_plan(project: Project, path: Path, loaded: Loaded, *, is_named: bool, offline: bool = False) -> Project:
+    """Finds the file's stack, and raises if that is not skyiac's to change. `offline` opens no remote state."""
+    if offline and not _has_local_state(project):
+        return project
+    stack = StackState(project := project_for(project, path, loaded, is_named=is_named), loaded.name)
+    require_own(stack)
+    if project.stack_folder and (record := stack.folder_record()):
+        root = root_around(project.stack_folder) or project.root
+        loaded.own_files.update((root / file).resolve() for file in record.added_by_init)
+        if record.folder != project.stack_folder and not record.project:
+            message = f"The folder of stack {stack.name} has been moved from {record.folder}. It is the same stack."
+            loaded.findings.warnings.append(Diagnostic(message))
+    elif project.stored_as:
+        loaded.findings.warnings += [
+            Diagnostic(f"Another stack called {stack.name} was started from {other}. This one is new, and separate.")
+            for other in standing_namesakes(stack)
+        ]
+    return project
+
+
+def _has_local_state(project: Project) -> bool:
+    try:
+        return Backend.of(project).folder is not None
+    except SkyiacError:
+        return False
+
+
+def find_stack(reference: Reference, stack: str | None = None) -> StackState:
+    """A stack, from its name or its file. The file may be broken, edited or deleted. The stack may never have run."""
+    if not is_file(reference):
+        project, name = find_project(), safe_name(stack or str(reference))
+        state, file = stack_named(project, name), project.stack_files().get(name)
+        if file and state.project.stack_folder not in (None, file.parent) and not project.is_declared:
+            return _stack_beside(file, state)
+        if not (file or state.is_known):
+            raise _no_such_stack(stack or str(reference), project)
+        return state
+    project, path, loaded = load_target(reference, stack)
+    named = StackState(project_for(project, path, loaded, is_named=stack is not None), loaded.name)
+    if stack or named.is_known:
+        return named
+    # The file has gone, or its name was edited. A stack that --stack named is never picked by its file alone.
+    approvals = {one: one.last_readable_approval() for one in stacks_of(project, Backend.of(project))}
+    from_file = {one: last for one, last in approvals.items() if last and project.root / last.source == absolute(path)}
+    own = [one for one, last in from_file.items() if last.own_name == one.name]
+    standing = [one for one in from_file if is_standing(one)]
+    if len(own) == 1:
+        return own[0]
+    if standing:
+        raise SkyiacError(f"{path} was applied as {' and '.join(one.name for one in standing)}. Name the stack.")
+    if not (from_file or path.exists()):
+        raise NotFoundError(f"{path} does not exist, and no stack was applied from it. `skyiac status` lists stacks.")
+    return named
+
+
+def _stack_beside(file: Path, namesake: StackState) -> StackState:
+    """A name that stands for a file in stacks/ reaches another folder's stack only if that folder has gone."""
+    folder = namesake.project.stack_folder
+    return find_stack(file) if folder and folder.is_dir() and folder != Path.cwd() else namesake
+
+
+def source_of(reference: Reference, stack: StackState) -> str | None:
+    return printable(stack.project.relative(Path(reference))) if is_file(reference) else None
+
+
+def open_stack(reference: Reference) -> tuple[StackState, str | None]:
+    """A stack that has been applied, and the task if one is named."""
+    name, _, task = (str(reference), "", "") if is_file(reference) else str(reference).partition("/")
+    state = find_stack(name)
+    if not state.exists:
+        raise NotFoundError(f"Stack {state.name} has never been applied. Run `skyiac up {name}`.")
+    return state, safe_name(task) if task else None
+
+
+def task_names(
+    stack: StackState, snapshot: StackSnapshot, task: str | None, *, with_controller: bool = False
+) -> list[str]:
+    """The named task or sweep, which may have left the stack, or else all that are in it."""
+    approved = [one.name for one in snapshot.last_approval.tasks] if snapshot.last_approval else []
+    current = list(dict.fromkeys([*approved, *(name for name, one in snapshot.task_clusters.items() if one.existing)]))
+    if task is None:
+        return [name for name in current if with_controller or name != CONTROLLER]
+    tasks = snapshot.last_approval.tasks if snapshot.last_approval else ()
+    if swept := [one.name for one in tasks if one.sweep and one.sweep.name == task]:
+        return swept
+    if task not in current and task not in snapshot.jobs:
+        advice = did_you_mean(task, current) or f" It has {', '.join(current)}."
+        raise NotFoundError(f"Stack {stack.name} has no task '{task}'.{advice}")
+    return [task]
+
+
+def only_task(stack: StackState, names: Sequence[str]) -> str:
+    if not names:
+        raise SkyiacError(f"Stack {stack.name} has no tasks.")
+    if len(names) != 1:
+        choices = ", ".join(f"{stack.name}/{name}" for name in names[:10]) + " and others" * bool(names[10:])
+        raise SkyiacError(f"Stack {stack.name} has {len(names)} tasks that could be meant. Name one: {choices}.")
+    return names[0]
+
+
+def usable_cluster(stack: StackState, snapshot: StackSnapshot, name: str) -> tuple[ApprovedTask, Cluster]:
+    """A task whose nodes are all up and have been prepared."""
+    task, cluster = snapshot.approved_task(name), snapshot.clusters.get(name)
+    told = snapshot.history.configured.get(name)
+    if cluster and cluster.status == "STOPPED":
+        raise SkyiacError(f"The nodes of {name} are stopped. Run `skyiac start {stack.name}/{name}`.")
+    if cluster and cluster.wait:
+        raise SkyiacError(f"The nodes of {name} are not up yet: {cluster.wait.reason.rstrip('.')}.")
+    if cluster is None or cluster.status == "DOWN":
+        rerun = " --rerun" if snapshot.latest_run(name) else ""
+        raise SkyiacError(f"{name} has no nodes. `skyiac up {stack.name}{rerun}` makes them.")
+    if task is None or cluster.status != "UP" or told is None or told.cluster != cluster.id:
+        raise SkyiacError(
+            f"The nodes of {name} are not all ready. Run `skyiac up {stack.name}`, with --rerun if need be."
+        )
+    return task, cluster
+
+
+def is_file(reference: Reference) -> bool:
+    text = str(reference)
+    # A stack called "train" is not the script of that name that may lie in the current folder.
+    return text.lower().endswith(YAML_SUFFIXES) or (os.path.isfile(text) and ("." in text or os.sep in text))
+
+
+def _no_such_stack(name: str, project: Project) -> NotFoundError:
+    backend = Backend.of(project)
+    known = [*project.stack_files(), *(stack.name for stack in stacks_of(project, backend))]
+    others = (other for other in all_stacks(backend) if other.name == name and other.is_known)
+    elsewhere = next((f" There is the {title_of(other)}; run this in its folder." for other in others), "")
+    files = [path.name for suffix in YAML_SUFFIXES for path in Path().glob(f"*{suffix}") if path.stem == name]
+    advice = (
+        elsewhere
+        or did_you_mean(f"{name}.yaml", files)
+        or did_you_mean(name, known)
+        or " `skyiac status` lists stacks."
+    )
+    return NotFoundError(f"There is no stack '{name}' in the project {project.name}.{advice}")
+
+
+def find_job(stack: StackState, snapshot: StackSnapshot, task: str, job_id: int) -> Job:
+    if job_id not in snapshot.jobs.get(task, {}):
+        raise NotFoundError(f"{task} has no job {job_id}. `skyiac queue {stack.name}` lists the jobs.")
+    return snapshot.jobs[task][job_id]

@@ -1,0 +1,56 @@
+"""A log store's key, on its way from the user's file to the head node."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from skyiac import folders
+from skyiac.errors import Diagnostic, SkyiacError
+from skyiac.events import Emit, Warned
+from skyiac.lifecycle.actions import node_settings
+from skyiac.lifecycle.saving import keeps_output
+from skyiac.state import saved_output
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.stack import StackState
+from skyiac.targets.log_stores.keys import key_path, read_key
+from skyiac.targets.log_stores.registry import STORES, destination_of
+from skyiac.targets.registry import can_stop, is_on_this_machine
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import Loaded, LoadedTask
+
+
+def key_files(loaded: Loaded) -> list[Path]:
+    """Those of a store that is not in use too: none may be uploaded."""
+    sections = (getattr(task.config.logs, name, None) for task in loaded.tasks for name in STORES)
+    return [key_path(one.credentials_file, loaded.base).resolve() for one in sections if one and one.credentials_file]
+
+
+def missing_key(task: LoadedTask, base: Path) -> list[Diagnostic]:
+    """Like a secret, it is needed only for a job that is to run."""
+    if (destination := destination_of(task)) and destination.key_file:
+        try:
+            read_key(destination.store, key_path(destination.key_file, base))
+        except SkyiacError as error:
+            return [task.source.says(str(error), "config", "logs", destination.store, "credentials_file")]
+    return []
+
+
+def settings_to_deliver(stack: StackState, task: ApprovedTask, emit: Emit) -> dict[str, Any]:
+    """`node_settings`, with what belongs to this machine and so is in no digest. Nodes keep what they are not told."""
+    settings: dict[str, Any] = {"log_store": None, "log_limits": None, **node_settings(task)}
+    settings |= {"keeps_output": keeps_output(task), "can_stop": can_stop(task.pin)}
+    if is_on_this_machine(task.pin):
+        settings["output_folder"] = str(saved_output.folder_here(stack, task.name))
+    if (destination := task.log_store) is None:
+        return settings
+    if is_on_this_machine(task.pin):
+        settings["log_store"]["cache"] = str(folders.cache() / "collector")
+    if destination.key_file and (approval := stack.approval()):
+        try:
+            path = key_path(destination.key_file, stack.project.root / approval.base)
+            settings["log_key"] = read_key(destination.store, path)
+        except SkyiacError as error:
+            emit(Warned(f"{task.name} ships its logs only if its nodes have the key already: {error}"))
+    return settings

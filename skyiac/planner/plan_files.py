@@ -1,0 +1,235 @@
+"""Saves a plan, and reads a saved one back as long as it is not stale."""
+
+import codecs
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from skyiac.errors import SkyiacError
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import digest, printable, who
+from skyiac.planner.inputs import Inputs, Reading, observed, read_files
+from skyiac.planner.lookup import Reference, project_to_plan
+from skyiac.planner.options import PlanOptions
+from skyiac.planning.policy import as_data
+from skyiac.plans.file import KIND, Choices, Digests, Flags, SavedPlan, differences
+from skyiac.plans.model import Plan
+from skyiac.spec.commands import with_commands
+from skyiac.spec.load import LoadedTask, load
+from skyiac.spec.overrides import Overrides
+from skyiac.spec.project import YAML_SUFFIXES, Project, find_project
+from skyiac.spec.spellings import TOKEN_LIKE
+from skyiac.spec.written import written_fields
+from skyiac.state.backend import NO_ID_YET
+from skyiac.state.history import History
+from skyiac.state.stack import StackState
+from skyiac.state.store import FileStore
+from skyiac.targets.registry import TARGETS
+from skyiac.uploads.manifest import short_path
+
+_RUN_FLAGS = [one.name for one in fields(PlanOptions) if one.name not in ("stack", "overrides")]
+
+
+def is_plan_file(target: Reference) -> bool:
+    """A task may be written as JSON too. One that is cut short, or only a plan's JSON view, counts, for its error."""
+    path = Path(target)
+    if path.suffix == ".plan":
+        return True
+    if not os.path.isfile(path) or path.stat().st_size > 1 << 30:
+        return False
+    with path.open("rb") as file:
+        start = file.read(64).removeprefix(codecs.BOM_UTF8)
+        if not start.lstrip().startswith(b"{"):
+            return not start and path.suffix == ".json"
+        raw = start + file.read()
+    is_a_view = b'"format_version"' in start and path.suffix not in YAML_SUFFIXES
+    return f'"{KIND}"'.encode() in raw or is_a_view or b'{\n "kind'.startswith(raw[:8])
+
+
+def read_plan(path: Reference) -> SavedPlan:
+    try:
+        return SavedPlan.decoded(Path(path).read_bytes(), str(path))
+    except OSError as error:
+        raise SkyiacError(f"{path} cannot be read: {error.strerror}. `skyiac plan --out FILE` writes a plan.") from None
+
+
+def show(path: Reference) -> Plan:
+    """The plan in a plan file."""
+    return read_plan(path).plan
+
+
+def write_plan(path: Reference, saved: SavedPlan) -> None:
+    file = Path(path)
+    if token := next(filter(TOKEN_LIKE.search, saved.flags.envs), None):
+        raise SkyiacError(f"--env {token} would be saved in the plan, and looks like a secret. Use --secret {token}.")
+    if file.exists() and not (file.is_file() and (is_plan_file(file) or not file.stat().st_size)):
+        raise SkyiacError(f"--out would overwrite {path}, which is not a plan file. Choose another name.")
+    try:
+        FileStore(file.absolute().parent).write(file.name, saved.encoded())
+    except OSError as error:
+        raise SkyiacError(f"The plan cannot be written to {path}: {error.strerror}. Choose another place.") from None
+
+
+def saved_destroy(plan: Plan, stack: StackState, snapshot: StackSnapshot) -> SavedPlan:
+    state_id = stack.backend.id()
+    return SavedPlan(
+        made_by=who(),
+        made_at=time.time(),
+        state_id=None if state_id == NO_ID_YET else state_id,
+        serial=snapshot.history.serial,
+        project_folder=os.path.relpath(stack.project.root),
+        plan=plan,
+    )
+
+
+def saved_plan(
+    plan: Plan, reading: Reading, inputs: Inputs, options: PlanOptions, commands: Mapping[str, Any]
+) -> SavedPlan:
+    """`reading` has the tasks as they are written, and `commands` what --base has put in their place."""
+    root, tasks = reading.stack.project.root, inputs.draft.tasks
+    stored = {task.name: task.pin for task in inputs.snapshot.approval.tasks} if inputs.snapshot.approval else {}
+    rented = (task for task in tasks if TARGETS[task.pin.placement.infra].has_fallbacks)
+    choices = Choices(
+        pins={task.name: task.pin for task in rented if options.upgrade or task.pin != stored.get(task.name)},
+        commits={task.name: one.commit for task in tasks if (one := task.job.checkout) and one.commit},
+        commands=dict(commands),
+    )
+    facts = {
+        "source": _within(reading.path, root),
+        "base": _within(reading.loaded.base, root),
+        "variable_files": tuple(sorted(_within(file, root) for file in reading.loaded.variable_files)),
+        "flags": _flags(options, reading),
+        "digests": _digests(reading),
+        "choices": choices,
+    }
+    return saved_destroy(plan, reading.stack, inputs.snapshot).model_copy(update=facts)
+
+
+def _within(path: Path, root: Path) -> str:
+    path = Path(os.path.realpath(path.parent), path.name)
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def _flags(options: PlanOptions, reading: Reading) -> Flags:
+    given, root, tasks = options.overrides, reading.stack.project.root, reading.loaded.tasks
+    secrets = {name for task in tasks for name in task.spec.secrets}
+    return Flags(
+        run={name: getattr(options, name) for name in _RUN_FLAGS if getattr(options, name)},
+        resources=dict(given.resources),
+        name=given.name,
+        num_nodes=given.num_nodes,
+        workdir=given.workdir and _within(Path(os.path.abspath(os.path.expanduser(given.workdir))), root),
+        envs={
+            name: os.environ[name] if value is None else value
+            for name, value in given.envs.items()
+            if name not in secrets
+        },
+        env_file=_within(given.env_file, root) if given.env_file else None,
+        config=tuple(one if "=" in one else _within(Path(one), root) for one in given.config),
+        secret_names=reading.loaded.given_secrets,
+    )
+
+
+def _digests(reading: Reading) -> Digests:
+    loaded, manifests = reading.loaded, {one.digest: one for one in reading.manifests.values()}
+    queues = {name: queue.model_dump(mode="json", exclude_defaults=True) for name, queue in loaded.queues.items()}
+    volumes = {name: one.model_dump(mode="json", exclude_defaults=True) for name, one in loaded.volumes.items()}
+    of_the_stack = {"policy": as_data(loaded.policies), "queues": queues, "volumes": volumes}
+    return Digests(
+        stack={key: digest(value)[:16] for key, value in of_the_stack.items()},
+        tasks={task.name: _parts(task) for task in loaded.tasks},
+        manifests={name: manifest.digest for name, manifest in reading.manifests.items()},
+        files={
+            key: {printable(short_path(path)): digest(facts)[:12] for path, facts in one.facts.items()}
+            for key, one in manifests.items()
+        },
+    )
+
+
+def _parts(task: LoadedTask) -> dict[str, str]:
+    config = task.config.model_dump(mode="json", exclude_defaults=True)  # with SkyPilot's own files
+    parts: dict[str, Any] = {"setup": task.spec.setup, "run": task.spec.run, "after": task.after, "config": config}
+    parts["role"] = [one.model_dump() for one in (task.sweep, task.membership) if one]
+    for path, value in written_fields(task.source).items():
+        parts.setdefault(f"{path.partition('.')[0]}.", {})[path] = value
+    parts |= {"config.": None, "envs.": task.spec.envs}
+    return {key.rstrip("."): digest(value)[:16] for key, value in parts.items() if value}
+
+
+def project_of(saved: SavedPlan) -> Project:
+    there = find_project(Path(saved.project_folder))
+    project = there if there.name == saved.plan.project else find_project()
+    if project.name != saved.plan.project:
+        raise SkyiacError(
+            f"The plan is for the project {saved.plan.project}, and this is {project.name}. Nothing was changed. "
+            "Run the command in a checkout of that project."
+        )
+    return project
+
+
+def require_appliable(saved: SavedPlan, options: PlanOptions) -> None:
+    secrets_only = Overrides(secrets=options.overrides.secrets, secret_file=options.overrides.secret_file)
+    if replace(options, stack=None) != PlanOptions(overrides=secrets_only) or options.stack not in (
+        None,
+        saved.plan.stack,
+    ):
+        raise SkyiacError(
+            "A saved plan is applied as it is, and takes only --secret and --secret-file. Give the rest to `plan`."
+        )
+    if saved.plan.offline:
+        raise SkyiacError("This plan was made offline, so it cannot be applied. Make it again without --offline.")
+    if lacking := [pin.placement.infra for pin in saved.choices.pins.values() if pin.missing_login]:
+        raise SkyiacError(f"This plan was made with no credentials for {lacking[0]}. Log in, and make it again.")
+    if saved.plan.violations:
+        raise SkyiacError(f"The plan breaks a policy, so nothing was changed: {' '.join(saved.plan.violations)}")
+
+
+def require_fresh(saved: SavedPlan, stack: StackState, history: History, changes: list[str] | None = None) -> None:
+    """A stack that has never been applied is the same in any state."""
+    reasons = list(changes or ())
+    is_started_since = saved.state_id is None and history.approved and history.approved.at > saved.made_at
+    if (saved.serial or history.serial) and saved.state_id != stack.backend.id() and not is_started_since:
+        reasons.append("it was made from another state than this one (check backend.url and SKYIAC_STATE)")
+    elif history.serial != saved.serial:
+        what, entry = (
+            ("destroyed the stack", history.destroy) if history.destroy else ("applied a plan", history.approved)
+        )
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.at if entry else 0))
+        reasons.append(f"{entry.by} has {what} since, at {when}" if entry else "the stack's ledger has gone")
+    if reasons:
+        raise SkyiacError(f"The plan is stale: {'; '.join(reasons)}. Nothing was changed. Make a new plan.")
+
+
+def inputs_for(saved: SavedPlan, given: Overrides) -> tuple[Inputs, PlanOptions]:
+    """`given` has the secrets."""
+    project, flags = project_of(saved), saved.flags
+
+    def here(path: str) -> Path:
+        return Path(os.path.relpath(project.root / path))
+
+    overrides = replace(
+        given,
+        resources=flags.resources,
+        name=flags.name,
+        num_nodes=flags.num_nodes,
+        workdir=flags.workdir and str(here(flags.workdir)),
+        envs=flags.envs,
+        env_file=here(flags.env_file) if flags.env_file else None,
+        config=[one if "=" in one else str(here(one)) for one in flags.config],
+        reviewed_secrets=flags.secret_names,
+    )
+    options = PlanOptions(overrides=overrides, **flags.run)
+    path = here(saved.source or "")
+    loaded = load(path, project, overrides, name=saved.plan.stack, base=project.root / saved.base)
+    loaded.variable_files.update(project.root / file for file in saved.variable_files)
+    is_named = saved.serial > 0 or loaded.name != loaded.own_name
+    reading = read_files(project_to_plan(project, path, loaded, is_named=is_named), path, loaded, offline=False)
+    if loaded.findings.errors:
+        lines = "\n".join(map(str, loaded.findings.errors))
+        raise SkyiacError(f"{lines}\nThe plan is stale, or was made in another checkout. Nothing was changed.")
+    require_fresh(saved, reading.stack, reading.stack.ledger.read(), differences(saved.digests, _digests(reading)))
+    reading = replace(reading, loaded=with_commands(loaded, saved.choices.commands))
+    return observed(reading, options, to_apply=True, choices=saved.choices), options

@@ -1,0 +1,60 @@
+"""The plan that ends a whole stack."""
+
+from collections.abc import Mapping, Sequence
+
+from skyiac.graph import Resource, Step
+from skyiac.lifecycle.cost import hourly_now
+from skyiac.lifecycle.diff import by_name, steps_to
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.planning.decide import Decision
+from skyiac.planning.describe import change_for, leaving, lost_disks, orphan_changes, other_source, shared_plans
+from skyiac.planning.describe_storage import data_plans, data_risks, holdings, kept_for_others
+from skyiac.planning.policy import unprotected
+from skyiac.plans.model import Cost, Plan
+from skyiac.spec.policy import Policies
+from skyiac.state.approval import Intent
+
+
+def propose_destroy(
+    project: str,
+    stack: str,
+    source: str | None,
+    snapshot: StackSnapshot,
+    orphans: Mapping[str, Sequence[Resource]],
+    policies: Policies,
+    *,
+    offline: bool = False,
+    delete_data: bool = False,
+) -> Plan:
+    """`source` is the file by which the stack was named, if it was."""
+    kept = {} if delete_data else snapshot.lasting
+    used = snapshot.used_by_others(snapshot.held.keys() - kept.keys())
+    kept |= {name: snapshot.clusters[name].existing for name in used}
+    stored, plans = holdings(kept), []
+    for name in snapshot.task_clusters:
+        cancels = tuple(job.id for job in snapshot.active(name))
+        plans.append(leaving(name, Decision("none", "the stack is destroyed", Intent(cancels=cancels)), snapshot))
+    steps = steps_to(snapshot.in_use | kept, snapshot)
+    for name, cluster in snapshot.clusters.items():
+        steps += [Step(operation="delete", task=name, resource=resource) for resource in cluster.seen.leftovers]
+    changes = [change_for(step, snapshot, is_later=False) for step in by_name(steps) if step.operation == "delete"]
+    changes += orphan_changes(orphans)
+    at_stake = data_risks(stored, (), changes, snapshot)
+    notices = [*other_source(stack, source, snapshot), *at_stake]
+    notices += [kept_for_others(stored[name], users) for name, users in used.items()]
+    return Plan(
+        project=project,
+        stack=stack,
+        offline=offline,
+        destroy=True,
+        delete_data=delete_data,
+        tasks=tuple(plans),
+        changes=tuple(changes),
+        shared=(*shared_plans((), snapshot), *data_plans(stored, set(), snapshot)),
+        storage=tuple(stored.values()),
+        cost=Cost(hourly_usd_before=hourly_now(snapshot), hourly_usd_after=0, hourly_usd_max=0),
+        warnings=(*notices, *lost_disks(changes)),
+        notices=tuple(notices),
+        risks=(*at_stake, *lost_disks(changes)),
+        violations=tuple(unprotected(policies, stack, plans, changes)),
+    )

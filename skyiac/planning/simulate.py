@@ -1,0 +1,48 @@
+"""How a stack would stand had a draft been applied, and all of its jobs succeeded. It needs no state."""
+
+from collections.abc import Sequence
+
+from skyiac.graph import Deployed, Resource
+from skyiac.lifecycle.actions import settings_digest
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.planning.build import Draft, approval_of
+from skyiac.state import entries
+from skyiac.state.history import History
+from skyiac.targets.api.nodes import AgentLocation, Node, Observation
+from skyiac.targets.cluster import Cluster
+from skyiac.targets.registry import is_node, target_of
+
+
+def as_if_applied(draft: Draft, revision: str) -> StackSnapshot:
+    history = History()
+    history.add(entries.Approved(serial=1))
+    clusters = {one.name: _cluster(one.name, one.resources) for one in draft.shared}
+    for task in draft.tasks:
+        cluster = clusters[task.name] = _cluster(task.name, task.pin.resources, task.pin.placement.hosts)
+        facts = {"task": task.name, "cluster": cluster.id, "serial": 1}
+        told = {"settings": settings_digest(task, cluster), "autostop": task.autostop}
+        history.add(entries.Configured.model_validate(facts | told))
+        history.add(entries.Synced.model_validate(facts | {"manifest": task.manifest}))
+        runs = {name: 1 for name in task.after if name in history.jobs}
+        job: dict[str, object] = {
+            "job": 1,
+            "job_kind": "setup" if task.is_dev_box else "run",
+            "name": task.name,
+            "task_id": "",
+        }
+        job |= {"head": cluster.nodes[0].id, "num_nodes": task.job.num_nodes, "after": runs}
+        if task.job.run or task.job.setup:
+            made_of = {"fingerprint": task.fingerprint, "manifest": task.manifest}
+            history.add(entries.JobCreated.model_validate(facts | job | made_of))
+            history.add(entries.JobEnded(task=task.name, job=1, status="SUCCEEDED"))
+    return StackSnapshot(history, approval_of(draft, 1, draft.tasks, {}), clusters, history.jobs, revision)
+
+
+def _cluster(name: str, resources: Sequence[Resource], hosts: int = 1) -> Cluster:
+    deployed = [Deployed.model_construct(**vars(one), outputs={}) for one in resources]
+    machines = [one for one in deployed if is_node(one) for _ in range(hosts)]
+    nodes = [
+        Node(resource=one, rank=rank, id=str(rank), state="up", address="", cpus=0, gpus=(), site=AgentLocation("", ""))
+        for rank, one in enumerate(machines)
+    ]
+    return Cluster(name, target_of(resources[0].type), deployed, Observation(nodes))

@@ -1,0 +1,170 @@
+"""The one plan value behind every view. Keys may be added, never renamed."""
+
+from typing import Any, Literal
+
+from skyiac.graph import Operation
+from skyiac.record import Record
+from skyiac.spec.roles import Membership, Sweep
+from skyiac.state.approval import Recovery
+from skyiac.state.entries import AutostopRule
+from skyiac.storage.model import StorageStatus
+from skyiac.targets.api.target import OpenPorts, Placement
+from skyiac.uploads.upload import Upload
+
+Action = Literal["run", "attach", "none", "refuse", "wait", "restart"]
+ClusterAction = Literal["create", "none", "start", "update", "replace", "delete"]
+When = Literal["now", "later"]
+
+RUNS: tuple[Action, ...] = ("run", "refuse", "wait", "restart")
+"""The actions that mean a change of job, at once or when the running one is out of the way."""
+
+
+class FieldChange(Record):
+    """A value that is absent is null."""
+
+    path: str
+    before: Any
+    after: Any
+    forces_replacement: bool = False
+
+
+class FileChange(Record):
+    action: Literal["add", "change", "remove"]
+    path: str
+
+
+class MountPlan(Record):
+    destination: str
+    """For ARTIFACTS, the paths that are saved."""
+    source: str
+    mode: str
+    read_only: bool = False
+    note: str = ""
+
+
+class TaskPlan(Record):
+    name: str
+    action: Action
+    reason: str
+    cancels: tuple[int, ...] = ()
+    waits_for: tuple[int, ...] = ()
+    """Running jobs that are in the way, and that this plan does not cancel."""
+    num_nodes: int
+    after: tuple[str, ...] = ()
+    cluster_action: ClusterAction
+    placement: Placement | None
+    fallbacks: tuple[Placement, ...] = ()
+    passed_over: tuple[str, ...] = ()
+    """Why each of the other candidates is out."""
+    prices: tuple[str, ...] = ()
+    """Where they come from, and their dates."""
+    open_ports: tuple[OpenPorts, ...] = ()
+    """On the placement's cloud, and on those of the fallbacks."""
+    max_duration_minutes: int | None = None
+    run_identity: Literal["fresh", "resuming"] | None = None
+    """Whether the job gets a new SKYPILOT_TASK_ID."""
+    uploads: tuple[Upload, ...] = ()
+    mounts: tuple[MountPlan, ...] = ()
+    ports: tuple[str, ...] = ()
+    private_ports: tuple[str, ...] = ()
+    """Those of `ports` that are not published."""
+    guards_ports: bool = False
+    """skyiac keeps the private ports from the outside. If not, only the hosts' own firewalls do."""
+    autostop: AutostopRule | None = None
+    timer_note: str = ""
+    """On the default timer: that it is the default, how it differs on a fallback, or why there is none."""
+    saves_workdir: bool = False
+    """What jobs wrote in the workdir is saved before skyiac deletes the nodes by itself."""
+    released: bool = False
+    """The nodes go as soon as the job ends."""
+    recovery: Recovery | None = None
+    serves: str | None = None
+    """For a server: the port and the path that are probed."""
+    sweep: Sweep | None = None
+    membership: Membership | None = None
+    notes: dict[str, str] = {}
+    """On the placement, such as its queue and image, by a label of one word."""
+    is_new: bool = False
+    """It was not in the stack as last applied."""
+    edits: tuple[FieldChange, ...] = ()
+    """To the task as it is written, since it was last applied."""
+    script_diffs: dict[str, str] = {}
+    """Of `setup` and `run`, in unified form."""
+    files: tuple[FileChange, ...] = ()
+    """The first hundred of the uploads that differ from its last run's."""
+    files_changed: int = 0
+    hourly_usd_before: float | None = 0
+    hourly_usd_after: float | None = 0
+
+    @property
+    def has_work(self) -> bool:
+        return self.action in RUNS or self.cluster_action != "none" or bool(self.cancels)
+
+
+class Change(Record):
+    action: Operation
+    task: str
+    when: When
+    type: str
+    name: str
+    reason: str
+    inputs: dict[str, Any]
+    fields: tuple[FieldChange, ...] = ()
+    """What differs, for an update or a replacement."""
+    loses_data: bool = False
+    """A node goes with its disk, or a bucket or a volume with all that it holds."""
+
+
+class SharedPlan(Record):
+    """Something that the tasks share, such as a queue. Its changes have its name for their `task`."""
+
+    name: str
+    summary: str
+
+
+class Drift(Record):
+    """What has become of a resource behind skyiac's back."""
+
+    task: str
+    type: str
+    name: str
+    description: str
+
+
+class Cost(Record):
+    """None is unknown."""
+
+    hourly_usd_before: float | None
+    hourly_usd_after: float | None
+    hourly_usd_max: float | None
+    """Should every task that gets new nodes end up with its dearest fallback."""
+
+
+class Plan(Record):
+    format_version: int = 1
+    project: str
+    stack: str
+    offline: bool
+    destroy: bool = False
+    delete_data: bool = False
+    base: str | None = None
+    """The git revision that was given as --base."""
+    targets: tuple[str, ...] = ()
+    tasks: tuple[TaskPlan, ...]
+    changes: tuple[Change, ...]
+    shared: tuple[SharedPlan, ...] = ()
+    storage: tuple[StorageStatus, ...] = ()
+    """The buckets and volumes that the stack has afterwards. They are not in `cost`."""
+    drift: tuple[Drift, ...] = ()
+    cost: Cost
+    warnings: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    """Those of the warnings that a reviewer must read first."""
+    risks: tuple[str, ...] = ()
+    """Those of the warnings that are about losing or giving away data, or trusting a command."""
+    violations: tuple[str, ...] = ()
+    policy_changes: tuple[FieldChange, ...] = ()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.changes or self.policy_changes) or any(task.has_work for task in self.tasks)

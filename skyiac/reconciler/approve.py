@@ -1,0 +1,97 @@
+"""Stores a plan as the stack's approval, with the files that will be needed later."""
+
+from functools import cache, partial
+
+from skyiac.agent.node.files import FILE
+from skyiac.errors import SkyiacError
+from skyiac.events import Emit, Warned
+from skyiac.lifecycle.phase import phases
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import CONTROLLER, first_few, printable
+from skyiac.observe.orphans import remove_orphans
+from skyiac.planner.inputs import Inputs
+from skyiac.planner.options import PlanOptions
+from skyiac.planner.stack_keys import ensure_upload_key
+from skyiac.planning.build import Proposal, propose
+from skyiac.plans.file import beyond
+from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.spec.secret_files import SecretFiles
+from skyiac.state import job_logs, uploads
+from skyiac.state.approval import Approval
+from skyiac.state.entries import Approved, TaskRemoved
+from skyiac.state.secret_paths import note_secret_paths
+from skyiac.uploads.manifest import Manifest
+
+
+def same_input(one: Approval, other: Approval | None) -> bool:
+    leave_out = {"serial": True, "removed": True, "retries_until_up": True, "tasks": {"__all__": {"intent"}}}
+    return other is not None and one.model_dump(exclude=leave_out) == other.model_dump(exclude=leave_out)  # type: ignore[arg-type]
+
+
+def approve(
+    locked: LockedStack, inputs: Inputs, shown: Proposal, options: PlanOptions, *, retry_until_up: bool = False
+) -> Approval:
+    """Plans again under the lock, and stores the result if it stays within what was shown."""
+    stack, snapshot = inputs.stack, locked.survey()
+    request = snapshot.history.destroy
+    if request and request != inputs.snapshot.history.destroy:
+        raise SkyiacError(f"{request.by} has destroyed the stack since the plan was made. Nothing was changed.")
+    fresh = propose(inputs.draft, snapshot, options)
+    if excess := beyond(fresh.plan, shown.plan):
+        raise SkyiacError(
+            f"The stack has changed since the plan was made, and `up` would now also {', '.join(excess)}. "
+            "Nothing was changed. Run it again to see the new plan."
+        )
+    if fresh.plan.violations:
+        raise SkyiacError("\n".join([*fresh.plan.violations, "The stack has changed since the plan was made."]))
+    if not fresh.plan.has_work and same_input(fresh.approval, snapshot.approval):
+        return fresh.approval  # another `up` of the same input got there first
+    approval = fresh.approval.model_copy(update={"retries_until_up": retry_until_up})
+    needed = _keep_uploads(inputs, fresh, snapshot, locked.emit)
+    note_secret_paths(stack, SecretFiles().paths)
+    remove_orphans(snapshot, locked.emit)  # only the old approval knows where they are
+    stack.store_approval(approval)
+    for task in snapshot.approval.tasks if snapshot.approval else ():
+        if approval.task(task.name) is None:
+            stack.ledger.append(TaskRemoved(task=task.name))
+    stack.ledger.append(Approved(serial=approval.serial))
+    job_logs.trim(stack, approval)
+    last_runs = filter(None, map(snapshot.latest_run, snapshot.jobs))
+    uploads.drop_unused(stack, needed | {job.created.manifest or "" for job in last_runs}, needed)
+    return approval
+
+
+def _keep_uploads(inputs: Inputs, proposal: Proposal, snapshot: StackSnapshot, emit: Emit) -> set[str]:
+    """Returns the manifests of all tasks that are not over. Copying takes time, so only some have their files kept."""
+    approval, waiting = proposal.approval, {task.name for task in proposal.plan.tasks if task.action == "wait"}
+    stack, now, checked, listed, kept = inputs.stack, phases(approval, snapshot), set(), set(), set()
+    upload_key = cache(partial(ensure_upload_key, stack))
+    unfinished = [task for task in approval.tasks if not now[task.name].is_over]
+    has_controller = approval.task(CONTROLLER) is not None
+    for task in (task for task in unfinished if not task.intent.excluded and (task.intent.pending or task.recovery)):
+        manifest = inputs.manifests[task.name]
+        if id(manifest.sources) not in checked:  # tasks with the same uploads share it
+            checked.add(id(manifest.sources))
+            _require_as_planned(manifest, emit)
+        if manifest.digest not in listed:
+            listed.add(manifest.digest)
+            uploads.keep_manifest(stack, manifest)
+        is_for_later = task.recovery or task.membership or task.name in waiting or not now[task.name].has_turn
+        is_wanted = (has_controller or is_for_later) and manifest.digest not in kept
+        if is_wanted and any(entry.kind == FILE for entry in manifest.own_entries):
+            kept.add(manifest.digest)
+            uploads.keep_content(stack, manifest, upload_key())
+            if not has_controller:  # one that release 0.1.0 started can read only the copy in clear
+                uploads.drop_clear_content(stack, manifest)
+    return {task.manifest for task in unfinished}
+
+
+def _require_as_planned(manifest: Manifest, emit: Emit) -> None:
+    grown, changed = manifest.freeze_grown()
+    if changed:
+        raise SkyiacError(
+            f"{printable(changed[0])} has changed since the plan was made, so nothing was changed. "
+            "Run the command again."
+        )
+    if grown:
+        emit(Warned(f"What was appended to {printable(first_few(grown))} since the plan was made is not uploaded."))

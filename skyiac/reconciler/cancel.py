@@ -1,0 +1,40 @@
+"""Ends jobs, whether they run or still lie in a parcel."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from skyiac.executor.connection import Connection
+from skyiac.observe.deferred import withdraw
+from skyiac.observe.jobs import record_end
+from skyiac.state import entries
+from skyiac.state.history import Job
+from skyiac.state.stack import StackState
+from skyiac.targets.cluster import Cluster
+
+
+def cancel_jobs(
+    stack: StackState,
+    cluster: Cluster,
+    jobs: Sequence[Job],
+    reason: str,
+    *,
+    keep_place: bool = False,
+    cause: str | None = None,
+) -> None:
+    """Needs no lock. Returns once the jobs have ended, or the head has waited long enough.
+
+    Nodes that were waiting only for one of these are released, or with `keep_place` stay in their queue.
+    """
+    with suppress(OSError):  # a job that has filled the disk must still be stopped
+        for job in jobs:
+            stack.ledger.append(entries.CancelRequested(task=job.task, job=job.id))
+    if any(job.is_deferred for job in jobs):
+        if withdraw(cluster, keep_place=keep_place):
+            for job in jobs:
+                record_end(stack, replace(job, status="CANCELLED", detail=reason, cause=cause))
+            return
+        cluster = cluster.again()
+    if jobs and cluster.head and cluster.head.state == "up":
+        with Connection(cluster.target, cluster.head) as head:
+            head.call("cancel", jobs=[job.id for job in jobs], reason=reason, cause=cause)

@@ -1,0 +1,140 @@
+"""After a failed apply: moves a task along its reviewed fallbacks, and leaves nothing that bills without a job."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from skyiac.engine.failure import EngineError
+from skyiac.errors import SkyiacError
+from skyiac.events import Progress, Warned
+from skyiac.graph import Step
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.reconciler.apply import take_back
+from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.state.entries import Moved
+from skyiac.targets.api.target import CapacityFailure, PinnedPlacement, Placement, UnavailableError
+from skyiac.targets.registry import TARGETS, is_node, target_of
+
+
+@dataclass
+class _Round:
+    first: PinnedPlacement
+    """With the list as it was approved."""
+    refused: list[tuple[Placement, CapacityFailure]] = field(default_factory=list)
+    shunned: Placement | None = None
+    """Its region has just taken the task's nodes, and so comes last."""
+
+    def is_open(self, place: Placement) -> bool:
+        return not any(_covers(refusal, there, place) for there, refusal in self.refused)
+
+    def is_shunned(self, place: Placement) -> bool:
+        return self.shunned is not None and (place.infra, place.region) == (self.shunned.infra, self.shunned.region)
+
+    def summary(self) -> str:
+        zones: dict[tuple[str, str], list[str]] = {}
+        for place, refusal in self.refused:
+            what = f"{place.instance_type or 'nodes'} in {place.infra}/{place.region}"
+            zones.setdefault((what, refusal.reason), []).extend(filter(None, [place.zone]))
+        return "; ".join(
+            what + f" ({', '.join(some)})" * bool(some) + f": {reason}" for (what, reason), some in zones.items()
+        )
+
+
+def _covers(refusal: CapacityFailure, there: Placement, place: Placement) -> bool:
+    """Other machines have other stocks and quotas, and so has spot."""
+    if (there.infra, there.spot) != (place.infra, place.spot):
+        return False
+    is_same_kind = (there.instance_type, there.accelerators) == (place.instance_type, place.accelerators)
+    is_near = {"zone": there.zone == place.zone, "region": there.region == place.region, "cloud": True}
+    return is_near[refusal.scope] and (is_same_kind or refusal.scope == "cloud")
+
+
+class Failover:
+    def __init__(self, locked: LockedStack) -> None:
+        self._locked = locked
+        self._rounds: dict[str, _Round] = {}
+        self.exhausted: dict[str, str] = {}
+        """The tasks that no place would take, and why."""
+
+    def leave_region(self, task: ApprovedTask, serial: int) -> None:
+        attempts = self._rounds[task.name] = _Round(task.pin, shunned=task.pin.placement)
+        if any(not attempts.is_shunned(one.placement) for one in task.pin.fallbacks):
+            pin = self._next(attempts, task.pin)
+            if pin and not attempts.is_shunned(pin.placement):
+                self._move(task, pin, serial, f"its nodes were lost in {task.pin.placement.where}")
+
+    def _move(self, task: ApprovedTask, pin: PinnedPlacement, serial: int, reason: str) -> None:
+        self._locked.stack.ledger.append(Moved(task=task.name, serial=serial, pin=pin, reason=reason))
+        self._locked.emit(Progress(f"trying {pin.placement.instance_type} in {pin.placement.where}", task.name))
+
+    def after(self, error: EngineError, approval: Approval, steps: Sequence[Step], before: StackSnapshot) -> None:
+        """Raises unless all that went wrong was a lack of machines."""
+        made = (step for step in steps if step.operation in ("create", "replace") and is_node(step.resource))
+        nodes = {step.resource.key: step.task for step in made}
+        rented = {task for key, task in nodes.items() if target_of(key[0]).bills}
+        refusals: dict[str, CapacityFailure] = {}
+        for key, error_text in error.error_texts.items():
+            if key in nodes and (refusal := target_of(key[0]).refusal(error_text)):
+                refusals[nodes[key]] = max(
+                    refusal, refusals.get(nodes[key], refusal), key=lambda one: one.scope != "zone"
+                )
+            elif any(key == step.resource.key for step in steps):
+                self._give_up(error, rented, before)
+        if not refusals:
+            self._give_up(error, rented, before)
+        for task in (task for task in approval.tasks if task.name in refusals):
+            self._move_on(task, refusals[task.name], approval.serial, before)
+
+    def _give_up(self, error: EngineError, tasks: Collection[str], before: StackSnapshot) -> NoReturn:
+        if not tasks:
+            raise error
+        details = error.details
+        try:
+            take_back(self._locked, tasks, before)
+        except SkyiacError as other:
+            raise SkyiacError(
+                f"{details}\nWhat was made could not be removed, and may be billing: {other}\n"
+                f"Run `skyiac up` again, or `skyiac destroy {self._locked.stack.name}`."
+            ) from error
+        raise SkyiacError(f"{details}\nAnother place would not mend that. What was made has been removed.") from error
+
+    def _move_on(self, task: ApprovedTask, refusal: CapacityFailure, serial: int, before: StackSnapshot) -> None:
+        locked, here = self._locked, task.pin.placement
+        attempts = self._rounds.setdefault(task.name, _Round(task.pin))
+        attempts.refused.append((here, refusal))
+        if TARGETS[here.infra].has_fallbacks:
+            locked.emit(Warned(f"{task.name}: {here.instance_type} in {here.where}: {refusal.reason}."))
+        cluster = before.clusters.get(task.name)
+        # To move would lose the disks of nodes that the plan said would stay.
+        is_anchored = cluster is not None and any(map(is_node, cluster.existing))
+        fence, last = before.history.recovering.get(task.name), before.latest_run(task.name)
+        is_anchored &= not (fence and last and fence.job == last.id and task.intent.release)
+        if not is_anchored and (pin := self._next(attempts, task.pin)):
+            self._move(task, pin, serial, refusal.reason)
+            return
+        take_back(locked, [task.name], before)
+        if task.pin != attempts.first:  # the next round starts with the best again
+            locked.stack.ledger.append(Moved(task=task.name, serial=serial, pin=attempts.first, reason=refusal.reason))
+        left = "Its other nodes stay, so it cannot move." if is_anchored else "Nothing of it is left running."
+        del self._rounds[task.name]
+        self.exhausted[task.name] = f"There are no machines for {task.name}: {attempts.summary()}. {left}"
+
+    def _next(self, attempts: _Round, current: PinnedPlacement) -> PinnedPlacement | None:
+        first = attempts.first
+        listed = [first.model_copy(update={"resources": (), "found": {}, "fallbacks": ()}), *first.fallbacks]
+        in_order = sorted(listed, key=lambda one: attempts.is_shunned(one.placement))
+        for pin in (one for one in in_order if attempts.is_open(one.placement)):
+            capacity = TARGETS[pin.placement.infra].capacity
+            assert capacity
+            try:
+                settled = capacity.resolve(pin, first.found | current.found, offline=False)
+            except UnavailableError as error:
+                attempts.refused.append((pin.placement, CapacityFailure("zone", str(error).partition(". ")[0])))
+                continue
+            except SkyiacError as error:
+                attempts.refused.append((pin.placement, CapacityFailure("cloud", str(error).rstrip("."))))
+                continue
+            others = tuple(one for one in listed if one is not pin)
+            return settled.model_copy(update={"fallbacks": others, "passed_over": first.passed_over})
+        return None

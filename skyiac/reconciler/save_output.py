@@ -1,0 +1,169 @@
+"""Saves what jobs wrote in the workdir before skyiac deletes their nodes, or keeps the nodes if it cannot."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from skyiac.agent.node.trees import receive_tree
+from skyiac.agent.protocol.wire import Channel, Message
+from skyiac.agent.workdir import output
+from skyiac.errors import SkyiacError
+from skyiac.events import Progress, Warned
+from skyiac.executor.connection import Connection, on_each
+from skyiac.lifecycle.saving import failed_save, fell_short, has_storage, jobs_on, why_held
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.names import CONTROLLER, counted, size
+from skyiac.planner.stack_keys import new_key, opened_key
+from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.scratch import scratch_folder
+from skyiac.state import saved_output
+from skyiac.state.approval import ApprovedTask
+from skyiac.state.encryption import DecryptionError, decrypt, encrypt
+from skyiac.state.entries import OutputSaved
+from skyiac.state.errors import damaged
+from skyiac.state.saved_output import KeptOutput
+from skyiac.state.stack import StackState
+from skyiac.targets.api.nodes import Node
+from skyiac.targets.cluster import Cluster
+from skyiac.targets.registry import can_stop
+from skyiac.transport import with_second_try
+
+_FILES, _KEY = "files", "key.json"
+
+
+def save(locked: LockedStack, cluster: Cluster, snapshot: StackSnapshot) -> str | None:
+    """Records how it went. Returns why the nodes must stay, if they must."""
+    jobs = jobs_on(cluster, snapshot)
+    problem = failed_save(jobs) if cluster.nodes_left else None
+    problem = problem or _save(locked, cluster, cluster.nodes_with_files, jobs[-1].id)
+    locked.stack.ledger.append(OutputSaved(task=cluster.task, job=jobs[-1].id, problem=problem))
+    return problem
+
+
+def save_or_hold(locked: LockedStack, task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -> None:
+    """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
+    was_held, problem = why_held(task.name, snapshot), save(locked, cluster, snapshot)
+    running = cluster.nodes_that_are("up")
+    # Only once, since whoever starts them again wants to fetch the output.
+    if problem and running and task.intent.release and not was_held and can_stop(task.pin):
+        for node in running:
+            with suppress(SkyiacError), Connection(cluster.target, node) as connection:
+                connection.call("hold")
+        locked.wind_down(cluster, running, "stop", snapshot)
+        cluster.power.stop(running)
+
+
+def warning_of_held(stack: str, task: str, snapshot: StackSnapshot) -> str | None:
+    if (why := why_held(task, snapshot)) is None:
+        return None
+    is_stopped = snapshot.clusters[task].status == "STOPPED"
+    how = f"STOPPED, not deleted, because {why}. Run `skyiac start {stack}/{task}`, fetch"
+    if snapshot.clusters[task].status == "DOWN":
+        return f"The nodes of {task} have gone, but their files are kept, because {why}. `skyiac up` tries again."
+    if not is_stopped:
+        how = f"KEPT RUNNING, and no timer will delete them, because {why}. Fetch"
+    return (
+        f"The nodes of {task} are {how} the output with `skyiac cp {stack}/{task}:PATH .`, "
+        f"and then run `skyiac destroy {stack} --target {task}`."
+    )
+
+
+def save_before_deleting(
+    locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], snapshot: StackSnapshot, *, is_recovering: bool
+) -> None:
+    """For nodes that are replaced, or whose task has left the stack. A failure keeps them only where
+    their task has no other place for its results, and never holds up a recovery.
+    """
+    jobs, task, stack = jobs_on(cluster, snapshot), snapshot.approved_task(cluster.task), locked.stack.name
+    is_loose = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
+    is_at_stake = bool(jobs) and (is_loose or fell_short(jobs))
+    if not (is_at_stake or (jobs and not is_recovering and cluster.task != CONTROLLER)):
+        return
+    problem = _save(locked, cluster, [node for node in nodes if node.left_output or not node.ending], jobs[-1].id)
+    if problem and is_at_stake and not is_recovering:
+        start = f"run `skyiac start {stack}/{cluster.task}` and " * any(node.state == "stopped" for node in nodes)
+        raise SkyiacError(
+            f"The nodes of {cluster.task} were not deleted, because {problem}. To keep their output, {start}fetch it "
+            f"with `skyiac cp`. To let them go, run `skyiac destroy {stack} --target {cluster.task}`, and then `up`."
+        )
+    if problem:
+        locked.emit(Warned(f"What {cluster.task} wrote in its workdir goes with its nodes, because {problem}."))
+
+
+def _save(locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], job_id: int) -> str | None:
+    """Returns why that could not be done."""
+    if any(node.state != "up" and not node.left_output for node in nodes):
+        return "what their jobs wrote in the workdir cannot be saved while they are not running"
+
+    def save_node(node: Node) -> Message:
+        if node.left_output:
+            with node.left_output() as channel:
+                return _keep_in_the_state(locked.stack, cluster.task, node, channel, job_id)
+        with Connection(cluster.target, node) as connection, connection.talking() as channel:
+            if cluster.target.runs_on_this_machine:
+                return channel.call("save_output", folder=str(saved_output.folder_here(locked.stack, cluster.task)))
+            channel.send({"op": "send_output"})
+            if (facts := _keep_in_the_state(locked.stack, cluster.task, node, channel, job_id))["files"]:
+                channel.call("output_saved", digest=facts["digest"])
+            return facts
+
+    try:
+        saved = on_each(lambda node: with_second_try(lambda: save_node(node)), nodes)
+    except (SkyiacError, OSError) as error:
+        locked.stack.store.check_locks()
+        return f"their output could not be saved ({str(error).rstrip('.')})"
+    for folder in filter(None, (one.get("moved_to") for one in saved)):
+        locked.emit(
+            Warned(f"The output of {cluster.task} is too large to save, and is now in {folder} on its cluster.")
+        )
+    if count := sum(one["files"] for one in saved):
+        what = f"{counted(count, 'file')} ({size(sum(one.get('bytes', 0) for one in saved))})"
+        where = f"`skyiac cp {locked.stack.name}/{cluster.task}:PATH .`"
+        locked.emit(Progress(f"saved what was written in the workdir, {what}, for {where}", cluster.task))
+    return None
+
+
+def _keep_in_the_state(stack: StackState, task: str, node: Node, channel: Channel, job_id: int) -> Message:
+    facts, name = channel.receive()[0], output.copy_name(node.id, node.rank, job_id)
+    with tempfile.TemporaryFile() as frames:
+        recording = Channel(io.BytesIO(), frames)
+        while not (frame := channel.receive())[0].get("end"):
+            recording.send(*frame, flush=False)
+            if frames.tell() > 2 * output.MOST_BYTES:
+                raise SkyiacError("it grew while it was being saved")
+        channel.receive()
+        if not facts["files"]:
+            return facts
+        frames.seek(0)
+        key, stored_key = new_key(stack)
+        with stack.store.new_folder(saved_output.key_of(stack, task, name)) as folder:
+            with (folder / _FILES).open("wb") as copy:
+                encrypt(key, name, frames, copy)
+            (folder / _KEY).write_bytes(stored_key)
+    for old in (one for one in saved_output.of_task(stack, task) if output.is_replaced_by(one.name, name)):
+        stack.store.delete(saved_output.key_of(stack, task, old.name))
+    return facts
+
+
+@contextmanager
+def opened(stack: StackState, task: str, kept: KeptOutput) -> Iterator[Path]:
+    """The node's home folder, as far as it was saved."""
+    if kept.folder:
+        yield kept.folder
+        return
+    if (folder := stack.store.folder(place := saved_output.key_of(stack, task, kept.name))) is None:
+        raise damaged(place)
+    if (key := opened_key(stack, (folder / _KEY).read_bytes(), place)) is None:
+        raise SkyiacError(
+            f"The output of {task} was saved under another passphrase. Set PULUMI_CONFIG_PASSPHRASE to it."
+        )
+    with scratch_folder() as scratch, tempfile.TemporaryFile() as frames, (folder / _FILES).open("rb") as copy:
+        try:
+            decrypt(key, kept.name, copy, frames)
+        except DecryptionError:
+            raise damaged(place) from None
+        frames.seek(0)
+        receive_tree(Channel(frames, io.BytesIO()), str(scratch / "home"))
+        yield scratch / "home"

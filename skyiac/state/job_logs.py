@@ -1,0 +1,94 @@
+"""The job logs that are kept with the state, within their limits.
+
+Each has an entry whose name holds its size and age. So one listing is all that it takes to apply the limits, and
+several writers need no lock.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from skyiac.agent.logs import joblog
+from skyiac.agent.logs.retention import NOTE, Limits, OldLog, folder_bytes, over_the_limits
+from skyiac.agent.node.paths import write_json
+from skyiac.errors import SkyiacError
+
+if TYPE_CHECKING:
+    from skyiac.state.approval import Approval
+    from skyiac.state.history import Job
+    from skyiac.state.stack import StackState
+
+_ENTRY = re.compile(r".*/([^/]+)/(\d+)-(\d+)-(\d+)")  # task, job, bytes, time
+
+
+@contextmanager
+def keep(stack: StackState, job: Job) -> Iterator[Path]:
+    """A folder to fill. Older logs then make room for it."""
+    approval = stack.approval()
+    with stack.store.new_folder(stack.key("logs", job.task, job.id)) as folder:
+        yield folder
+        size = _cut_to_size(folder, _limits(approval, job.task))
+        # Before the log itself, which nothing would ever drop if it had no entry.
+        name = f"{job.id}-{size}-{int(job.ended_at or time.time())}"
+        stack.store.write(stack.key("log-sizes", job.task, name), b"\n")
+    trim(stack, approval)
+
+
+def trim(stack: StackState, approval: Approval | None) -> None:
+    entries: dict[str, dict[str, OldLog]] = {}
+    with suppress(OSError, SkyiacError):  # the next time will do
+        for match in filter(None, map(_ENTRY.fullmatch, stack.store.keys(stack.key("log-sizes")))):
+            entries.setdefault(match[1], {})[match[0]] = OldLog(int(match[2]), int(match[3]), int(match[4]))
+        for task, logs in entries.items():
+            once_each = {log.job: log for log in logs.values()}.values()
+            for job_id, why in over_the_limits(once_each, _limits(approval, task), time.time()).items():
+                note = f"its output was dropped on {time.strftime('%Y-%m-%d')}, because {why}."
+                stack.store.write(stack.key("logs-dropped", task, job_id), note.encode())
+                stack.store.delete(stack.key("logs", task, job_id))
+                for key in (key for key, log in logs.items() if log.job == job_id):
+                    stack.store.delete(key)
+
+
+def why_dropped(stack: StackState, job: Job) -> str | None:
+    note = stack.store.read(stack.key("logs-dropped", job.task, job.id))
+    return note.decode(errors="replace") if note else None
+
+
+def _limits(approval: Approval | None, name: str) -> Limits:
+    """A task that has left the stack has the widest of those that remain."""
+    tasks = approval.tasks if approval else ()
+    limits = [Limits(**task.log_limits) for task in [task for task in tasks if task.name == name] or tasks]
+    return Limits(*map(max, zip(*limits, strict=True)))
+
+
+def _cut_to_size(folder: Path, limits: Limits) -> int:
+    """Of a log that is over the limit by itself, the end is kept. Returns what it counts as."""
+    source = str(folder)
+    if (size := folder_bytes(source)) <= limits.max_bytes:
+        return size
+    total, shifts = joblog.total_bytes(source), joblog.shifts(source) or {}
+    skip = max(0, total - limits.max_bytes)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as aside:
+        copy, to_skip = joblog.Copy(aside), skip
+        for chunk in joblog.read(source, 0, joblog.end_offset(source)):
+            data, to_skip = chunk.data[to_skip:], max(0, to_skip - len(chunk.data))
+            if data:
+                end = chunk.end_byte + shifts.get(joblog.stream_name(chunk.phase, chunk.rank), 0)
+                copy.add(chunk.phase, chunk.rank, end - len(data), data)
+        copy.finish()
+        if skip:
+            note = f"the first {skip:,} bytes of its output were dropped, to keep within {limits.size_rule()}."
+            write_json(os.path.join(aside, NOTE), note)
+        for path in folder.iterdir():
+            path.unlink()
+        for path in Path(aside).iterdir():
+            shutil.move(path, folder)
+    return min(folder_bytes(source), limits.max_bytes)

@@ -1,0 +1,60 @@
+"""What the secrets in a stack's checkpoint are encrypted with: a passphrase, or a key in a key service."""
+
+import base64
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from skyiac.errors import SkyiacError
+from skyiac.state.encryption import key_from
+
+WRONG_PASSPHRASE = (
+    "The passphrase does not open this state. Set PULUMI_CONFIG_PASSPHRASE to the one that made it. "
+    "Nothing was changed."
+)
+_KEY_SERVICES = ("awskms://", "gcpkms://", "azurekeyvault://", "hashivault://")
+ITERATIONS = 1_000_000
+
+
+@dataclass(frozen=True)
+class SecretsProvider:
+    salt: str | None = None
+    key_url: str | None = None
+    """None where a passphrase is used."""
+    encrypted_key: str | None = None
+
+    @classmethod
+    def for_new_stack(cls) -> "SecretsProvider":
+        chosen = os.environ.get("SKYIAC_SECRETS_PROVIDER") or "passphrase"
+        if chosen != "passphrase" and not chosen.startswith(_KEY_SERVICES):
+            raise SkyiacError(f"SKYIAC_SECRETS_PROVIDER must be `passphrase`, or begin {' or '.join(_KEY_SERVICES)}.")
+        return cls(key_url=None if chosen == "passphrase" else chosen)
+
+
+def given_passphrase() -> str | None:
+    """An empty one counts as none: it is what a CI job gets for a secret that it may not see."""
+    if given := os.environ.get("PULUMI_CONFIG_PASSPHRASE"):
+        return given
+    if not (file := os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE")):
+        return None
+    try:
+        return Path(file).read_text().strip() or None
+    except OSError as error:
+        raise SkyiacError(f"Cannot read {file}: {error.strerror}. Mend PULUMI_CONFIG_PASSPHRASE_FILE.") from error
+
+
+@cache
+def opens(passphrase: str, salt: str) -> bool:
+    """Pulumi stores `v1:SALT:v1:NONCE:CIPHERTEXT`, a known word under the derived key, for just this question."""
+    from cryptography.exceptions import InvalidTag
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    match salt.split(":"):
+        case ["v1", seed, "v1", nonce, ciphertext]:
+            try:
+                key = key_from(passphrase, base64.b64decode(seed), ITERATIONS)
+                AESGCM(key).decrypt(base64.b64decode(nonce), base64.b64decode(ciphertext), None)
+            except (InvalidTag, ValueError):
+                return False
+    return True  # of any other form, the engine is the judge

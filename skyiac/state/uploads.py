@@ -1,0 +1,115 @@
+"""Uploads beside the ledger: the manifests, and the content that a task's later turn or attempt will need.
+
+Content and commits are encrypted with the stack's upload key. Each name starts with the digest of its manifest.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from skyiac.agent.node.files import FILE
+from skyiac.errors import SkyiacError
+from skyiac.names import printable
+from skyiac.state.encryption import DecryptionError, decrypt, decrypted, encrypt, encrypted
+from skyiac.state.errors import damaged
+from skyiac.state.ledger import parse_stored
+from skyiac.state.stack import StackState
+from skyiac.uploads.commits import with_commits
+from skyiac.uploads.manifest import Manifest, digest_of
+from skyiac.uploads.repository import Commit
+
+_COMMITS = "commits"
+
+
+def keep_manifest(stack: StackState, manifest: Manifest) -> None:
+    if stack.store.read(key := stack.key("manifests", f"{manifest.digest}.json")) != (raw := manifest.encoded()):
+        stack.store.write(key, raw)
+
+
+def kept_manifest(stack: StackState, digest: str) -> Manifest | None:
+    key = stack.key("manifests", f"{digest}.json")
+    raw = stack.store.read(key)
+    return None if raw is None else parse_stored(Manifest.decoded, raw, key)
+
+
+def keep_content(stack: StackState, manifest: Manifest, upload_key: bytes) -> None:
+    """Copies the files by content hash."""
+    files = {entry.content: entry for entry in manifest.own_entries if entry.kind == FILE}
+    if not stack.store.has_folder(key := _encrypted_folder(stack, manifest)):
+        with stack.store.new_folder(key) as new:
+            for content, entry in files.items():
+                source = manifest.sources[entry.path]
+                with open(source, "rb") as original, (new / content).open("wb") as copy:
+                    if encrypt(upload_key, content, original, copy) != content:
+                        raise SkyiacError(
+                            f"{printable(source)} has changed since the plan was made. Run the command again."
+                        )
+    commits = json.dumps(dict(manifest.commits)).encode()
+    stack.store.write(_commits_key(stack, manifest), encrypted(upload_key, _COMMITS, commits))
+
+
+def has_content(stack: StackState, manifest: Manifest) -> bool:
+    return any(map(stack.store.has_folder, (_encrypted_folder(stack, manifest), _clear_folder(stack, manifest))))
+
+
+def from_copies(stack: StackState, manifest: Manifest, upload_key: Callable[[], bytes], scratch: str) -> Manifest:
+    """A manifest that reads from the kept content, which is decrypted into the folder `scratch`."""
+    files = [entry for entry in manifest.own_entries if entry.kind == FILE]
+
+    def reading_from(folder: object) -> Manifest:
+        sources = {entry.path: f"{folder}/{entry.content}" for entry in files}
+        return replace(manifest, entries=manifest.own_entries, sources=sources, stamps={}, commits={})
+
+    if (folder := stack.store.folder(key := _encrypted_folder(stack, manifest))) is None:
+        if (clear := stack.store.folder(_clear_folder(stack, manifest))) is None:
+            raise damaged(key)
+        return with_commits(reading_from(clear), manifest.commits)
+    opener, stored = upload_key(), stack.store.read(_commits_key(stack, manifest))
+    try:
+        for content in {entry.content for entry in files}:
+            if not (folder / content).is_file():
+                raise damaged(key)
+            with (folder / content).open("rb") as copy, open(f"{scratch}/{content}", "wb") as plain:
+                decrypt(opener, content, copy, plain)
+        commits = json.loads(decrypted(opener, _COMMITS, stored)) if stored else {}
+    except DecryptionError:
+        raise damaged(key) from None
+    except OSError as error:
+        raise SkyiacError(
+            f"The kept uploads cannot be decrypted into {scratch}: {error.strerror}. Point TMPDIR elsewhere."
+        ) from error
+    return with_commits(reading_from(scratch), {path: Commit(*fields) for path, fields in commits.items()})
+
+
+def drop_clear_content(stack: StackState, manifest: Manifest) -> None:
+    stack.store.delete(_clear_folder(stack, manifest))
+
+
+def drop_encrypted(stack: StackState) -> None:
+    """For when the key that they were encrypted with is replaced."""
+    for kind in ("manifests", "uploads"):
+        for name in stack.store.names(stack.key(kind)):
+            if "." in name.removesuffix(".json"):
+                stack.store.delete(stack.key(kind, name))
+
+
+def drop_unused(stack: StackState, manifests: Collection[str], content: Collection[str]) -> None:
+    """The retention limit: nothing is kept but what the approval and the latest runs refer to."""
+    for kind, wanted in (("manifests", manifests), ("uploads", content)):
+        for name in stack.store.names(stack.key(kind)):
+            if name.partition(".")[0] not in wanted:
+                stack.store.delete(stack.key(kind, name))
+
+
+def _encrypted_folder(stack: StackState, manifest: Manifest) -> str:
+    """Manifests with one digest may differ in which of their files are sent, so the name tells those apart."""
+    return stack.key("uploads", f"{manifest.digest}.{digest_of(manifest.own_entries)[:8]}")
+
+
+def _clear_folder(stack: StackState, manifest: Manifest) -> str:
+    """Where release 0.1.0 kept the content, which it did not encrypt."""
+    return stack.key("uploads", manifest.digest)
+
+
+def _commits_key(stack: StackState, manifest: Manifest) -> str:
+    return stack.key("manifests", f"{manifest.digest}.{_COMMITS}")

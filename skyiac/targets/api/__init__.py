@@ -1,0 +1,1 @@
+"""All that a target may import from skyiac."""

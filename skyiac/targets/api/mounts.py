@@ -1,0 +1,179 @@
+"""Decides, for one target, which store serves each of a task's buckets and volumes, and how its nodes log in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from skyiac.errors import SkyiacError
+from skyiac.spec.tree import Findings
+from skyiac.storage import stores
+from skyiac.storage.model import Mount, Remote, StorageSpec, StorageStatus
+from skyiac.storage.requests import MountRequest, endpoints_of, has_mount_requests, read_mount_requests, settings_of
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.storage_drivers import bucket_driver_for
+
+_NOT_AT_ONCE = (
+    "nodes see each other's files only once they are uploaded. "
+    "A folder that one renames before then leaves them behind."
+)
+_EGRESS = "Traffic that leaves a cloud costs about $0.09 a GB, which this plan does not count."
+
+
+@dataclass(frozen=True)
+class MountSupport:
+    """How a target stands to storage."""
+
+    infra: str
+    attach: Callable[[Mount], Mount]
+    """Has the last word on each. It raises a SkyiacError for what the target cannot do."""
+    cloud: str | None = None
+    """Where its nodes are."""
+    own_store: str | None = None
+    """For a bucket that names none. Without one, the target keeps such a bucket itself."""
+    can_reach: Callable[[Remote], bool] = lambda _: True
+    """Whether a bucket that names its store is made there, rather than kept by the target."""
+    has_identity: Callable[[str], bool] = lambda _: False
+    """Whether its nodes can log in to a cloud with no secret."""
+    is_the_user: bool = False
+    """They do that as the user."""
+
+
+def mounts_at(site: MountSupport, query: PlacementQuery, findings: Findings) -> tuple[Mount, ...]:
+    if not has_mount_requests(query.task, query.request):
+        return ()
+    found = []
+    for wish in read_mount_requests(query.task, query.request, query.owner, query.declared_volumes, findings):
+        try:
+            mount = site.attach(_Resolver(site, query).resolve(wish))
+            is_shared_by_nodes = mount.takes_fuse and mount.writes and query.task.spec.num_nodes > 1
+            found.append(mount.warning(f"In {mount.destination}, {_NOT_AT_ONCE}") if is_shared_by_nodes else mount)
+        except (SkyiacError, ValueError) as error:
+            findings.errors.append(query.task.source.says(str(error), *wish.path))
+    return tuple(found)
+
+
+def storage_inputs(query: PlacementQuery) -> object:
+    """All that the mounts depend on, beside the target."""
+    task, requests = query.task, query.task.spec.resources.requests
+    if not any(has_mount_requests(task, request) for request in requests):
+        return None
+    wishes = read_mount_requests(task, query.request, "", query.declared_volumes, Findings())
+    mounts = [[wish.mount.model_dump(mode="json", exclude_defaults=True), wish.only_on] for wish in wishes]
+    return [mounts, sorted(task.spec.secrets), settings_of(task).model_dump(mode="json", exclude_defaults=True)]
+
+
+def held_by_name(query: PlacementQuery, data: StorageSpec) -> list[StorageStatus]:
+    """In any store."""
+    ours = (one for group, one in query.held.items() if group.partition("/")[2] == data.label)
+    return [one for one in ours if one.kind == data.kind]
+
+
+@dataclass(frozen=True)
+class _Resolver:
+    site: MountSupport
+    query: PlacementQuery
+
+    def resolve(self, wish: MountRequest) -> Mount:
+        mount, infra = wish.mount, self.site.infra
+        if wish.only_on and infra not in ("kubernetes", "local"):
+            raise SkyiacError(f"is a {wish.only_on}, which {infra} does not have. Remove its 'type' to get a disk.")
+        if mount.data and mount.data.kind == "volume":
+            return self._volume(mount, mount.data)
+        if mount.data:
+            mount = self._named_bucket(mount, mount.data)
+        return self._logged_in(mount, mount.remote) if mount.remote else mount
+
+    def _volume(self, mount: Mount, data: StorageSpec) -> Mount:
+        held = [one for one in held_by_name(self.query, data) if one.store != "local" and one.persistent]
+        if held and self.site.infra not in ("local", *(one.store for one in held)):
+            raise SkyiacError(f"{held[0].title} is in {held[0].location}, and its task must run there.")
+        return mount.with_data(store=self.site.infra)
+
+    def _named_bucket(self, mount: Mount, data: StorageSpec) -> Mount:
+        held = {one.store for one in held_by_name(self.query, data)}
+        in_a_store = sorted(held & stores.SCHEMES.keys())
+        keeps_it_already = self.site.infra in held and not (data.store or in_a_store)
+        store = data.store or next(iter(in_a_store), None) or (None if keeps_it_already else self.site.own_store)
+        if why := stores.why_not_a_name(data.name, store or ""):
+            raise SkyiacError(f"'{data.name}' is not a bucket's name. {why}.")
+        endpoints = endpoints_of(self.query.task)
+        # A store that will not be used needs no address.
+        if store is None or not (store in held or self.site.can_reach(stores.sketch(store, endpoints))):
+            return mount.with_data(store=self.site.infra)
+        remote = stores.in_store(store, data.name, endpoints)
+        if remote.endpoint and (remote.kind != "s3" or not data.persistent):
+            why = "makes none at this endpoint" if data.persistent else "could not delete it without its keys"
+            raise SkyiacError(f"skyiac {why}. Make the bucket yourself, and give it as the 'source'.")
+        return mount.with_data(store=store).but(remote=remote.below(mount.sub_path) if mount.sub_path else remote)
+
+    def _logged_in(self, mount: Mount, remote: Remote) -> Mount:
+        site, cloud, spec = self.site, stores.cloud_of(remote), self.query.task.spec
+        if remote.kind in ("hf", "http"):
+            return mount.but(note="downloaded")
+        keys, has_identity = stores.keys_among(remote, spec.secrets), bool(cloud and site.has_identity(cloud))
+        if has_identity and (mount.data or not keys):
+            remote = remote.model_copy(update={"login": "identity"})
+        elif keys:
+            remote = remote.model_copy(update={"login": "secrets", "keys": keys})
+        elif not remote.may_be_public:
+            raise SkyiacError(f"nodes on {site.infra} cannot log in to {remote.store}. {self._give_keys(remote)}")
+        elif mount.writes:
+            mount = mount.but(read_only=True).warning(
+                f"{remote.url} is mounted read-only, and must be public. Otherwise: {self._give_keys(remote)}"
+            )
+        if site.cloud != (cloud or remote.store) and (cloud or remote.kind == "azure" or (site.cloud and mount.writes)):
+            mount = mount.warning(f"{remote.url} is not in the same cloud as the nodes on {site.infra}. {_EGRESS}")
+        mount = mount.but(remote=remote)
+        if mount.data:
+            return mount.with_data(is_own=self._is_to_be_made(mount.data, remote))
+        return mount if self.query.offline or remote.kind == "azure" else self._looked_at(mount, remote)
+
+    def _give_keys(self, remote: Remote) -> str:
+        names = " and ".join(stores.key_choices(remote)[0])
+        there = f", or run it on {cloud}" if (cloud := stores.cloud_of(remote)) else ""
+        return f"Declare {names} under 'secrets'{there}."
+
+    def _keys(self, remote: Remote) -> dict[str, str] | None:
+        """None unless all have their values, which a plan does not need."""
+        given = {name: one.get_secret_value() for name, one in self.query.task.spec.secrets.items() if one}
+        return given if given.keys() >= set(remote.keys) else None
+
+    def _is_to_be_made(self, data: StorageSpec, remote: Remote) -> bool:
+        keys = self._keys(remote) if remote.endpoint else {}
+        if data.group in self.query.held or self.query.offline or keys is None:
+            return True
+        whole = remote.model_copy(update={"path": remote.bucket})
+        try:
+            sight = bucket_driver_for(remote.store).look(whole, keys)
+        except SkyiacError as error:
+            if getattr(error, "is_missing", False) and self.site.cloud == stores.cloud_of(remote):
+                return True  # the plan says that the login is missing
+            raise
+        if sight == "denied":
+            raise SkyiacError(f"the name '{data.name}' is taken, by a bucket that you may not read. Choose another.")
+        return sight == "missing"
+
+    def _looked_at(self, mount: Mount, remote: Remote) -> Mount:
+        """This machine's view may not be the nodes', which look again before each job."""
+        look = bucket_driver_for(remote.store).look
+        keys = None if remote.login == "none" else self._keys(remote) if remote.keys else {}
+        # The file that names an endpoint may be a stranger's. S3 gets only a signature, but this would send a token.
+        if remote.keys and (keys is None or (remote.endpoint and remote.kind != "s3")):
+            return mount
+        try:
+            sight = look(remote, keys)
+        except SkyiacError as error:
+            if not getattr(error, "is_missing", False):
+                return mount.warning(f"{remote.url} was not looked up. {error}")
+            sight = "denied"
+        if sight == "denied" and remote.login == "identity" and remote.may_be_public:
+            sight = look(remote, None)
+        if sight == "missing" or (sight == "empty" and mount.mode == "COPY"):
+            raise SkyiacError(f"{remote.url} does not exist. Check it, or write 'name' to have a bucket made.")
+        if sight == "denied" and (remote.login != "identity" or self.site.is_the_user):
+            advice = {"none": self._give_keys(remote), "secrets": "Check its keys.", "identity": "Log in to its cloud."}
+            raise SkyiacError(f"there is no permission to read {remote.url}. {advice[remote.login]}")
+        return (
+            mount.warning(f"You may not read {remote.url}, and the nodes may not either.")
+            if sight == "denied"
+            else mount
+        )

@@ -1,0 +1,118 @@
+"""Calls AWS with whatever credentials the environment has now, and words its errors."""
+
+import os
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import botocore.session
+from botocore import exceptions
+from botocore.config import Config
+
+from skyiac.errors import SkyiacError
+from skyiac.targets.aws.cloud import HOW_TO_LOG_IN
+from skyiac.targets.vm.cloud import LoginError
+from skyiac.transport import UnreachableError
+
+_BAD_LOGIN = ("ExpiredToken", "RequestExpired", "AuthFailure", "InvalidClientTokenId", "SignatureDoesNotMatch")
+_RENEW = "Log in again (`aws sso login`, or new keys), and repeat the command."
+
+_making = threading.RLock()  # a session is not safe for threads; its clients are
+
+
+class RefusedError(SkyiacError):
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@cache
+def _session() -> Any:
+    return botocore.session.get_session()
+
+
+@dataclass(frozen=True)
+class Guest:
+    """Not as the user: with other keys, or with none."""
+
+    endpoint: str | None = None
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    """The id, the secret and perhaps a token."""
+
+
+@cache
+def _client(service: str, region: str, guest: Guest | None = None) -> Any:
+    config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 4})
+    login: dict[str, Any] = {}
+    if guest:
+        names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+        login = {"endpoint_url": guest.endpoint, **dict(zip(names, guest.keys, strict=False))}
+        config = config if guest.keys else config.merge(Config(signature_version=botocore.UNSIGNED))
+    with _making:
+        return _session().create_client(service, region_name=region, config=config, **login)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.NoCredentialsError:
+        raise LoginError(HOW_TO_LOG_IN, is_missing=True) from None
+    except exceptions.ClientError as error:
+        code, message = (error.response["Error"].get(key, "") for key in ("Code", "Message"))
+        if code.startswith((*_BAD_LOGIN, "InvalidAccessKeyId", "UnrecognizedClient")):
+            raise LoginError(
+                f"AWS does not accept your credentials ({code}: {message.rstrip('.')}). {_RENEW}"
+            ) from None
+        raise RefusedError(f"AWS refused {what}: {code}: {message}", code) from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        raise UnreachableError(f"Cannot reach AWS: {error}. Check the network and proxy settings.") from None
+    except (exceptions.WaiterError, exceptions.ParamValidationError) as error:
+        raise SkyiacError(f"AWS did not finish {what}: {error}") from None
+    except exceptions.BotoCoreError as error:  # the rest come from profiles, single sign-on and credential helpers
+        raise LoginError(f"Your AWS credentials cannot be used: {str(error).rstrip('.')}. {_RENEW}") from None
+
+
+def home_region() -> str:
+    with _explained("the configuration"), _making:
+        return os.environ.get("AWS_REGION") or _session().get_config_variable("region") or "us-east-1"
+
+
+@cache
+def identity() -> dict[str, Any]:
+    return Api(home_region()).call("sts", "get_caller_identity")
+
+
+class Api:
+    def __init__(self, region: str, account: str | None = None, guest: Guest | None = None) -> None:
+        # In another account every node would look deleted, and then be forgotten while it bills.
+        if account and (now := identity()["Account"]) != account:
+            raise LoginError(f"The stack is in the AWS account {account}, but your credentials are for {now}. Switch.")
+        self.region, self._guest = region, guest
+
+    def call(self, service: str, operation: str, *, absent: Collection[str] = (), **arguments: Any) -> dict[str, Any]:
+        """An error whose code is in `absent` gives an empty answer."""
+        try:
+            with _explained(f"{service} {operation}"):
+                return dict(getattr(_client(service, self.region, self._guest), operation)(**arguments))
+        except RefusedError as error:
+            if error.code in absent:
+                return {}
+            raise
+
+    def every(self, service: str, operation: str, key: str, **arguments: Any) -> list[Any]:
+        with _explained(f"{service} {operation}"):
+            pages = _client(service, self.region, self._guest).get_paginator(operation).paginate(**arguments)
+            return [item for page in pages for item in page.get(key, ())]
+
+
+def filters(**values: Any) -> list[dict[str, Any]]:
+    """`vpc_id="x"` is the filter vpc-id, and `name="x"` the tag Name."""
+    names = {"name": "tag:Name"}
+    return [
+        {"Name": names.get(key, key.replace("_", "-")), "Values": [value] if isinstance(value, str) else list(value)}
+        for key, value in values.items()
+    ]

@@ -1,0 +1,100 @@
+"""Buckets on Cloud Storage."""
+
+import os
+from collections.abc import Mapping
+from itertools import islice
+
+from skyiac.graph import Resource
+from skyiac.names import digest
+from skyiac.storage.model import Remote, StorageSpec, StorageStatus
+from skyiac.targets.gcp import names
+from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose, Sight
+from skyiac.targets.vm.cloud import LoginError
+from skyiac.targets.vm.finder import LookupCache
+from skyiac.targets.vm.names import NOT_LOOKED_UP, data_tags
+
+READER, WRITER = "roles/storage.objectViewer", "roles/storage.objectUser"
+_USD_A_GB_MONTH = 0.02
+_REGION = "us-central1"
+
+
+def provider_for(purpose: Purpose) -> dict[str, str]:
+    named = purpose.task.config.gcp.project_id if purpose.task.config.gcp else None
+    project = LookupCache("gcp", {}, offline=purpose.offline)("project", named, otherwise=named or NOT_LOOKED_UP)
+    return {"project": project, "region": _region(purpose)}
+
+
+def _region(purpose: Purpose) -> str:
+    """Beside the nodes, where that is known. GKE names its contexts gke_PROJECT_PLACE_CLUSTER."""
+    place = purpose.placement.region or ""
+    if purpose.placement.infra != "gcp":
+        place = (
+            "-".join(place.split("_")[2].split("-")[:2]) if place.startswith("gke_") and place.count("_") > 2 else ""
+        )
+    return place or _REGION
+
+
+class Gcs:
+    def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
+        provider = provider_for(purpose)
+        inputs = {
+            "name": data.name,
+            "location": provider["region"].upper(),
+            "forceDestroy": True,
+            "uniformBucketLevelAccess": True,
+            "publicAccessPrevention": "enforced",
+            "softDeletePolicy": {"retentionDurationSeconds": 0},  # or each replaced checkpoint would bill for a week
+            "labels": data_tags(data, purpose.owner),
+        }
+        return [Resource(type=names.BUCKET, name=data.resource_name, inputs=inputs, provider=provider, updatable=())]
+
+    def granted(self, data: StorageSpec, bucket: Resource) -> list[Resource]:
+        changes = {
+            "type": names.BUCKET_MEMBER,
+            "name": f"{bucket.name}/{digest(data.user)[:6]}",
+            "inputs": {"bucket": data.name, "role": WRITER, "member": data.user},
+            "after": (bucket.key,),
+            "protect": False,
+        }
+        return [bucket.model_copy(update=changes)]
+
+    def holding(self, resource: Resource) -> StorageStatus:
+        name = resource.inputs["name"]
+        return StorageStatus(
+            kind="bucket",
+            store="gcs",
+            name=name,
+            location=f"gs://{name}",
+            persistent=True,
+            place=resource.inputs["location"].lower(),
+            usd_per_gb_month=_USD_A_GB_MONTH,
+        )
+
+    def grown(self, resource: Resource, gigabytes: int) -> Resource:
+        return resource
+
+    def exists(self, resource: Resource) -> bool:
+        from skyiac.targets.gcp import api
+
+        return api.call("STORAGE", "GET", f"b/{resource.inputs['name']}") is not None
+
+    def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
+        from skyiac.targets.gcp import api
+
+        pages = api.pages("STORAGE", f"b/{resource.inputs['name']}/o", fields="items/size,nextPageToken")
+        sizes = list(islice((int(one["size"]) for page in pages for one in page.get("items", ())), MOST_COUNTED))
+        return sum(sizes), len(sizes) < MOST_COUNTED
+
+    def look(self, remote: Remote, keys: Mapping[str, str] | None) -> Sight:
+        from skyiac.agent.storage.remotes import gcs_endpoint
+        from skyiac.targets.gcp import api
+        from skyiac.targets.gcp.cloud import Gcp
+
+        if keys == {} and (advice := Gcp().missing_login()):  # or the SDK would spend seconds looking for some
+            raise LoginError(advice, is_missing=True)
+        prefix, endpoint = remote.path.partition("/")[2], gcs_endpoint(remote.model_dump(), os.environ)
+        own = {name: keys[name] for name in remote.keys} if keys else keys
+        status, found = api.ask_storage(endpoint, f"b/{remote.bucket}/o", own, prefix=prefix, maxResults="1")
+        if status != 200:
+            return "missing" if status == 404 else "denied"
+        return "there" if found.get("items") or not prefix else "empty"

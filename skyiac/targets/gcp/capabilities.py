@@ -1,0 +1,89 @@
+"""Which fields GCP cannot honour, and which are only hints on it. Nobody is asked."""
+
+import re
+
+from skyiac.errors import Diagnostic
+from skyiac.spec.tree import Findings
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.gcp.machines import tpu_hosts
+from skyiac.targets.vm.capabilities import labels_of, require_down
+from skyiac.targets.vm.order import order_of, split_images
+
+IMAGE = re.compile(r"(?:https://.*/)?(projects/[\w.:-]+/global/images/(?:family/)?[a-z][\w-]*)", re.ASCII)
+_SHORTEST_DWS_SECONDS, _LONGEST_DWS_SECONDS = 600, 7 * 86400
+_MOST_LABELS, _SMALLEST_DISK_GB, _LARGEST_DISK_GB = 58, 10, 65536
+
+
+def check(query: PlacementQuery, findings: Findings) -> None:
+    fields, labels, accelerator = query.request.fields, labels_of(query, "gcp"), query.request.accelerator
+    for key, value in labels.items():
+        if not (re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", key) and re.fullmatch(r"[a-z0-9_-]{0,63}", value)):
+            message = f"{key}: '{value}' is not a label on GCP. Use up to 63 lower-case letters, digits, '-' and '_'."
+            findings.errors.append(query.says(message, "labels"))
+    if len(labels) > _MOST_LABELS:
+        findings.errors.append(query.says(f"GCP has room for {_MOST_LABELS} of yours. Use fewer.", "labels"))
+    if not _SMALLEST_DISK_GB <= fields.disk_size <= _LARGEST_DISK_GB:
+        message = f"a boot disk on GCP has {_SMALLEST_DISK_GB} to {_LARGEST_DISK_GB} GB."
+        findings.errors.append(query.says(message, "disk_size"))
+    if query.task.source.get("config", "aws") and query.request.location.cloud:
+        findings.warnings.append(query.task.source.says("has no effect on gcp.", "config", "aws"))
+    if accelerator and accelerator.name.lower().startswith("tpu"):
+        _check_tpu(query, accelerator.name, findings)
+    elif fields.accelerator_args:
+        findings.warnings.append(query.says("is for TPUs, and has no effect here.", "accelerator_args"))
+    if not findings.errors:
+        _check_order(query, findings)
+
+
+def _says(query: PlacementQuery, message: str, *path: str) -> Diagnostic:
+    return query.task.source.says(message, "config", "gcp", *path)
+
+
+def _check_tpu(query: PlacementQuery, name: str, findings: Findings) -> None:
+    fields, gcp = query.request.fields, query.task.config.gcp
+    arguments = fields.accelerator_args
+    if tpu_hosts(name) > 1 or fields.use_spot:
+        require_down(query, "spot TPUs and pod slices", findings)
+    if arguments and not arguments.tpu_vm:
+        message = "Google has retired TPU Nodes. Remove `tpu_vm: false` and instance_type, to use a TPU VM."
+        findings.errors.append(query.says(message, "accelerator_args"))
+    if (arguments and arguments.gcp_queued_resource) or (gcp and gcp.managed_instance_group):
+        message = "a TPU is not queued for. If there is none, `up --retry-until-up` asks again."
+        findings.warnings.append(query.says(message, "accelerator_args"))
+    if arguments and arguments.tpu_name:
+        findings.warnings.append(query.says("tpu_name has no effect: skyiac names the TPU.", "accelerator_args"))
+    if split_images(query)[0]:
+        message = "a TPU boots its accelerator_args.runtime_version. Write that, or a docker: image."
+        findings.errors.append(query.says(message, "image_id"))
+    for key in fields.model_fields_set & {"cpus", "memory", "disk_size", "disk_tier", "network_tier"}:
+        findings.warnings.append(query.says("has no effect on a TPU, which comes with its hosts and disks.", key))
+
+
+def _check_order(query: PlacementQuery, findings: Findings) -> None:
+    order, fields = order_of(query, "gcp", ""), query.request.fields
+    settings = order.settings
+    for image in (image for image in order.images.values() if not IMAGE.fullmatch(image)):
+        message = f"'{image}' is not an image on GCP. Write projects/PROJECT/global/images/NAME, or docker:IMAGE."
+        findings.errors.append(query.says(message, "image_id"))
+    if order.identity and not order.identity.endswith(".gserviceaccount.com"):
+        findings.errors.append(_says(query, "must be a service account's e-mail address.", "remote_identity"))
+    if settings.get("placement_policy") not in (None, "compact"):
+        findings.errors.append(_says(query, "must be compact.", "placement_policy"))
+    if settings.get("enable_gpu_direct") or (order.fast_network and query.request.accelerator):
+        message = "gives gVNIC and compact placement, but GPUDirect's further networks are not set up."
+        is_setting = settings.get("enable_gpu_direct")
+        findings.warnings.append(
+            _says(query, message, "enable_gpu_direct") if is_setting else query.says(message, "network_tier")
+        )
+    if dws := settings.get("managed_instance_group"):
+        require_down(query, "DWS machines", findings)
+        if fields.use_spot:
+            findings.errors.append(query.says("cannot go with DWS, which has no spot machines. Keep one.", "use_spot"))
+        if "provision_timeout" in dws:
+            message = "has no effect: a request does not queue. `up --retry-until-up` asks again."
+            findings.warnings.append(_says(query, message, "managed_instance_group", "provision_timeout"))
+        if not _SHORTEST_DWS_SECONDS <= dws["run_duration"] <= _LONGEST_DWS_SECONDS:
+            message = f"must be {_SHORTEST_DWS_SECONDS} to {_LONGEST_DWS_SECONDS} seconds (7 days), as DWS grants."
+            findings.errors.append(_says(query, message, "managed_instance_group", "run_duration"))
+        if not query.request.accelerator and not fields.instance_type:
+            findings.errors.append(_says(query, "DWS is for GPUs. Name some.", "managed_instance_group"))

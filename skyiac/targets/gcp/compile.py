@@ -1,0 +1,250 @@
+"""A task on GCP: its VMs or TPUs, and the firewall rules, service account and bucket that they need."""
+
+from typing import Any
+
+from skyiac.graph import Key, Resource, ref
+from skyiac.names import digest
+from skyiac.targets.api.target import Placement
+from skyiac.targets.gcp import log_access, machines, names
+from skyiac.targets.gcp.buckets import READER, WRITER
+from skyiac.targets.gcp.capabilities import IMAGE
+from skyiac.targets.gcp.cloud import why_no_stop
+from skyiac.targets.vm import parts
+from skyiac.targets.vm.cloud import Compiled
+from skyiac.targets.vm.finder import LookupCache
+from skyiac.targets.vm.names import KEY, NOT_LOOKED_UP, cluster_name
+from skyiac.targets.vm.order import ANYWHERE, InstanceRequest
+
+_UBUNTU = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-{}"
+_WITH_NVIDIA = "projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580"
+"""The one on 24.04 is reported to lack Docker."""
+_MOST_SOURCE_TAGS = 30
+"""GCP's limit for one firewall rule."""
+_USER = "gcpuser"
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+
+
+def compile_task(order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:
+    return _Compiler(order, placement, find).run()
+
+
+class _Compiler:
+    def __init__(self, order: InstanceRequest, placement: Placement, find: LookupCache) -> None:
+        self._order, self._placement, self._find, self._settings = order, placement, find, order.settings
+        self._type, self._is_tpu = placement.instance_type or "", placement.instance_type == names.TPU_MACHINE
+        self._dws = None if self._is_tpu else order.settings.get("managed_instance_group")
+        self._has_address = not order.is_private or bool(order.settings.get("force_enable_external_ips"))
+        named = order.settings.get("project_id")
+        self._project = self._find("project", named, otherwise=named or NOT_LOOKED_UP)
+        self._bucket = f"skyiac-{digest([order.cluster, self._project, placement.region])[:24]}"
+        self._resources: list[Resource] = []
+        self._notes: dict[str, str] = {}
+
+    def run(self) -> Compiled:
+        order, placement = self._order, self._placement
+        facts = {"project": self._project, "bucket": self._bucket, "isTpu": self._is_tpu}
+        facts |= parts.disks(order, {one.name: {"device": f"/dev/disk/by-id/google-{one.name}"} for one in order.disks})
+        facts["whyNoStop"] = why_no_stop(placement, self._settings) or ""
+        self._resources.append(parts.access(order, placement, user=_USER, **facts))
+        vpc = self._settings.get("vpc_name", "default")
+        network = self._find(
+            "network",
+            *(self._project, placement.region, vpc, self._settings.get("subnet_names", [])),
+            otherwise={"network": NOT_LOOKED_UP, "subnetwork": None},
+        )
+        self._firewall(network["network"], vpc)
+        email = self._identity()
+        inputs, made_of = self._tpu(network, email) if self._is_tpu else self._vm(network, email)
+        needs = tuple(resource.key for resource in self._resources)
+        for rank in range(order.machines):
+            self._node(
+                rank, inputs, [network, self._bucket, *made_of, *(one.name for one in order.disks)], needs, email
+            )
+        return Compiled(self._resources, self._notes, self._dws["run_duration"] // 60 if self._dws else None)
+
+    def _add(self, kind: str, inputs: dict[str, Any], *after: Key, suffix: str = "", **more: Any) -> Key:
+        resource = Resource(
+            type=kind,
+            name=self._order.task + suffix,
+            inputs=inputs,
+            provider={"project": self._project, "region": self._placement.region},
+            after=tuple(dict.fromkeys([self._resources[0].key, *after])),
+            **{"updatable": (), **more},
+        )
+        self._resources.append(resource)
+        return resource.key
+
+    def _firewall(self, network: str, vpc: str) -> None:
+        order = self._order
+        if "/" in vpc:
+            self._notes["network"] = f"{vpc}, a shared one, so the rules are made in its own project"
+        common = {"network": network, "targetTags": [order.cluster]}
+        common |= {"project": vpc.partition("/")[0]} if "/" in vpc else {}
+        for suffix, opened in zip(("-ssh", "-ports"), order.open_ports, strict=False):
+            rule = {"allows": [{"protocol": "tcp", "ports": list(opened.ports)}], "sourceRanges": list(opened.sources)}
+            # Told to put one range in the place of 0.0.0.0/0, the provider keeps both. So that is another rule.
+            inputs = {"name": order.name(vpc, ANYWHERE in opened.sources) + suffix, **common, **rule}
+            self._add(names.FIREWALL, inputs, suffix=suffix, updatable=tuple(rule))
+        if order.machines * self._placement.hosts > 1:
+            rule = {"allows": [{"protocol": "all"}], "sourceTags": [order.cluster]}
+            self._add(names.FIREWALL, {"name": order.name(vpc) + "-peers", **common, **rule}, suffix="-peers")
+        tags = [cluster_name(order.owner, task) for task in order.peers or ()]
+        for number, start in enumerate(range(0, len(tags), _MOST_SOURCE_TAGS)):
+            rule = {
+                "allows": [{"protocol": "tcp", "ports": list(order.ports)}],
+                "sourceTags": tags[start : start + _MOST_SOURCE_TAGS],
+            }
+            suffix = f"-stack{number}"
+            inputs = {"name": order.name(vpc) + suffix, **common, **rule}
+            self._add(names.FIREWALL, inputs, suffix=suffix, updatable=tuple(rule))
+
+    def _identity(self) -> str:
+        """Nodes may add to their own bucket, use the task's, and delete themselves. Nothing else."""
+        order, account = self._order, []
+        if email := order.identity:
+            self._notes["runs as"] = f"your service account {email}"
+        else:
+            account_id = f"skyiac-{digest(order.cluster)[:20]}"
+            email = names.email_of(account_id, self._project)
+            account.append(self._add(names.ACCOUNT, {"accountId": account_id, "displayName": order.cluster}))
+        bucket = {
+            "name": self._bucket,
+            "location": (self._placement.region or "").upper(),
+            "forceDestroy": True,
+            "uniformBucketLevelAccess": True,
+            "publicAccessPrevention": "enforced",
+            "softDeletePolicy": {"retentionDurationSeconds": 0},  # or it would bill for a week after `destroy`
+            "labels": order.tags,
+        }
+        made, member = self._add(names.BUCKET, bucket, updatable=("labels",)), f"serviceAccount:{email}"
+        writer = {"bucket": self._bucket, "role": "roles/storage.objectCreator", "member": member}
+        self._add(names.BUCKET_MEMBER, writer, made, *account)
+        self._grant_buckets(member, account)
+        if order.log_store is not None and account:
+            inputs, suffix = log_access.membership(order.log_store, self._project, member)
+            self._add(names.PROJECT_MEMBER, inputs, *account, suffix=suffix)
+        if self._is_tpu and order.identity:
+            self._notes["runs as"] += ", which needs roles/tpu.admin for autostop and max_duration to work"
+        elif self._is_tpu:
+            self._notes["runs as"] = (
+                "an account with roles/tpu.admin on the project, as GCP grants no less for autostop"
+            )
+            admin = {"project": self._project, "role": "roles/tpu.admin", "member": member}
+            self._add(names.PROJECT_MEMBER, admin, *account)
+        return email
+
+    def _grant_buckets(self, member: str, account: list[Key]) -> None:
+        """Cloud Storage grants by bucket, not by prefix."""
+        wanted: dict[str, bool] = {}
+        for path, writes in self._order.grants.items():
+            wanted[path.partition("/")[0]] = writes or wanted.get(path.partition("/")[0], False)
+        for bucket, writes in wanted.items():
+            if self._find("may_grant", bucket, otherwise=True):
+                grant = {"bucket": bucket, "role": WRITER if writes else READER, "member": member}
+                self._add(names.BUCKET_MEMBER, grant, *account, suffix=f"/{bucket}")
+            else:
+                self._notes["access"] = f"none is given to gs://{bucket}, as you may not: it must be open to the nodes"
+
+    def _node(
+        self, rank: int, common: dict[str, Any], made_of: list[object], needs: tuple[Key, ...], email: str
+    ) -> None:
+        order, placement = self._order, self._placement
+        name, place = f"{order.cluster}-{rank}", {"name": f"{order.cluster}-{rank}", "zone": placement.zone}
+        path = "projects/{}/locations/{}/nodes/{}" if self._is_tpu else "projects/{}/zones/{}/instances/{}"
+        facts = {"bucket": self._bucket, "spot": placement.spot, "tpu": self._is_tpu}
+        facts["path"] = path.format(self._project, placement.zone, name)
+        metadata = {
+            "ssh-keys": ref(KEY, prefix=f"{_USER}:"),
+            "enable-oslogin": "FALSE",
+            "startup-script": parts.boot_script(order, can_stop=not why_no_stop(placement, self._settings), **facts),
+        }
+        labels = parts.node_tags(order, placement, rank, *made_of)
+        node = self._add(
+            names.TPU if self._is_tpu else names.INSTANCE,
+            {**place, **common, "tags": [order.cluster], "metadata": metadata, "labels": labels},
+            *needs,
+            suffix=f"-{rank}",
+            updatable=("labels",),
+        )
+        if not self._is_tpu:
+            own = {"instanceName": name, "zone": placement.zone, "role": "roles/compute.instanceAdmin"}
+            self._add(names.INSTANCE_MEMBER, own | {"member": f"serviceAccount:{email}"}, node, suffix=f"-{rank}")
+
+    def _tpu(self, network: dict[str, Any], email: str) -> tuple[dict[str, Any], list[object]]:
+        [name] = self._placement.accelerators or {}
+        runtime = self._notes["image"] = self._order.tpu_runtime or machines.tpu_runtime(name)
+        inputs = {
+            "acceleratorType": name.removeprefix("tpu-"),
+            "runtimeVersion": runtime,
+            "networkConfig": {**_given(network), "enableExternalIps": self._has_address},
+            "serviceAccount": {"email": email, "scopes": _SCOPES},
+            **({"schedulingConfig": {"spot": True}} if self._placement.spot else {}),
+        }
+        return inputs, [runtime, self._has_address]
+
+    def _vm(self, network: dict[str, Any], email: str) -> tuple[dict[str, Any], list[object]]:
+        order, settings, image = self._order, self._settings, self._image()
+        disk = machines.disk(self._type, order.disk_gb, order.disk_tier)
+        self._notes["disk"] = f"{disk.gigabytes} GB {disk.kind}"
+        is_fast = order.fast_network or bool(settings.get("enable_gpu_direct"))
+        has_gvnic = is_fast or settings.get("enable_gvnic") or machines.needs_gvnic(self._type)
+        interface = _given({**network, "nicType": "GVNIC" if has_gvnic else None})
+        inputs = {
+            "machineType": self._type,
+            "bootDisk": {"initializeParams": {"image": image, "size": disk.gigabytes, "type": disk.kind}},
+            "networkInterfaces": [interface | ({"accessConfigs": [{}]} if self._has_address else {})],
+            "serviceAccount": {"email": email, "scopes": _SCOPES},
+        }
+        if self._type.startswith("n1-") and (gpus := self._placement.gpus):
+            inputs["guestAccelerators"] = [{"type": machines.ATTACHED_GPUS[name], "count": gpus[name]} for name in gpus]
+        if order.disks:
+            sources = (ref((names.DISK, one.resource_name)) if one.is_own else one.id for one in order.disks)
+            inputs["attachedDisks"] = [
+                {"source": source, "deviceName": one.name} for source, one in zip(sources, order.disks, strict=True)
+            ]
+        wants_compact = is_fast or bool(settings.get("placement_policy"))
+        cannot = self._dws or order.reservation or self._type.startswith(("e2-", "n1-", "t2"))
+        if wants_compact and cannot:
+            self._notes["network"] = "no compact placement, which DWS, reservations, e2, n1 and t2 do not take"
+        if is_compact := wants_compact and not cannot:
+            policy = {"name": order.name(self._placement.zone), "groupPlacementPolicy": {"collocation": "COLLOCATED"}}
+            inputs["resourcePolicies"] = ref(self._add(names.PLACEMENT_POLICY, policy))
+            self._notes["network"] = "compact placement" + ", gVNIC" * bool(has_gvnic)
+        inputs |= self._scheduling(cannot_migrate=is_compact or bool(self._placement.gpus))
+        dws_seconds = self._dws["run_duration"] if self._dws else None
+        return inputs, [image, bool(has_gvnic), self._has_address, is_compact, dws_seconds, order.reservation]
+
+    def _image(self) -> str:
+        order, placement = self._order, self._placement
+        if own := IMAGE.fullmatch(order.image_in(placement.region or "") or ""):
+            wanted, note = own[1], "your own"
+        elif parts.takes_the_gpu_image(placement):
+            wanted, note = _WITH_NVIDIA, "Ubuntu 22.04 with NVIDIA's driver"
+        else:
+            wanted, note = _UBUNTU.format(order.arch.replace("x86_64", "amd64")), parts.default_image_note(placement)
+        unknown = {"id": NOT_LOOKED_UP if "/family/" in wanted else wanted, "gigabytes": 0, "arch": order.arch}
+        image = self._find("image", wanted, otherwise=unknown)
+        self._notes["image"] = parts.checked_image(image, order, note)
+        return str(image["id"])
+
+    def _scheduling(self, *, cannot_migrate: bool) -> dict[str, Any]:
+        # A machine that was taken back and only stopped would bill for its disk.
+        goes = {"onHostMaintenance": "TERMINATE", "automaticRestart": False, "instanceTerminationAction": "DELETE"}
+        if self._dws:
+            seconds = self._dws["run_duration"]
+            self._notes["dws"] = f"flex-start, deleted by GCP after {seconds / 3600:.3g} h; DWS prices may be lower"
+            scheduling = {**goes, "provisioningModel": "FLEX_START", "maxRunDuration": {"seconds": seconds}}
+            return {"scheduling": scheduling, "reservationAffinity": {"type": "NO_RESERVATION"}}
+        if self._placement.spot:
+            return {"scheduling": {**goes, "provisioningModel": "SPOT", "preemptible": True}}
+        inputs: dict[str, Any] = {"scheduling": {"onHostMaintenance": "TERMINATE"}} if cannot_migrate else {}
+        if (name := self._order.reservation) is not None:
+            self._notes["reserved"] = name or "one that is open to any matching machine"
+        if name:
+            specific = {"key": "compute.googleapis.com/reservation-name", "values": [name]}
+            inputs["reservationAffinity"] = {"type": "SPECIFIC_RESERVATION", "specificReservation": specific}
+        return inputs
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,101 @@
+"""A node that is a folder, and its life once `bootstrap` has filled it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from skyiac.agent.node.paths import NodeState, read_json, remove, touch
+from skyiac.agent.protocol.wire import AgentError
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.home = path / "home"
+        self.bin = path / "bin"
+        self.profile = path / "profile.sh"
+        self.mount_root = path / "mounts"
+        self.record_file = path / "node.json"
+        """The node's inputs and id. Written last, so a folder without it is unfinished."""
+        self.agent = NodeState(str(path / "agent"))
+
+    def make(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700)
+        for folder in (self.agent.folder, self.bin, self.mount_root, self.home / "sky_workdir"):
+            os.makedirs(folder)
+        (self.home / ".bashrc").touch()
+
+    def record(self) -> dict[str, Any] | None:
+        """None unless the node is whole, and not on its way out."""
+        record: dict[str, Any] | None = read_json(str(self.record_file))
+        return record if self.agent.halted_by() != "down" else None
+
+    def state(self, node_id: str) -> Literal["up", "stopped", "gone"]:
+        if (self.record() or {}).get("nodeId") != node_id:
+            return "gone"
+        return "stopped" if self.agent.halted_by() else "up"
+
+    def start(self) -> None:
+        remove(self.agent.started)
+        remove(self.agent.halt_marker("stop"))
+
+    def halt(self, event: str) -> None:
+        from skyiac.agent.node import processes
+
+        with suppress(OSError):  # the folder may be gone, but its processes must end regardless
+            touch(self.agent.halt_marker(event))
+        if survivors := processes.kill_all(processes.NODE_VARIABLE, self.agent.folder):
+            pids = " ".join(map(str, sorted(survivors)))
+            raise AgentError(f"These processes of {self.path.name} would not end: {pids}. End them, then retry.")
+        if os.path.isdir(self.agent.storage):
+            from skyiac.agent.storage.attachments import unmount_all
+
+            unmount_all(self.agent)
+
+    def delete(self) -> None:
+        self.halt("down")
+        remove_tree(self.path)
+        self.halt("down")  # a session that was starting just then
+
+    def variables(self) -> dict[str, str]:
+        """What makes a process one of the node's."""
+        from skyiac.agent.node.processes import APART, NODE_VARIABLE
+
+        return {"HOME": str(self.home), NODE_VARIABLE: self.agent.folder, **APART}
+
+
+def is_left(folder: str, node_id: str) -> bool:
+    """Whether the job records there are that node's."""
+    return bool(read_json(str(Folder(Path(folder)).record_file), {}).get("nodeId") == node_id)
+
+
+def remove_tree(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if not os.path.lexists(path):
+        return
+    # Go's module cache, for one, makes its folders read-only.
+    for parent, names, _ in os.walk(path):
+        for folder in (os.path.join(parent, name) for name in names):
+            if not os.path.islink(folder):
+                with suppress(OSError):
+                    os.chmod(folder, stat.S_IRWXU)
+    try:
+        shutil.rmtree(path)
+    except OSError as error:
+        if os.path.lexists(path):
+            raise AgentError(f"Could not delete {path}: {error}. Delete it by hand, then retry.") from error
+
+
+def remove_if_empty(folder: Path, up_to: Path) -> None:
+    with suppress(OSError):  # still in use
+        for one in (folder, *folder.parents):
+            if one.exists():
+                one.rmdir()
+            if one == up_to:
+                return

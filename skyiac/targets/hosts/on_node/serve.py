@@ -1,0 +1,73 @@
+"""The steward: it does for one client what must be done beside the nodes, and leaves no copy of itself."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pwd
+import sys
+from pathlib import Path
+
+from skyiac.agent.node import trees
+from skyiac.agent.protocol.wire import AgentError, Channel
+from skyiac.targets.hosts.on_node.folder import Folder
+
+
+def user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def require_user(expected: str) -> None:
+    """Another user could not see the nodes, which would then seem to have gone."""
+    if expected != user():
+        raise AgentError(f"the nodes are {expected}'s, and you are logged in as {user()}. Log in as {expected}.")
+
+
+def serve(module: str) -> None:
+    """The module's `OPERATIONS` are the functions that may be called."""
+    operations = {one.__name__: one for one in importlib.import_module(module).OPERATIONS}
+    channel = Channel(sys.stdin.buffer, sys.stdout.buffer)
+    while True:
+        try:
+            request, payload = channel.receive()
+        except ConnectionError:
+            return
+        operation = request.pop("op")
+        try:
+            if operation == "fetch":
+                _send(channel, request["path"])
+            elif operation == "send_output":
+                _send_output(channel, Folder(Path(request["folder"])))
+            else:
+                channel.send({"answer": operations[operation](**request, **({"payload": payload} if payload else {}))})
+        except ConnectionError:
+            return
+        except (AgentError, OSError) as error:
+            channel.send({"error": str(error)})
+
+
+def _send_output(channel: Channel, node: Folder) -> None:
+    """Of a node that has gone and left its home. Output that is too large to send is moved to the user's own home."""
+    from skyiac.agent.workdir.kept import Aside
+    from skyiac.agent.workdir.output import MOST_BYTES, Output
+
+    output = Output(node.agent, str(node.home)) if os.path.exists(node.agent.settings_file) else None
+    if output and (output.is_saved or output.bytes <= MOST_BYTES):
+        output.send(channel)
+        return channel.send({})
+    aside = Aside()
+    for top in (node.home / name for name in ("sky_workdir", "sky_kept") if output and (node.home / name).exists()):
+        aside.move(str(top), f"{node.path.name}/{top.name}")
+    for message in ({"files": 0, "moved_to": output and aside.folder}, {"end": True}, {}):
+        channel.send(message)
+    return None
+
+
+def _send(channel: Channel, path: str) -> None:
+    exists = os.path.exists(path)
+    channel.send({"exists": exists})
+    if exists:
+        trees.send_tree(channel, path)

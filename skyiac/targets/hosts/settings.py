@@ -1,0 +1,18 @@
+"""A section of the config, as it stands for one task in one pool, cluster or partition."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from skyiac.errors import Diagnostic
+from skyiac.spec.tree import Node, merged
+from skyiac.targets.api.target import PlacementQuery
+
+
+def settings_for(query: PlacementQuery, section: str, *narrower: Sequence[str]) -> Node:
+    """Within a layer a narrower path beats the general values, and a later layer beats both."""
+    scopes = (layer.get(section, *path) for layer in query.task.config_layers for path in ((), *narrower))
+    return reduce(merged, filter(None, scopes), Node({}, ""))
+
+
+def about(settings: Node, section: str, message: str, *path: str) -> Diagnostic:
+    return Node({"config": Node({section: settings}, "")}, "").says(message, "config", section, *path)

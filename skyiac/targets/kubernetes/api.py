@@ -1,0 +1,171 @@
+"""Requests to a cluster's API server, as plain JSON, with its refusals in the user's terms."""
+
+import json
+import logging
+import logging.handlers
+import os
+import re
+import threading
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+from kubernetes.client import Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.client.rest import RESTClientObject
+from kubernetes.config import ConfigException, load_kube_config
+
+from skyiac.errors import SkyiacError
+from skyiac.scratch import folder_until_exit
+from skyiac.targets.kubernetes import kubeconfig
+from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
+from skyiac.transport import UnreachableError
+
+CONNECT_SECONDS = 4
+_ANSWER_SECONDS = 20
+_NODES_SECONDS = 10
+_CONTENT_TYPES = {"PATCH": "application/merge-patch+json"}
+
+_opened: dict[tuple[str, str], "Api"] = {}
+_opening = threading.Lock()
+
+
+class RefusedError(SkyiacError):
+    def __init__(self, status: int, said: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.said = status, said
+
+
+def api_for(context: str) -> "Api":
+    with _opening:
+        key = (os.pathsep.join(kubeconfig.files()), context)
+        if key not in _opened:
+            _opened[key] = Api(context)
+        return _opened[key]
+
+
+class Api:
+    def __init__(self, context: str) -> None:
+        if why_not := kubeconfig.contexts().why_not(context or None):
+            raise SkyiacError(why_not[0].upper() + why_not[1:])
+        self.context = context
+        self._nodes: tuple[float, Sequence[Manifest] | None] | None = None
+        self._log_in()
+
+    def _log_in(self) -> None:
+        configuration = Configuration()
+        configuration.retries = urllib3.Retry(total=1, other=0)
+        configuration.connection_pool_maxsize = 16
+        # The library only logs a credential plugin's failure, and then goes on without credentials.
+        error_texts = logging.handlers.BufferingHandler(100)
+        error_texts.setLevel(logging.ERROR)
+        logging.getLogger().addHandler(error_texts)
+        try:
+            files = os.pathsep.join(kubeconfig.files())
+            for_keys = folder_until_exit()  # the library copies the user's key into a file
+            load_kube_config(files, self.context, configuration, persist_config=False, temp_file_path=for_keys)
+            problem = error_texts.buffer[0].getMessage() if error_texts.buffer else None
+        except (ConfigException, OSError, ValueError) as error:
+            problem = str(error)
+        finally:
+            logging.getLogger().removeHandler(error_texts)
+        if problem:
+            raise SkyiacError(
+                f"Could not get the credentials of the context {self.context}: {problem.strip().rstrip('.')}. "
+                "Log in to the cluster again, and check that its credential plugin is on the PATH."
+            )
+        if not configuration.verify_ssl:
+            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+        self.configuration, self._rest = configuration, RESTClientObject(configuration)
+
+    def headers(self) -> dict[str, str]:
+        token = self.configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+        return {"authorization": token} if token else {}
+
+    def raw(
+        self, method: str, path: str, body: object = None, *, timeouts: float = _ANSWER_SECONDS, **query: Any
+    ) -> bytes:
+        url = self.configuration.host.rstrip("/") + path + (f"?{urlencode(query)}" if query else "")
+        status, answer = self._exchange(method, url, body, timeouts)
+        if status == 401:  # credentials that do not say when they expire
+            self._log_in()
+            status, answer = self._exchange(method, url, body, timeouts)
+        if status == 404 and path.startswith("/api/") and b'"Status"' not in answer:
+            raise self.unreachable("something on the way answers 404")  # which must not pass for a deleted pod
+        if status >= 300:
+            raise self.refusal(status, answer)
+        return answer
+
+    def _exchange(self, method: str, url: str, body: object, timeouts: float) -> tuple[int, bytes]:
+        headers = {**self.headers(), "Content-Type": _CONTENT_TYPES.get(method, "application/json")}
+        try:
+            response = self._rest.request(method, url, headers, body, _request_timeout=(CONNECT_SECONDS, timeouts))
+            return response.status, response.read()
+        except (urllib3.exceptions.HTTPError, ApiException, OSError) as error:
+            if "SSL" in str(error):  # a plugin's client certificate may have expired, so the next try has a new one
+                self._log_in()
+            raise self.unreachable(getattr(error, "reason", None) or error) from error
+
+    def unreachable(self, cause: object) -> UnreachableError:
+        plain = re.search(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^'\"()]+)|(timed out)", str(cause))
+        return UnreachableError(
+            f"The cluster of the context {self.context} does not answer at {self.configuration.host}: "
+            f"{(plain[1] or plain[2]).strip() if plain else cause}. Check the network or VPN, and the kubeconfig."
+        )
+
+    def refusal(self, status: int, answer: bytes) -> SkyiacError:
+        try:
+            said = str(json.loads(answer)["message"])
+        except (ValueError, LookupError, TypeError):
+            said = f"HTTP {status} {answer[:200].decode(errors='replace').strip()}"
+        if status == 429 or status >= 500:
+            return self.unreachable(said)
+        advice = ""
+        if status == 401:
+            advice = " The credentials have expired or are wrong. Log in to the cluster again."
+        elif status == 403 and " cannot " in said:
+            advice = " `skyiac check` lists what is missing, and docs/kubernetes.md has the role to ask for."
+        return RefusedError(status, said, f"The cluster of {self.context} refused: {said.rstrip('.')}.{advice}")
+
+    def call(self, method: str, path: str, body: object = None, *, unless: tuple[int, ...] = (), **query: Any) -> Any:
+        """None where the answer's status is among `unless`."""
+        try:
+            answer = self.raw(method, path, body, **query)
+        except RefusedError as error:
+            if error.status in unless:
+                return None
+            raise
+        try:
+            return json.loads(answer)
+        except ValueError:
+            raise self.unreachable("what answers there is not Kubernetes") from None
+
+    def get(self, address: Address, *, if_allowed: bool = False) -> Manifest | None:
+        found: Manifest | None = self.call("GET", address.path, unless=(404, 403) if if_allowed else (404,))
+        return found
+
+    def list(self, address: Address, *, if_allowed: bool = False, **query: Any) -> list[Manifest] | None:
+        found = self.call("GET", address.collection, unless=(404, 403) if if_allowed else (404,), **query)
+        return None if found is None else list(found["items"])
+
+    def delete(self, address: Address, *, if_allowed: bool = False) -> None:
+        self.call("DELETE", address.path, unless=(404, 403) if if_allowed else (404,))
+
+    def patch_metadata(self, address: Address, **changes: object) -> None:
+        self.call("PATCH", address.path, {"metadata": changes}, unless=(404, 409))
+
+    @cached_property
+    def kueue_version(self) -> str | None:
+        """None where Kueue is not installed."""
+        found = self.call("GET", f"/apis/{KUEUE}", unless=(404,))
+        return str(found["preferredVersion"]["groupVersion"]) if found else None
+
+    def nodes(self) -> Sequence[Manifest] | None:
+        """None where the user may not list them. The tasks of one plan share a reading."""
+        if self._nodes is None or time.monotonic() - self._nodes[0] > _NODES_SECONDS:
+            found = self.list(Address(self.context, "v1", "Node", None), if_allowed=True, resourceVersion=0)
+            self._nodes = time.monotonic(), found
+        return self._nodes[1]

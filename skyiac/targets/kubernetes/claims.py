@@ -1,0 +1,90 @@
+"""Claims: a task's volumes, and what stands in for a bucket."""
+
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from skyiac.graph import Resource
+from skyiac.storage.model import Mount, StorageSpec, StorageStatus
+from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.kubernetes import names
+from skyiac.targets.kubernetes.names import Address, Manifest
+from skyiac.targets.storage_drivers import Purpose
+
+_USD_A_GB_MONTH = 0.10
+"""What the usual class costs on GKE, and about that on EKS."""
+
+
+def address_of(data: StorageSpec) -> Address:
+    context, _, namespace = (data.place or "").rpartition("/")
+    return Address(context, "v1", "PersistentVolumeClaim", namespace, data.name)
+
+
+def is_in_a_cloud(context: str) -> str | None:
+    """By the names that the clouds' own tools give a context."""
+    return (
+        "gcp" if context.startswith("gke_") else "aws" if re.match(r"arn:aws.*:eks:|.*\.eksctl\.io$", context) else None
+    )
+
+
+class Claims:
+    def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
+        address = address_of(data)
+        labels = data.labels | {names.DATA_OWNER: names.owner_mark(purpose.owner)}
+        manifest = {
+            "apiVersion": "v1",
+            "kind": address.kind,
+            "metadata": {"name": address.name, "namespace": address.namespace, "labels": labels},
+            "spec": {
+                "accessModes": [data.access_mode],
+                **_sized(data.gigabytes or 0),
+                **({} if data.storage_class is None else {"storageClassName": data.storage_class}),
+            },
+        }
+        return [names.resource_for(data.resource_name, manifest, address.context)]
+
+    def holding(self, resource: Resource) -> StorageStatus:
+        address, spec = Address.of(resource), resource.inputs["spec"]
+        gigabytes = _gigabytes(spec["resources"]["requests"]["storage"])
+        is_usual = is_in_a_cloud(address.context) and not spec.get("storageClassName")
+        return StorageStatus(
+            kind="volume",
+            store="kubernetes",
+            name=address.name,
+            location=f"kubernetes/{address.context}, namespace {address.namespace}",
+            persistent=True,
+            place=f"{address.context}/{address.namespace}",
+            gigabytes=gigabytes,
+            monthly_usd=round(gigabytes * _USD_A_GB_MONTH, 2) if is_usual else None,
+            access_mode=spec["accessModes"][0],
+        )
+
+    def grown(self, resource: Resource, gigabytes: int) -> Resource:
+        manifest = resource.inputs | {"spec": resource.inputs["spec"] | _sized(gigabytes)}
+        inputs = names.resource_for(resource.name, manifest, Address.of(resource).context).inputs
+        return resource.model_copy(update={"inputs": inputs})
+
+    def exists(self, resource: Resource) -> bool:
+        from skyiac.targets.kubernetes.api import api_for
+
+        return api_for(Address.of(resource).context).get(Address.of(resource)) is not None
+
+    def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
+        return None
+
+    def opened(self, mount: Mount, name: str, pin: PinnedPlacement | None) -> AbstractContextManager[Path]:
+        from skyiac.targets.kubernetes.reader import copy_from
+
+        assert mount.data
+        pods = [one.inputs for one in pin.resources if one.type == names.POD] if pin else []
+        return copy_from(address_of(mount.data), f"{mount.sub_path}/{name}", pods[0] if pods else None)
+
+
+def _sized(gigabytes: int) -> Manifest:
+    return {"resources": {"requests": {"storage": f"{gigabytes}Gi"}}}
+
+
+def _gigabytes(quantity: str) -> float:
+    """The cluster gives 1024Gi back as 1Ti."""
+    found = re.fullmatch(r"(\d+)([KMGTP])i", quantity)
+    return int(found[1]) * 1024.0 ** ("KMGTP".index(found[2]) - 2) if found else 0

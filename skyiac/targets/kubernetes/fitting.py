@@ -1,0 +1,231 @@
+"""Which nodes a task's pods may go to, and how much of one each takes."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from skyiac.errors import did_you_mean
+from skyiac.names import first_few
+from skyiac.spec.accelerators import Accelerator
+from skyiac.spec.tree import Findings
+from skyiac.spec.units import amount
+from skyiac.targets.kubernetes import accelerators, fabric
+from skyiac.targets.kubernetes.accelerators import Model, model_of
+from skyiac.targets.kubernetes.names import Manifest
+from skyiac.targets.kubernetes.settings import Settings
+
+Term = dict[str, list[str]]
+"""A node matches when each of these labels has one of its values."""
+
+_INSTANCE_TYPE, _HOST_NAME = "node.kubernetes.io/instance-type", "kubernetes.io/hostname"
+_SPOT = {
+    "gke": ("cloud.google.com/gke-spot", "true"),
+    "karpenter": ("karpenter.sh/capacity-type", "spot"),
+    "eks": ("eks.amazonaws.com/capacityType", "SPOT"),
+    "aks": ("kubernetes.azure.com/scalesetpriority", "spot"),
+}
+IF_IT_SCALES = "If the cluster adds such nodes on demand, set config.kubernetes.autoscaler."
+
+
+@dataclass
+class Fit:
+    cpus: float = 0
+    memory_gb: float = 0
+    accelerator: Accelerator | None = None
+    """By the name that the plan shows."""
+    resource: str | None = None
+    devices: int = 0
+    selector: dict[str, str] = field(default_factory=dict)
+    terms: list[Term] = field(default_factory=lambda: [{}])
+    """Alternatives."""
+    tolerated: list[str] = field(default_factory=list)
+    fabric: tuple[str, Manifest] | None = None
+
+    def require_one_of(self, terms: Sequence[Term]) -> None:
+        self.terms = [mine | other for mine in self.terms for other in terms]
+
+    def allows(self, node: Manifest) -> bool:
+        labels = node["metadata"].get("labels", {})
+        in_a_term = any(all(labels.get(key) in values for key, values in term.items()) for term in self.terms)
+        return in_a_term and self.selector.items() <= labels.items()
+
+
+def fit(settings: Settings, nodes: Sequence[Manifest] | None, findings: Findings) -> Fit:
+    """`nodes` is None where they cannot be read."""
+    fitting = _Fitting(settings, nodes, findings)
+    for step in (fitting.allowed_nodes, fitting.machine_type, fitting.accelerator, fitting.spot, fitting.size):
+        if not findings.errors:
+            step()
+    if settings.query.request.fields.network_tier == "best" and not findings.errors:
+        fitting.fast_network()
+    return fitting.fit
+
+
+def allocatable(node: Manifest, resource: str) -> float:
+    from kubernetes.utils.quantity import parse_quantity
+
+    return float(parse_quantity(node.get("status", {}).get("allocatable", {}).get(resource, 0)))
+
+
+class _Fitting:
+    def __init__(self, settings: Settings, nodes: Sequence[Manifest] | None, findings: Findings) -> None:
+        self.fit = Fit()
+        self._settings, self._query, self._all, self._findings = settings, settings.query, nodes, findings
+        self._fields = settings.query.request.fields
+        self._is_fixed = nodes is not None and settings.autoscaler is None
+        """The nodes that there are now are all that there will be."""
+
+    @property
+    def _nodes(self) -> list[Manifest]:
+        return list(filter(self.fit.allows, self._all or ()))
+
+    def _refuse(self, message: str, resource_field: str) -> None:
+        self._findings.errors.append(self._query.says(message, resource_field))
+
+    def allowed_nodes(self) -> None:
+        allowed = self._settings.values.allowed_nodes
+        if not allowed or not (allowed.label_selector or allowed.names or allowed.ips):
+            return
+        hosts = {
+            node["metadata"].get("labels", {}).get(_HOST_NAME, node["metadata"]["name"])
+            for node in self._all or ()
+            if node["metadata"]["name"] in allowed.names
+            or any(one["address"] in allowed.ips for one in node.get("status", {}).get("addresses", ()))
+        }
+        terms: list[Term] = [{key: [value]} for key, value in allowed.label_selector.items()]
+        terms += [{_HOST_NAME: names}] if (names := sorted(hosts | set(allowed.names))) else []
+        self.fit.require_one_of(terms)
+        if not terms or (self._is_fixed and not self._nodes):
+            message = "matches no node that can be seen. Check it against `kubectl get nodes --show-labels`."
+            self._findings.errors.append(self._settings.says(message, "allowed_nodes"))
+
+    def machine_type(self) -> None:
+        if arch := self._fields.arch:
+            self.fit.selector["kubernetes.io/arch"] = arch.replace("x86_64", "amd64")
+            if self._is_fixed and not self._nodes:
+                self._refuse(f"no node has an {arch} CPU. Remove it. {IF_IT_SCALES}", "arch")
+        if wanted := self._fields.instance_type:
+            self.fit.selector[_INSTANCE_TYPE] = wanted
+            if self._is_fixed and not self._nodes:
+                self._refuse(f"no node is a {wanted}. Add --instance-type none. {IF_IT_SCALES}", "instance_type")
+
+    def accelerator(self) -> None:
+        wanted = self._query.request.accelerator
+        if wanted is None:
+            return
+        if tpu := accelerators.tpu_of(wanted):
+            self._tpu(*tpu)
+            return
+        there = [model for node in self._nodes if (model := model_of(node))]
+        models = sorted({one for one in there if one.label and one.meets(wanted)}, key=lambda one: one.value)
+        if wanted.is_by_memory:  # all ranks get the same model, and the smallest that will do
+            smallest = min(models, key=lambda one: one.memory_gb or 0, default=None)
+            models = [one for one in models if smallest and one.name == smallest.name]
+        if self._settings.autoscaler and not (wanted.is_by_memory and models):
+            models += accelerators.scaled_from_zero(wanted, self._settings.autoscaler)
+        elif self._all is None:
+            models = self._guessed(wanted)
+        if not models:
+            self._refuse(self._no_such_gpu(wanted), "accelerators")
+            return
+        self.fit.require_one_of(_terms(models, wanted))
+        self.fit.resource, self.fit.devices = models[0].resource, math.ceil(wanted.count)
+        self.fit.accelerator = Accelerator(models[0].name if wanted.is_by_memory else wanted.name, wanted.count)
+        self.fit.tolerated.append(models[0].resource)
+
+    def _guessed(self, wanted: Accelerator) -> list[Model]:
+        why = "offline" if self._query.offline else "since you may not list nodes"
+        message = (
+            f"the nodes' labels were not read, {why}, so the pods ask for any usual label of this GPU. "
+            "config.kubernetes.autoscaler says which to use."
+        )
+        self._findings.warnings.append(self._query.says(message, "accelerators"))
+        families = accelerators.LABEL_OF_AUTOSCALER
+        return [model for autoscaler in families for model in accelerators.scaled_from_zero(wanted, autoscaler)]
+
+    def _no_such_gpu(self, wanted: Accelerator) -> str:
+        if not self._is_fixed:
+            whose = f"the {self._settings.autoscaler} autoscaler has" if self._settings.autoscaler else "there is"
+            return f"{whose} no GPU called {wanted.name} that skyiac knows of. Name another model."
+        counts: Counter[str] = Counter()
+        for node, model in ((node, model) for node in self._nodes if (model := model_of(node))):
+            counts[model.name] += int(allocatable(node, model.resource))
+        has = ", ".join(f"{name}:{count}" for name, count in counts.items()) or "no GPUs"
+        advice = did_you_mean(wanted.name, counts) or f" {IF_IT_SCALES}"
+        if any(name.startswith("unlabelled") for name in counts):
+            advice = f" Say what they are: kubectl label node NODE skypilot.co/accelerator={wanted.name.lower()}"
+        return f"no node of {self._settings.context} has {wanted.name}. It has {has}.{advice}"
+
+    def _tpu(self, name: str, chips: int) -> None:
+        shapes = accelerators.TPU_SHAPES.get(name)
+        if shapes is None:
+            self._refuse(f"GKE has no such TPU. It has {', '.join(accelerators.TPU_SHAPES)}.", "accelerators")
+        elif chips not in shapes:
+            sizes = first_few([f"{name}:{count}" for count in shapes])
+            self._refuse(
+                f"a pod takes all the chips of one host, and slices of several are not made. Write {sizes}.",
+                "accelerators",
+            )
+        else:
+            self.fit.selector |= {accelerators.TPU_LABEL: name, accelerators.TPU_TOPOLOGY: shapes[chips]}
+            self.fit.accelerator = Accelerator(name, chips)
+            self.fit.resource, self.fit.devices = accelerators.TPU, chips
+            self.fit.tolerated.append(accelerators.TPU)
+            if self._is_fixed and not self._nodes:
+                self._refuse(f"no node has {name} in the shape {shapes[chips]}. {IF_IT_SCALES}", "accelerators")
+
+    def spot(self) -> None:
+        if not self._fields.use_spot:
+            return
+        seen = (pair for pair in _SPOT.values() for node in self._nodes if pair in node["metadata"]["labels"].items())
+        if mark := _SPOT.get(self._settings.autoscaler or "") or next(seen, None):
+            self.fit.selector[mark[0]] = mark[1]
+            self.fit.tolerated.append(mark[0])
+        elif self._all is None:
+            self.fit.require_one_of([{key: [value]} for key, value in _SPOT.values()])
+            self.fit.tolerated += [key for key, _ in _SPOT.values()]
+        else:
+            self._refuse(f"no node that fits is a spot node. Add --no-use-spot. {IF_IT_SCALES}", "use_spot")
+
+    def size(self) -> None:
+        """SkyPilot's defaults, cut down to what the nodes have where those are smaller."""
+        fields, devices = self._fields, self.fit.devices
+        cpus = amount(fields.cpus) if fields.cpus else self._default("cpu", 4 * devices or 2, 1)
+        if fields.memory:
+            memory = amount(fields.memory) * (cpus if fields.memory.endswith("x") else 1)
+        else:
+            memory = self._default("memory", cpus * (4 if devices else 1), 1e9)
+        self.fit.cpus, self.fit.memory_gb = cpus, memory
+
+    def _default(self, resource: str, usual: float, unit: float) -> float:
+        def share(node: Manifest) -> float:
+            pods_on_it = math.ceil(self._query.task.spec.num_nodes / len(nodes))
+            if self.fit.resource:
+                pods_on_it = max(1, int(allocatable(node, self.fit.resource)) // self.fit.devices)
+            return allocatable(node, resource) / unit / pods_on_it
+
+        nodes = self._nodes
+        most = max(map(share, nodes), default=math.inf) if self._is_fixed else math.inf
+        return usual if usual < most else max(0.01, math.floor(most * 75) / 100)  # the system's pods need some too
+
+    def fast_network(self) -> None:
+        self.fit.fabric = fabric.patch_for(self._nodes, self.fit.devices)
+        if self.fit.fabric is None:
+            message = (
+                "has no effect: no node that fits was seen to offer InfiniBand, EFA or GPUDirect RDMA. "
+                "pod_config can ask for the devices."
+            )
+            self._findings.warnings.append(self._query.says(message, "network_tier"))
+
+
+def _terms(models: Sequence[Model], wanted: Accelerator) -> list[Term]:
+    by_label: dict[str, list[str]] = {}
+    for model in models:
+        by_label[model.label] = sorted({*by_label.get(model.label, ()), model.value})
+    terms: list[Term] = [{label: values} for label, values in by_label.items()]
+    needs_80_gb = all(model.memory_gb == 80 for model in models) and wanted.name.upper() != "A100"
+    for term in terms:  # Karpenter calls both sizes a100
+        if term.get(accelerators.LABEL_OF_AUTOSCALER["karpenter"]) == ["a100"] and needs_80_gb:
+            term[_INSTANCE_TYPE] = ["p4de.24xlarge"]
+    return terms

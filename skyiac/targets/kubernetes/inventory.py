@@ -1,0 +1,109 @@
+"""A cluster, for `check` and `gpus`."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from skyiac.errors import SkyiacError
+from skyiac.names import counted
+from skyiac.targets.api.target import Checked, GpuAvailability, PlacementQuery
+from skyiac.targets.kubernetes import kubeconfig, permissions
+from skyiac.targets.kubernetes.accelerators import model_of
+from skyiac.targets.kubernetes.api import Api, RefusedError, api_for
+from skyiac.targets.kubernetes.endings import condition
+from skyiac.targets.kubernetes.fitting import allocatable
+from skyiac.targets.kubernetes.names import Address, Manifest
+from skyiac.targets.kubernetes.preflight import NO_KUEUE
+from skyiac.targets.kubernetes.settings import Settings, contexts_for
+
+Finding = tuple[str, bool, str]
+
+
+def check_access(query: PlacementQuery) -> list[Checked]:
+    known, checks = kubeconfig.contexts(), []
+    for context in contexts_for(query, known):
+        settings, found = Settings(query, context), list[Finding]()
+        try:
+            found += _findings(api_for(context or ""), settings, settings.namespace(known))
+        except SkyiacError as error:
+            found.append(("context", False, str(error)))
+        checks += [
+            Checked(infra="kubernetes", region=context, subject=one, ok=ok, detail=text) for one, ok, text in found
+        ]
+    return checks
+
+
+def _findings(api: Api, settings: Settings, namespace: str) -> Iterator[Finding]:
+    version, nodes = api.call("GET", "/version")["gitVersion"], api.nodes()
+    seen = "you may not list its nodes, so GPU labels are guessed" if nodes is None else counted(len(nodes), "node")
+    yield "context", True, f"Kubernetes {version} at {api.configuration.host}; {seen}"
+    needs = [*permissions.FOR_PODS, permissions.FOR_SERVICES, *(permissions.FOR_A_QUEUE if settings.queue else ())]
+    needs += [permissions.FOR_INGRESSES] if settings.port_mode == "ingress" else []
+    if missing := permissions.denied(api, namespace, needs):
+        yield "permissions", False, permissions.advice(missing, namespace)
+    elif _is_missing(api, namespace):
+        yield "namespace", False, f"there is no namespace {namespace}. Create it, or set config.kubernetes.namespace."
+    else:
+        yield "permissions", True, f"all that tasks need in namespace {namespace}"
+        if settings.queue:
+            yield "queue", *_queue(api, settings, namespace)
+
+
+def _is_missing(api: Api, namespace: str) -> bool:
+    try:
+        return api.get(Address(api.context, "v1", "Namespace", None, namespace)) is None
+    except RefusedError:  # whoever has rights only within it got them from a role in it
+        return False
+
+
+def _queue(api: Api, settings: Settings, namespace: str) -> tuple[bool, str]:
+    if not api.kueue_version:
+        return False, NO_KUEUE
+    queue = api.get(Address(api.context, api.kueue_version, "LocalQueue", namespace, settings.queue or ""))
+    if queue is None and settings.queue in settings.query.declared_queues:
+        return True, f"{settings.queue} will be made by the stack"
+    if queue is None:
+        return (
+            False,
+            f"there is no queue {settings.queue} in namespace {namespace}. Create it, or declare it in the stack.",
+        )
+    if (active := condition(queue, "Active")).get("status") != "True":
+        return False, f"{settings.queue} admits nothing: {active.get('message', 'Kueue has not taken it up')}"
+    admitted, pending = (queue["status"].get(key, 0) for key in ("admittedWorkloads", "pendingWorkloads"))
+    return True, f"{settings.queue} is active, with {admitted} admitted and {pending} waiting"
+
+
+def stock(query: PlacementQuery) -> list[GpuAvailability]:
+    return [row for context in contexts_for(query, kubeconfig.contexts()) for row in _stock(api_for(context or ""))]
+
+
+def _stock(api: Api) -> list[GpuAvailability]:
+    nodes = api.nodes()
+    if nodes is None:
+        raise SkyiacError(f"In {api.context} you may not list nodes. Ask for the cluster role in docs/kubernetes.md.")
+    running = "status.phase!=Succeeded,status.phase!=Failed"
+    pods = api.list(Address(api.context, "v1", "Pod", None), if_allowed=True, fieldSelector=running)
+    taken: Counter[tuple[str, str]] = Counter()
+    for pod in pods or ():
+        for container in pod["spec"]["containers"]:
+            for resource, count in container.get("resources", {}).get("limits", {}).items():
+                taken[pod["spec"].get("nodeName"), resource] += int(count) if count.isdigit() else 0
+    by_name: dict[str, list[tuple[int, int]]] = {}
+    for node, model in ((node, model) for node in nodes if (model := model_of(node))):
+        total = int(allocatable(node, model.resource))
+        free = total - taken[node["metadata"]["name"], model.resource] if _takes_pods(node) else 0
+        by_name.setdefault(model.name, []).append((total, max(0, free)))
+    return [
+        GpuAvailability(
+            infra="kubernetes",
+            region=api.context,
+            accelerator=name,
+            total=sum(total for total, _ in counts),
+            free=None if pods is None else sum(free for _, free in counts),
+            most_on_a_node=max(total for total, _ in counts),
+        )
+        for name, counts in sorted(by_name.items())
+    ]
+
+
+def _takes_pods(node: Manifest) -> bool:
+    return condition(node, "Ready").get("status") == "True" and not node["spec"].get("unschedulable")

@@ -1,0 +1,133 @@
+"""The first of a task's contexts in which its pods fit."""
+
+import math
+
+from skyiac.errors import SkyiacError
+from skyiac.graph import Resource
+from skyiac.spec.tree import Findings
+from skyiac.storage.model import Mount
+from skyiac.storage.requests import has_mount_requests
+from skyiac.targets.api.mounts import mounts_at
+from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.kubernetes import capabilities, kubeconfig
+from skyiac.targets.kubernetes.fitting import Fit, fit
+from skyiac.targets.kubernetes.names import RUN_SECONDS
+from skyiac.targets.kubernetes.pods import own_labels, pod_template, pods
+from skyiac.targets.kubernetes.room import check_room
+from skyiac.targets.kubernetes.services import services
+from skyiac.targets.kubernetes.settings import Settings, contexts_for
+from skyiac.targets.kubernetes.site import ClusterMounts
+from skyiac.targets.kubernetes.volumes import for_the_s3_driver
+
+
+def first_settings(query: PlacementQuery) -> Settings:
+    return Settings(query, contexts_for(query, kubeconfig.contexts())[0])
+
+
+def check(query: PlacementQuery) -> Findings:
+    return capabilities.check(first_settings(query))
+
+
+def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
+    if findings.errors:
+        return []
+    known, passed_over = kubeconfig.contexts(), Findings()
+    for number, context in enumerate(contexts_for(query, known)):
+        settings = Settings(query, context)
+        found = capabilities.check(settings) if number else Findings()
+        try:
+            offer = None if found.errors else _offer(settings, known, found)
+        except SkyiacError as error:
+            found.errors.append(query.says(str(error), "infra"))
+        if not found.errors and offer:
+            findings.warnings += [*passed_over.errors, *found.warnings]
+            return [offer]
+        passed_over.errors += found.errors
+    findings.errors += passed_over.errors
+    return []
+
+
+def compile_offer(query: PlacementQuery, offer: Offer) -> list[Resource]:
+    settings, namespace = Settings(query, offer.placement.region), offer.looked_up["namespace"]
+    return [
+        *pods(settings, offer.looked_up["fit"], namespace, offer.mounts),
+        *services(settings, namespace),
+        *for_the_s3_driver(settings, offer.mounts, namespace, own_labels(settings)),
+    ]
+
+
+def _offer(settings: Settings, known: kubeconfig.Contexts, findings: Findings) -> Offer | None:
+    query, namespace, api = settings.query, settings.namespace(known), None
+    why_not = known.why_not(settings.context)
+    if why_not and (known.namespaces or not query.offline):
+        (findings.warnings if query.offline else findings.errors).append(query.says(why_not, "infra"))
+    if not (query.offline or why_not):
+        from skyiac.targets.kubernetes.api import api_for
+
+        api = api_for(settings.context or "")
+    nodes = api.nodes() if api else None
+    fitted = fit(settings, nodes, findings)
+    if nodes is not None and not settings.autoscaler and not findings.errors:
+        check_room(query, fitted, nodes, findings)
+    mounts: tuple[Mount, ...] = ()
+    if not findings.errors and has_mount_requests(query.task, query.request):
+        account = pod_template(settings, fitted, namespace)["spec"].get("serviceAccountName")
+        mounts = mounts_at(ClusterMounts(settings, namespace, account, api).site(), query, findings)
+    if findings.errors:
+        return None
+    values, has_queue = settings.values, settings.queue and settings.values.kueue
+    limits = {
+        "admission": values.kueue.admission_timeout if has_queue and values.kueue else None,
+        "scheduling": values.provision_timeout,
+    }
+    offer = Offer(
+        Placement(
+            infra="kubernetes",
+            region=settings.context,
+            instance_type=query.request.fields.instance_type,
+            accelerators=fitted.accelerator.as_json() if fitted.accelerator else None,
+            spot=query.request.fields.use_spot,
+            node_hourly_usd=_price(settings, fitted),
+        ),
+        looked_up={"namespace": namespace, "fit": fitted},
+        timeouts={stage: seconds for stage, seconds in limits.items() if seconds is not None and seconds >= 0},
+        is_queued=bool(settings.queue),
+        notes=_notes(settings, fitted, namespace),
+        mounts=mounts,
+        instance_request={"port_mode": settings.asked_port_mode} if settings.asked_port_mode else {},
+        private_ports=settings.private_ports,
+        most_minutes=math.ceil(int(settings.run_seconds) / 60) if settings.queue and settings.run_seconds else None,
+    )
+    if not query.offline:
+        from skyiac.targets.kubernetes.preflight import check_pods
+
+        check_pods(settings, compile_offer(query, offer), mounts, findings)
+    return offer
+
+
+def _price(settings: Settings, fitted: Fit) -> float | None:
+    """A pod adds nothing to the bill of a cluster that has its nodes anyway. One that gets nodes for it does."""
+    pricing = settings.values.pricing
+    if pricing is None:
+        return None if settings.autoscaler else 0
+    gpu = fitted.accelerator
+    return pricing.hourly(fitted.cpus, fitted.memory_gb, {gpu.name: fitted.devices} if gpu else {})
+
+
+def _notes(settings: Settings, fitted: Fit, namespace: str) -> dict[str, str]:
+    pod, fields = pod_template(settings, fitted, namespace), settings.query.request.fields
+    each = [f"{fitted.cpus:g} CPUs", f"{fitted.memory_gb:g} GB"]
+    each += ["spot"] * fields.use_spot + ([fitted.fabric[0]] if fitted.fabric else [])
+    notes = {
+        "pods": f"{', '.join(each)}, in namespace {namespace}",
+        "image": str(pod["spec"]["containers"][0]["image"]).partition("@")[0],
+    }
+    if settings.queue:
+        notes["queue"] = settings.queue + (f", priority {fields.priority_class}" if fields.priority_class else "")
+    seconds = pod["metadata"]["annotations"].get(RUN_SECONDS) if settings.queue else None
+    if settings.uses_dws or seconds:
+        notes["dws"] = f"nodes for at most {int(seconds) / 3600:.3g} h" if seconds else "nodes for at most 7 days"
+    if fields.ports and settings.port_mode:
+        ways = {"loadbalancer": "a load balancer, which may be public", "ingress": "an ingress, which may be public"}
+        notes["exposed"] = f"through {ways.get(settings.port_mode, 'the address of the head pod')}"
+    return notes

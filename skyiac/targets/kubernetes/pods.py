@@ -1,0 +1,185 @@
+"""A task's pods. They are never updated: the whole group's digest is in their names, so any change replaces all."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from functools import reduce
+from pathlib import Path
+
+from skyiac.graph import Resource
+from skyiac.names import CONTROLLER, digest
+from skyiac.spec.config import QUEUE_LABEL
+from skyiac.spec.registry_login import logs_in_to_a_registry
+from skyiac.spec.resources import DEFAULT_DISK_GB
+from skyiac.storage.model import Mount
+from skyiac.targets.kubernetes import images, names
+from skyiac.targets.kubernetes.fitting import Fit
+from skyiac.targets.kubernetes.merge import patched
+from skyiac.targets.kubernetes.names import KUEUE, Manifest
+from skyiac.targets.kubernetes.settings import Settings
+from skyiac.targets.kubernetes.volumes import pod_patch
+
+# A pod's first process finds Python, and waits for the agent to come by exec or in a parcel. It is part of the
+# stored graph, so it can never be changed under running pods, and whatever can live in the agent does. Python
+# runs under another name, so that a script's `pkill python` does not end the pod.
+_BOOT = Path(__file__).with_name("boot.sh")
+_NO_ACCOUNT = (None, "SERVICE_ACCOUNT", "NO_UPLOAD", "LOCAL_CREDENTIALS")
+_BINPACK = {"skypilot-binpack": "gpu"}
+
+
+def pods(settings: Settings, fit: Fit, namespace: str, mounts: Sequence[Mount] = ()) -> list[Resource]:
+    query = settings.query
+    cluster, count = names.cluster_name(query.owner, query.task.name), query.task.spec.num_nodes
+    template = pod_template(settings, fit, namespace, mounts)
+    # When an autoscaler removes the node of a pod that has ended, Kubernetes deletes the pod too.
+    keeps_outcome = bool(settings.autoscaler) if settings.values.keep_outcome is None else settings.values.keep_outcome
+    group = f"{cluster}-{digest([template, settings.context, keeps_outcome])[:6]}"
+    resources = []
+    for rank in range(count):
+        name = f"{group}-{rank}"
+        parcel = {"name": "skyiac-job", "secret": {"secretName": names.deferred_job_secret(name), "optional": True}}
+        own: Manifest = {
+            "metadata": {"name": name, "labels": {names.RANK: str(rank)}},
+            "spec": {"volumes": [parcel], "containers": [{"args": [str(rank)]}]},
+        }
+        if settings.queue:
+            own["metadata"]["labels"][names.GROUP_LABEL] = group
+        if count > 1:
+            own["spec"] |= {"hostname": name, "subdomain": cluster}
+        if rank == 0 and keeps_outcome:
+            own["metadata"]["finalizers"] = [names.KEEP_OUTCOME]
+        resources.append(names.resource_for(f"{query.task.name}-{rank}", patched(template, own), settings.context))
+    return resources
+
+
+def own_labels(settings: Settings) -> dict[str, str]:
+    query = settings.query
+    return {
+        names.OWNER: names.owner_mark(query.owner),
+        names.CLUSTER: names.cluster_name(query.owner, query.task.name),
+    }
+
+
+def pod_template(settings: Settings, fit: Fit, namespace: str, mounts: Sequence[Mount] = ()) -> Manifest:
+    """What all ranks share. Kueue and DWS need them alike in all that concerns scheduling."""
+    query = settings.query
+    generated = {
+        "metadata": {
+            "namespace": namespace,
+            "annotations": {
+                "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+                "karpenter.sh/do-not-disrupt": "true",
+                "kubectl.kubernetes.io/default-container": names.CONTAINER,
+            },
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "enableServiceLinks": False,
+            "containers": [_container(settings, fit)],
+            "volumes": [{"name": "skyiac", "emptyDir": {}}, {"name": "dshm", "emptyDir": {"medium": "Memory"}}],
+            **_identity(settings),
+        },
+    }
+    final = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "labels": {**query.request.fields.labels, **own_labels(settings)},
+            "annotations": {"skyiac/nodes": str(query.task.spec.num_nodes)},
+        },
+    }
+    layers = [_scheduling(settings, fit), fit.fabric[1] if fit.fabric else {}, pod_patch(settings, mounts)]
+    layers += settings.pod_patches
+    template: Manifest = reduce(patched, [*layers, final, _queueing(settings)], generated)
+    if template["spec"].get("hostNetwork"):
+        template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    return template
+
+
+def _container(settings: Settings, fit: Fit) -> Manifest:
+    def amounts(factor: float) -> dict[str, str]:
+        """Decimal, as SkyPilot writes them, so that `memory: 16` fits a node of 16 GiB."""
+        disk = settings.query.request.fields.disk_size
+        return {
+            "cpu": _quantity(fit.cpus * factor, "", "m"),
+            "memory": _quantity(fit.memory_gb * factor, "G", "M"),
+            **({"ephemeral-storage": _quantity(disk * factor, "G", "M")} if disk != DEFAULT_DISK_GB else {}),
+        }
+
+    devices = {fit.resource: str(fit.devices)} if fit.resource else {}
+    factor = float(settings.values.set_pod_resource_limits)
+    limits = {**(amounts(factor) if factor else {}), **devices}
+    return {
+        "name": names.CONTAINER,
+        "image": images.chosen(settings, fit.resource),
+        "imagePullPolicy": "Always",
+        "command": ["sh", "-c", _BOOT.read_text(), "boot"],
+        "env": [{"name": "SKYIAC_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
+        "resources": {"requests": {**amounts(1), **devices}, **({"limits": limits} if limits else {})},
+        "volumeMounts": [
+            {"name": "skyiac", "mountPath": "/.skyiac"},
+            {"name": "skyiac-job", "mountPath": "/.skyiac-job", "readOnly": True},
+            {"name": "dshm", "mountPath": "/dev/shm"},
+        ],
+    }
+
+
+def _quantity(number: float, unit: str, thousandth: str) -> str:
+    parts = max(1, round(number * 1000))
+    return f"{parts}{thousandth}" if parts % 1000 else f"{parts // 1000}{unit}"
+
+
+def _identity(settings: Settings) -> Manifest:
+    """Naming an account is asking for its token, unless the account itself says otherwise."""
+    task, account = settings.query.task, settings.values.remote_identity
+    if isinstance(account, list | dict):
+        rules = [account] if isinstance(account, dict) else [rule for rule in account if isinstance(rule, dict)]
+        pairs = (pair for rule in rules for pair in rule.items())
+        subjects = (task.name, settings.context or "")
+        account = next((name for pattern, name in pairs if any(fnmatch(one, pattern) for one in subjects)), None)
+    if task.name == CONTROLLER and account in _NO_ACCOUNT:
+        account = names.cluster_name(settings.query.owner, CONTROLLER)
+    spec: Manifest = (
+        {"automountServiceAccountToken": False} if account in _NO_ACCOUNT else {"serviceAccountName": account}
+    )
+    if logs_in_to_a_registry(task):
+        spec["imagePullSecrets"] = [{"name": names.pull_secret(own_labels(settings)[names.CLUSTER])}]
+    return spec
+
+
+def _scheduling(settings: Settings, fit: Fit) -> Manifest:
+    selector, tolerated, affinity, labels = dict(fit.selector), list(fit.tolerated), dict[str, Manifest](), {}
+    if settings.uses_dws and not settings.queue:
+        selector["cloud.google.com/gke-flex-start"] = "true"
+    if settings.uses_dws or (settings.queue and settings.run_seconds):
+        tolerated.append("cloud.google.com/gke-queued")
+    elif fit.resource:  # filling one node first keeps others whole, for the tasks that need all of one
+        near = {"labelSelector": {"matchLabels": _BINPACK}, "topologyKey": "kubernetes.io/hostname"}
+        affinity["podAffinity"] = {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "podAffinityTerm": near}]
+        }
+        labels = _BINPACK
+    if fit.fabric and fit.fabric[0] == "EFA" and settings.query.task.spec.num_nodes > 1:  # it stays within a zone
+        zone = {"labelSelector": {"matchLabels": own_labels(settings)}, "topologyKey": "topology.kubernetes.io/zone"}
+        affinity.setdefault("podAffinity", {})["requiredDuringSchedulingIgnoredDuringExecution"] = [zone]
+    if any(fit.terms):
+        terms = [
+            {"matchExpressions": [{"key": key, "operator": "In", "values": values} for key, values in term.items()]}
+            for term in fit.terms
+        ]
+        affinity["nodeAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    tolerations = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in tolerated]
+    spec = {"nodeSelector": selector, "tolerations": tolerations, "affinity": affinity}
+    return {"metadata": {"labels": labels}, "spec": {key: value for key, value in spec.items() if value}}
+
+
+def _queueing(settings: Settings) -> Manifest:
+    if not settings.queue:
+        return {}
+    priority = settings.query.request.fields.priority_class
+    labels = {QUEUE_LABEL: settings.queue, **({names.PRIORITY_LABEL: priority} if priority else {})}
+    annotations = {
+        f"{KUEUE}/pod-group-total-count": str(settings.query.task.spec.num_nodes),
+        f"{KUEUE}/retriable-in-group": "false",  # or pods that end by failing would keep the quota
+        **({names.RUN_SECONDS: settings.run_seconds} if settings.run_seconds else {}),
+    }
+    return {"metadata": {"labels": labels, "annotations": annotations}}

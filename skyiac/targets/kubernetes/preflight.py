@@ -1,0 +1,141 @@
+"""Asks the cluster, before anything is made, whether it would take what a plan holds."""
+
+from collections.abc import Sequence
+
+from skyiac.errors import SkyiacError, did_you_mean
+from skyiac.graph import Resource
+from skyiac.names import CONTROLLER
+from skyiac.spec.idle import idle_default_of
+from skyiac.spec.tree import Findings
+from skyiac.storage.model import Mount
+from skyiac.targets.kubernetes import names, permissions
+from skyiac.targets.kubernetes.api import Api, RefusedError, api_for
+from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
+from skyiac.targets.kubernetes.queues import API_VERSION
+from skyiac.targets.kubernetes.settings import Settings
+
+NO_KUEUE = "Kueue is not installed in this cluster. Install it, or run without a queue."
+
+
+def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequence[Mount], findings: Findings) -> None:
+    head, types = Address.of(resources[0]), {resource.type for resource in resources}
+    api = api_for(head.context)
+    needs = [*permissions.FOR_PODS, *(permissions.FOR_A_QUEUE if settings.queue else ())]
+    needs += [permissions.FOR_SERVICES] if names.SERVICE in types else []
+    needs += [permissions.FOR_INGRESSES] if names.INGRESS in types else []
+    makes_claims = any(one.data and one.data.store == "kubernetes" and one.data.is_own for one in mounts)
+    needs += [permissions.FOR_CLAIMS] if makes_claims or names.CLAIM in types else []
+    spec = resources[0].inputs["spec"]
+    if spec.get("serviceAccountName") == names.cluster_name(settings.query.owner, CONTROLLER):
+        needs += permissions.FOR_A_CONTROLLER
+        # Its account is made just before it.
+        inputs = resources[0].inputs | {"spec": spec | {"serviceAccountName": None}}
+        resources = [resources[0].model_copy(update={"inputs": inputs}), *resources[1:]]
+    if missing := permissions.denied(api, head.namespace, needs):
+        raise SkyiacError(permissions.advice(missing, head.namespace))
+    if settings.queue and not api.kueue_version:
+        findings.errors.append(settings.says(NO_KUEUE, "kueue", "local_queue_name"))
+        return
+    try:
+        # The ranks differ only in their names.
+        pod, *_ = (dry_run(api, one) for one in (resources[0], *(one for one in resources if one.type != names.POD)))
+    except RefusedError as error:
+        if error.status == 404:
+            message = f"there is no namespace {head.namespace} in {head.context}. Create it, or name another."
+            findings.errors.append(settings.says(message, "namespace"))
+        elif "exceeded quota" in error.said and "used:" in error.said:
+            findings.warnings.append(settings.says(f"is full for now: {error.said}", "namespace"))
+        else:
+            suspects = [
+                *(["remote_identity"] if "service account" in error.said else []),
+                "pod_config",
+                "custom_metadata",
+            ]
+            culprit = next(filter(settings.is_set, suspects), None)
+            message = f"the cluster refuses this: {_plain(error.said)}. Mend it; nothing was made."
+            findings.errors.append(
+                settings.says(message, culprit) if culprit else settings.query.says(message, "infra")
+            )
+        return
+    query = settings.query
+    if pod and (query.request.fields.autostop or idle_default_of(query.task) == "stop_or_delete"):
+        _check_sidecars(settings, resources[0].inputs, pod, findings)
+    if settings.queue:
+        _check_queue(api, settings, head, pod, findings)
+
+
+def _check_sidecars(settings: Settings, asked: Manifest, stored: Manifest, findings: Findings) -> None:
+    before, after = ({one["name"] for one in pod["spec"]["containers"]} for pod in (asked, stored))
+    if added := sorted(after - before):
+        message = (
+            f"cannot free the pods while {', '.join(added)} runs, which the cluster adds to them. "
+            "Turn that off with a label in pod_config, or have it added as a native sidecar."
+        )
+        findings.warnings.append(settings.query.says(message, "autostop"))
+
+
+def dry_run(api: Api, resource: Resource) -> Manifest | None:
+    """The object as the cluster would store it. None if it is there already."""
+    path, query = Address.of(resource).collection, {"dryRun": "All", "fieldValidation": "Strict"}
+    made: Manifest | None = api.call("POST", path, resource.inputs, unless=(409,), **query)
+    return made
+
+
+def _plain(said: str) -> str:
+    for marker in ("strict decoding error: ", "cannot be handled as a Pod: ", " is invalid: ", " is forbidden: "):
+        said = said.rpartition(marker)[2]
+    return said.rstrip(".")
+
+
+def _check_queue(api: Api, settings: Settings, head: Address, pod: Manifest | None, findings: Findings) -> None:
+    query, path, version = settings.query, ("kueue", "local_queue_name"), api.kueue_version or ""
+    if pod and not pod["spec"].get("schedulingGates"):
+        message = (
+            f"Kueue would let these pods pass unqueued. Turn on its pod integration for namespace {head.namespace}."
+        )
+        findings.errors.append(settings.says(message, *path))
+    priority = query.request.fields.priority_class
+    if priority and not any(priority in queue.priority_classes for queue in query.declared_queues.values()):
+        classes = api.list(Address(head.context, version, "WorkloadPriorityClass", None), if_allowed=True)
+        known = [one["metadata"]["name"] for one in classes or ()]
+        if classes is not None and priority not in known:  # Kueue would say nothing, and never admit the pods
+            choices = did_you_mean(priority, known) or f" It has {', '.join(known) or 'none'}."
+            findings.errors.append(
+                query.says(f"Kueue has no WorkloadPriorityClass {priority}.{choices}", "priority_class")
+            )
+    if own := query.declared_queues.get(settings.queue or ""):
+        provisions: bool | None = own.dws
+    elif local := api.get(head.beside("LocalQueue", settings.queue or "", version)):
+        provisions = _has_admission_checks(api, local)
+    else:
+        message = f"there is no queue {settings.queue} in namespace {head.namespace}, so the pods will wait for one."
+        findings.warnings.append(settings.says(message, *path))
+        return
+    if provisions is False and (settings.uses_dws or settings.run_seconds):
+        message = f"has no effect, nor has its duration: queue {settings.queue} has no admission check that asks DWS."
+        findings.warnings.append(settings.says(message, "dws" if settings.uses_dws else "pod_config"))
+
+
+def _has_admission_checks(api: Api, local: Manifest) -> bool | None:
+    address = Address(api.context, local["apiVersion"], "ClusterQueue", None, local["spec"]["clusterQueue"])
+    shared = api.get(address, if_allowed=True)
+    return any(key.startswith("admissionChecks") for key in shared["spec"]) if shared else None
+
+
+def check_queue_objects(resources: Sequence[Resource]) -> None:
+    addresses = list(map(Address.of, resources))
+    api = api_for(addresses[0].context)
+    if not api.kueue_version:
+        raise SkyiacError(NO_KUEUE)
+    if not api.call("GET", f"/apis/{API_VERSION}", unless=(404,)):
+        raise SkyiacError("declaring a queue takes Kueue 0.15 or newer. Upgrade it, or use a queue that exists.")
+    needs = [(KUEUE, address.plural, (*permissions.TO_MANAGE, "watch")) for address in addresses]
+    if missing := permissions.denied(api, None, dict.fromkeys(needs)):
+        raise SkyiacError(permissions.advice(missing, None))
+    for resource, address in zip(resources, addresses, strict=True):
+        mark = resource.inputs["metadata"]["labels"][names.OWNER]
+        if (there := api.get(address)) and there["metadata"].get("labels", {}).get(names.OWNER) != mark:
+            raise SkyiacError(
+                f"{address} exists, and is not this stack's. Use it without declaring it, or rename yours."
+            )
+        dry_run(api, resource)

@@ -1,0 +1,78 @@
+"""The Kueue objects of a queue that a stack declares."""
+
+from collections.abc import Sequence
+
+from skyiac.errors import SkyiacError
+from skyiac.graph import Resource
+from skyiac.spec.load import Loaded
+from skyiac.spec.queues import Queue
+from skyiac.targets.api.target import PlacementQuery, Shared
+from skyiac.targets.kubernetes import kubeconfig, names
+from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
+from skyiac.targets.kubernetes.settings import Settings, contexts_for
+
+API_VERSION = f"{KUEUE}/v1beta2"
+# Kueue admits nothing that asks for a resource which its queue does not cover.
+_NO_LIMIT = {"cpu": "1M", "memory": "1Ei", "ephemeral-storage": "1Ei"}
+
+
+def declared(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bool) -> list[Shared]:
+    if not (outline := stack.outline):
+        return []
+    query, known, found = PlacementQuery(outline, outline.spec.resources.requests[0], owner), kubeconfig.contexts(), []
+    for name, queue in stack.queues.items():
+        # Like a task, it stays where it is when the user's current context changes.
+        last = next((Address.of(one.resources[-1]) for one in before if one.name == f"queue:{name}"), None)
+        standing = kubeconfig.Contexts(last.context, {last.context: last.namespace or ""}) if last else known
+        context = queue.context or contexts_for(query, standing)[0]
+        namespace = queue.namespace or Settings(query, context).namespace(
+            standing if context in standing.namespaces else known
+        )
+        resources = _resources(name, queue, names.owner_mark(owner), context, namespace)
+        quota = ", ".join(f"{resource} {amount}" for resource, amount in queue.quota.items())
+        summary = f"quota of {quota}{', provisioned by DWS' if queue.dws else ''}, for namespace {namespace}"
+        shared = Shared(
+            name=f"queue:{name}", summary=summary + (f" on {context}" if context else ""), resources=resources
+        )
+        try:
+            if not offline and shared not in before:
+                from skyiac.targets.kubernetes.preflight import check_queue_objects
+
+                check_queue_objects(resources)
+            found.append(shared)
+        except SkyiacError as error:
+            stack.findings.errors.append(outline.source.says(str(error), "queues", name))
+    return found
+
+
+def _resources(name: str, queue: Queue, mark: str, context: str | None, namespace: str) -> tuple[Resource, ...]:
+    own_name = f"{name}-{mark[:6]}"  # names that the whole cluster shares
+    resources = []
+
+    def add(kind: str, logical_name: str = name, metadata: Manifest | None = None, **body: object) -> None:
+        metadata = {"name": own_name, **(metadata or {}), "labels": {names.OWNER: mark}}
+        manifest = {"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, **body}
+        resources.append(names.resource_for(logical_name, manifest, context))
+
+    for priority, value in queue.priority_classes.items():
+        add("WorkloadPriorityClass", f"{name}-{priority}", {"name": priority}, value=value)
+    add("ResourceFlavor", spec={"nodeLabels": queue.node_labels} if queue.node_labels else {})
+    quota = _NO_LIMIT | queue.quota
+    flavor = {"name": own_name, "resources": [{"name": key, "nominalQuota": value} for key, value in quota.items()]}
+    spec: Manifest = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "resourceGroups": [{"coveredResources": list(quota), "flavors": [flavor]}],
+        "preemption": {"withinClusterQueue": "LowerPriority" if queue.preempt_lower_priority else "Never"},
+    }
+    if queue.dws:
+        managed = [resource for resource in queue.quota if "/" in resource]
+        add(
+            "ProvisioningRequestConfig",
+            spec={"provisioningClassName": "queued-provisioning.gke.io", "managedResources": managed},
+        )
+        parameters = {"apiGroup": KUEUE, "kind": "ProvisioningRequestConfig", "name": own_name}
+        add("AdmissionCheck", spec={"controllerName": f"{KUEUE}/provisioning-request", "parameters": parameters})
+        spec["admissionChecksStrategy"] = {"admissionChecks": [{"name": own_name}]}
+    add("ClusterQueue", spec=spec)
+    add("LocalQueue", metadata={"name": name, "namespace": namespace}, spec={"clusterQueue": own_name})
+    return tuple(resources)

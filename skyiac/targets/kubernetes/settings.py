@@ -1,0 +1,146 @@
+"""The `kubernetes` section as it stands for one task in one context."""
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+from skyiac.errors import Diagnostic
+from skyiac.spec.config import QUEUE_LABEL, KubernetesContext
+from skyiac.spec.tree import Node, merged
+from skyiac.targets.api.target import PlacementQuery, port_numbers
+from skyiac.targets.kubernetes.kubeconfig import Contexts
+from skyiac.targets.kubernetes.merge import patched
+from skyiac.targets.kubernetes.names import RUN_SECONDS, SERVICE, Manifest
+
+_PATCHES = ("custom_metadata", "pod_config")
+_TEXT_ONLY = ("labels", "annotations", "nodeSelector")
+_QUEUE_PATHS = (
+    ("custom_metadata", "labels", QUEUE_LABEL),
+    ("pod_config", "metadata", "labels", QUEUE_LABEL),
+    ("kueue", "local_queue_name"),
+    ("quota", "queue"),
+)
+
+
+def contexts_for(query: PlacementQuery, known: Contexts) -> list[str | None]:
+    """In order of preference. None stands for a current context that is not there."""
+    allowed = query.task.config.kubernetes.allowed_contexts if query.task.config.kubernetes else ()
+    if named := query.request.location.region:
+        return [named]
+    return list(known.namespaces if allowed == ("all",) else allowed) or [known.current]
+
+
+@dataclass(frozen=True)
+class Settings:
+    query: PlacementQuery
+    context: str | None
+
+    @cached_property
+    def scopes(self) -> list[Node]:
+        """Weakest first. Within a layer the context's values beat the general ones; a later layer beats both."""
+        sections = filter(None, (layer.get("kubernetes") for layer in self.query.task.config_layers))
+        pairs = ((section, section.get("context_configs", self.context or "")) for section in sections)
+        return [scope.without("context_configs", "allowed_contexts") for pair in pairs for scope in pair if scope]
+
+    @cached_property
+    def values(self) -> KubernetesContext:
+        """Without the patches, which merge by rules of their own."""
+        plain = (scope.without(*_PATCHES) for scope in self.scopes)
+        return KubernetesContext.model_validate(reduce(merged, plain, Node({}, "")).data())
+
+    def is_set(self, *path: str) -> bool:
+        return any(scope.get(*path) for scope in self.scopes)
+
+    def says(self, message: str, *path: str) -> Diagnostic:
+        """About a setting, where its strongest value is written."""
+        holders = [scope for scope in self.scopes if scope.get(*path)]
+        if not holders:
+            return self.query.task.source.says(message, "config", "kubernetes", *path)
+        return about(holders[-1], message, *path)
+
+    def patches(self, key: str) -> list[Manifest]:
+        return [_data(found) for scope in self.scopes if (found := scope.get(key)) and found.is_map]
+
+    @cached_property
+    def pod_patches(self) -> list[Manifest]:
+        return [*({"metadata": one} for one in self.patches("custom_metadata")), *self.patches("pod_config")]
+
+    @cached_property
+    def queue(self) -> str | None:
+        """The older label in `resources` is the task's own value, so only a flag beats it."""
+        given = [found for scope in self.scopes for path in _QUEUE_PATHS if (found := scope.get(*path))]
+        label = self.query.request.fields.labels.get(QUEUE_LABEL)
+        if label and not (given and given[-1].file == "--config"):
+            return label
+        return given[-1].text or None if given else None
+
+    @property
+    def asked_port_mode(self) -> str | None:
+        return self.values.ports if self.is_set("ports") else None
+
+    @cached_property
+    def kept_open(self) -> tuple[str, ...]:
+        """The ports that existing pods have behind a load balancer for which no config asked."""
+        pin = self.query.staying
+        if self.asked_port_mode or pin is None or pin.instance_request.get("port_mode"):
+            return ()
+        specs = (one.inputs["spec"] for one in pin.resources if one.type == SERVICE)
+        opened = {port["port"] for spec in specs if spec.get("type") == "LoadBalancer" for port in spec["ports"]}
+        return tuple(one for one in self.query.request.fields.ports or () if opened.issuperset(port_numbers([one])))
+
+    @property
+    def port_mode(self) -> str | None:
+        """How the task's ports are published. None keeps them private."""
+        return self.asked_port_mode or ("loadbalancer" if self.kept_open else None)
+
+    @property
+    def private_ports(self) -> tuple[str, ...]:
+        ports = () if self.asked_port_mode else self.query.request.fields.ports or ()
+        return tuple(one for one in ports if one not in self.kept_open)
+
+    @property
+    def service_ports(self) -> list[int]:
+        """The ports that a Service leads to."""
+        ports = () if self.port_mode == "podip" else self.query.request.fields.ports or ()
+        return port_numbers([one for one in ports if one not in self.private_ports])
+
+    @property
+    def uses_dws(self) -> bool:
+        return bool(self.values.dws and self.values.dws.enabled)
+
+    @cached_property
+    def annotated_run_seconds(self) -> str | None:
+        """The older way to give DWS its duration."""
+        metadata: Manifest = reduce(patched, (patch.get("metadata", {}) for patch in self.pod_patches), {})
+        found: str | None = metadata.get("annotations", {}).get(RUN_SECONDS)
+        return found
+
+    @property
+    def run_seconds(self) -> str | None:
+        if self.queue and self.values.dws and self.uses_dws and self.values.dws.max_run_duration:
+            return str(self.values.dws.max_run_duration * 60)
+        return self.annotated_run_seconds
+
+    @property
+    def autoscaler(self) -> str | None:
+        return self.values.autoscaler or ("gke" if self.uses_dws or (self.queue and self.run_seconds) else None)
+
+    def namespace(self, known: Contexts) -> str:
+        return self.values.namespace or known.namespaces.get(self.context or "", "default")
+
+
+def about(scope: Node, message: str, *path: str | int) -> Diagnostic:
+    return Node({"config": Node({"kubernetes": scope}, "")}, "").says(message, "config", "kubernetes", *path)
+
+
+def _data(node: Node, key: str = "", *, as_text: bool = False) -> Any:
+    """Where Kubernetes takes only text, `3.10` and `true` arrive as typed. A null is left out."""
+    if node.is_map:
+        fields = ((name, child) for name, child in node.fields.items() if child.value is not None)
+        return {
+            name: _data(child, name, as_text=key in _TEXT_ONLY or (key, name) == ("env", "value"))
+            for name, child in fields
+        }
+    if isinstance(node.value, list):
+        return [_data(item, key) for item in node.items]
+    return node.text if as_text else node.value

@@ -1,0 +1,168 @@
+"""How a cluster gives a task its storage: claims, CSI drivers, or rclone in a privileged pod."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from skyiac.errors import SkyiacError, did_you_mean
+from skyiac.names import digest
+from skyiac.spec.config import Claim
+from skyiac.storage import stores
+from skyiac.storage.model import ON_PODS, Mount, Remote, StorageSpec
+from skyiac.storage.requests import plain_name, settings_of
+from skyiac.targets.api.mounts import MountSupport
+from skyiac.targets.kubernetes import claims
+from skyiac.targets.kubernetes.names import Address
+from skyiac.targets.kubernetes.settings import Settings
+
+if TYPE_CHECKING:
+    from skyiac.targets.kubernetes.api import Api
+
+DRIVERS = {"gcs": "gcsfuse.csi.storage.gke.io", "s3": "s3.csi.aws.com"}
+_FOR_ONE_NODE = ("ReadWriteOnce", "ReadWriteOncePod")
+_OPT_IN = "set config.kubernetes.fuse to privileged"
+
+
+@dataclass(frozen=True)
+class ClusterMounts:
+    settings: Settings
+    namespace: str
+    account: str | None
+    """The pods' service account, if one is named."""
+    api: "Api | None"
+    """None if the cluster is not to be asked."""
+
+    @cached_property
+    def _cloud(self) -> str | None:
+        by_autoscaler = {"gke": "gcp", "karpenter": "aws"}.get(self.settings.autoscaler or "")
+        return claims.is_in_a_cloud(self.settings.context or "") or by_autoscaler
+
+    @cached_property
+    def _listed_drivers(self) -> list[str] | None:
+        place = Address(self.settings.context or "", "storage.k8s.io/v1", "CSIDriver", None)
+        listed = self.api.list(place, if_allowed=True) if self.api else None
+        return None if listed is None else [one["metadata"]["name"] for one in listed]
+
+    @cached_property
+    def _stores(self) -> list[str]:
+        """Those that it has a driver for. Where that cannot be seen, its cloud's is taken to be there."""
+        if self._listed_drivers is None:
+            return [store for store, cloud in stores.CLOUD_OF.items() if cloud == self._cloud]
+        return [store for store, driver in DRIVERS.items() if driver in self._listed_drivers]
+
+    @property
+    def _is_privileged(self) -> bool:
+        return self.settings.values.fuse == "privileged"
+
+    def site(self) -> MountSupport:
+        own = next(iter(self._stores), None)
+        cloud = self._cloud or stores.CLOUD_OF.get(own or "")
+        clouds = {cloud, *(stores.CLOUD_OF[store] for store in self._stores)}
+        return MountSupport(
+            "kubernetes", self._attach, cloud, own, self._can_reach, lambda one: one in clouds or bool(self.account)
+        )
+
+    def _can_reach(self, remote: Remote) -> bool:
+        has_keys = bool(stores.keys_among(remote, self.settings.query.task.spec.secrets))
+        return self._has_driver(remote) or has_keys or (self._is_privileged and bool(self.account))
+
+    def _has_driver(self, remote: Remote) -> bool:
+        return remote.store in self._stores and not remote.endpoint
+
+    def _attach(self, mount: Mount) -> Mount:
+        if mount.remote:
+            return self._bucket(mount, mount.remote)
+        if mount.data:
+            mount = self._claim(mount, mount.data)
+        return _placed(mount)
+
+    def _bucket(self, mount: Mount, remote: Remote) -> Mount:
+        needs_renames = remote.store == "s3" and mount.writes and mount.takes_fuse
+        # A driver logs in as the cluster has been set up to, and not with a task's secrets.
+        by_driver = self._has_driver(remote) and not (self._is_privileged and (needs_renames or remote.keys))
+        is_unknown = self.api is None and not self._cloud and remote.store in DRIVERS and not remote.endpoint
+        if is_unknown and mount.takes_fuse and not self._is_privileged:
+            by_driver = True
+            mount = mount.warning(f"Offline, the cluster is taken to have the CSI driver {DRIVERS[remote.store]}.")
+        if by_driver and (mount.takes_fuse or (mount.data and not remote.keys)):
+            return self._by_driver(mount, remote, needs_renames)
+        if mount.takes_fuse and not self._is_privileged:
+            raise SkyiacError(f"the cluster has no CSI driver for {remote.url}. Write mode: COPY, or {_OPT_IN}.")
+        return mount.but(note="by rclone, in a privileged pod", is_privileged=True) if mount.takes_fuse else mount
+
+    def _by_driver(self, mount: Mount, remote: Remote, needs_renames: bool) -> Mount:
+        if needs_renames:
+            advice = f"Write each file once under its last name, or {_OPT_IN}."
+            mount = mount.warning(f"On {remote.url}, S3's CSI driver can neither rename nor append. {advice}")
+        if mount.mode == "MOUNT_CACHED":
+            mount = mount.warning(f"{mount.destination} has the CSI driver's own cache, and none of the cache options.")
+        context = self.settings.context or ""
+        note = f"by {DRIVERS[remote.store]}"
+        if mount.data and mount.data.is_own and remote.store == "gcs" and context.startswith("gke_"):
+            pool = f"{context.split('_')[1]}.svc.id.goog"
+            mount = mount.with_data(user=f"serviceAccount:{pool}[{self.namespace}/{self.account or 'default'}]")
+        else:
+            note += ", whose identity must be allowed to use it"
+        return _placed(mount.but(sub_path=remote.path.partition("/")[2] or None, note=note))
+
+    def _claim(self, mount: Mount, data: StorageSpec) -> Mount:
+        query, place = self.settings.query, f"{self.settings.context or ''}/{self.namespace}"
+        if data.place not in (None, self.namespace):
+            raise SkyiacError(f"is in namespace {data.place}, but the pods are in {self.namespace}. Keep one.")
+        has_peers = query.task.spec.num_nodes > 1
+        if data.kind == "bucket":
+            claim = settings_of(query.task).claim or Claim.model_construct()
+            asked = {
+                "gigabytes": claim.size,
+                "storage_class": claim.storage_class_name,
+                "access_mode": claim.access_mode,
+            }
+            data = data.model_copy(update={"name": plain_name(data.name), **asked})
+            mount = mount.but(note="a claim stands in for the bucket")
+        usual = "ReadWriteMany" if has_peers else "ReadWriteOnce"
+        data = data.model_copy(update={"place": place, "access_mode": data.access_mode or usual})
+        mount = self._found(mount.but(data=data), data)
+        if has_peers and mount.data and mount.data.access_mode in _FOR_ONE_NODE:
+            advice = "Use one with access_mode: ReadWriteMany, or a bucket."
+            raise SkyiacError(
+                f"the claim {data.name} is {mount.data.access_mode}, and the task has several nodes. {advice}"
+            )
+        return mount
+
+    def _found(self, mount: Mount, data: StorageSpec) -> Mount:
+        if held := self.settings.query.held.get(data.group):
+            if held.place != data.place:
+                raise SkyiacError(f"{held.title} is in {held.location}, and its task must run there.")
+            return mount.with_data(access_mode=held.access_mode)
+        if self.api is None:
+            return mount.with_data(is_own=not data.must_exist)
+        address = claims.address_of(data)
+        if there := self.api.get(address):
+            if "deletionTimestamp" in there["metadata"]:
+                raise SkyiacError(f"the claim {data.name} is still being deleted. Run the command again in a moment.")
+            modes = there["spec"]["accessModes"]
+            return mount.with_data(is_own=False, access_mode=next((one for one in modes if "Many" in one), modes[0]))
+        if data.must_exist:
+            others = [one["metadata"]["name"] for one in self.api.list(address, if_allowed=True) or ()]
+            advice = did_you_mean(data.name, others) or " Give it a 'size', to make one."
+            raise SkyiacError(f"namespace {self.namespace} has no claim {data.name}.{advice}")
+        return self._with_a_class(mount, data, self.api)
+
+    def _with_a_class(self, mount: Mount, data: StorageSpec, api: "Api") -> Mount:
+        listed = api.list(Address(api.context, "storage.k8s.io/v1", "StorageClass", None), if_allowed=True)
+        known = {one["metadata"]["name"]: one["metadata"].get("annotations", {}) for one in listed or ()}
+        has_default = any(one.get("storageclass.kubernetes.io/is-default-class") == "true" for one in known.values())
+        if listed is None or data.storage_class in known or (has_default and data.storage_class is None):
+            return mount
+        what = f"no storage class {data.storage_class}" if data.storage_class else "no default storage class"
+        advice = did_you_mean(data.storage_class or "", known)
+        return mount.warning(
+            f"The cluster has {what}, so the claim {data.name} waits for a volume made by hand.{advice}"
+        )
+
+
+def _placed(mount: Mount) -> Mount:
+    """Only a pod knows where its home is, and a driver cannot be given a prefix that does not exist yet."""
+    is_plain = mount.mode in ("MOUNT", "MOUNT_CACHED") and not (mount.remote and mount.sub_path)
+    in_place = is_plain and mount.destination.startswith("/")
+    return mount.but(folder=mount.destination if in_place else f"{ON_PODS}/{digest(mount.destination)[:8]}")

@@ -1,0 +1,56 @@
+"""Storage on this machine: real buckets through FUSE, and folders that stand in for named buckets and volumes."""
+
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from skyiac import folders
+from skyiac.graph import Resource
+from skyiac.storage.model import Mount, StorageSpec, StorageStatus
+from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.hosts.on_node import data_folder
+from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose
+
+FOLDER_TYPE = "skyiac:local:Folder"
+
+
+def folder_for(data: StorageSpec) -> Path:
+    """By name alone, so that two stacks meet in it as they would in a bucket."""
+    return folders.home() / f"{data.kind}s" / data.name
+
+
+def create(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    data_folder.create(inputs["folder"], inputs["owner"])
+    return {**inputs, "host": socket.gethostname()}
+
+
+def is_there(state: Mapping[str, Any]) -> bool:
+    """One on another machine is taken to be."""
+    return state.get("host", socket.gethostname()) != socket.gethostname() or os.path.isdir(state["folder"])
+
+
+class Folders:
+    def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
+        inputs = {"owner": purpose.owner, "folder": str(folder_for(data))}
+        return [Resource(type=FOLDER_TYPE, name=data.resource_name, inputs=inputs)]
+
+    def holding(self, resource: Resource) -> StorageStatus:
+        folder = resource.inputs["folder"]
+        return StorageStatus(
+            kind="bucket", store="local", name=os.path.basename(folder), location=folder, persistent=True, monthly_usd=0
+        )
+
+    def grown(self, resource: Resource, gigabytes: int) -> Resource:
+        return resource
+
+    def exists(self, resource: Resource) -> bool:
+        return is_there({**resource.inputs, **getattr(resource, "outputs", {})})
+
+    def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
+        return data_folder.measure(resource.inputs["folder"], MOST_COUNTED)
+
+    def opened(self, mount: Mount, name: str, pin: PinnedPlacement | None) -> AbstractContextManager[Path]:
+        return nullcontext(Path(mount.folder or "", mount.sub_path or "", name))

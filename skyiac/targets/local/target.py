@@ -1,0 +1,197 @@
+"""The `local` target. Planning's imports wait until they are needed, because `status` comes through here."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from skyiac import folders
+from skyiac.agent.node.paths import NodeState
+from skyiac.graph import Deployed, Resource
+from skyiac.targets.api.nodes import AgentLocation, Difference, Node, Observation, compared
+from skyiac.targets.api.target import (
+    CapacityFailure,
+    Exposure,
+    Offer,
+    PinnedPlacement,
+    PlacementQuery,
+    Shared,
+    Target,
+)
+from skyiac.targets.local.folder import NODE_TYPE, REPLACED_BY, NodeFolder, stack_folder, sweep
+from skyiac.transport import UnreachableError, agent_errors
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import Loaded
+    from skyiac.spec.tree import Findings
+    from skyiac.targets.api.identity import IdentityRequest
+    from skyiac.targets.api.target import Checked, GpuAvailability
+    from skyiac.transport import Transport
+
+
+class LocalTarget(Target):
+    name = "local"
+    type_prefixes: tuple[str, ...] = ("skyiac:local:",)
+    node_types: tuple[str, ...] = (NODE_TYPE,)
+    runs_on_this_machine = True
+    has_default_timer = False
+    controls_ports = False
+    nodes_go_together = False
+
+    def __init__(self) -> None:
+        self.power = self.orphans = self.identity = self.inventory = self
+
+    def find_orphans(self, known: Sequence[Resource], keep: Sequence[Resource]) -> list[Resource]:
+        return []
+
+    def delete_orphans(self, orphans: Sequence[Resource]) -> None:
+        return
+
+    def why_no_stop(self, pin: PinnedPlacement) -> str | None:
+        return None
+
+    def plan_identity(self, request: IdentityRequest) -> None:
+        return
+
+    def is_configured(self, query: PlacementQuery) -> bool:
+        return True
+
+    def also_depends_on(self, query: PlacementQuery) -> object:
+        return None
+
+    def validate(self, query: PlacementQuery) -> Findings:
+        from skyiac.targets.local.capabilities import check
+
+        return check(query)
+
+    def offers(self, query: PlacementQuery, findings: Findings) -> list[Offer]:
+        from skyiac.targets.local.offers import offers
+
+        return offers(query, findings)
+
+    def compile(self, query: PlacementQuery, offer: Offer) -> list[Resource]:
+        found, task = offer.looked_up, query.task
+        return [
+            Resource(
+                type=NODE_TYPE,
+                name=f"{task.name}-{rank}",
+                inputs={
+                    "owner": query.owner,
+                    "folder": f"{found['folder']}/{task.name}-{rank}",
+                    "rank": rank,
+                    "address": found["addresses"][rank],
+                    "python": found["python"],
+                    "cpus": found["cpus"],
+                    "gpus": found["gpus"][rank],
+                    "allowSudo": bool(task.config.local and task.config.local.allow_sudo),
+                },
+            )
+            for rank in range(task.spec.num_nodes)
+        ]
+
+    def refusal(self, error_text: str) -> CapacityFailure | None:
+        return None
+
+    def shared(
+        self, stack: Loaded, owner: str, before: Sequence[Shared], resources: Sequence[Resource], *, offline: bool
+    ) -> list[Shared]:
+        return []
+
+    def reach_of(self, pin: PinnedPlacement) -> str:
+        return "this machine"
+
+    def host_controller(self, own: PinnedPlacement) -> dict[str, str]:
+        return {}
+
+    def exposure(self, pin: PinnedPlacement) -> Exposure:
+        return Exposure()
+
+    def diff(self, old: Deployed, new: Resource) -> tuple[bool, Sequence[Difference]]:
+        return compared(old, new, REPLACED_BY)
+
+    def observe(self, resources: Sequence[Deployed], *, offline: bool = False) -> Observation:
+        host = resources[0].outputs.get("host")
+        # With shared state, nodes that are only elsewhere would otherwise be recorded as lost.
+        if not offline and host not in (None, socket.gethostname()) and not _folder(resources[0]).path.parent.exists():
+            raise UnreachableError(f"{resources[0].name} is a local node of the machine {host}. Run this there.")
+        nodes = sorted(map(_observe, resources), key=lambda node: node.rank)
+        return Observation(nodes, is_ahead=any(node.resource not in resources for node in nodes))
+
+    def bootstrap(
+        self, nodes: Sequence[Node], variables: Mapping[str, str], say: Callable[[str], object], blank: Collection[str]
+    ) -> None:
+        """The plugin has done that."""
+
+    def connect(self, node: Node) -> Transport:
+        from skyiac.names import user_name
+        from skyiac.targets.hosts.on_node.environment import plain_environment
+        from skyiac.transport import SubprocessTransport
+
+        return SubprocessTransport(plain_environment(user_name()) | _folder(node.resource).variables())
+
+    def collect(self, node: Node) -> NodeState | None:
+        return _folder(node.resource).remains(node.id)
+
+    def stop(self, nodes: Sequence[Node]) -> None:
+        with agent_errors():
+            for node in nodes:
+                _folder(node.resource).halt("stop")
+
+    def start(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            _folder(node.resource).start()
+
+    def clear(self, resources: Sequence[Resource]) -> bool:
+        return False  # a create adopts or replaces whatever it finds
+
+    def prepare(self, resources: Sequence[Resource], variables: Mapping[str, str]) -> None:
+        """A node needs nothing beside its folder."""
+
+    def check_access(self, query: PlacementQuery) -> list[Checked]:
+        from skyiac.targets.local.inventory import check_access
+
+        return check_access()
+
+    def gpu_availability(self, query: PlacementQuery) -> list[GpuAvailability]:
+        from skyiac.targets.local.inventory import stock
+
+        return stock()
+
+    def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
+        nodes = [one for one in known if one.type == NODE_TYPE]
+        places = {stack_folder(owner), *(_folder(one).path.parent for one in nodes)}
+        recorded = {_folder(one).path for one in nodes if isinstance(one, Deployed)}
+        kept = {_folder(resource).path for resource in keep if resource.type == NODE_TYPE}
+        with agent_errors():
+            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, recorded)]
+
+
+def _folder(resource: Resource) -> NodeFolder:
+    return NodeFolder(Path(resource.inputs["folder"]))
+
+
+def _observe(resource: Deployed) -> Node:
+    folder, inputs, node_id = _folder(resource), resource.inputs, resource.outputs["nodeId"]
+    if (found := folder.record()) and found["nodeId"] != node_id and folder.agent.job_ids():
+        # The state has been restored from a backup that is older than this node.
+        inputs, node_id = {name: found.get(name, value) for name, value in inputs.items()}, found["nodeId"]
+        resource = resource.model_copy(update={"inputs": inputs, "outputs": found})
+    return Node(
+        resource=resource,
+        rank=int(inputs["rank"]),
+        id=node_id,
+        state=folder.state(node_id),
+        address=inputs["address"],
+        cpus=inputs["cpus"],
+        gpus=inputs["gpus"],
+        site=AgentLocation(
+            python=inputs["python"],
+            folder=folder.agent.folder,
+            profile=str(folder.profile),
+            mount_root=str(folder.mount_root),
+            programs=str(folders.cache() / "programs"),
+            halt_commands={"down": folder.self_delete_command(node_id)},
+        ),
+    )

@@ -1,0 +1,32 @@
+"""Reads a `credentials_file`, for the head node alone."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from skyiac.errors import SkyiacError
+from skyiac.spec.text import read_text
+from skyiac.targets.log_stores.registry import STORES
+
+_LARGEST_BYTES = 8 << 10
+
+
+def key_path(written: str, base: Path) -> Path:
+    with suppress(RuntimeError):  # ~nobody
+        return base / Path(written).expanduser()
+    return base / written
+
+
+def read_key(store_name: str, path: Path) -> str:
+    store = STORES[store_name]
+    try:
+        if any(one.exists() and one.samefile(path) for one in store.personal_files()):
+            raise ValueError(
+                f"holds your own credentials, which never go to a node. Make a key that has only {store.needs}."
+            )
+        if path.stat().st_size > _LARGEST_BYTES or not path.is_file():
+            raise ValueError("is not a key's file. Name the file that holds the key.")
+        return store.key_in(read_text(path, str(path), []))
+    except OSError as error:
+        raise SkyiacError(f"{path} cannot be read: {error.strerror}. Put the key there, or name its file.") from None
+    except ValueError as error:
+        raise SkyiacError(f"{path} {error}") from None

@@ -1,0 +1,57 @@
+"""The log stores, by the name of their cloud, and what they make of a task's `config.logs`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from skyiac.targets.log_stores.cloud_logging import CloudLogging
+from skyiac.targets.log_stores.cloudwatch import CloudWatch
+from skyiac.targets.log_stores.destination import Destination, LogStore
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import LoadedTask
+
+STORES: dict[str, LogStore] = {"aws": CloudWatch(), "gcp": CloudLogging()}
+
+
+def destination_of(task: LoadedTask) -> Destination | None:
+    logs = task.config.logs
+    if logs is None or logs.store not in STORES:
+        return None
+    section = getattr(logs, logs.store)
+    settings = section.model_dump(exclude_defaults=True) if section else {}
+    labels, key_file = settings.pop(STORES[logs.store].labels_key, {}), settings.pop("credentials_file", None)
+    return Destination(
+        store=logs.store,
+        settings=settings,
+        own_labels=labels,
+        key_file=key_file or None,
+        collector=logs.collector,
+        task=task.name,
+    )
+
+
+def written_to_by_nodes(task: LoadedTask, cloud: str) -> dict[str, Any] | None:
+    """The settings of a store that nodes on this cloud write to as themselves, and so need permissions for."""
+    destination = destination_of(task)
+    return destination.settings if destination and destination.store == cloud and not destination.key_file else None
+
+
+def shipping_order(destination: Destination, region: str | None) -> dict[str, Any]:
+    """As the agent takes it. It holds no secret."""
+    store = STORES[destination.store]
+    return {
+        "exporter": store.exporter(destination, region),
+        "labels": {"project": destination.project, "stack": destination.stack, "task": destination.task},
+        "own_labels": destination.own_labels,
+        "has_labels": store.has_labels,
+        "key_variable": store.key_variable if destination.key_file else None,
+        "collector": destination.collector,
+        "cache": None,
+    }
+
+
+def describe(destination: Destination, region: str | None) -> str:
+    store = STORES[destination.store]
+    writer = f"with the key in {destination.key_file}" if destination.key_file else "with the nodes' identity"
+    return f"to {store.title}, {store.where(destination, region)}, {writer}"

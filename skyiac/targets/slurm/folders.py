@@ -1,0 +1,61 @@
+"""Buckets and volumes that name no store: folders in the cluster's shared file system, which outlast allocations."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from skyiac.errors import SkyiacError
+from skyiac.graph import Resource
+from skyiac.storage.model import Mount, StorageSpec, StorageStatus
+from skyiac.targets.api.target import PinnedPlacement, PlacementQuery
+from skyiac.targets.hosts.login import Login
+from skyiac.targets.slurm.cluster import rpc
+from skyiac.targets.slurm.names import FOLDER
+from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose
+
+
+def keep(login: Login, root: str, cluster: str, query: PlacementQuery, mount: Mount) -> Mount:
+    """By name alone, so that two stacks of one user meet in it as they would in a bucket."""
+    assert mount.data
+    folder = f"{root}/{mount.data.kind}s/{mount.data.name}"
+    if held := query.held.get(mount.data.group):  # it stays where it is, whatever the workdir is now
+        if held.place != cluster and not query.offline:
+            raise SkyiacError(f"{held.title} is in {held.location}, and its task must run there. Or use another name.")
+        folder = held.location.partition(":")[2]
+    is_anothers = not query.offline and rpc(login).call("is_anothers", folder=folder, owner=query.owner)
+    facts = {"is_own": not is_anothers, "gigabytes": None, "must_exist": False, "place": cluster, "id": folder}
+    note = f"a folder on {cluster or 'the cluster'} stands in for the {mount.data.kind}"
+    return mount.with_data(**facts, login=login.to_store()).but(folder=folder, note=note)
+
+
+class Folders:
+    def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
+        inputs = {"owner": purpose.owner, "folder": data.id, "cluster": data.place, "login": data.login}
+        return [Resource(type=FOLDER, name=data.resource_name, inputs=inputs)]
+
+    def holding(self, resource: Resource) -> StorageStatus:
+        folder, cluster = resource.inputs["folder"], resource.inputs["cluster"]
+        name, location = folder.rpartition("/")[2], f"{cluster}:{folder}"
+        return StorageStatus(
+            kind="bucket", store="slurm", name=name, location=location, place=cluster, persistent=True, monthly_usd=0
+        )
+
+    def grown(self, resource: Resource, gigabytes: int) -> Resource:
+        return resource
+
+    def exists(self, resource: Resource) -> bool:
+        return not rpc(resource.inputs["login"]).call("has_gone", folder=resource.inputs["folder"])
+
+    def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
+        inputs = resource.inputs
+        size, is_all = rpc(inputs["login"]).call("measure", folder=inputs["folder"], most_files=MOST_COUNTED)
+        return size, is_all
+
+    @contextmanager
+    def opened(self, mount: Mount, name: str, pin: PinnedPlacement | None) -> Iterator[Path]:
+        assert mount.data
+        with tempfile.TemporaryDirectory(prefix="skyiac-") as scratch:
+            copy, path = Path(scratch, "copy"), Path(mount.folder or "", mount.sub_path or "", name)
+            rpc(mount.data.login or {}).fetch(str(path), copy)
+            yield copy

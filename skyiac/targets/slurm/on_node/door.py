@@ -1,0 +1,87 @@
+"""Starts a visitor's command among the node's own processes, with the visitor's input and output.
+
+Slurm ends all that a step has started when the step ends, and gives each step a container of its own. So the step
+that brings a visitor only knocks, and the command runs in the keeper's.
+"""
+
+from __future__ import annotations
+
+import array
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import termios
+import threading
+from contextlib import suppress
+
+from skyiac.agent.protocol.wire import Channel, Message
+from skyiac.targets.slurm.on_node.layout import DOOR
+
+_STANDARD = (0, 1, 2)
+_TAKE_THE_TERMINAL = """
+import contextlib, fcntl, os, sys, termios
+with contextlib.suppress(OSError):
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def knock() -> None:
+    folder, *argv = sys.argv[1:]
+    if os.isatty(0):  # a terminal belongs to one session at a time
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        with suppress(OSError):
+            fcntl.ioctl(0, termios.TIOCNOTTY)
+    try:
+        os.chdir(folder)  # a socket's path may have only about 100 bytes
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(DOOR)
+            connection.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", _STANDARD))])
+            code = Channel.over(connection).call("run", argv=argv, term=os.environ.get("TERM"))["code"]
+    except OSError:
+        sys.exit("the node has stopped")
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def open_door() -> None:
+    """In the current folder."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(DOOR)
+    listener.listen(64)
+
+    def admit_all() -> None:
+        while True:
+            threading.Thread(target=_admit, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=admit_all, daemon=True).start()
+
+
+def _admit(connection: socket.socket) -> None:
+    descriptors = array.array("i")
+    with connection, suppress(OSError, ValueError):
+        for _, _, data in connection.recvmsg(1, socket.CMSG_LEN(len(_STANDARD) * descriptors.itemsize))[1]:
+            descriptors.frombytes(data)
+        channel = Channel.over(connection)
+        try:
+            process = _start(channel.receive()[0], *descriptors)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        threading.Thread(target=_hang_up_with, args=(connection, process), daemon=True).start()
+        channel.send({"code": process.wait()})
+
+
+def _start(request: Message, stdin: int, stdout: int, stderr: int) -> subprocess.Popen[bytes]:
+    argv, variables = request["argv"], {**os.environ, **({"TERM": request["term"]} if request["term"] else {})}
+    if os.isatty(stdin):
+        argv = [sys.executable, "-I", "-S", "-c", _TAKE_THE_TERMINAL, *argv]
+    return subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=variables, start_new_session=True)
+
+
+def _hang_up_with(connection: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError):
+        connection.recv(1)
+    process.terminate()

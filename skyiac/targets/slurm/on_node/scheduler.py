@@ -1,0 +1,118 @@
+"""Slurm's own commands. The queue is read seldom, and once for all of the user's jobs."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import time
+
+from skyiac.agent.protocol.wire import AgentError, Message
+from skyiac.targets.hosts.on_node.environment import plain_environment
+from skyiac.targets.hosts.on_node.serve import user
+
+ENDED = (
+    "COMPLETED",
+    "CANCELLED",
+    "FAILED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "BOOT_FAIL",
+    "DEADLINE",
+    "OUT_OF_MEMORY",
+)
+NOT_ANSWERING = "Slurm does not answer"
+_OF_THE_SITE = re.compile(
+    r"SLURM_CONF\w*|MODULE\w*|LMOD_\w+|APPTAINER_\w*DIR|SINGULARITY_\w*DIR|KRB5CCNAME|SHELL|HOME|SCRATCH|WORK"
+)
+_COMMAND_SECONDS = 120
+
+
+def environment() -> dict[str, str]:
+    """A job takes this with it, so it has no credential, and no SBATCH_ variable that would overrule the script."""
+    return {
+        **plain_environment(user()),
+        **{name: os.environ[name] for name in filter(_OF_THE_SITE.fullmatch, os.environ)},
+    }
+
+
+def run(*argv: str, script: str = "", cwd: str = "/") -> subprocess.CompletedProcess[str]:
+    """Raises unless Slurm has answered, if only with a no."""
+    variables = {**environment(), "SLURM_TIME_FORMAT": "%s"} if argv[0] != "sbatch" else environment()
+    try:
+        done = subprocess.run(
+            argv,
+            input=script,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=variables,
+            cwd=cwd,
+            timeout=_COMMAND_SECONDS,
+            check=False,
+        )
+    except FileNotFoundError:
+        raise AgentError(
+            f"there is no {argv[0]} on the PATH. Use the cluster's login node, and load Slurm there."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise AgentError(f"{NOT_ANSWERING}: {argv[0]} took over {_COMMAND_SECONDS} s.") from None
+    if done.returncode and re.search("Unable to contact|Socket timed out|Zero Bytes", done.stderr + done.stdout):
+        raise AgentError(f"{NOT_ANSWERING}: {error_text_in(done)}.")
+    return done
+
+
+def output_of(*argv: str, script: str = "", cwd: str = "/") -> str:
+    done = run(*argv, script=script, cwd=cwd)
+    if done.returncode:
+        raise AgentError(f"{argv[0]} failed: {error_text_in(done)}.")
+    return done.stdout
+
+
+def error_text_in(done: subprocess.CompletedProcess[str]) -> str:
+    lines = (re.sub(r"^(\w+: )?(error: )?", "", line).strip(" .") for line in (done.stderr or done.stdout).splitlines())
+    return "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith('Try "')))
+
+
+def cluster_name() -> str:
+    found = re.search(r"^ClusterName\s*= (\S+)", output_of("scontrol", "show", "config"), re.MULTILINE)
+    return found[1] if found else ""
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self._jobs: dict[str, Message] = {}
+        self._read_at = 0.0
+
+    def jobs_of(self, folder: str, name: str | None, not_before: float) -> dict[str, Message]:
+        """A job is known by either, since a site may change one. That there is none takes a fresh listing."""
+
+        def found(since: float) -> dict[str, Message]:
+            return {job_id: job for job_id, job in self._all(since).items() if {folder, name} & set(job["marks"])}
+
+        now = time.time()
+        return found(not_before) or found(now)
+
+    def _all(self, not_before: float) -> dict[str, Message]:
+        """By id, with those that have ended lately. Slurm is asked only if it last was before that time."""
+        if self._read_at <= not_before:
+            asked_at = time.time()
+            listing = output_of(
+                "squeue", "--noheader", "--all", "--states=all", f"--user={user()}", "--format=%i|%T|%S|%r|%j|%Z"
+            )
+            rows = (line.split("|", 5) for line in listing.splitlines() if line.count("|") >= 5)
+            self._jobs = {
+                job: {
+                    "state": state,
+                    "start": int(start) if start.isdigit() else None,
+                    "reason": reason,
+                    "marks": marks,
+                }
+                for job, state, start, reason, *marks in rows
+            }
+            self._read_at = asked_at
+        return self._jobs
+
+
+QUEUE = _Queue()

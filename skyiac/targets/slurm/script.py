@@ -1,0 +1,104 @@
+"""The batch script. Whatever comes from a task stays one word in it."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from skyiac.targets.slurm.on_node.images import for_enroot
+from skyiac.targets.slurm.on_node.layout import IMAGE, KEEPER, LOG, PARCEL, TIME_IS_UP
+
+_SHORTEST_WARNED_MINUTES = 10
+"""Slurm may warn a minute early, which would take too much of a shorter job."""
+_ELSEWHERE = {
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"), "Set num_nodes"),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), "Set resources.accelerators"),
+    **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "Set resources.cpus"),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "Set resources.memory"),
+    **dict.fromkeys(("partition", "clusters"), "Write infra: slurm/CLUSTER/PARTITION"),
+    **dict.fromkeys(("requeue", "no-requeue", "no-kill", "signal"), "Set resources.job_recovery"),
+    **dict.fromkeys(("export", "export-file", "get-user-env"), "Use envs"),
+    **dict.fromkeys(("container", "container-image"), "Set resources.image_id"),
+    **dict.fromkeys(("tres-per-task", "tres-per-node", "tres-per-job", "tres-per-socket"), "Use resources, or gres"),
+    "array": "Use a stack's matrix",
+    **dict.fromkeys(
+        (
+            "job-name",
+            "output",
+            "error",
+            "input",
+            "chdir",
+            "wrap",
+            "wait",
+            "parsable",
+            "test-only",
+            "quiet",
+            "uid",
+            "gid",
+        ),
+        "Remove it",
+    ),
+    **dict.fromkeys(("help", "usage", "version"), "Remove it"),
+}
+
+Options = Mapping[str, str | bool]
+"""By long name. True is a flag."""
+
+
+@dataclass(frozen=True)
+class Container:
+    runtime: str
+    image: str
+    is_a_file: bool
+    """It is in the allocation's folder by the time that the job starts."""
+    binds: Sequence[str]
+    """Each HOST_PATH:PATH, perhaps with :ro."""
+    has_gpus: bool
+
+
+def why_not_an_option(name: str, value: object) -> str | None:
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        return "is not an option's long name. Write it without dashes in front, as in {constraint: ib}."
+    # sbatch takes any start of a name for the whole.
+    if own := name if name in _ELSEWHERE else next((one for one in _ELSEWHERE if one.startswith(name)), None):
+        return f"is skyiac's to set. {_ELSEWHERE[own]} instead.".replace("it instead", "it")
+    if name == "gres" and re.search(r"(^|,)(gres[:/])?gpu\b", str(value)):
+        return "may not ask for GPUs, which the plan must count. Set resources.accelerators instead."
+    return why_not_a_value(value)
+
+
+def why_not_a_value(value: object) -> str | None:
+    return None if str(value).isprintable() else "holds a line break or a control character. Remove it."
+
+
+def script_for(options: Options, minutes: int | None, container: Container | None) -> str:
+    is_warned = minutes is None or minutes >= _SHORTEST_WARNED_MINUTES
+    own: Options = {"ntasks-per-node": "1", "no-requeue": True, "output": LOG}
+    warning = {"signal": "B:USR1@90"} if is_warned else {}
+    # The user's flags come last: one that should have had a value takes the next line for it.
+    flags = {name: value for name, value in options.items() if value is True}
+    valued = {name: value for name, value in options.items() if isinstance(value, str)}
+    directives = (_directive(name, value) for name, value in {**valued, **own, **warning, **flags}.items())
+    step = "srun --overlap --cpu-bind=none --mpi=none --wait=0 --kill-on-bad-exit"
+    lines = [f"trap 'rm -f {PARCEL}' EXIT", *[f"trap 'touch {TIME_IS_UP}' USR1"] * is_warned]
+    lines += [f"{' '.join([step, *_inside(container)])} sh {KEEPER} &", "wait $! || wait $!"]
+    return "\n".join(["#!/bin/sh", *directives, *lines]) + "\n"
+
+
+def _directive(name: str, value: str | bool) -> str:
+    if isinstance(value, bool):
+        return f"#SBATCH --{name}"
+    is_plain = re.fullmatch(r"[\w.,:@=+/-]+", value, re.ASCII)
+    return f"#SBATCH --{name}=" + (value if is_plain else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"')
+
+
+def _inside(container: Container | None) -> list[str]:
+    if container is None:
+        return []
+    binds = '"$PWD:$PWD"' + "".join(shlex.quote(f",{bind}") for bind in container.binds)
+    if container.runtime != "pyxis":
+        flags = [*["--nv"] * container.has_gpus, "--no-home", f"--bind {binds}", '--pwd "$PWD"']
+        return [container.runtime, "--quiet", "exec", *flags, f'"$(readlink {IMAGE})"']
+    image = f'"$(readlink {IMAGE})"' if container.is_a_file else shlex.quote(for_enroot(container.image))
+    flags = ["--container-writable", "--container-remap-root", "--no-container-mount-home"]
+    return [f"--container-image={image}", f"--container-mounts={binds}", '--container-workdir="$PWD"', *flags]

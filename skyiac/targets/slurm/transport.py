@@ -1,0 +1,34 @@
+"""Runs commands on a compute node: a step of the allocation, which knocks at the keeper's door."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from skyiac.targets.hosts.login import has_terminal
+from skyiac.targets.hosts.nodes import HostNode
+from skyiac.targets.slurm.on_node.layout import Allocation
+from skyiac.transport import Stream
+
+_KNOCK = "from skyiac.targets.slurm.on_node.door import knock; knock()"
+# A login node's shell may itself be in an allocation, whose variables srun would take for its flags.
+_CLEANLY = 'unset $(env | sed -n "/^SLURM_CONF/d; s/^\\(\\(SLURM\\|SRUN\\)_[A-Z_]*\\)=.*/\\1/p"); exec "$@"'
+_BESIDE_THE_KEEPER = (
+    *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--cpu-bind=none", "--mpi=none"),
+    *("--job-name=skyiac", "--chdir=/", "--export=PATH,HOME,TERM,LD_LIBRARY_PATH", "--immediate=30", "--quiet"),
+)
+
+
+@dataclass(frozen=True)
+class StepTransport:
+    node: HostNode
+
+    def open(self, argv: Sequence[str]) -> Stream:
+        return self.node.rpc.login.open(argv, through=self._step("--unbuffered"))
+
+    def attach(self, argv: Sequence[str]) -> int:
+        return self.node.rpc.login.attach([*self._step("--pty" if has_terminal() else "--unbuffered"), *argv])
+
+    def _step(self, mode: str) -> list[str]:
+        node, outputs = self.node, self.node.resource.outputs
+        step = ["srun", f"--jobid={outputs['jobId']}", f"--nodelist={node.host}", *_BESIDE_THE_KEEPER, mode]
+        knock = Allocation(outputs["folder"]).python(_KNOCK)
+        return ["sh", "-c", _CLEANLY, "sh", *step, *knock, node.folder.agent.folder]

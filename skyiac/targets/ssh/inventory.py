@@ -1,0 +1,49 @@
+"""The pools, for `check` and `gpus`."""
+
+from skyiac.errors import SkyiacError
+from skyiac.targets.api.target import Checked, GpuAvailability, PlacementQuery
+from skyiac.targets.ssh.hosts import Host, ask_each, look_at
+from skyiac.targets.ssh.pools import hosts_of, pools_for
+
+
+def check_access(query: PlacementQuery) -> list[Checked]:
+    try:
+        pools = pools_for(query)
+    except SkyiacError as error:
+        return [Checked(infra="ssh", subject="pools", ok=False, detail=str(error))]
+    found = []
+    for name, entries in ((name, hosts_of(pool)) for name, pool in pools.items()):
+        answers = ask_each(entries, Host.at)
+        for entry, host in zip(entries, answers, strict=True):
+            detail = _in_words(host) if isinstance(host, Host) else str(host)
+            found.append(
+                Checked(infra="ssh", region=name, subject=entry["host"], ok=isinstance(host, Host), detail=detail)
+            )
+    return found
+
+
+def _in_words(host: Host) -> str:
+    claims = (f"claimed by {claim['by']} ({claim['path']})" for claim in host.claims)
+    return "; ".join([f"as {host.user}: {host.summary}", *claims])
+
+
+def stock(query: PlacementQuery) -> list[GpuAvailability]:
+    found = []
+    for name, pool in pools_for(query).items():
+        hosts, failures = look_at(hosts_of(pool))
+        if not hosts:
+            raise failures[0]
+        for model in dict.fromkeys(gpu.names[0] for host in hosts for gpu in host.gpus):
+            counts = [sum(gpu.names[0] == model for gpu in host.gpus) for host in hosts]
+            free = sum(gpu.names[0] == model for host in hosts for gpu in host.free_gpus)
+            found.append(
+                GpuAvailability(
+                    infra="ssh",
+                    region=name,
+                    accelerator=model,
+                    total=sum(counts),
+                    free=free,
+                    most_on_a_node=max(counts),
+                )
+            )
+    return found

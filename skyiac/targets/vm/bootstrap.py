@@ -1,0 +1,108 @@
+"""Waits for machines to answer, and runs `on_node/furnish.py` on each."""
+
+import json
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from skyiac.errors import SkyiacError
+from skyiac.spec.registry_login import REGISTRY_VARIABLES
+from skyiac.targets.hosts.on_node.bootstrap import conda_profile
+from skyiac.targets.vm.observe import Machine
+from skyiac.targets.vm.ssh import SshTransport
+from skyiac.transport import Stream, UnreachableError, termination_message
+
+_ON_NODE = Path(__file__).with_name("on_node")
+_FOR_ALL = {"start": "start.sh", "install": "install.sh", "peer": "peer.sh", "mount-disk": "mount-disk.sh"}
+
+
+def bootstrap(
+    nodes: Sequence[Machine], variables: Mapping[str, str], say: Callable[[str], object], blank: Collection[str]
+) -> None:
+    said: set[str] = set()
+    streams: dict[int, Stream] = {}
+    failures: list[SkyiacError] = []
+
+    def say_once(message: str) -> None:
+        if message not in said:
+            said.add(message)
+            say(message)
+
+    def begin(node: Machine) -> Any:
+        transport = SshTransport(node.login)
+        _reach(transport, node, say_once, lambda: bool(failures))
+        source = _read("furnish.py")
+        streams[node.rank] = transport.open(["sudo", "-n", "python3", "-I", "-c", source])
+        order = _order(node, variables, has_peers=len(nodes) > 1) | {"blank": list(blank)}
+        return _exchange(node, streams[node.rank], order, say_once)
+
+    def attempt(node: Machine) -> Any:
+        try:
+            return begin(node)
+        except SkyiacError as error:
+            failures.append(error)
+
+    pool = ThreadPoolExecutor(64)
+    try:
+        keys = list(pool.map(attempt, nodes))
+        if failures:
+            raise failures[0]
+        if nodes[1:]:
+            peers = [{"address": node.address, **own} for node, own in zip(nodes, keys, strict=True)]
+            list(pool.map(lambda node: _exchange(node, streams[node.rank], peers, say_once), nodes))
+    finally:
+        failures.append(SkyiacError("interrupted"))  # ends the waits that are left
+        pool.shutdown(wait=False, cancel_futures=True)
+        for stream in list(streams.values()):
+            stream.close()
+
+
+def _reach(transport: SshTransport, node: Machine, say: Callable[[str], object], is_over: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + node.timeouts
+    while True:
+        try:
+            return transport.reach()
+        except UnreachableError as error:
+            if is_over() or time.monotonic() > deadline or not node.login.address:
+                advice = "Check source_ranges and ssh_proxy_command, or raise config.provision.ssh_timeout."
+                raise UnreachableError(f"{error} {advice}") from None
+        say("waiting for SSH")
+        time.sleep(1)
+
+
+def _order(node: Machine, variables: Mapping[str, str], *, has_peers: bool) -> dict[str, Any]:
+    access = node.access
+    files = {path: _read(name) for path, name in _FOR_ALL.items()}
+    if not access["container"]:
+        files |= {"agent/target-profile": _read("profile.sh") + conda_profile(), "bin/uv": _read("uv.sh")}
+    registry = [variables.get(name, "") for name in REGISTRY_VARIABLES]
+    return {
+        **{key: access[key] for key in ("user", "nvidia", "container", "dockerOptions")},
+        "privileged": access.get("isTpu", False),
+        "node": {"id": node.id, "is_follower": node.rank % access["hosts"] > 0},
+        "files": files,
+        "registry": registry if registry[-1] else None,
+        "hasPeers": has_peers,
+        "disks": access.get("disks", {}),
+    }
+
+
+def _read(name: str) -> str:
+    return (_ON_NODE / name).read_text()
+
+
+def _exchange(node: Machine, stream: Stream, request: object, say: Callable[[str], object]) -> Any:
+    with suppress(OSError, ValueError):  # it has ended, and says why below
+        stream.writer.write(json.dumps(request).encode() + b"\n")
+        stream.writer.flush()
+        for message in (json.loads(line) for line in stream.reader if line.startswith(b"{")):
+            if "error" in message:
+                raise SkyiacError(f"{node.login.name}: {message['error']}.")
+            if "done" in message:
+                return message["done"]
+            say(message["progress"])
+    error_text = termination_message(stream)
+    raise UnreachableError(f"Could not prepare {node.login.name}: {error_text}. It needs sudo and Python 3.8 or newer.")

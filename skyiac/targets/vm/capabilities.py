@@ -1,0 +1,94 @@
+"""Which fields no cloud can honour, and which are only hints on one. Nobody is asked."""
+
+import re
+import shlex
+
+from skyiac.spec.registry_login import check_registry_login
+from skyiac.spec.tree import Findings
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.validate import refuse_pod_settings, refuse_secret_files, warn_of_templates
+from skyiac.targets.log_stores.capabilities import check_log_store
+from skyiac.targets.vm import names
+from skyiac.targets.vm.order import NO_IDENTITY, for_this_task, settings_of, split_images
+from skyiac.targets.vm.ports import kept_open
+
+_SECTIONS = ("local", "kubernetes", "slurm", "ssh", "azure", "vast", "nvidia_gpus")
+_OWN_TAGS = (names.OWNER, names.TASK, names.RANK, names.CLUSTER, names.SPEC, "Name")
+
+
+def check(query: PlacementQuery, cloud: str) -> Findings:
+    findings = Findings()
+    _check_resources(query, cloud, findings)
+    _check_ports(query, cloud, findings)
+    _check_image(query, findings)
+    refuse_secret_files(query, findings)
+    _check_config(query, cloud, findings)
+    return findings
+
+
+def labels_of(query: PlacementQuery, cloud: str) -> dict[str, str]:
+    return {**settings_of(query, cloud).get("labels", {}), **query.request.fields.labels}
+
+
+def require_down(query: PlacementQuery, what: str, findings: Findings) -> None:
+    autostop = query.request.fields.autostop
+    if autostop and not autostop.down and not query.down:
+        message = f"{what} cannot stop, only go. Write {{idle_minutes: {autostop.idle_minutes}, down: true}}."
+        findings.errors.append(query.says(message, "autostop"))
+
+
+def _check_resources(query: PlacementQuery, cloud: str, findings: Findings) -> None:
+    fields = query.request.fields
+    for key in (key for key in labels_of(query, cloud) if key in _OWN_TAGS):
+        findings.errors.append(query.says(f"{key} is set by skyiac. Use another key.", "labels"))
+    if fields.priority_class:
+        findings.warnings.append(query.says(f"is Kueue's, and has no effect on {cloud}.", "priority_class"))
+
+
+def _check_ports(query: PlacementQuery, cloud: str, findings: Findings) -> None:
+    settings = settings_of(query, cloud)
+    if kept := kept_open(query, cloud, settings):
+        reach = "all private networks" if settings.get("use_internal_ips") else "the whole internet"
+        message = (
+            f"the nodes are older than private ports, and keep {', '.join(kept)} open to {reach}. "
+            f"Add --upgrade to close that, or name who may connect in config.{cloud}.source_ranges."
+        )
+        findings.warnings.append(query.says(message, "ports"))
+
+
+def _check_image(query: PlacementQuery, findings: Findings) -> None:
+    task, written = query.task, query.request.fields.image_id or {}
+    container = split_images(query)[1]
+    if any(image.startswith("skypilot:") for image in written.values()):
+        findings.warnings.append(query.says("is SkyPilot's own, so the default image is used.", "image_id"))
+    if len({image for image in written.values() if image.startswith("docker:")}) > 1:
+        findings.errors.append(query.says("names several containers. Name one for all regions.", "image_id"))
+    if container and not re.fullmatch(r"\w[\w./:@-]*", container, re.ASCII):
+        message = f"'{container}' is not an image's name. Write docker:REGISTRY/NAME:TAG."
+        findings.errors.append(query.says(message, "image_id"))
+    if container:
+        check_registry_login(task, findings)
+    elif task.source.get("config", "docker"):
+        findings.warnings.append(task.source.says("has no effect without a docker: image.", "config", "docker"))
+    for option in task.config.docker.run_options if task.config.docker else ():
+        try:
+            shlex.split(option)
+        except ValueError:
+            findings.errors.append(task.source.says("has a quote that is not closed.", "config", "docker"))
+
+
+def _check_config(query: PlacementQuery, cloud: str, findings: Findings) -> None:
+    task, says, settings = query.task, query.task.source.says, settings_of(query, cloud)
+    refuse_pod_settings(query, findings, f"To run without it, add --infra {cloud}.")
+    for section in (section for section in _SECTIONS if task.source.get("config", section)):
+        findings.warnings.append(says(f"has no effect on {cloud}.", "config", section))
+    if for_this_task(settings.get("remote_identity"), query) in ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT"):
+        message = "has no effect: nodes never get your credentials, and may do nothing more. Name an identity of yours."
+        findings.warnings.append(says(message, "config", cloud, "remote_identity"))
+    is_planned = for_this_task(settings.get("remote_identity"), query) in (None, *NO_IDENTITY)
+    check_log_store(task, findings, "planned" if is_planned else "users", cloud)
+    proxies = settings.get("ssh_proxy_command")
+    for command in proxies.values() if isinstance(proxies, dict) else [proxies]:
+        if command is not None and (not isinstance(command, str) or "\n" in command.strip()):
+            findings.errors.append(says("must be one line of text.", "config", cloud, "ssh_proxy_command"))
+    warn_of_templates(query, findings)

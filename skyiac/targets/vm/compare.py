@@ -1,0 +1,78 @@
+"""Whether a change to a cloud's resource replaces it.
+
+A provider rewrites the inputs in the state when it refreshes them, so only a few are compared: those that say which
+resource it is, and those that may change in place.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from skyiac.graph import REF, Deployed, Resource, is_ref
+from skyiac.targets.api.nodes import Difference
+from skyiac.targets.vm import names
+from skyiac.targets.vm.cloud import Cloud
+
+_NAMING = ("name", "bucket", "keyName", "accountId", "member", "role", "instanceName", "zone")
+_PLACING = ("region", "project")
+_TOO_LONG_TO_SHOW = ("userData", "metadata")
+
+
+def compare(cloud: Cloud, old: Deployed, new: Resource) -> tuple[bool, Sequence[Difference]]:
+    if new.provider is None:
+        return False, _differences(old.inputs, new.inputs, list({**new.inputs, **old.inputs}))
+    moved = _differences(old.provider or {}, new.provider, _PLACING)
+    if new.type in cloud.node_types:
+        before, after = (one.inputs.get(cloud.tags_key, {}).get(names.SPEC) for one in (old, new))
+        if moved or before != after:
+            shown = [key for key in new.inputs if key not in (cloud.tags_key, *_TOO_LONG_TO_SHOW)]
+            unseen = Difference("its container or its network", "as it was", "as the task now says")
+            return True, [*moved, *_differences(old.inputs, new.inputs, shown)] or [unseen]
+    elif renamed := [*moved, *filter(_is_another, _differences(old.inputs, new.inputs, _NAMING))]:
+        return True, renamed
+    return False, _differences(old.inputs, new.inputs, new.updatable or ())
+
+
+def _is_another(difference: Difference) -> bool:
+    """A provider may give a name back with a path before it."""
+    return str(difference.before).rpartition("/")[2] != str(difference.after).rpartition("/")[2]
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], keys: Sequence[str]) -> list[Difference]:
+    return [found for key in keys for found in _between(key, old.get(key), new.get(key))]
+
+
+def _between(path: str, old: Any, new: Any) -> Iterator[Difference]:
+    if (
+        path.startswith("__")
+        or is_ref(new)
+        or (isinstance(new, list) and REF in str(new))
+        or new == names.NOT_LOOKED_UP
+    ):
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in (key for key in {**new, **old} if not key.startswith("__") and key != names.SPEC):
+            if path.endswith(("tags", "labels")):  # where an empty value is a value
+                yield from [Difference(f"{path}.{key}", old.get(key), new.get(key))] * (old.get(key) != new.get(key))
+            else:
+                yield from _between(f"{path}.{key}", old.get(key), new.get(key))
+    elif _plain(old) != _plain(new):
+        yield Difference(path, _summary(old), _summary(new))
+
+
+def _plain(value: Any) -> Any:
+    """Without order, and without the empty defaults that providers fill in."""
+    if isinstance(value, dict):
+        pairs = ((key, _plain(item)) for key, item in value.items() if not key.startswith("__"))
+        return sorted((key, item) for key, item in pairs if item) or None
+    if isinstance(value, list):
+        items = list(map(_plain, value))
+        return (sorted(items, key=repr) if any(isinstance(item, dict) for item in value) else items) or None
+    return (int(value) if isinstance(value, float) and value.is_integer() else value) or None
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, list):
+        return ", ".join(str(_summary(item)) for item in value) or None
+    if isinstance(value, dict):
+        return " ".join(str(_summary(item)) for key, item in value.items() if item and not key.startswith("__"))
+    return value.rpartition("/")[2] if isinstance(value, str) and "projects/" in value else value

@@ -1,0 +1,50 @@
+"""What skyiac calls things in a cloud. The strictest cloud's rules apply to all."""
+
+import re
+
+from skyiac.names import digest
+from skyiac.storage.model import StorageSpec
+
+KEY_TYPE = "skyiac:ssh:Key"
+KEY = (KEY_TYPE, "key")
+KEY_HOLDER = "ssh:key"
+
+OWNER, TASK, RANK, CLUSTER, SPEC = (f"skyiac-{name}" for name in ("owner", "task", "rank", "cluster", "spec"))
+"""Tags. A node is replaced when its SPEC changes, and for nothing else."""
+
+FOLDER = "/var/lib/skyiac"
+NOT_LOOKED_UP = "(not looked up)"
+
+
+def access_type(cloud: str) -> str:
+    return f"skyiac:{cloud}:Access"
+
+
+def is_access(resource_type: str) -> bool:
+    return resource_type.startswith("skyiac:") and resource_type.endswith(":Access")
+
+
+def _plain(text: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", text.lower()))
+
+
+def label(text: str) -> str:
+    return text if re.fullmatch(r"[a-z0-9_-]{1,63}", text) else f"{_plain(text)[:48]}-{digest(text)[:8]}"
+
+
+def stack_of(owner: str) -> str:
+    return owner.rpartition("-")[0]
+
+
+def cluster_name(owner: str, task: str) -> str:
+    """At most 42 characters, which leaves room for a suffix."""
+    words = _plain(task if task == stack_of(owner) else f"{stack_of(owner)[:12]}-{task}")[:24].strip("-")
+    return "-".join(filter(None, ("sky", words, digest([owner, task])[:12])))
+
+
+def data_tags(data: StorageSpec, owner: str) -> dict[str, str]:
+    return data.labels | {OWNER: label(owner)}
+
+
+def disk_folder(name: str) -> str:
+    return f"{FOLDER}/volumes/{name}"

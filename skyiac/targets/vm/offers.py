@@ -1,0 +1,244 @@
+"""In each zone of a cloud, the cheapest machine that meets a request."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from skyiac.catalog.database import Catalog, open_catalog
+from skyiac.catalog.offering import Offering
+from skyiac.errors import SkyiacError, did_you_mean
+from skyiac.spec.tree import Findings
+from skyiac.targets.api.mounts import mounts_at
+from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.vm import nearest
+from skyiac.targets.vm.cloud import Cloud, LiveAvailability, LoginError, Reservation
+from skyiac.targets.vm.matching import Wants, fitting, models_for
+from skyiac.targets.vm.order import order_of, settings_of, split_images
+from skyiac.targets.vm.site import CloudMounts
+
+HOURS_A_MONTH = 730
+
+
+class _Choice(NamedTuple):
+    machine: Offering
+    zone: str
+    price: float | None
+    is_estimate: bool
+    reservation: Reservation | None
+
+
+class _NoFitError(Exception):
+    """The field, and the message."""
+
+
+def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offer]:
+    if findings.errors:
+        return []
+    try:
+        with closing(open_catalog(cloud.name)) as catalog:
+            machines, source = _machines(cloud, query, catalog), catalog.source
+        today, trouble = _today(cloud, query, machines)
+        choices = _best_in_each_zone(query, machines, today, _own_reservation(cloud, query))
+        # Without a login nothing can be looked up, and the plan says what is missing.
+        asked = replace(query, offline=True) if trouble else query
+        storage = CloudMounts(cloud, asked, {choice.machine.region for choice in choices})
+        mounts = mounts_at(storage.site, asked, findings)
+        if findings.errors:
+            return []
+        if storage.zones:
+            choices = _beside_the_disks(choices, storage.zones)
+    except _NoFitError as error:
+        field, message = error.args
+        findings.errors.append(query.says(message, _written_as(query, field)))
+        return []
+    if settings_of(query, cloud.name).get("specific_reservations") and not choices[0].reservation:
+        why = "is not looked up offline" if query.offline else "names none with room for the task"
+        message = f"{why}, so this plan uses none. Spot, DWS and TPUs never do."
+        findings.warnings.append(query.task.source.says(message, "config", cloud.name, "specific_reservations"))
+    prices = f"{cloud.name} as of {source.date}, from {source.origin}"
+    prices += "; spot from the cloud itself" if today.spot_prices else ""
+    order = order_of(query, cloud.name, arch="")
+    instance_request, open_ports = order.model_dump(mode="json", exclude_defaults=True), order.open_ports
+    is_missing = isinstance(trouble, LoginError) and trouble.is_missing
+    return [
+        Offer(
+            _placement(cloud, query, choice),
+            instance_request=instance_request | {"arch": choice.machine.arch} | _reserved(choice.reservation),
+            open_ports=open_ports,
+            private_ports=order.private_ports,
+            prices=prices,
+            is_reserved=choice.reservation is not None,
+            caveat=cloud.caveat(query, choice.machine, is_reserved=choice.reservation is not None),
+            missing_login=str(trouble) if is_missing else None,
+            refused_login=str(trouble) if trouble and not is_missing else None,
+            mounts=mounts,
+        )
+        for choice in choices
+    ]
+
+
+def _beside_the_disks(choices: Sequence[_Choice], zones: set[str]) -> list[_Choice]:
+    if not (there := [choice for choice in choices if choice.zone in zones]):
+        raise _NoFitError("infra", f"the task's volume is in {min(zones)}, where no machine fits it. Ask for another.")
+    return there
+
+
+def _own_reservation(cloud: Cloud, query: PlacementQuery) -> dict[tuple[str, str], Reservation | None]:
+    """Nodes stay in theirs, though they have filled it, and out of one that has come since."""
+    pin, now = query.in_use, settings_of(query, cloud.name)
+    if pin is None or pin.placement.infra != cloud.name or pin.placement.spot or query.request.fields.use_spot:
+        return {}
+    before, name = pin.instance_request.get("settings", {}), pin.instance_request.get("reservation")
+    has_changed = any(before.get(key) != now.get(key) for key in ("specific_reservations", "prioritize_reservations"))
+    if has_changed and name not in now.get("specific_reservations", ()):
+        return {}
+    place = (pin.placement.instance_type or "", pin.placement.zone or "")
+    return {
+        place: None
+        if name is None
+        else Reservation(name, *place, 0, pin.instance_request.get("is_prepaid_block", False))
+    }
+
+
+def _reserved(reservation: Reservation | None) -> dict[str, object]:
+    return {"reservation": reservation.id, "is_prepaid_block": reservation.is_block} if reservation else {}
+
+
+def _written_as(query: PlacementQuery, field: str) -> str:
+    fields = query.request.fields
+    return field if field != "infra" or fields.infra else "zone" if fields.zone else "region"
+
+
+def _machines(cloud: Cloud, query: PlacementQuery, catalog: Catalog) -> list[Offering]:
+    request, fields = query.request, query.request.fields
+    region, zone = _place(cloud, request.location.region, request.location.zone, catalog)
+    wants = Wants(
+        fields.instance_type, (), None, fields.cpus, fields.memory, fields.arch, fields.local_disk, region, zone
+    )
+    if request.accelerator:
+        if not (models := models_for(request.accelerator, catalog)):
+            raise _NoFitError("accelerators", nearest.unknown_accelerator(request.accelerator, catalog))
+        wants = replace(wants, models=models, count=request.accelerator.count)
+    if found := fitting(wants, catalog, cloud):
+        return found
+    if fields.instance_type and not fitting(Wants(fields.instance_type), catalog, cloud):
+        advice = did_you_mean(fields.instance_type, catalog.instance_types()) or " `skyiac gpus GPU` lists machines."
+        more = nearest.REFRESH * catalog.source.is_bundled
+        raise _NoFitError("instance_type", f"there is no machine type '{fields.instance_type}'.{advice}{more}")
+    raise _NoFitError(*nearest.why_none(wants, catalog, cloud))
+
+
+def _place(cloud: Cloud, region: str | None, zone: str | None, catalog: Catalog) -> tuple[str | None, str | None]:
+    """The region, and the zone if the catalog knows it by that name."""
+    if region is None and zone is None:
+        return None, None
+    zones, more = catalog.zones(), nearest.REFRESH * catalog.source.is_bundled
+    home = zones.get(zone) or cloud.region_of(zone) if zone else None
+    regions = set(zones.values())
+    if region and region not in regions:
+        raise _NoFitError("infra", f"there is no region '{region}'.{did_you_mean(region, regions)}{more}")
+    if zone and home not in regions:
+        others = [one for one in zones if region in (None, zones[one])]
+        advice = f" It has {', '.join(sorted(others))}." if region else did_you_mean(zone, others) + more
+        raise _NoFitError("infra", f"{f'{region} has' if region else 'there is'} no zone '{zone}'.{advice}")
+    if region and home and home != region:
+        raise _NoFitError("infra", f"the zone {zone} is in {home}, not in {region}. Keep one.")
+    return region or home, zone if zone in zones else None
+
+
+def _today(
+    cloud: Cloud, query: PlacementQuery, machines: Sequence[Offering]
+) -> tuple[LiveAvailability, SkyiacError | None]:
+    """Unless it is named, a cloud is asked only given a sign of credentials: to rule them out takes seconds."""
+    is_named = query.request.location.cloud or cloud.name in (query.task.config.allowed_clouds or ())
+    if (advice := cloud.missing_login()) and (query.offline or not is_named):
+        return LiveAvailability(), LoginError(advice, is_missing=True)
+    if query.offline:
+        return LiveAvailability(), None
+    try:
+        cloud.log_in(settings_of(query, cloud.name))
+        return cloud.today(query, machines), None
+    except SkyiacError as error:
+        return LiveAvailability(), error
+
+
+def _best_in_each_zone(
+    query: PlacementQuery,
+    machines: Sequence[Offering],
+    today: LiveAvailability,
+    own: Mapping[tuple[str, str], Reservation | None],
+) -> list[_Choice]:
+    named, standing = query.request.location.zone, query.standing
+    images, is_spot = split_images(query)[0], query.request.fields.use_spot
+    if images and "*" not in images and not (machines := [one for one in machines if one.region in images]):
+        raise _NoFitError("image_id", "names no region that has a fitting machine. Add one.")
+    if today.regions and not (machines := [one for one in machines if one.region in today.regions]):
+        raise _NoFitError("infra", "the fitting machines are only in regions that your account has not enabled.")
+    free = [one for one in today.reservations if one.free >= query.task.spec.num_nodes and not is_spot]
+    reserved = {(one.instance_type, one.zone): one for one in free}
+
+    def rank(choice: _Choice) -> tuple[object, ...]:
+        machine, is_unknown = choice.machine, choice.price is None
+        # Where no price is known, the US is the best guess at the lowest.
+        is_far = is_unknown and not machine.region.startswith("us-")
+        order = (choice.reservation is None, choice.price or math.inf, choice.is_estimate, is_far)
+        return (*order, machine.region, choice.zone, machine.instance_type, machine.accelerator or "")
+
+    # Offline, nobody knows which of the catalog's zones an account's own name for one stands for.
+    is_listed = named and any(named in machine.zones.split() for machine in machines)
+    wanted_zone = named if is_listed else today.zone_ids.get(named or "")
+    if named and today.zone_ids and not wanted_zone:
+        raise _NoFitError("infra", f"your account has no zone '{named}'. It has {', '.join(sorted(today.zone_ids))}.")
+    best: dict[str, _Choice] = {}
+    kept: list[_Choice] = []
+    special = {kind for kind, _ in (*reserved, *own, *today.spot_prices)} | {standing and standing.instance_type}
+    for machine in machines:
+        listed = (is_spot and machine.spot_hourly_usd) or machine.hourly_usd or math.inf
+        for zone in machine.zones.split():
+            # Most rows of a large catalog end here.
+            is_dearer = (
+                zone in best and listed > (best[zone].price or math.inf) and machine.instance_type not in special
+            )
+            if is_dearer or wanted_zone not in (None, zone):
+                continue
+            reservation = own.get((machine.instance_type, named or zone), reserved.get((machine.instance_type, zone)))
+            choice = _priced(machine, zone, named, is_spot, today)._replace(reservation=reservation)
+            if choice.zone not in best or rank(choice) < rank(best[choice.zone]):
+                best[choice.zone] = choice
+            if standing and (standing.zone, standing.instance_type) == (choice.zone, machine.instance_type):
+                kept.append(choice)
+    if not best:
+        raise _NoFitError("infra", f"no fitting machine is offered in {named}. Leave the zone out.")
+    return sorted({*best.values(), *kept}, key=rank)
+
+
+def _priced(machine: Offering, zone: str, named: str | None, is_spot: bool, today: LiveAvailability) -> _Choice:
+    live = today.spot_prices.get((machine.instance_type, zone))
+    if is_spot and (spot := live or machine.spot_hourly_usd):
+        return _Choice(machine, named or zone, spot, False, None)
+    # Spot never costs more than on demand.
+    return _Choice(machine, named or zone, machine.hourly_usd, is_spot or machine.is_estimate, None)
+
+
+def _placement(cloud: Cloud, query: PlacementQuery, choice: _Choice) -> Placement:
+    machine, fields, hosts = choice.machine, query.request.fields, cloud.hosts(choice.machine)
+    count = machine.accelerator_count
+    disk = cloud.disk(machine.instance_type, fields.disk_size, fields.disk_tier or "medium")
+    return Placement(
+        infra=cloud.name,
+        region=machine.region,
+        zone=choice.zone,
+        instance_type=machine.instance_type,
+        accelerators={machine.accelerator: int(count) if count.is_integer() else count}
+        if machine.accelerator
+        else None,
+        spot=fields.use_spot,
+        node_hourly_usd=None if choice.price is None else round(choice.price / hosts, 6),
+        disk_hourly_usd=round(disk.monthly_usd / HOURS_A_MONTH, 6),
+        is_estimate=choice.is_estimate and choice.price is not None,
+        cpus=machine.cpus,
+        memory_gb=machine.memory_gb,
+        hosts=hosts,
+    )

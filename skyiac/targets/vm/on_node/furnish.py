@@ -1,0 +1,252 @@
+"""Makes a machine ready for the agent. It may be repeated, and is quick once all is in place.
+
+It reads its order as a line of JSON, and writes lines of JSON: progress, and then its keys or an error. For a cluster
+of several nodes it then reads a second line, with the keys of them all.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from typing import Any
+
+FOLDER = "/var/lib/skyiac"
+AGENT = f"{FOLDER}/agent"
+CONTAINER = "sky_container"
+DRIVER = "nvidia-driver-580-server"
+PACKAGE_LOCKS = ("/var/lib/dpkg/lock-frontend", "/var/lib/apt/lists/lock")
+PACKAGE_SECONDS = 1800
+MARK = "skyiac-cluster"
+
+
+class Failure(Exception):
+    pass
+
+
+def tell(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def run(*argv: str, given: str = "") -> str:
+    done = subprocess.run(argv, input=given, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        last = (done.stderr.strip() or done.stdout.strip() or f"exit code {done.returncode}").splitlines()[-3:]
+        raise Failure(" ".join(last).rstrip("."))
+    return done.stdout
+
+
+def works(*argv: str) -> bool:
+    try:
+        run(*argv)
+    except (Failure, OSError):
+        return False
+    return True
+
+
+def write(path: str, text: str, mode: int = 0o644) -> None:
+    """By renaming, since the file may be running."""
+    with suppress(OSError), open(path) as file:
+        if file.read() == text:
+            return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(f"{path}.new", "w") as file:
+        file.write(text)
+    os.chmod(f"{path}.new", mode)
+    os.replace(f"{path}.new", path)
+
+
+def wait_for_watchdog() -> None:
+    """No job starts on a machine that could not end itself."""
+    deadline = time.monotonic() + 300
+    while not os.path.exists("/run/skyiac"):
+        if time.monotonic() > deadline:
+            raise Failure("its boot script did not run. Use an image with systemd and the cloud's start-up agent")
+        time.sleep(0.2)
+
+
+def is_locked(path: str) -> bool:
+    with suppress(FileNotFoundError), open(path, "r+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+    return False
+
+
+def wait_for_packages() -> None:
+    deadline, has_said, free_for = time.monotonic() + PACKAGE_SECONDS, False, 0
+    # An upgrade lets go of the locks between its steps.
+    while free_for < (10 if has_said else 1):
+        free_for = 0 if any(map(is_locked, PACKAGE_LOCKS)) else free_for + 1
+        if not free_for and not has_said:
+            tell(progress="waiting for automatic upgrades, which hold the package lock")
+            has_said = True
+        if time.monotonic() > deadline:
+            raise Failure(f"something has held the package lock for {PACKAGE_SECONDS // 60} minutes")
+        time.sleep(0.3 * has_said)
+
+
+def install(*packages: str) -> None:
+    tell(progress=f"installing {packages[0]}")
+    try:
+        run(f"{FOLDER}/install", *packages)
+    except Failure as error:
+        raise Failure(f"{packages[0]} could not be installed: {error}. Use an image that has it") from None
+
+
+def first_time(order: Any, user: pwd.struct_passwd) -> None:
+    if os.path.isdir("/etc/apt/apt.conf.d"):
+        write("/etc/apt/apt.conf.d/90skyiac", f'DPkg::Lock::Timeout "{PACKAGE_SECONDS}";\n')
+    wait_for_packages()
+    # Or systemd deletes a job's shared memory when its user logs out.
+    works("loginctl", "enable-linger", user.pw_name)
+    if order["nvidia"] and not shutil.which("nvidia-smi"):
+        install(DRIVER, f"linux-headers-{os.uname().release}")
+        works("modprobe", "nvidia")
+    if shutil.which("docker"):
+        works("usermod", "--append", "--groups", "docker", user.pw_name)
+    if not order["container"]:
+        make_environment(user)
+
+
+def make_environment(user: pwd.struct_passwd) -> None:
+    venv = ["sudo", "-Hu", user.pw_name, sys.executable, "-m", "venv", "--clear", f"{user.pw_dir}/sky-user-env"]
+    if not works(*venv):
+        with suppress(Failure):  # with no way out to the internet, a job that installs nothing can still run
+            install("python3-venv")
+        if not works(*venv):
+            run(*venv, "--without-pip")
+
+
+def mount_disk(name: str, disk: Any, user: pwd.struct_passwd, is_blank: bool) -> None:
+    devices = [disk["device"]]
+    if "id" in disk:  # EC2 shows it by its id, or on older machines under a name like the one that was asked for
+        by_id = f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{disk['id'].replace('-', '')}"
+        devices = [by_id, disk["device"].replace("/sd", "/xvd")]
+    facts = (f"{user.pw_uid}:{user.pw_gid}", "ro" if disk["readOnly"] else "rw", "blank" if is_blank else "used")
+    try:
+        run(f"{FOLDER}/mount-disk", f"{FOLDER}/volumes/{name}", *facts, *devices)
+    except Failure as error:
+        raise Failure(f"the volume {name} cannot be mounted: {error}") from None
+
+
+def start_container(order: Any) -> None:
+    if not shutil.which("docker"):
+        install("docker.io")
+    if not works("docker", "container", "inspect", CONTAINER):
+        pull(order["container"], order["registry"])
+        options = ["--network", "host", "--ipc", "host", "--init", "--restart", "always", "--cap-add", "SYS_ADMIN"]
+        options += ["--volume", f"{FOLDER}:{FOLDER}:rslave", "--entrypoint", "sh", "--user", "0"]
+        options += ["--security-opt", "apparmor=unconfined"]  # Docker's own profile forbids every mount
+        options += ["--gpus", "all"] if order["nvidia"] else []
+        options += ["--privileged"] if order["privileged"] else []
+        for device in filter(os.path.exists, ("/dev/fuse", "/dev/infiniband")):
+            options += ["--device", device]
+        options += ["--cap-add", "IPC_LOCK", "--ulimit", "memlock=-1"] if os.path.exists("/dev/infiniband") else []
+        idle = [order["container"], "-c", "while sleep 3600; do :; done"]
+        try:
+            run("docker", "run", "--detach", "--name", CONTAINER, *options, *order["dockerOptions"], *idle)
+        except Failure as error:
+            works("docker", "rm", "--force", CONTAINER)
+            advice = ". Use a machine image with NVIDIA's container toolkit" if "[[gpu]]" in str(error) else ""
+            raise Failure(f"the container did not start: {error}{advice}") from None
+    run("docker", "start", CONTAINER)
+    inside = ["docker", "exec", CONTAINER]
+    probes = {"python3": [f"{FOLDER}/start", "-c", ""], "bash": ["bash", "-c", ":"]}
+    if missing := [name for name, probe in probes.items() if not works(*inside, *probe)]:
+        tell(progress=f"installing {' and '.join(missing)} in the container")
+        if not (works(*inside, f"{FOLDER}/install", *missing) and all(works(*inside, *one) for one in probes.values())):
+            raise Failure(f"the image lacks {' and '.join(missing)}. Use one with bash and Python 3.8 or newer")
+
+
+def pull(image: str, registry: list[str] | None) -> None:
+    tell(progress=f"pulling {image}")
+    # In memory, so that the password never reaches the disk.
+    with tempfile.TemporaryDirectory(dir="/run") as config:
+        try:
+            if registry:
+                login = ["login", "--username", registry[1], "--password-stdin", registry[0]]
+                run("docker", "--config", config, *login, given=registry[2])
+            run("docker", *(["--config", config] if registry else []), "pull", "--quiet", image)
+        except Failure as error:
+            advice = "Check its name, and for a private one SKYPILOT_DOCKER_SERVER, _USERNAME and _PASSWORD"
+            raise Failure(f"{image} could not be pulled: {error}. {advice}") from None
+
+
+def own_keys(user: pwd.struct_passwd, in_container: bool) -> dict[str, Any]:
+    """Each node has a key of its own for reaching the others, so no private key travels."""
+    key = f"{FOLDER}/cluster-key"
+    if not os.path.exists(key):
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", MARK, "-f", key)
+        os.chown(key, 0 if in_container else user.pw_uid, -1)
+    hosts = [f"/etc/ssh/{name}" for name in sorted(os.listdir("/etc/ssh")) if name.endswith("_key.pub")]
+    return {"key": run("cat", f"{key}.pub").strip(), "hostKeys": run("cat", *hosts).splitlines()}
+
+
+def trust(peers: list[Any], user: pwd.struct_passwd, in_container: bool) -> None:
+    addresses = [peer["address"] for peer in peers]
+    known = "".join(f"{peer['address']} {key}\n" for peer in peers for key in peer["hostKeys"])
+    write(f"{FOLDER}/known_hosts", known)
+    settings = [
+        f"User {user.pw_name}",
+        f"IdentityFile {FOLDER}/cluster-key",
+        f"UserKnownHostsFile {FOLDER}/known_hosts",
+    ]
+    config = f"Host {' '.join(addresses)}\n" + "".join(f"  {line}\n" for line in settings)
+    place = 'mkdir -p ~/.ssh && touch ~/.ssh/config && cd ~/.ssh && { grep -qxF "$0" config || '
+    place += '{ { echo "$0"; cat config; } >config.new && chmod 600 config.new && mv config.new config; }; }'
+    write(f"{FOLDER}/ssh_config", config)
+    as_the_job = ["docker", "exec", CONTAINER] if in_container else ["sudo", "-Hu", user.pw_name]
+    run(*as_the_job, "sh", "-c", place, f"Include {FOLDER}/ssh_config")
+    # mpirun must land where the job runs, with the job's tools.
+    inner = f"docker exec -i {CONTAINER} " if in_container else ""
+    write(
+        f"{FOLDER}/enter",
+        f'#!/bin/sh\nexec {"sudo -n " * in_container}{inner}{FOLDER}/peer "$SSH_ORIGINAL_COMMAND"\n',
+        0o755,
+    )
+    path = f"{user.pw_dir}/.ssh/authorized_keys"
+    with open(path) as file:
+        others = [line for line in file.read().splitlines() if not line.endswith(MARK)]
+    options = f'from="{",".join(addresses)}",command="{FOLDER}/enter"'
+    write(path, "".join(f"{line}\n" for line in (*others, *(f"{options} {peer['key']}" for peer in peers))), 0o600)
+    os.chown(path, user.pw_uid, user.pw_gid)
+
+
+def bootstrap(order: Any) -> None:
+    user, in_container = pwd.getpwnam(order["user"]), bool(order["container"])
+    wait_for_watchdog()
+    for path in (AGENT, f"{AGENT}/started"):
+        os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
+    with open(f"{AGENT}/client.lock", "a") as at_work:
+        os.fchown(at_work.fileno(), user.pw_uid, user.pw_gid)
+        fcntl.flock(at_work, fcntl.LOCK_SH)
+        write(f"{FOLDER}/node.json", json.dumps(order["node"]))
+        for name, text in order["files"].items():
+            write(f"{FOLDER}/{name}", text, 0o755)
+        if not os.path.exists(f"{FOLDER}/furnished"):
+            first_time(order, user)
+            write(f"{FOLDER}/furnished", "")
+        for name, disk in order["disks"].items():
+            mount_disk(name, disk, user, name in order["blank"])
+        if in_container:
+            start_container(order)
+        tell(done=own_keys(user, in_container) if order["hasPeers"] else {})
+        if order["hasPeers"]:
+            trust(json.loads(sys.stdin.readline()), user, in_container)
+            tell(done={})
+
+
+if __name__ == "__main__":
+    try:
+        bootstrap(json.loads(sys.stdin.readline()))
+    except (Failure, OSError) as error:
+        tell(error=str(error))

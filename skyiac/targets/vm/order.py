@@ -1,0 +1,185 @@
+"""What a task asks of a cloud, beside the machine and the place. It is stored as a pin's blueprint."""
+
+import shlex
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Self
+
+from skyiac.names import digest
+from skyiac.record import Record, stored_as
+from skyiac.spec.idle import IdleDefault, idle_default_of
+from skyiac.storage.model import Mount, StorageSpec
+from skyiac.targets.api.target import OpenPorts, PinnedPlacement, PlacementQuery
+from skyiac.targets.log_stores.registry import written_to_by_nodes
+from skyiac.targets.vm import names, ports
+
+ANYWHERE = "0.0.0.0/0"
+_PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
+_SSH_SECONDS = 600
+NO_IDENTITY = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
+
+
+class InstanceRequest(Record):
+    cloud: str
+    owner: str
+    task: str
+    machines: int
+    arch: str
+    disk_gb: int
+    disk_tier: str
+    fast_network: bool = False
+    ports: tuple[str, ...] = ()
+    private_ports: tuple[str, ...] = ()
+    """Those of `ports` that only the stack's own nodes reach."""
+    peers: tuple[str, ...] | None = None
+    """The stack's other tasks, which reach all of `ports`."""
+    labels: dict[str, str] = {}
+    images: dict[str, str] = {}
+    """By region, with * for any."""
+    container: str = ""
+    docker_options: tuple[str, ...] = ()
+    tpu_runtime: str | None = None
+    identity: str | None = None
+    """The user's own, for the nodes to run as."""
+    timers: dict[str, Any] = {}
+    idle_default: IdleDefault = "off"
+    reservation: str | None = None
+    is_prepaid_block: bool = False
+    ssh_seconds: int = _SSH_SECONDS
+    settings: dict[str, Any] = {}
+    """The cloud's section of the config."""
+    log_store: dict[str, Any] | None = None
+    """The settings of one that the nodes write to as themselves."""
+    is_bounded: bool = False
+    """A controller with a planned identity may make its role and its bucket."""
+    earlier_bucket: str | None = None
+    """It had this one before it was bounded, and keeps the names of that time."""
+    scope: Annotated[dict[str, Any] | None, stored_as("mandate")] = None
+    """Of a controller: what its planned identity must reach, in the cloud's own terms."""
+    mounts: tuple[Mount, ...] = ()
+    """The pin has them, and the blueprint does not."""
+
+    @classmethod
+    def of(cls, pin: PinnedPlacement) -> Self:
+        return cls.model_validate(pin.instance_request | {"mounts": pin.mounts})
+
+    @property
+    def disks(self) -> list[StorageSpec]:
+        return list({one.data.name: one.data for one in self.mounts if one.is_disk and one.data}.values())
+
+    @property
+    def grants(self) -> dict[str, bool]:
+        """The buckets and prefixes that the nodes' identity must open, and whether each is written."""
+        used = [(one.remote.path, one.writes) for one in self.mounts if one.remote and one.remote.login == "identity"]
+        return dict(sorted(used))
+
+    @property
+    def cluster(self) -> str:
+        return names.cluster_name(self.owner, self.task)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the nodes are reached at their private addresses."""
+        return bool(self.settings.get("use_internal_ips"))
+
+    @property
+    def tags(self) -> dict[str, str]:
+        own = {names.OWNER: names.label(self.owner), names.TASK: names.label(self.task), names.CLUSTER: self.cluster}
+        return self.labels | own
+
+    def name(self, *place: object) -> str:
+        """One that differs by place, since a name that was just given up may not be free yet."""
+        return f"{self.cluster}-{digest(place)[:6]}"
+
+    def image_in(self, region: str) -> str | None:
+        return self.images.get(region) or self.images.get("*")
+
+    def proxy_in(self, region: str) -> str:
+        command = self.settings.get("ssh_proxy_command")
+        return (command.get(region) if isinstance(command, dict) else command) or ""
+
+    @property
+    def open_ports(self) -> tuple[OpenPorts, ...]:
+        if self.settings.get("security_group_name"):  # the user's own rules decide
+            return ()
+        sources = tuple(self.settings.get("source_ranges") or (_PRIVATE if self.is_private else [ANYWHERE]))
+        by_sources = {tuple(self.settings.get("ssh_source_ranges") or sources): ["22"]}
+        published = (port for port in self.ports if port not in self.private_ports)
+        for port in (port for port in published if port not in by_sources.get(sources, ())):
+            by_sources.setdefault(sources, []).append(port)
+        has_address = not self.is_private or self.settings.get("force_enable_external_ips", False)
+        return tuple(
+            OpenPorts(infra=self.cloud, ports=tuple(ports), sources=some, is_public=has_address and _is_wide(some))
+            for some, ports in by_sources.items()
+        )
+
+
+def _is_wide(sources: Sequence[str]) -> bool:
+    """0.0.0.0/1 with 128.0.0.0/1 is the whole internet too. No one owner has more than a /8."""
+    return any(int(one.partition("/")[2] or 32) < 8 for one in sources)
+
+
+def settings_of(query: PlacementQuery, cloud: str) -> dict[str, Any]:
+    section = getattr(query.task.config, cloud)
+    settings = section.model_dump(mode="json", exclude_defaults=True) if section else {}
+    if "security_group_name" in settings:
+        settings["security_group_name"] = for_this_task(settings["security_group_name"], query)
+    return settings
+
+
+def for_this_task(setting: Any, query: PlacementQuery) -> str | None:
+    """Of a setting that is text, or a list of {NAME-PATTERN: VALUE}."""
+    if setting is None or isinstance(setting, str):
+        return setting
+    known_as = (names.stack_of(query.owner), query.task.name)
+    maps = [entry for entry in (setting if isinstance(setting, list) else [setting]) if isinstance(entry, dict)]
+    pairs = (pair for entry in maps for pair in entry.items())
+    return next((str(value) for key, value in pairs if any(fnmatchcase(name, str(key)) for name in known_as)), None)
+
+
+def timers_of(query: PlacementQuery) -> dict[str, Any]:
+    """As the agent is told them. The watchdog keeps to these until then."""
+    fields = query.request.fields
+    autostop = fields.autostop.model_dump(include={"idle_minutes", "down"}) if fields.autostop else None
+    timers = {"autostop": {"idle_minutes": 1, "down": True} if query.down else autostop}
+    return timers | {"max_minutes": fields.max_duration}
+
+
+def split_images(query: PlacementQuery) -> tuple[dict[str, str], str]:
+    """The machine's images by region, and the container's."""
+    images = dict(query.request.fields.image_id or {})
+    containers = [images.pop(key) for key in list(images) if key == "docker" or images[key].startswith("docker:")]
+    own = {region: image for region, image in images.items() if not image.startswith("skypilot:")}
+    return own, containers[0].removeprefix("docker:") if containers else ""
+
+
+def order_of(query: PlacementQuery, cloud: str, arch: str) -> InstanceRequest:
+    task, fields, settings = query.task, query.request.fields, settings_of(query, cloud)
+    images, container = split_images(query)
+    options = task.config.docker.run_options if task.config.docker and container else ()
+    identity = for_this_task(settings.pop("remote_identity", None), query)
+    timeouts = task.config.provision.ssh_timeout if task.config.provision else None
+    return InstanceRequest(
+        cloud=cloud,
+        owner=query.owner,
+        task=task.name,
+        machines=task.spec.num_nodes,
+        arch=arch,
+        disk_gb=fields.disk_size,
+        disk_tier=fields.disk_tier or "medium",
+        fast_network=fields.network_tier == "best",
+        ports=fields.ports or (),
+        private_ports=ports.private_ports(query, cloud, settings),
+        peers=ports.peers(query, cloud, settings),
+        labels=settings.pop("labels", {}) | fields.labels,
+        images=images,
+        container=container,
+        docker_options=tuple(word for option in options for word in shlex.split(option)),
+        tpu_runtime=fields.accelerator_args.runtime_version if fields.accelerator_args else None,
+        identity=None if identity in NO_IDENTITY else identity,
+        timers=timers_of(query),
+        idle_default=idle_default_of(task),
+        settings=settings,
+        log_store=written_to_by_nodes(task, cloud),
+        ssh_seconds=timeouts or _SSH_SECONDS,
+    )

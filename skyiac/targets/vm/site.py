@@ -1,0 +1,75 @@
+"""How a cloud gives a task its storage, and the zone to which its disks tie it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from skyiac.errors import SkyiacError
+from skyiac.storage.model import Mount, StorageSpec
+from skyiac.targets.api.mounts import MountSupport
+from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.vm import names
+from skyiac.targets.vm.cloud import Cloud
+from skyiac.targets.vm.order import settings_of, split_images
+
+_LARGEST_GB, _SMALLEST_GB = 65536, {"aws": 1, "gcp": 10}
+
+
+@dataclass
+class CloudMounts:
+    cloud: Cloud
+    query: PlacementQuery
+    regions: Collection[str]
+    """Where the task could go."""
+    zones: set[str] | None = field(default=None, init=False)
+    """The names of the one zone that its disks are in, once any is."""
+
+    @property
+    def site(self) -> MountSupport:
+        name = self.cloud.name
+        return MountSupport(name, self._attach, name, self.cloud.store, has_identity=lambda cloud: cloud == name)
+
+    def _attach(self, mount: Mount) -> Mount:
+        if mount.host_path and split_images(self.query)[1]:
+            raise SkyiacError(
+                "a container does not see the machine's folders. Add --volume to config.docker.run_options."
+            )
+        if mount.host_path:
+            return mount.but(folder=mount.host_path)
+        if not (mount.data and mount.data.is_disk):
+            return mount
+        accelerator, smallest = self.query.request.accelerator, _SMALLEST_GB.get(self.cloud.name, 1)
+        if self.query.task.spec.num_nodes > 1:
+            raise SkyiacError(f"a disk on {self.cloud.name} serves one node. Use a bucket, which all can share.")
+        if accelerator and accelerator.name.lower().startswith("tpu"):
+            raise SkyiacError("skyiac attaches no disk to a TPU. Use a bucket.")
+        if not smallest <= (mount.data.gigabytes or smallest) <= _LARGEST_GB:
+            raise SkyiacError(f"a disk on {self.cloud.name} has {smallest} to {_LARGEST_GB:,} GB. Change its size.")
+        mount = mount.but(is_disk=True, folder=names.disk_folder(mount.data.name)).with_data(place=None)
+        return self._found(mount, mount.data) if mount.data else mount
+
+    def _found(self, mount: Mount, data: StorageSpec) -> Mount:
+        if held := self.query.held.get(data.group):
+            self._tie(data, {held.place or "", held.location.rpartition("/")[2]})
+            return mount
+        if self.query.offline and data.must_exist:
+            message = f"Offline, volume {data.name} was not looked up. The task will run in its zone."
+            return mount.with_data(is_own=False, id=names.NOT_LOOKED_UP).warning(message)
+        settings = settings_of(self.query, self.cloud.name)
+        found = [] if self.query.offline or data.goes_with else self.cloud.find_disk(data.name, self.regions, settings)
+        if found[1:]:
+            raise SkyiacError(
+                f"several disks are named {data.name}: {', '.join(one.id for one in found)}. Rename some."
+            )
+        if not found and data.must_exist:
+            raise SkyiacError(
+                f"{self.cloud.name} has no disk {data.name} for this task. Give it a 'size', to make one."
+            )
+        if not found:
+            return mount
+        self._tie(data, {found[0].zone, found[0].zone_id or found[0].zone})
+        return mount.with_data(is_own=False, id=found[0].id, place=found[0].zone)
+
+    def _tie(self, data: StorageSpec, zone: set[str]) -> None:
+        if self.zones and not self.zones & zone:
+            raise SkyiacError(f"{data.name} is in {min(zone)}, but another disk is in {min(self.zones)}. Keep one.")
+        self.zones = zone | (self.zones or set())

@@ -1,1 +1,0 @@
-"""What each command does, as typed functions that emit events and print nothing."""
