@@ -38,7 +38,7 @@ def check(target: Reference | None = None, overrides: Overrides | None = None) -
     """With a stack or a task file, its own contexts and queues are the ones that are tried."""
     checks: dict[Checked, bool] = {}
     for one, query, counts in _queries(target, overrides):
-        for checked in one.check_access(query):
+        for checked in one.inventory.check_access(query) if one.inventory else ():
             checks[checked] = checks.get(checked, False) or counts
     return CheckReport(ok=all(checked.ok for checked, counts in checks.items() if counts), checks=list(checks))
 
