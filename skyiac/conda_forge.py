@@ -1,6 +1,7 @@
 """Installs programs from conda-forge, with no conda on the machine."""
 
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -12,6 +13,8 @@ from pathlib import Path
 from skyiac import folders
 from skyiac.errors import SkyiacError
 
+_log = logging.getLogger(__name__)
+
 _PROGRESS = "progress: "
 
 
@@ -20,6 +23,7 @@ def ensure(prefix: Path, specs: Sequence[str], announce: Callable[[str], object]
     complete = prefix / ".skyiac-installed"
     if complete.exists():
         return
+    _log.debug("Installing %s into %s", ", ".join(specs), prefix)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with prefix.with_name(f".{prefix.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

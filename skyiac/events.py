@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    from logging import Logger
+
     from skyiac.graph import Step
     from skyiac.plans.model import Plan
     from skyiac.state.history import Job
@@ -69,3 +73,19 @@ Confirm = Callable[[str], bool]
 
 def ignore(event: Event) -> None:
     """For a caller that wants the result only."""
+
+
+@contextmanager
+def timed(log: Logger, action: str, *values: object) -> Iterator[None]:
+    """Writes to the debug log how long the block took. `action` is a format string for `values`.
+
+    A failure is logged by its type alone, since a library's error text may quote a credential.
+    """
+    started, outcome = time.monotonic(), "took"
+    try:
+        yield
+    except BaseException as error:
+        outcome = f"raised {type(error).__name__} after"
+        raise
+    finally:
+        log.debug(f"{action} %s %.3f s", *values, outcome, time.monotonic() - started)

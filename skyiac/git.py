@@ -1,5 +1,6 @@
 """Reads the repository that a project lies in. No hook runs, and the user's index and files are not touched."""
 
+import logging
 import os
 import subprocess
 import tempfile
@@ -10,13 +11,17 @@ from pathlib import Path
 
 from skyiac.errors import SkyiacError
 
+_log = logging.getLogger(__name__)
+
 
 def _git(folder: Path, *arguments: str, **variables: str) -> str:
     argv = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *arguments]
+    _log.debug("Starting `git %s` in %s", arguments[0], folder)
     try:
         done = subprocess.run(argv, cwd=folder, env=os.environ | variables, capture_output=True, check=False)
     except FileNotFoundError:
         raise SkyiacError("Comparing with a revision takes git, which is not on the PATH. Install it.") from None
+    _log.debug("`git %s` exited with code %d", arguments[0], done.returncode)
     if done.returncode:
         raise SkyiacError(os.fsdecode(done.stderr).strip().partition("\n")[0].removeprefix("fatal: "))
     return os.fsdecode(done.stdout)

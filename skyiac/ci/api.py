@@ -1,5 +1,6 @@
 """Calls GitHub's or GitLab's REST API, which page and limit alike."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +9,9 @@ from typing import Any
 import requests
 
 from skyiac.errors import SkyiacError
-from skyiac.events import Emit, Progress
+from skyiac.events import Emit, Progress, timed
+
+_log = logging.getLogger(__name__)
 
 _ATTEMPTS, _LONGEST_WAIT_SECONDS = 5, 300
 
@@ -26,16 +29,19 @@ class Api:
 
     def call(self, method: str, path: str, body: Mapping[str, str] | None = None) -> requests.Response:
         url = path if path.startswith(f"{self._root}/") else f"{self._root}/{path}"
+        endpoint = path.removeprefix(f"{self._root}/")
         for attempt in range(1, _ATTEMPTS + 1):
             # A POST that failed midway may have been done all the same.
             may_repeat = method != "POST" and attempt < _ATTEMPTS
             try:
-                answer = self._session.request(method, url, json=body, timeout=(10, 60))
+                with timed(_log, "%s %s", method, endpoint):
+                    answer = self._session.request(method, url, json=body, timeout=(10, 60))
             except requests.RequestException as error:
                 if not may_repeat:
                     raise SkyiacError(f"Cannot reach {self._name} at {self._root}: {type(error).__name__}.") from None
                 time.sleep(attempt / 2)
                 continue
+            _log.debug("%s answered attempt %d with status %d", self._name, attempt, answer.status_code)
             if (seconds := _rest_asked_for(answer)) is not None and attempt < _ATTEMPTS:
                 if seconds > _LONGEST_WAIT_SECONDS:
                     raise SkyiacError(f"{self._name}'s rate limit holds for {seconds / 60:.0f} min. Try again then.")
@@ -45,7 +51,7 @@ class Api:
                 time.sleep(attempt / 2)
             else:
                 break
-        return self._checked(answer, f"{method} {path.removeprefix(self._root + '/')}")
+        return self._checked(answer, f"{method} {endpoint}")
 
     def _checked(self, answer: requests.Response, what: str) -> requests.Response:
         if answer.ok:

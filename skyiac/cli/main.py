@@ -44,7 +44,9 @@ def _print_version(context: typer.Context, asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. May stand anywhere.")] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Log each step to standard error, and show tracebacks. May stand anywhere.")
+    ] = False,
 ) -> None:
     """Both are acted on before this runs."""
 
@@ -58,6 +60,10 @@ def run_command_line() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if debug:
+        from skyiac.cli.debug import enable_debug_log
+
+        enable_debug_log()
     try:
         _remember_secret_files(own)
         _refuse_repeated_files(own)
@@ -67,7 +73,7 @@ def run_command_line() -> None:
     except (Exception, KeyboardInterrupt) as error:
         code = report_failure(error, as_json=_values_of("--format", own)[-1:] == ["json"])
         if debug:
-            raise
+            sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(code)
     sys.exit(ExitCode.ERROR)
 

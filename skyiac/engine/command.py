@@ -1,6 +1,7 @@
 """Spawns the Pulumi CLI for the Automation API, in a way that survives Ctrl-C."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -16,8 +17,11 @@ from semver import VersionInfo
 
 from skyiac.engine.install import Cli
 from skyiac.engine.session import kill_session
+from skyiac.events import timed
 from skyiac.scratch import holding
 from skyiac.state.errors import LockLostError
+
+_log = logging.getLogger(__name__)
 
 # The user's other Pulumi settings could pick another stack, or turn checkpoints off.
 _KEPT_SETTINGS = ("PULUMI_DEBUG_", "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "PULUMI_PLUGIN_DOWNLOAD_")
@@ -65,8 +69,10 @@ class Command(PulumiCommand):
             if not name.startswith("PULUMI_") or name.startswith(_KEPT_SETTINGS)
         }
         own = {"PULUMI_AUTOMATION_API": "true", "SKYIAC_PYTHON": sys.executable}
+        _log.debug("Starting `pulumi %s`", args[0])
         # Files, not pipes: should this process be killed, the engine can still finish and free its lock.
         with (
+            timed(_log, "`pulumi %s`", args[0]),
             tempfile.TemporaryFile(dir=cwd) as stdout,
             tempfile.TemporaryFile(dir=cwd) as stderr,
             holding(Path(cwd)) as hold,
@@ -91,6 +97,7 @@ class Command(PulumiCommand):
             out, err = (os.pread(file.fileno(), 1 << 24, 0).decode(errors="replace") for file in (stdout, stderr))
         result = CommandResult(out, err, process.returncode)
         if result.code:
+            _log.debug("The engine exited with code %d", result.code)
             raise CommandError(result)
         return result
 

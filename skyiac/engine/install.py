@@ -1,6 +1,7 @@
 """Finds the Pulumi CLI or installs it, and puts skyiac's plugin where it looks."""
 
 import json
+import logging
 import os
 import re
 import shlex
@@ -16,6 +17,8 @@ from skyiac import conda_forge, folders, provider
 from skyiac.errors import SkyiacError
 from skyiac.names import digest
 from skyiac.state.store import FileStore
+
+_log = logging.getLogger(__name__)
 
 OLDEST = (3, 125, 0)
 _OLDEST_WITH_POSTGRES = (3, 178, 0)
@@ -36,7 +39,7 @@ class Cli:
 def find_cli(announce: Callable[[str], object], *, for_plain_use: bool = False) -> Cli:
     """Plain `pulumi` needs its Python language host too. An inline program does not."""
     if (on_path := shutil.which("pulumi")) and (version := _version(on_path)) >= OLDEST:
-        return Cli(on_path, version)
+        return _chosen(on_path, version)
     prefix = folders.cache() / ("pulumi-with-python" if for_plain_use else "pulumi")
     specs = ["pulumi-core>={}.{}".format(*OLDEST), *(["pulumi-sdk-python"] if for_plain_use else [])]
     try:
@@ -50,6 +53,11 @@ def find_cli(announce: Callable[[str], object], *, for_plain_use: bool = False) 
     path = str(prefix / "bin" / "pulumi")
     if (version := _version(path)) < OLDEST:
         raise SkyiacError(f"The engine in {prefix} does not run. Delete that folder to have it fetched again.")
+    return _chosen(path, version)
+
+
+def _chosen(path: str, version: tuple[int, ...]) -> Cli:
+    _log.debug("Using Pulumi %s at %s", ".".join(map(str, version)), path)
     return Cli(path, version)
 
 

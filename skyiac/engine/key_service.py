@@ -1,6 +1,7 @@
 """Encrypts one short value with a key service. The engine has the clients, and uses them for secret config."""
 
 import json
+import logging
 import os
 import subprocess
 from collections.abc import Callable, Iterator
@@ -10,8 +11,11 @@ from pathlib import Path
 from skyiac.engine.install import find_cli
 from skyiac.engine.settings import engine_environment
 from skyiac.errors import SkyiacError
+from skyiac.events import timed
 from skyiac.scratch import scratch_folder
 from skyiac.state.backend import Backend
+
+_log = logging.getLogger(__name__)
 
 _NAME = "key"
 
@@ -40,9 +44,10 @@ def _empty_stack(key_url: str) -> Iterator[tuple[Callable[[list[str], str], str]
 
         def pulumi(arguments: list[str], given: str) -> str:
             argv = [cli, *arguments, "--stack", _NAME, "--non-interactive"]
-            done = subprocess.run(
-                argv, cwd=folder, env=environment, input=given, capture_output=True, text=True, check=False
-            )
+            with timed(_log, "`pulumi %s %s` with the key service", *arguments[:2]):
+                done = subprocess.run(
+                    argv, cwd=folder, env=environment, input=given, capture_output=True, text=True, check=False
+                )
             if done.returncode:
                 raise SkyiacError(
                     f"Cannot use the key {key_url} for the uploads in the state. Check your credentials, and that "

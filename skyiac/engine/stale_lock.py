@@ -1,6 +1,7 @@
 """Pulumi's own lock, which a killed engine leaves behind."""
 
 import json
+import logging
 import os
 import socket
 import time
@@ -15,6 +16,8 @@ from skyiac.events import Emit, Progress
 from skyiac.names import digest
 from skyiac.scratch import is_in_use
 from skyiac.state.stack import StackState
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ def _locks(stack: StackState) -> list[_EngineLock]:
 
 
 def _clear(stack: StackState, lock: _EngineLock) -> None:
+    _log.debug("Clearing the engine lock of %s", lock)
     stack.store.delete(lock.key)
     stack.store.delete(f"{lock.key}.attrs")
 

@@ -1,5 +1,6 @@
 """Where a project's state lives."""
 
+import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from skyiac.state.errors import StateError
 from skyiac.state.move_marker import read_marker
 from skyiac.state.secrets_provider import given_passphrase
 from skyiac.state.store import FileStore, Store
+
+_log = logging.getLogger(__name__)
 
 ID_KEY = "skyiac/id"
 PASSPHRASE_KEY = "skyiac/passphrase"
@@ -65,6 +68,7 @@ class Backend:
 
     def open_store(self) -> Store:
         """One with no locks, connection or local copies in common with any other."""
+        _log.debug("Opening the state in %s", self)
         if isinstance(self.location, Path):
             return FileStore(self.location)
         from skyiac.state.remote.registry import open_store

@@ -1,12 +1,17 @@
 """The one small protocol that a state backend must meet, and its form on a file system."""
 
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
+
+from skyiac.events import timed
+
+_log = logging.getLogger(__name__)
 
 
 class Store(Protocol):
@@ -56,6 +61,10 @@ class Store(Protocol):
         """The variables that lead Pulumi to the same place."""
 
 
+def log_lock_attempt(key: str, was_free: bool) -> None:
+    _log.debug("Took the lock %s" if was_free else "The lock %s is busy", key)
+
+
 class FileStore:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -69,10 +78,11 @@ class FileStore:
 
     def read_all(self, prefix: str) -> dict[str, bytes]:
         found = {}
-        for name in self.names(prefix):
-            with suppress(IsADirectoryError):
-                if (data := self.read(f"{prefix}/{name}")) is not None:
-                    found[name] = data
+        with timed(_log, "Reading all of %s", prefix):
+            for name in self.names(prefix):
+                with suppress(IsADirectoryError):
+                    if (data := self.read(f"{prefix}/{name}")) is not None:
+                        found[name] = data
         return found
 
     def write(self, key: str, data: bytes, *, mode: int = 0o666) -> None:
@@ -120,6 +130,7 @@ class FileStore:
         (self.root / key).parent.mkdir(parents=True, exist_ok=True)
         with open(self.root / key, "ab", buffering=0) as file:
             is_free = _flock(file.fileno(), fcntl.LOCK_EX)
+            log_lock_attempt(key, is_free)
             if is_free:
                 file.truncate(0)
                 with suppress(OSError):  # a full disk must not keep `destroy` out
@@ -151,7 +162,7 @@ class FileStore:
 
     @contextmanager
     def _written_aside(self, key: str, data: bytes, mode: int) -> Iterator[Path]:
-        with self._aside(key) as path:
+        with timed(_log, "Writing %d bytes to %s", len(data), key), self._aside(key) as path:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)
                 file.flush()

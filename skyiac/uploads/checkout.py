@@ -1,12 +1,16 @@
 """A workdir that the nodes fetch from git. The plan pins its commit, so they get what was reviewed."""
 
+import logging
 import os
 import re
 import subprocess
 
 from skyiac.agent.workdir.checkout import CREDENTIAL_HELPER
 from skyiac.errors import SkyiacError
+from skyiac.events import timed
 from skyiac.record import Record
+
+_log = logging.getLogger(__name__)
 
 TOKEN = "GIT_TOKEN"
 _URL = re.compile(r"(https?|ssh|git|file)://\S+|\w[\w.-]*@\w[\w.-]*:\S+")
@@ -34,7 +38,8 @@ def pinned(url: str, ref: str | None, token: str | None, *, offline: bool, befor
         return before if before and (before.url, before.ref) == (url, ref) else Checkout(url=url, ref=ref)
     # An annotated tag's own id is not its commit's, which is listed with ^{}.
     names = [f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"{ref}^{{}}", ref] if ref else ["HEAD"]
-    listed = _list(url, names, token)
+    with timed(_log, "`git ls-remote` for %s", ref or "HEAD"):
+        listed = _list(url, names, token)
     if not (commit := next((listed[name] for name in names if name in listed), None)):
         raise SkyiacError(f"{url} has no branch or tag '{ref or 'HEAD'}'. Name one, or a commit by all 40 digits.")
     return Checkout(url=url, ref=ref, commit=commit)

@@ -49,13 +49,18 @@ class HashCache:
         self._file = folders.cache() / "hashes" / f"{digest(root)[:32]}.json"
         self._old: dict[str, list[int | str]] = {}
         self._new: dict[str, list[int | str]] = {}
+        self.misses = 0
         with suppress(OSError, ValueError):
             self._old = json.loads(self._file.read_bytes())
 
     def of(self, path: str, status: os.stat_result) -> str:
         """Empty for a plan file, whatever its name. To upload one would change the plan that it holds."""
         known = self._old.get(path)
-        content = str(known[-1]) if known and tuple(known[:-1]) == stamp(status) else _hash_unless_a_plan(path)
+        if known and tuple(known[:-1]) == stamp(status):
+            content = str(known[-1])
+        else:
+            content = _hash_unless_a_plan(path)
+            self.misses += 1
         if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS:
             self._new[path] = [*stamp(status), content]
         return content

@@ -3,11 +3,16 @@
 Only commands that read are run, and none of them starts a program that the repository's settings name.
 """
 
+import logging
 import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from skyiac.events import timed
+
+_log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 60
 # Git sets these for a hook, from which skyiac may be run, and they would lead to the hook's repository.
@@ -82,9 +87,16 @@ class Repository:
         environment = {name: value for name, value in os.environ.items() if name not in _LOCATIONS} | _NO_FETCHING
         try:
             # It starts outside the checkout, so that a relative entry of PATH cannot find a `git` in there.
-            done = subprocess.run(
-                argv, cwd="/", env=environment, input=given, capture_output=True, timeout=_ANSWER_SECONDS, check=True
-            )
+            with timed(_log, "`git %s` in %s", arguments[0], folder):
+                done = subprocess.run(
+                    argv,
+                    cwd="/",
+                    env=environment,
+                    input=given,
+                    capture_output=True,
+                    timeout=_ANSWER_SECONDS,
+                    check=True,
+                )
         except (OSError, subprocess.SubprocessError):
             return ""
         return os.fsdecode(done.stdout)

@@ -1,5 +1,6 @@
 """Makes the manifest of a task's workdir and local file mounts."""
 
+import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from skyiac.agent.node.files import FILE, FOLDER, Entry
 from skyiac.errors import InputError
+from skyiac.events import timed
 from skyiac.names import counted, first_few, printable
 from skyiac.spec import mounts
 from skyiac.spec.secret_files import SecretFiles
@@ -20,6 +22,8 @@ from skyiac.uploads.manifest import Manifest
 from skyiac.uploads.repository import Commit, Repository
 from skyiac.uploads.upload import Upload
 from skyiac.uploads.walk import Tree, Walker
+
+_log = logging.getLogger(__name__)
 
 
 class Scanner:
@@ -154,7 +158,8 @@ class Scanner:
             problem = f"'{source}' is not a folder. Upload a single file with 'file_mounts'."
         elif root not in self._trees:
             try:
-                self._trees[root] = self._walker.walk(root)
+                with timed(_log, "Scanning %s", root):
+                    self._trees[root] = self._walker.walk(root)
                 self._warn_of_oddities(task, where, self._trees[root])
             except OSError as error:
                 problem = f"{error.filename} cannot be read: {error.strerror}. Fix that, or add it to .skyignore."

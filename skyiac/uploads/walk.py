@@ -1,5 +1,6 @@
 """Lists what one source holds, less all that must stay on this machine."""
 
+import logging
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from skyiac.uploads.ignore import Rule, Rules
 from skyiac.uploads.inherited import Inherited
 from skyiac.uploads.own_logs import OwnLogs
 from skyiac.uploads.repository import Repository
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -60,6 +63,9 @@ class Walker:
             if entry.kind == FOLDER:
                 pending += self._children(tree, path, rules, inherited, follows_git=follows_git)
         hashes.save()
+        _log.debug(
+            "Found %d paths in %s, and hashed %d files that were not cached", len(tree.found), root, hashes.misses
+        )
         return tree
 
     def _entry(self, tree: Tree, path: str, status: os.stat_result, hashes: HashCache) -> Entry | None:

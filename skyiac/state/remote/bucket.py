@@ -14,7 +14,7 @@ from skyiac.state.remote.heartbeat import Heartbeat
 from skyiac.state.remote.lease import Lease, live_note
 from skyiac.state.remote.objects import ABSENT, AT_ONCE, Objects
 from skyiac.state.remote.packed import PackedFolders
-from skyiac.state.store import FileStore
+from skyiac.state.store import FileStore, log_lock_attempt
 
 
 class BucketStore(PackedFolders):
@@ -69,7 +69,9 @@ class BucketStore(PackedFolders):
     @contextmanager
     def try_lock(self, key: str, note: bytes) -> Iterator[bool]:
         lease = Lease(self._objects, self._prefix + key, note)
-        if key in self._held or not lease.take():
+        is_free = key not in self._held and lease.take()
+        log_lock_attempt(key, is_free)
+        if not is_free:
             yield False
             return
         self._held[key] = Heartbeat(lease.renew)

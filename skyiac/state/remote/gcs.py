@@ -1,6 +1,7 @@
 """Google Cloud Storage, through its JSON API."""
 
 import json
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import google.auth
 import requests
@@ -18,9 +19,12 @@ from google.oauth2.credentials import Credentials
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
+from skyiac.events import timed
 from skyiac.state.address import Address
 from skyiac.state.errors import StateError, UnwritableError
 from skyiac.state.remote.objects import ABSENT, AT_ONCE, Found, age_of
+
+_log = logging.getLogger(__name__)
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _LOGINS = ("GOOGLE_CREDENTIALS", "GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS")
@@ -108,7 +112,8 @@ class Gcs:
     ) -> requests.Response:
         root = f"http://{emulator}" if (emulator := _emulator()) else "https://storage.googleapis.com"
         headers = {} if data is None else {"Content-Type": "application/octet-stream"}
-        with self._explained(to_write=method != "GET"):
+        subject = query.get("name") or query.get("prefix") or unquote(path.removeprefix(f"{self._objects}/"))
+        with self._explained(to_write=method != "GET"), timed(_log, "%s %s", method, subject):
             session = _session(emulator)
             answer = session.request(method, f"{root}/{path}", query, data, headers, timeout=(10, 30))
             if answer.status_code != also_fine:

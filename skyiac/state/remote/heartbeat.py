@@ -1,11 +1,15 @@
 """Keeps a remote lock alive, and knows when it can no longer be counted on."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from skyiac.events import timed
 from skyiac.state.errors import StateError
+
+_log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 60.0
@@ -35,8 +39,9 @@ class Heartbeat:
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS) and not self.is_lost:
             asked_at = time.time()
-            with suppress(StateError):  # the next beat may get through
+            with suppress(StateError), timed(_log, "Renewing the lock"):  # the next beat may get through
                 if self._renew():
                     self._renewed_at = asked_at
                 else:
+                    _log.debug("The lock no longer belongs to this process")
                     self._is_lost = True

@@ -4,6 +4,7 @@ One connection holds the advisory locks and carries every write, so no write can
 """
 
 import base64
+import logging
 import os
 import re
 import threading
@@ -17,10 +18,14 @@ import psycopg
 from psycopg import errors
 
 from skyiac.errors import SkyiacError
+from skyiac.events import timed
 from skyiac.state.address import Address
 from skyiac.state.errors import LockLostError, StateError, UnwritableError, damaged
 from skyiac.state.remote import heartbeat
 from skyiac.state.remote.packed import PackedFolders
+from skyiac.state.store import log_lock_attempt
+
+_log = logging.getLogger(__name__)
 
 _CLIENT_DEFAULTS = {
     "application_name": "skyiac",
@@ -96,6 +101,7 @@ class PostgresStore(PackedFolders):
             )
             if is_free:
                 self._held[key] = heartbeat.Heartbeat(self._is_connected)
+        log_lock_attempt(key, is_free)
         if not is_free:
             yield False
             return
@@ -164,7 +170,8 @@ class PostgresStore(PackedFolders):
 
     def _execute(self, statement: str, values: Any) -> Rows:
         query = statement.format(table=self._table).encode()
-        with self._using:
+        # The first value is a key or a number. A later one may be an object's content.
+        with timed(_log, "%s %s", statement.split()[0], values[0] if values else "with no key"), self._using:
             if self._connection:
                 try:
                     return _rows(self._connection.execute(query, values or None))
@@ -185,7 +192,8 @@ class PostgresStore(PackedFolders):
         )
         options.pop("table", None)
         search_path = options.pop("search_path", None)  # the engine's driver takes it in a URL; libpq does not
-        connection = psycopg.connect(address.url(options), password=address.password, autocommit=True)
+        with timed(_log, "Connecting to %s", address):
+            connection = psycopg.connect(address.url(options), password=address.password, autocommit=True)
         weakref.finalize(self, connection.close)
         connection.execute(_SESSION, [f"{heartbeat.EXPIRY_SECONDS:.0f}s"])
         if search_path:

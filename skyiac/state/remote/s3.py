@@ -1,5 +1,6 @@
 """S3, and the stores that speak its protocol."""
 
+import logging
 import os
 import threading
 import time
@@ -16,9 +17,12 @@ from botocore import exceptions
 from botocore.config import Config
 
 from skyiac.agent.node.waiting import backoff
+from skyiac.events import timed
 from skyiac.state.address import Address
 from skyiac.state.errors import StateError, UnwritableError
 from skyiac.state.remote.objects import ABSENT, AT_ONCE, Found, age_of
+
+_log = logging.getLogger(__name__)
 
 _PATH_STYLE = ("s3ForcePathStyle", "use_path_style", "hostname_immutable")
 _NO_TLS = ("disableSSL", "disable_https")
@@ -60,7 +64,7 @@ class S3:
         self._address, self._bucket = address, address.host
 
     def get(self, key: str) -> Found | None:
-        with self._calling() as client:
+        with self._calling(f"GET {key}") as client:
             try:
                 answer = client.get_object(Bucket=self._bucket, Key=key)
             except client.exceptions.NoSuchKey:
@@ -77,7 +81,7 @@ class S3:
         if only_over is not None:
             extra |= {"IfNoneMatch": "*"} if only_over == ABSENT else {"IfMatch": only_over}
         delays = islice(backoff(), _CONFLICT_ATTEMPTS)
-        with self._calling(to_write=True) as client:
+        with self._calling(f"PUT {key}", to_write=True) as client:
             while True:
                 try:
                     return str(client.put_object(Bucket=self._bucket, Key=key, Body=data, **extra)["ETag"])
@@ -92,7 +96,7 @@ class S3:
 
     def versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
         found: dict[str, str] = {}
-        with self._calling() as client:
+        with self._calling(f"LIST {prefix}") as client:
             pages = client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
                 found |= {one["Key"]: one["ETag"] for one in page.get("Contents", ())}
@@ -100,14 +104,14 @@ class S3:
         return found
 
     def remove(self, keys: Sequence[str]) -> None:
-        with self._calling(to_write=True) as client, ThreadPoolExecutor(AT_ONCE) as pool:
+        with self._calling(f"DELETE of {len(keys)} keys", to_write=True) as client, ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(lambda key: client.delete_object(Bucket=self._bucket, Key=key), keys))
 
     def for_engine(self) -> dict[str, str]:
         """Spells out what botocore has resolved, in the one form that old and new engines both take."""
         given = self._address.options
         options = {name: given[name] for name in _PASSED_ON if name in given}
-        with self._calling() as client:
+        with self._calling("Resolving the endpoint") as client:
             endpoint, options["region"] = client.meta.endpoint_url, client.meta.region_name
             is_amazons = (urlsplit(endpoint).hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn"))
             if is_amazons and "region" not in given:  # botocore follows a bucket to its region; the engine does not
@@ -120,11 +124,12 @@ class S3:
         return {"PULUMI_BACKEND_URL": self._address.url(options)}
 
     @contextmanager
-    def _calling(self, *, to_write: bool = False) -> Iterator[Any]:
+    def _calling(self, request: str, *, to_write: bool = False) -> Iterator[Any]:
         try:
-            with _making:
-                client = _client(self._address)
-            yield client
+            with timed(_log, "%s", request):
+                with _making:
+                    client = _client(self._address)
+                yield client
         except (exceptions.ClientError, exceptions.BotoCoreError, ValueError) as error:
             failure, verb = (UnwritableError, "write to") if to_write else (StateError, "read")
             raise failure(f"Cannot {verb} the state in {self._address}: {_explained(error)}") from None
