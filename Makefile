@@ -14,13 +14,13 @@ GO_PARTS := $(NEW_ENGINE)/pulumi $(LAB_DIR)/kueue/kueue $(LAB_DIR)/plugins/pulum
   $(LAB_DIR)/state/fake-gcs-server $(LAB_DIR)/collector/otelcol-contrib
 # Inlining and debugging data would only make the builds longer.
 GO_BUILD := go build -gcflags='all=-l -dwarf=false'
-OUTSIDE_THE_LAB := $(BIN)/pytest --numprocesses=auto --dist=worksteal --ignore=tests/lab --ignore=tests/smoke
-LEFT_OUT = $(shell grep '^[a-z]' tests/lab/left_out.txt)
+# Runs the suite that has the target's name in tests/ci/suites.py. RECORD=1 records how long its tests take.
+SUITE = $(BIN)/python -m tests.ci run $@ $(if $(SELECTION),--selection=$(SELECTION)) $(if $(RECORD),--record)
+CHOSEN := .venv/chosen-tests.json
 ON_CLUSTER := tests/lab/k8s/cluster.sh with
-ENGINE_TESTS := tests/e2e/test_lifecycle.py tests/e2e/test_interruptions.py tests/e2e/test_power.py
 
 .DELETE_ON_ERROR:
-.PHONY: demo test test-slow lab lab-all lab-local lab-k8s lab-clouds lab-state lab-buckets lab-logs lab-hosts lab-go lab-packages faults smoke lint
+.PHONY: demo test test-slow lab lab-choice lab-all lab-local lab-engine lab-k8s lab-clouds lab-state lab-buckets lab-logs lab-hosts lab-go lab-packages faults smoke lint
 .PHONY: bench bench-floors bench-scale bench-skypilot bench-k8s bench-hosts needs-rsync catalog constraints
 
 demo: $(READY)  ## Plan, apply, read and destroy a two-node training job on this machine
@@ -29,45 +29,49 @@ demo: $(READY)  ## Plan, apply, read and destroy a two-node training job on this
 	$(BIN)/skyiac logs demo; status=$$?; $(BIN)/skyiac destroy demo --yes && exit $$status
 
 test: $(READY)  ## Units, property tests, and the real engine end to end on `local`
-	$(OUTSIDE_THE_LAB) -m 'not slow'
+	$(BIN)/pytest --numprocesses=auto --dist=worksteal --ignore=tests/lab --ignore=tests/smoke -m 'not slow'
 
-lab: export PYTEST_ADDOPTS += $(addprefix --deselect=tests/lab/,$(LEFT_OUT))
-lab: ENGINE_TESTS += -m 'not slow'
-lab: lab-all  ## The part of the lab that CI runs
+lab-choice: $(READY)  ## Print which tests `make lab` runs, and why
+	$(BIN)/python -m tests.ci choose $(CHOSEN)
 
-lab-all: test-slow lab-local lab-k8s lab-clouds lab-state lab-buckets lab-logs lab-hosts  ## Real packages, faults, every target, shared state, buckets and log stores
+lab: lab-choice  ## The part of the lab that CI runs
+	$(MAKE) --keep-going SELECTION=$(CHOSEN) $$($(BIN)/python -m tests.ci suites $(CHOSEN))
 
-test-slow: $(READY)  ## The longer stories on `local`
-	$(OUTSIDE_THE_LAB) -m slow
+lab-all: test-slow lab-local lab-engine lab-k8s lab-clouds lab-state lab-buckets lab-logs lab-hosts  ## Real packages, faults, every target, shared state, buckets and log stores
+
+test-slow: $(READY)  ## The longer tests on `local`
+	$(SUITE)
 
 lab-local: $(READY) $(NEW_ENGINE)/pulumi
-	$(BIN)/pytest --numprocesses=auto --dist=worksteal tests/lab $(addprefix --ignore=tests/lab/,k8s clouds state buckets logs hosts)
-	PATH="$(NEW_ENGINE):$$PATH" $(BIN)/pytest --numprocesses=auto $(ENGINE_TESTS)
+	$(SUITE)
+
+lab-engine: $(READY) $(NEW_ENGINE)/pulumi
+	PATH="$(NEW_ENGINE):$$PATH" $(SUITE)
 
 # The cluster's network has no route out, so the older engine is fetched first.
 lab-k8s: $(READY) $(NEW_ENGINE)/pulumi $(CLUSTER_PARTS) $(STATE_PARTS) $(BUCKET_PARTS)
 	$(FETCH_ENGINE)
-	$(ON_CLUSTER) $(BIN)/pytest --numprocesses=3 --dist=worksteal tests/lab/k8s
+	$(ON_CLUSTER) $(SUITE)
 
 lab-clouds: $(READY) $(NEW_ENGINE)/pulumi $(CLOUD_PARTS) $(BUCKET_PARTS) $(LOG_PARTS)
 	$(FETCH_ENGINE)
-	tests/lab/clouds/sandbox.sh $(BIN)/pytest --numprocesses=4 --dist=worksteal --timeout=900 tests/lab/clouds
+	tests/lab/clouds/sandbox.sh $(SUITE)
 
 lab-state: $(READY) $(NEW_ENGINE)/pulumi $(STATE_PARTS)
 	$(FETCH_ENGINE)
-	tests/lab/sandbox.sh $(BIN)/pytest --numprocesses=2 --dist=worksteal tests/lab/state
+	tests/lab/sandbox.sh $(SUITE)
 
 lab-buckets: $(READY) $(STATE_PARTS) $(BUCKET_PARTS)
 	$(FETCH_ENGINE)
-	tests/lab/sandbox.sh $(BIN)/pytest --numprocesses=3 --dist=worksteal tests/lab/buckets
+	tests/lab/sandbox.sh $(SUITE)
 
 lab-logs: $(READY) $(LOG_PARTS)
 	$(FETCH_ENGINE)
-	tests/lab/sandbox.sh $(BIN)/pytest --numprocesses=3 --dist=worksteal tests/lab/logs
+	tests/lab/sandbox.sh $(SUITE)
 
 lab-hosts: $(READY) $(LAB_DIR)/hosts/installed
 	$(FETCH_ENGINE)
-	tests/lab/sandbox.sh $(BIN)/pytest --numprocesses=3 --dist=worksteal tests/lab/hosts
+	tests/lab/sandbox.sh $(SUITE)
 
 FAULTS := --numprocesses=2 -k one_more_command
 faults: $(READY) $(CLUSTER_PARTS) $(CLOUD_PARTS)  ## The fault harness in full. FAULT_SEED=ANYTHING draws other cases

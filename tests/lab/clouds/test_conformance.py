@@ -4,10 +4,12 @@ from pathlib import Path
 import pytest
 
 from tests.conformance import Conformance
+from tests.lab.marks import life_cycle_always
 
 pytestmark = pytest.mark.timeout(900)
 
 
+@life_cycle_always
 class TestClouds(Conformance):
     @pytest.fixture(autouse=True)
     def one_cloud_on_each_engine(self, machine):

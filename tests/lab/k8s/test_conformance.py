@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from tests.conformance import Conformance
+from tests.lab.marks import life_cycle_always
 
 
+@life_cycle_always
 class TestKubernetes(Conformance):
     pass
 
