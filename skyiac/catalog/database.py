@@ -102,19 +102,20 @@ def refreshed_path(cloud: str) -> Path:
 
 def open_catalog(cloud: str) -> Catalog:
     """The refreshed one, unless it is damaged or the snapshot is newer."""
-    bundled = snapshot.sources()[cloud]
+    prices = snapshot.price_list(cloud)
+    bundled = prices.source(cloud)
     if refreshed := _open(refreshed_path(cloud)):
         if refreshed.source.date >= bundled.date:
             return refreshed
         refreshed.close()
-    version = hashlib.sha256(snapshot.ROWS.read_bytes()).hexdigest()[:12]
+    version = hashlib.sha256(prices.rows_file.read_bytes()).hexdigest()[:12]
     path = refreshed_path(cloud).with_stem(f"{cloud}-{_LAYOUT}-bundled-{version}")
     if found := _open(path):
         return found
     with suppress(OSError, sqlite3.Error):
-        store(path, bundled, snapshot.rows(cloud))
+        store(path, bundled, prices.rows())
     # The cache may be read-only.
-    return _open(path) or Catalog(_filled(sqlite3.connect(":memory:"), bundled, snapshot.rows(cloud)))
+    return _open(path) or Catalog(_filled(sqlite3.connect(":memory:"), bundled, prices.rows()))
 
 
 def _open(path: Path) -> Catalog | None:

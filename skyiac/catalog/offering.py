@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from skyiac.record import Record
 
-CLOUDS = ("aws", "gcp")
-
 
 class Offering(NamedTuple):
     """One whole machine, with its accelerators and built-in disks, in the zones of a region that price it alike."""

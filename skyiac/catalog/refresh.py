@@ -27,7 +27,7 @@ def addresses(chosen: str | None) -> Sequence[str]:
     chosen = chosen or os.environ.get("SKYIAC_CATALOG_URL")
     if chosen and not re.match(r"(https?|file)://", chosen):
         if not os.path.isdir(chosen):
-            raise SkyiacError(f"'{chosen}' is neither a URL nor a folder. Name the one that holds aws/vms.csv.")
+            raise SkyiacError(f"'{chosen}' is neither a URL nor a folder. Name the one that holds CLOUD/vms.csv.")
         return [Path(chosen).resolve().as_uri()]
     return [chosen] if chosen else ADDRESSES
 

@@ -1,35 +1,59 @@
-"""The prices that come with skyiac. `make catalog` writes them."""
+"""The prices that come with a cloud's target, which serve until `skyiac catalog refresh` brings newer ones."""
 
 import csv
 import gzip
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from skyiac.catalog.offering import Offering, Source
-
-ROWS = Path(__file__).with_name("data") / "snapshot.csv.gz"
-MANIFEST = ROWS.with_name("manifest.json")
+from skyiac.plugins import PluginError, Reference, descriptor_of, descriptors, load_part
 
 
-def sources() -> dict[str, Source]:
-    listed = json.loads(MANIFEST.read_bytes())["clouds"]
-    return {
-        cloud: Source(cloud=cloud, date=facts["date"], origin=facts["origin"], is_bundled=True)
-        for cloud, facts in listed.items()
-    }
+@dataclass(frozen=True, kw_only=True)
+class PriceList:
+    """Where a cloud's prices come from."""
+
+    snapshot: Path
+    """The folder that `write` fills, which ships with the target."""
+    read_hosted: Callable[[Iterator[dict[str, str]], list[str]], Iterable[Offering]]
+    """Converts the rows of the CLOUD/vms.csv that SkyPilot hosts. It may append warnings to the list."""
+    rebuild: Reference | None = None
+    """For `make catalog`: a function that returns the two arguments of `write`."""
+
+    @property
+    def rows_file(self) -> Path:
+        return self.snapshot / "snapshot.csv.gz"
+
+    def source(self, cloud: str) -> Source:
+        facts = json.loads((self.snapshot / "manifest.json").read_bytes())
+        return Source(cloud=cloud, date=facts["date"], origin=facts["origin"], is_bundled=True)
+
+    def rows(self) -> Iterator[list[str | None]]:
+        """The cells are text, which the database's columns convert."""
+        with gzip.open(self.rows_file, "rt", newline="") as file:
+            next(file)  # the header
+            yield from ([cell or None for cell in row] for row in csv.reader(file))
+
+    def write(self, offerings: Iterable[Offering], facts: Mapping[str, Any]) -> None:
+        """`facts` has the prices' `date`, as YYYY-MM-DD, and their `origin`."""
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(Offering._fields)
+        writer.writerows((*offering[:-1], int(offering.is_estimate)) for offering in offerings)
+        self.rows_file.write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
+        (self.snapshot / "manifest.json").write_text(json.dumps({"format_version": 1, **facts}, indent=2) + "\n")
 
 
-def rows(cloud: str) -> Iterator[list[str | None]]:
-    """As text, which the database's columns convert."""
-    with gzip.open(ROWS, "rt", newline="") as file:
-        yield from ([cell or None for cell in row] for row in csv.reader(file) if row[0] == cloud)
+def priced_clouds() -> tuple[str, ...]:
+    return tuple(name for name, descriptor in descriptors().items() if descriptor.prices)
 
 
-def encoded(offerings: Iterable[Offering]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(Offering._fields)
-    writer.writerows((*one[:-1], int(one.is_estimate)) for one in offerings)
-    return gzip.compress(text.getvalue().encode(), mtime=0)
+def price_list(cloud: str) -> PriceList:
+    if (reference := descriptor_of(cloud).prices) is None:
+        raise PluginError(f"The target {cloud} has no price list.")
+    prices: PriceList = load_part(cloud, reference)
+    return prices

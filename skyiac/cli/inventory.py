@@ -9,6 +9,7 @@ import typer
 from skyiac.cli import common, completion
 from skyiac.cli.common import Format, FormatOption
 from skyiac.errors import ExitCode, SkyiacError
+from skyiac.spec.skypilot_names import INFRA_EXAMPLES
 
 if TYPE_CHECKING:
     from skyiac.spec.overrides import Overrides
@@ -17,7 +18,7 @@ app = typer.Typer()
 catalog = typer.Typer(name="catalog", help="Keep the clouds' prices current.", no_args_is_help=True)
 app.add_typer(catalog)
 
-Infra = Annotated[str | None, typer.Option("--infra", help="Only here, as in k8s/CONTEXT or aws/us-east-1.")]
+Infra = Annotated[str | None, typer.Option("--infra", help=f"Only here, as in {INFRA_EXAMPLES}.")]
 Settings = Annotated[list[str] | None, typer.Option("--config", help="SECTION.KEY=VALUE, or a config file.")]
 
 
@@ -66,14 +67,13 @@ def gpus(
 
 @catalog.command()
 def refresh(
-    clouds: Annotated[list[str] | None, typer.Argument(metavar="[CLOUD]...", help="By default aws and gcp.")] = None,
+    clouds: Annotated[list[str] | None, typer.Argument(metavar="[CLOUD]...", help="By default every cloud.")] = None,
     url: Annotated[str | None, typer.Option(help="An address or a folder that has CLOUD/vms.csv.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Take a list that is much shorter than the last.")] = False,
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Download today's prices, with every region and spot."""
-    from skyiac.catalog.offering import CLOUDS
-    from skyiac.commands.prices import refresh_catalog
+    from skyiac.commands.prices import CLOUDS, refresh_catalog
 
     with common.live_view() as view:
         report = refresh_catalog(clouds or CLOUDS, url=url, force=force, emit=view)

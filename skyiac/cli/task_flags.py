@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from skyiac.cli import completion
+from skyiac.spec.skypilot_names import INFRA_EXAMPLES
 
 if TYPE_CHECKING:
     from skyiac.spec.overrides import Overrides
@@ -19,7 +20,7 @@ def _flag(kind: Any, help: str, *names: str, **more: Any) -> Any:
 
 
 _RESOURCES = {
-    "infra": _flag(str, "Where to run, as local, k8s/CONTEXT, aws or aws/REGION/ZONE."),
+    "infra": _flag(str, f"Where to run, as {INFRA_EXAMPLES}."),
     "accelerators": _flag(str, "Accelerators on each node, as A100:8. `none` removes any resource field.", "--gpus"),
     "cpus": _flag(str, "CPUs on each node, as 4 or 4+."),
     "memory": _flag(str, "Memory on each node, as 16GB+."),

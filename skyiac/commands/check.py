@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 
 from skyiac.catalog.accelerators import GIGABYTES
-from skyiac.catalog.offering import CLOUDS, Source
-from skyiac.commands.prices import Priced, cheapest_of_each, meets, offerings_at
+from skyiac.catalog.offering import Source
+from skyiac.commands.prices import CLOUDS, Priced, cheapest_of_each, meets, offerings_at
 from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.events import Emit, Warned, ignore
 from skyiac.planner.lookup import Reference, load_target
+from skyiac.plugins import all_plugins, descriptors, is_installed
 from skyiac.record import Record
 from skyiac.spec.accelerators import parse_accelerators
 from skyiac.spec.load import load_command
 from skyiac.spec.location import Location, parse_infra
 from skyiac.spec.overrides import Overrides
 from skyiac.spec.project import find_project
-from skyiac.targets.api.target import Checked, GpuAvailability, PlacementQuery, Target
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.api.target import Checked, GpuAvailability, Target
 from skyiac.targets.registry import TARGETS
 
 
@@ -37,9 +39,14 @@ class GpuReport(Record):
 def check(target: Reference | None = None, overrides: Overrides | None = None) -> CheckReport:
     """With a stack or a task file, its own contexts and queues are the ones that are tried."""
     checks: dict[Checked, bool] = {}
-    for one, query, counts in _queries(target, overrides):
-        for checked in one.inventory.check_access(query) if one.inventory else ():
+    for candidate, query, counts in _queries(target, overrides):
+        loaded = Checked(infra=candidate.name, subject="plugin", ok=True, detail="It loads, and has no checks.")
+        for checked in candidate.inventory.check_access(query) if candidate.inventory else [loaded]:
             checks[checked] = checks.get(checked, False) or counts
+    # A broken plugin that a task names has raised its error by now. The others keep no task from running.
+    for plugin in all_plugins():
+        if plugin.error:
+            checks[Checked(infra=plugin.name, subject="plugin", ok=False, detail=plugin.error)] = False
     return CheckReport(ok=all(checked.ok for checked, counts in checks.items() if counts), checks=list(checks))
 
 
@@ -89,7 +96,7 @@ def _queries(reference: Reference | None, overrides: Overrides | None) -> Iterat
     for task in loaded.tasks or filter(None, [loaded.outline]):
         for request in task.spec.resources.requests:
             query, named = PlacementQuery(task, request, "check", declared_queues=loaded.queues), request.location.cloud
-            if named and named not in TARGETS:
-                raise SkyiacError(f"This release has no target for {named}. It has {', '.join(TARGETS)}.")
+            if named and not is_installed(named):
+                raise SkyiacError(f"This release has no target for {named}. It has {', '.join(descriptors())}.")
             for target in [TARGETS[named]] if named else TARGETS.values():
                 yield target, query, bool(named) or target.is_configured(query)

@@ -13,15 +13,12 @@ from skyiac.executor.bundle import role_command
 from skyiac.executor.connection import Connection
 from skyiac.names import ascii_name
 from skyiac.planner.lookup import Reference
+from skyiac.plugins import descriptors
 from skyiac.targets.api.nodes import Node
 from skyiac.targets.api.target import Target
 
 # An editor that was started from a desktop has none of the shell's variables. None of these is a secret.
-_PASSED_ON = (
-    *("SKYIAC_HOME", "SKYIAC_STATE", "SKYIAC_CACHE", "PATH", "KUBECONFIG"),
-    *("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
-    *("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"),
-)
+_PASSED_ON = ("SKYIAC_HOME", "SKYIAC_STATE", "SKYIAC_CACHE", "PATH")
 
 _ENTRY = """\
 Host {host}
@@ -41,7 +38,8 @@ def ssh_config(task: Reference, *, rank: int = 0) -> str:
     target, node = _container(task, rank)
     with Connection(target, node) as connection:
         user = connection.call("user")["name"]
-    variables = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
+    logins = [name for descriptor in descriptors().values() for name in descriptor.login_variables]
+    variables = [f"{name}={os.environ[name]}" for name in (*_PASSED_ON, *logins) if name in os.environ]
     argv = ["env", *variables, sys.executable, "-P", "-m", "skyiac", "ssh", str(task), "--rank", str(rank), "--stdio"]
     proxy = shlex.quote(f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(argv)}")
     host = ascii_name(str(task)).replace("/", "-") + (f"-worker{rank}" if rank else "")

@@ -14,6 +14,7 @@ from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, Warned, ignore
 from skyiac.names import ascii_name, safe_name
 from skyiac.planner.folder_stacks import carry_over, folder_stacks, is_standing
+from skyiac.plugins import descriptors
 from skyiac.spec.location import parse_infra
 from skyiac.spec.project import YAML_SUFFIXES, Project, project_in
 from skyiac.state.backend import Backend
@@ -48,7 +49,7 @@ def init(
         "BACKEND": backend,
         "INFRA": f"infra: {json.dumps(infra)}"
         if infra
-        else "# infra: aws  # or gcp, k8s or local; by default, the cheapest",
+        else f"# infra: TARGET  # one of {', '.join(descriptors())}; by default, the cheapest",
         "ACTION": action or _SOMEONES,
         "BRANCH": json.dumps(git.main_branch(top)),
         "FOLDER": json.dumps(os.path.relpath(here, top), ensure_ascii=False),

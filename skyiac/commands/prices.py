@@ -5,12 +5,16 @@ from contextlib import closing
 
 from skyiac.catalog.accelerators import maker
 from skyiac.catalog.database import open_catalog
-from skyiac.catalog.offering import CLOUDS, Offering, Source
+from skyiac.catalog.offering import Offering, Source
+from skyiac.catalog.snapshot import priced_clouds
 from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.events import Emit, Progress, Warned, ignore
+from skyiac.plugins import PluginError
 from skyiac.record import Record
 from skyiac.spec.accelerators import Accelerator
 from skyiac.spec.location import Location
+
+CLOUDS = priced_clouds()
 
 
 class Priced(Record):
@@ -46,9 +50,8 @@ def refresh_catalog(
     from skyiac.catalog.refresh import addresses, refresh
 
     for cloud in (cloud for cloud in clouds if cloud not in CLOUDS):
-        raise SkyiacError(
-            f"There is no catalog for '{cloud}'.{did_you_mean(cloud, CLOUDS) or ' There is for aws and gcp.'}"
-        )
+        advice = did_you_mean(cloud, CLOUDS) or f" There is for {' and '.join(CLOUDS)}."
+        raise SkyiacError(f"There is no catalog for '{cloud}'.{advice}")
     bases, sources, errors = addresses(url), [], []
     for cloud in clouds:
         try:
@@ -67,7 +70,13 @@ def offerings_at(location: Location) -> tuple[list[Offering], list[Source]]:
     """Those with accelerators. A location that names no cloud stands for each that has its region."""
     found, sources, regions = [], [], []
     for cloud in [location.cloud] if location.cloud else CLOUDS:
-        with closing(open_catalog(cloud)) as catalog:
+        try:
+            catalog = open_catalog(cloud)
+        except PluginError:
+            if location.cloud:
+                raise
+            continue  # `check` reports a broken plugin
+        with closing(catalog):
             found += catalog.with_accelerators(location.region)
             regions += catalog.regions() if location.region else []
             sources.append(catalog.source)

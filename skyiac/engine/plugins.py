@@ -1,4 +1,4 @@
-"""The providers' plugins. The engine downloads the version that goes with the installed SDK."""
+"""Pulumi's provider plugins. The engine downloads the version that a target's descriptor asks for."""
 
 import re
 import shutil
@@ -8,6 +8,7 @@ from importlib import metadata
 
 from skyiac import provider
 from skyiac.engine.install import pulumi_home
+from skyiac.plugins import PluginError, descriptors, how_to_install
 
 
 def package_of(resource_type: str) -> str:
@@ -16,7 +17,17 @@ def package_of(resource_type: str) -> str:
 
 @cache
 def plugin_version(package: str) -> str:
-    return provider.VERSION if package == "skyiac" else metadata.version(f"pulumi_{package}")
+    if package == "skyiac":
+        return provider.VERSION
+    for name, descriptor in descriptors().items():
+        if package in descriptor.pulumi_plugins:
+            try:
+                return descriptor.pulumi_plugins[package] or metadata.version(f"pulumi_{package}")
+            except metadata.PackageNotFoundError:
+                raise PluginError(
+                    f"The target {name} needs Pulumi's SDK. Run `pip install pulumi-{package}`."
+                ) from None
+    raise PluginError(f"No installed target lists {package} in its `pulumi_plugins`. {how_to_install(package)}")
 
 
 def any_on_path(resource_types: Iterable[str]) -> bool:

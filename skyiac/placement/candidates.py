@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from skyiac.errors import Diagnostic
+from skyiac.plugins import PluginError, all_plugins, descriptors, how_to_install, is_installed
 from skyiac.storage.stores import cloud_of
-from skyiac.targets.api.target import Offer, PlacementQuery, Target
+from skyiac.targets.api.placement import Offer, PlacementQuery
+from skyiac.targets.api.target import Target
 from skyiac.targets.registry import TARGETS
 
 
@@ -47,7 +49,9 @@ class Field:
 
     def reject(self, query: PlacementQuery, target: Target, errors: Sequence[Diagnostic]) -> None:
         self.passed_over.append(f"{target.name}: {errors[0].message.partition('. ')[0].rstrip('.')}")
-        here = "" if target.runs_on_this_machine or target.capacity else " To run on this machine, add --infra local."
+        nearby = [name for name, descriptor in descriptors().items() if descriptor.runs_on_this_machine]
+        has_advice = nearby and not (target.runs_on_this_machine or target.capacity)
+        here = f" To run on this machine, add --infra {nearby[0]}." if has_advice else ""
         self.rejections += [
             error
             if query.request.location.cloud
@@ -83,18 +87,29 @@ def gather(queries: Sequence[PlacementQuery], *, is_ordered: bool) -> Field:
 
 def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
     named, allowed = query.request.location.cloud, query.task.config.allowed_clouds
-    if named and named not in TARGETS:
-        fields = query.request.fields
-        message = (
-            f"this release has no target for {named}. To run the task elsewhere, add --infra aws, gcp, k8s, ssh, "
-            "slurm or local, or --infra none for the cheapest."
-        )
-        found.rejections.append(query.says(message, "infra" if fields.infra else "cloud"))
+    written_as = "infra" if query.request.fields.infra else "cloud"
+    if named and not is_installed(named):
+        message = how_to_install(named)
+        if descriptors():
+            message = (
+                f"this release has no target for {named}. To run the task elsewhere, add --infra with one of "
+                f"{', '.join(descriptors())}, or --infra none for the cheapest."
+            )
+        found.rejections.append(query.says(message, written_as))
         found.passed_over.append(f"{named}: this release has no target for it")
         return
-    targets = [TARGETS[named]] if named else _unnamed_choices(query)
+    try:
+        targets = [TARGETS[named]] if named else _unnamed_choices(query)
+    except PluginError as error:
+        found.rejections.append(query.says(str(error), written_as))
+        found.passed_over.append(f"{named}: its plugin cannot be used")
+        return
+    for plugin in all_plugins():
+        if not named and plugin.error and plugin.name in (allowed or ()) and plugin.name not in descriptors():
+            found.rejections.append(query.task.source.says(plugin.error, "config", "allowed_clouds"))
+            found.passed_over.append(f"{plugin.name}: its plugin cannot be used")
     if not targets:
-        message = f"allows none of this release's targets ({', '.join(TARGETS)}). Name one with --infra."
+        message = f"allows none of this release's targets ({', '.join(descriptors())}). Name one with --infra."
         found.rejections.append(query.task.source.says(message, "config", "allowed_clouds"))
     own: list[Candidate] = []
     for target in sorted(targets, key=lambda one: one.capacity is not None):
@@ -110,9 +125,9 @@ def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
 def _unnamed_choices(query: PlacementQuery) -> list[Target]:
     """This machine counts only when it is allowed by name, or when nothing else is set up."""
     if (allowed := query.task.config.allowed_clouds) is not None:
-        return [target for target in TARGETS.values() if target.name in allowed]
-    at_hand = [target for target in TARGETS.values() if target.is_configured(query)]
-    set_up = [target for target in at_hand if not target.runs_on_this_machine] or at_hand
+        return [TARGETS[name] for name in descriptors() if name in allowed and name in TARGETS]
+    configured = [target for target in TARGETS.values() if target.is_configured(query)]
+    set_up = [target for target in configured if not target.runs_on_this_machine] or configured
     return [target for target in TARGETS.values() if target in set_up or target.capacity]
 
 

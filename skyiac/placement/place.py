@@ -10,7 +10,7 @@ from skyiac.placement.fallbacks import fallbacks_for
 from skyiac.spec.load import LoadedTask
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.mounts import storage_inputs
-from skyiac.targets.api.target import PinnedPlacement, PlacementQuery, UnavailableError
+from skyiac.targets.api.placement import PinnedPlacement, PlacementQuery, UnavailableError
 from skyiac.targets.registry import TARGETS
 
 # They reach the nodes over the transport, or concern the job, so they never move a task.

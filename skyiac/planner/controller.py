@@ -10,8 +10,8 @@ from skyiac.spec.project import Project
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.backend import Backend
 from skyiac.targets.api.identity import IdentityRequest, StatePart
-from skyiac.targets.api.target import PinnedPlacement, Shared
-from skyiac.targets.registry import TARGETS
+from skyiac.targets.api.placement import PinnedPlacement, Shared
+from skyiac.targets.registry import TARGETS, targets_in_use
 
 _PASSPHRASE = "PULUMI_CONFIG_PASSPHRASE"
 
@@ -73,7 +73,7 @@ def plan_identity(
     # A revision is imagined with the resources of all its tasks, though those that are released would have gone.
     kept = [name for name, task in {**tasks, **held}.items() if not (snapshot.revision and task.is_ephemeral)]
     has_a_machine = CONTROLLER in tasks and TARGETS[tasks[CONTROLLER].pin.placement.infra].bills
-    charge = IdentityRequest(
+    request = IdentityRequest(
         owner=owner,
         pins={name: task.pin for name, task in tasks.items()},
         held=[task.pin for task in held.values()],
@@ -84,14 +84,18 @@ def plan_identity(
         offline=offline,
     )
     changed, shared = dict(tasks), list[Shared]()
-    for name, identity in ((name, target.identity) for name, target in TARGETS.items() if target.identity):
+    pins = [option for task in (*tasks.values(), *held.values()) for option in (task.pin, *task.pin.fallbacks)]
+    resources = [*request.data, *(resource for group in made.values() for resource in group)]
+    for target in targets_in_use(resources, {pin.placement.infra for pin in pins}):
+        if (identity := target.identity) is None:
+            continue
         try:
-            planned = identity.plan_identity(charge)
+            planned = identity.plan_identity(request)
         except SkyiacError as error:
             if not has_a_machine:
                 raise
             written = next(task.source for task in loaded.tasks if task.name == CONTROLLER)
-            path = ("controller", "config", name, "remote_identity")
+            path = ("controller", "config", target.name, "remote_identity")
             message = f"is required: {error} Make an identity as docs/recovery.md says, and name it here."
             loaded.findings.errors.append(written.holding({"controller": written}).says(message, *path))
         else:

@@ -14,7 +14,7 @@ from skyiac.state import saved_output
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState
 from skyiac.targets.log_stores.keys import key_path, read_key
-from skyiac.targets.log_stores.registry import STORES, destination_of
+from skyiac.targets.log_stores.registry import destination_of
 from skyiac.targets.registry import can_stop, is_on_this_machine
 
 if TYPE_CHECKING:
@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 
 
 def key_files(loaded: Loaded) -> list[Path]:
-    """Those of a store that is not in use too: none may be uploaded."""
-    sections = (getattr(task.config.logs, name, None) for task in loaded.tasks for name in STORES)
-    return [key_path(one.credentials_file, loaded.base).resolve() for one in sections if one and one.credentials_file]
+    """The log stores' key files, none of which may be uploaded. That includes those of stores that are not in use."""
+    sections = (section for task in loaded.tasks if task.config.logs for section in task.config.logs.sections.values())
+    written = (getattr(section, "credentials_file", None) for section in sections)
+    return [key_path(path, loaded.base).resolve() for path in written if path]
 
 
 def missing_key(task: LoadedTask, base: Path) -> list[Diagnostic]:

@@ -10,7 +10,7 @@ from skyiac.spec.tree import Findings
 from skyiac.storage import stores
 from skyiac.storage.model import Mount, Remote
 from skyiac.storage.requests import endpoints_of, settings_of
-from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.api.placement import PinnedPlacement
 from skyiac.targets.registry import TARGETS
 from skyiac.targets.storage_drivers import Purpose
 from skyiac.uploads.manifest import Manifest

@@ -1,4 +1,4 @@
-"""Speaks Pulumi's provider protocol, and hands each call to the kind of resource that it is about."""
+"""Speaks Pulumi's provider protocol, and hands each call to the handler of the resource's type."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -18,55 +18,14 @@ from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 from skyiac.agent.protocol.wire import AgentError
 from skyiac.errors import SkyiacError
 from skyiac.provider import VERSION
-from skyiac.provider.borrowed import Allocation, Claim, SharedFolder
-from skyiac.provider.local_node import LocalNode
-from skyiac.provider.records import Note, Properties, SshKey
-from skyiac.provider.storage import CompatibleBucket, Folder
-from skyiac.targets.aws.names import COMPATIBLE_BUCKET
-from skyiac.targets.local.folder import NODE_TYPE
-from skyiac.targets.local.storage import FOLDER_TYPE
-from skyiac.targets.slurm import names as slurm
-from skyiac.targets.ssh import names as ssh
-from skyiac.targets.vm.names import KEY_TYPE, is_access
-
-
-class Kind(Protocol):
-    replaced_by: tuple[str, ...]
-
-    def check(self, inputs: Properties) -> dict[str, str]:
-        """What is wrong, by input."""
-
-    def create(self, inputs: Properties) -> tuple[str, Properties]:
-        """Returns the id and the outputs. Adopts what an interrupted create left."""
-
-    def read(self, state: Properties) -> Properties | None:
-        """None if the resource has gone."""
-
-    def update(self, state: Properties, inputs: Properties) -> Properties: ...
-
-    def delete(self, state: Properties) -> None:
-        """Deleting what has gone succeeds."""
-
-
-_KINDS: dict[str, Kind] = {
-    NODE_TYPE: LocalNode(),
-    KEY_TYPE: SshKey(),
-    FOLDER_TYPE: Folder(),
-    COMPATIBLE_BUCKET: CompatibleBucket(),
-    ssh.CLAIM: Claim(),
-    slurm.ALLOCATION: Allocation(),
-    slurm.FOLDER: SharedFolder(),
-}
+from skyiac.targets.api.provider import Properties, ResourceHandler
+from skyiac.targets.registry import handler_of
 
 
 @contextmanager
-def _kind(urn: str, context: grpc.ServicerContext) -> Iterator[Kind]:
-    token = urn.split("::")[2].rpartition("$")[2]
-    kind = Note() if is_access(token) else _KINDS.get(token)
-    if kind is None:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the skyiac plugin has no resource {token}")
+def _handler(urn: str, context: grpc.ServicerContext) -> Iterator[ResourceHandler]:
     try:
-        yield kind
+        yield handler_of(urn.split("::")[2].rpartition("$")[2])
     except (SkyiacError, AgentError, OSError, ValueError) as error:
         context.abort(grpc.StatusCode.UNKNOWN, str(error))
 
@@ -94,43 +53,43 @@ class _Provider(provider_pb2_grpc.ResourceProviderServicer):
         return Empty()
 
     def Check(self, request: Any, context: Any) -> Any:
-        with _kind(request.urn, context) as kind:
-            wrong = kind.check(MessageToDict(request.news))
+        with _handler(request.urn, context) as handler:
+            wrong = handler.check(MessageToDict(request.news))
         failures = [provider_pb2.CheckFailure(property=name, reason=reason) for name, reason in wrong.items()]
         return provider_pb2.CheckResponse(inputs=request.news, failures=failures)
 
     def Diff(self, request: Any, context: Any) -> Any:
         old, new = MessageToDict(request.olds), MessageToDict(request.news)
         changed = sorted(name for name in new if old.get(name) != new[name])
-        with _kind(request.urn, context) as kind:
-            changed += [name for name in kind.replaced_by if name in old and name not in new]
+        with _handler(request.urn, context) as handler:
+            changed += [name for name in handler.replaced_by if name in old and name not in new]
             return provider_pb2.DiffResponse(
                 changes=provider_pb2.DiffResponse.DIFF_SOME if changed else provider_pb2.DiffResponse.DIFF_NONE,
                 diffs=changed,
-                replaces=[name for name in changed if name in kind.replaced_by],
+                replaces=[name for name in changed if name in handler.replaced_by],
                 deleteBeforeReplace=True,  # the new one may need the old one's name
             )
 
     def Create(self, request: Any, context: Any) -> Any:
-        with _kind(request.urn, context) as kind:
-            resource_id, outputs = kind.create(MessageToDict(request.properties))
+        with _handler(request.urn, context) as handler:
+            resource_id, outputs = handler.create(MessageToDict(request.properties))
         return provider_pb2.CreateResponse(id=resource_id, properties=_struct(outputs))
 
     def Read(self, request: Any, context: Any) -> Any:
-        with _kind(request.urn, context) as kind:
-            outputs = kind.read(MessageToDict(request.properties))
+        with _handler(request.urn, context) as handler:
+            outputs = handler.read(MessageToDict(request.properties))
         if outputs is None:
             return provider_pb2.ReadResponse()
         return provider_pb2.ReadResponse(id=request.id, properties=_struct(outputs), inputs=request.inputs)
 
     def Update(self, request: Any, context: Any) -> Any:
-        with _kind(request.urn, context) as kind:
-            outputs = kind.update(MessageToDict(request.olds), MessageToDict(request.news))
+        with _handler(request.urn, context) as handler:
+            outputs = handler.update(MessageToDict(request.olds), MessageToDict(request.news))
         return provider_pb2.UpdateResponse(properties=_struct(outputs))
 
     def Delete(self, request: Any, context: Any) -> Any:
-        with _kind(request.urn, context) as kind:
-            kind.delete(MessageToDict(request.properties))
+        with _handler(request.urn, context) as handler:
+            handler.delete(MessageToDict(request.properties))
         return Empty()
 
 

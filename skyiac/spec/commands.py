@@ -1,40 +1,91 @@
-"""Settings that name a program to run on the client's own machine. A pull request does not get to choose those."""
+"""Keeps a pull request from choosing a setting that may name a program to run on the machine that plans.
+
+Such a setting keeps the value that the base branch has. Every setting of a target counts as one, unless the target's
+descriptor lists it in `safe_settings`.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+from pydantic import TypeAdapter
+
+from skyiac.plugins import descriptor_of
+from skyiac.spec.config import WithSections
 from skyiac.spec.load import Loaded, LoadedTask
-
-_SETTINGS = ("aws.ssh_proxy_command", "gcp.ssh_proxy_command", "local.python")
+from skyiac.spec.tree import Node
 
 Commands = Mapping[str, Mapping[str, Any]]
-"""By task, and then by setting."""
+"""By task, and then by the setting's dotted path below `config`. None stands for the default."""
+
+_Holder = TypeVar("_Holder", bound=WithSections)
 
 
-def _value(task: LoadedTask, setting: str) -> Any:
-    section, key = setting.split(".")
-    return getattr(getattr(task.config, section), key, None)
+def _commands_of(task: LoadedTask) -> dict[str, Any]:
+    found = {}
+    for prefix, holder in (("", task.config), ("logs.", task.config.logs)):
+        for target, section in holder.sections.items() if holder else ():
+            for key, value in section.model_dump(mode="json", exclude_defaults=True).items():
+                if prefix + key not in descriptor_of(target).safe_settings:
+                    found[f"{prefix}{target}.{key}"] = value
+    return found
 
 
 def in_place_of_new(tasks: Sequence[LoadedTask], trusted: Iterable[LoadedTask]) -> dict[str, dict[str, Any]]:
-    """For each command that no trusted task has: that of the task's namesake, or else of the last of them."""
-    by_name, found = {task.name: task for task in trusted}, dict[str, dict[str, Any]]()
-    for setting in _SETTINGS:
-        known = [_value(task, setting) for task in by_name.values()]
-        for task in (task for task in tasks if _value(task, setting) not in (None, *known)):
-            older = _value(by_name[task.name], setting) if task.name in by_name else known[-1] if known else None
-            found.setdefault(task.name, {})[setting] = older
+    """Returns a substitute for each value that no trusted task has.
+
+    The substitute comes from the trusted task of the same name, or else from the last trusted task.
+    """
+    known = {task.name: _commands_of(task) for task in trusted}
+    last = next(reversed(known.values()), {})
+    found: dict[str, dict[str, Any]] = {}
+    for task in tasks:
+        for setting, value in _commands_of(task).items():
+            if all(commands.get(setting) != value for commands in known.values()):
+                found.setdefault(task.name, {})[setting] = known.get(task.name, last).get(setting)
     return found
 
 
 def with_commands(loaded: Loaded, commands: Commands) -> Loaded:
-    def changed(task: LoadedTask) -> LoadedTask:
-        config = task.config
-        for setting in (setting for setting in _SETTINGS if setting in commands.get(task.name, ())):
-            section, key = setting.split(".")
-            new = getattr(config, section).model_copy(update={key: commands[task.name][setting]})
-            config = config.model_copy(update={section: new})
-        return replace(task, config=config)
+    return replace(loaded, tasks=[_with_substitutes(task, commands.get(task.name, {})) for task in loaded.tasks])
 
-    return replace(loaded, tasks=list(map(changed, loaded.tasks)))
+
+def _with_substitutes(task: LoadedTask, substitutes: Mapping[str, Any]) -> LoadedTask:
+    """Changes the settings as they were written too, because a target may read those instead of `task.config`."""
+    for setting, value in substitutes.items():
+        *_, target, key = path = setting.split(".")
+        if ".".join([*path[:-2], key]) in descriptor_of(target).safe_settings:
+            continue  # a plan file must not be able to change a setting that its reviewer was shown
+        if len(path) == 2:
+            config = _with_value(task.config, target, key, value)
+        else:
+            logs = task.config.logs and _with_value(task.config.logs, target, key, value)
+            config = task.config.model_copy(update={"logs": logs})
+        layers = tuple(_rewritten(layer, path, value) for layer in task.config_layers)
+        source = _rewritten(task.source, ["config", *path], value)
+        task = replace(task, config=config, config_layers=layers, source=source)
+    return task
+
+
+def _with_value(holder: _Holder, target: str, key: str, value: Any) -> _Holder:
+    section = holder.sections.get(target)
+    if section is None or key not in type(section).model_fields:
+        return holder
+    field = type(section).model_fields[key]
+    if value is not None:
+        hint: Any = Annotated[field.annotation, field]
+        value = TypeAdapter(hint).validate_python(value)
+    elif field.is_required():  # the section cannot stand without it, so it counts as left out
+        return holder.model_copy(update={target: None})
+    else:
+        value = field.get_default(call_default_factory=True)
+    return holder.model_copy(update={target: section.model_copy(update={key: value})})
+
+
+def _rewritten(node: Node, path: Sequence[str], value: Any) -> Node:
+    first, *rest = path
+    if first not in node.fields:
+        return node
+    if rest:
+        return node.with_field(first, _rewritten(node.fields[first], rest, value))
+    return node.without(first) if value is None else node.with_field(first, Node.of(value, "the base branch"))

@@ -1,27 +1,39 @@
-"""SkyPilot's configuration sections, and `local`, which is skyiac's own."""
+"""A task's `config`: the sections that belong to no target, and the means by which each target adds its own."""
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
+from pydantic_core import PydanticKnownError
 
+from skyiac.plugins import PluginError, all_plugins, descriptor_of, descriptors, is_installed, load_part
 from skyiac.spec.location import Cloud
 from skyiac.spec.log_history import LogHistory
-from skyiac.spec.model import Anything, Count, Integer, Model, Texts, as_list, one_of, quoted, read_with, short_for
+from skyiac.spec.model import (
+    Anything,
+    Count,
+    Integer,
+    M,
+    Model,
+    Texts,
+    as_list,
+    choice_among,
+    one_of,
+    read_with,
+)
 from skyiac.spec.mounts import VolumeConfig
-from skyiac.spec.pools import HostName, Pool
+from skyiac.spec.skypilot_names import UNCHECKED_SECTIONS
 from skyiac.spec.units import DiskSize, Minutes
 
 HOOK_EVENTS = ("stop", "preemption", "down")
 SERVER_SECTIONS = ("jobs", "serve", "admin_policy", "api_server", "workspaces", "active_workspace", "rbac")
 """They configure SkyPilot's server and controllers, and mean nothing here."""
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-POD_ONLY_SETTINGS = ("pod_config", "kueue", "quota", "dws")
-"""Like that label, they keep a task that names no infra on Kubernetes."""
 
 
-def _either(description: str, accepts: Any, *types: type) -> Any:
+def either(description: str, accepts: Any, *types: type) -> Any:
     """A check with one plain message, for a value that may have several shapes."""
 
     def check(value: object) -> object:
@@ -33,12 +45,8 @@ def _either(description: str, accepts: Any, *types: type) -> Any:
 
 
 Price = Annotated[float, Field(ge=0)]
-ByRegion = Annotated[Any, _either("text, or a map by region", str | dict[str, str | None], str, dict)]
 ByCluster = Annotated[
-    Any, _either("text, or a list of {NAME-PATTERN: VALUE}", str | list[dict[str, str]] | Anything, str, list, dict)
-]
-SbatchValue = Annotated[
-    Any, _either("text, a number, true or false", str | float | bool | None, str, int, float, type(None))
+    Any, either("text, or a list of {NAME-PATTERN: VALUE}", str | list[dict[str, str]] | Anything, str, list, dict)
 ]
 
 
@@ -49,88 +57,14 @@ class Hook(Model):
     """Seconds."""
 
 
-class Local(Model):
-    allow_sudo: bool = False
-    """Let scripts use sudo on this machine."""
-    python: str | None = None
-    """The interpreter (3.8 or newer) behind each node's environment. By default, skyiac's own."""
-
-
-def _read_ranges(value: object) -> object:
-    from ipaddress import IPv4Network
-
-    ranges = []
-    for written in value if isinstance(value, list) else [value]:
-        try:
-            ranges.append(str(IPv4Network(str(written).strip())))
-        except ValueError:
-            raise ValueError(f"{quoted(written)} is not an IPv4 range. Write 203.0.113.0/24, or one address.") from None
-    if not ranges:
-        raise ValueError("is empty, so nobody could connect. List a range, or remove it.")
-    return ranges
-
-
-Ranges = Annotated[tuple[str, ...], read_with(_read_ranges, str | list[str])]
-
-
-class VirtualMachines(Model):
-    source_ranges: Ranges | None = None
-    """Publishes the task's ports to these ranges, and narrows SSH to them."""
-    ssh_source_ranges: Ranges | None = None
-    """Who may reach SSH. By default `source_ranges`, or else anyone."""
-    vpc_name: str | None = None
-    subnet_names: Texts = ()
-    use_internal_ips: bool = False
-    ssh_proxy_command: ByRegion = None
-    labels: dict[str, str] = {}
-    prioritize_reservations: bool = False
-    specific_reservations: Texts = ()
-    remote_identity: ByCluster = None
-
-
-class Aws(VirtualMachines):
-    vpc_names: Texts = ()
-    security_group_name: ByCluster = None
-    use_ssm: bool = False
-    ssh_user: str | None = None
-    disk_encrypted: bool | None = None
-    enforce_tags: Any = None
-    post_provision_runcmd: Any = None
-
-
-class ManagedInstanceGroup(Model):
-    run_duration: Count
-    """Seconds."""
-    provision_timeout: Count = 900
-
-
-class Gcp(VirtualMachines):
-    project_id: str | None = None
-    """By default that of your credentials."""
-    managed_instance_group: ManagedInstanceGroup | None = None
-    enable_gvnic: bool = False
-    enable_gpu_direct: bool = False
-    placement_policy: str | None = None
-    force_enable_external_ips: bool = False
-
-
-class Kueue(Model):
-    local_queue_name: str | None = None
-    admission_timeout: Integer = -1
-    """Seconds in the queue, after which an attached `up` gives up; negative for no limit."""
-
-
 class Quota(Model):
     queue: str | None = None
     account: str | None = None
 
 
-class Dws(Model):
-    enabled: bool = False
-    max_run_duration: Minutes | None = None
+class PodSettings(Model):
+    """SkyPilot runs pods on several of its clouds, whose sections all have these keys."""
 
-
-class _Pods(Model):
     pod_config: Anything = {}
     custom_metadata: Anything = {}
     provision_timeout: Integer | None = None
@@ -153,128 +87,84 @@ class Pricing(Model):
         return round(self.cpu * cpus + self.memory * memory_gb, 4)
 
 
-class AllowedNodes(Model):
-    """A node that matches any one of these may be used."""
+@dataclass(frozen=True)
+class _Section:
+    """Carries a section's model to the validator of extra keys, which is not told the key."""
 
-    label_selector: dict[str, str] = {}
-    names: Texts = ()
-    ips: Texts = ()
-
-
-class KubernetesContext(_Pods):
-    default_image: str | None = None
-    """For tasks with no `image_id`."""
-    default_gpu_image: str | None = None
-    """The same for tasks with GPUs. Without it, a `default_image` that is given serves them too."""
-    keep_outcome: bool | None = None
-    """Hold the head pod's record until skyiac has read it, even if its node goes. By default, with an autoscaler."""
-    kueue: Kueue | None = None
-    quota: Quota | None = None
-    dws: Dws | None = None
-    remote_identity: ByCluster = None
-    enable_docker: Annotated[
-        Any, _either("true, false, ALL, BUILD or {mode, cache_volume}", bool | str | Anything, bool, str, dict)
-    ] = False
-    set_pod_resource_limits: Annotated[Any, _either("true, false or a factor", bool | float, int, float)] = False
-    namespace: str | None = None
-    autoscaler: Annotated[str, one_of("gke", "karpenter", "coreweave", "nebius", "generic")] | None = None
-    # Only a value that is given counts. The stand-in is what stored placements leave out of their digest.
-    ports: Annotated[str, one_of("loadbalancer", "ingress", "podip")] = "loadbalancer"
-    """How the task's ports are published. Without it they are private."""
-    networking: str | None = None
-    allowed_nodes: AllowedNodes | None = None
-    fuse: Annotated[str, one_of("csi", "privileged")] = "csi"
-    """How pods mount buckets. With privileged, a pod runs rclone itself where no CSI driver will do."""
-    auto_mounts: Any = None
-    rdma: Any = None
-    pricing: Pricing | None = None
-    apt_mirrors: Texts = ()
-    post_provision_runcmd: Any = None
-    high_availability: Anything = {}
+    model: type[Model] | None
+    """None for one of SkyPilot's sections that no target reads."""
+    data: object
 
 
-class Kubernetes(KubernetesContext):
-    allowed_contexts: Texts = ()
-    context_configs: dict[str, KubernetesContext] = {}
+def _validate_section(value: object) -> object:
+    if not isinstance(value, _Section):
+        raise PydanticKnownError("extra_forbidden")
+    if value.model:
+        return value.model.model_validate(value.data)
+    return TypeAdapter(Anything).validate_python(value.data)
 
 
-class SlurmPartition(Model):
-    sbatch_options: dict[str, SbatchValue] = {}
-    """By long name: {constraint: ib, exclusive: true}."""
-    quota: Quota | None = None
-    """`queue` is the QOS."""
-    pricing: Pricing | None = None
+class WithSections(Model):
+    """A map that has a section for each target, beside its own fields. Only the sections in use are imported."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, AfterValidator(_validate_section)]] = Field(init=False)
+
+    @classmethod
+    def section_names(cls) -> list[str]:
+        raise NotImplementedError
+
+    @classmethod
+    def section_model(cls, name: str) -> type[Model] | None:
+        """Raises a PluginError if the target's plugin is broken."""
+        raise NotImplementedError
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *cls.section_names()]
+
+    @classmethod
+    def _prepare_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
+        names = [key for key in data if key not in cls.model_fields and key in cls.section_names()]
+        prepared = super()._prepare_keys({key: value for key, value in data.items() if key not in names})
+        for name in (name for name in names if data[name] is not None):
+            # A broken plugin's section is left out. It is reported if a task asks for that target.
+            with suppress(PluginError):
+                if (model := cls.section_model(name)) or data[name] != {}:
+                    prepared[name] = _Section(model, data[name])
+        return prepared
+
+    @property
+    def sections(self) -> dict[str, Model]:
+        """The targets' sections that are given, by name."""
+        return {name: value for name, value in (self.model_extra or {}).items() if isinstance(value, Model)}
+
+    def section(self, name: str, model: type[M]) -> M | None:
+        """The section of the named target if it is given. `model` is the one that the target's descriptor names."""
+        section = self.sections.get(name)
+        return section if isinstance(section, model) else None
 
 
-class ContainerMount(Model):
-    host_path: str
-    mode: Annotated[str, one_of("ro", "rw")] = "ro"
+def _read_store(value: object) -> object:
+    if str(value).lower() in (plugin.name for plugin in all_plugins() if plugin.error):
+        raise ValueError(next(plugin.error for plugin in all_plugins() if plugin.name == str(value).lower()))
+    return choice_among(Logs.section_names(), value)
 
 
-class SlurmCluster(SlurmPartition):
-    cpu_partition: str | None = None
-    gpu_partition_map: dict[str, Texts] = {}
-    """By GPU, for partitions whose GRES has no type."""
-    provision_timeout: Integer | None = None
-    """Seconds in the queue, after which an attached `up` gives up; negative for no limit."""
-    containers: Annotated[str, one_of("pyxis", "apptainer")] | None = None
-    """By default whichever the site has."""
-    container_mounts: dict[str, Annotated[ContainerMount, short_for(ContainerMount, "host_path", str)]] = {}
-    """By path in the container."""
-    submit_as_user: bool = False
-    username_map: dict[str, str] = {}
-
-
-class SlurmMounts(SlurmCluster):
-    host: HostName | None = None
-    """The login node, as your own SSH config knows it."""
-    workdir: str | None = None
-    """A folder that all nodes share. By default your home."""
-    tmpdir: str | None = None
-    partition_configs: dict[str, SlurmPartition] = {}
-
-
-class Slurm(SlurmCluster):
-    allowed_clusters: Texts = ()
-    cluster_configs: dict[str, SlurmMounts] = {}
-
-
-class SshContext(_Pods):
-    pricing: Pricing | None = None
-    exclusive: bool = False
-    """Claim whole hosts, and not just the GPUs, CPUs and memory that the task names."""
-    allow_sudo: bool = False
-
-
-class Ssh(SshContext):
-    pools: dict[str, Pool] = {}
-    """Beside those of ~/.sky/ssh_node_pools.yaml, and in their form."""
-    allowed_node_pools: Texts = ()
-    context_configs: dict[str, SshContext] = {}
-    """By pool."""
-
-
-class GcpLogs(Model):
-    project_id: str | None = None
-    credentials_file: str | None = None
-    additional_labels: dict[str, str] = {}
-
-
-class AwsLogs(Model):
-    region: str | None = None
-    credentials_file: str | None = None
-    log_group_name: str | None = None
-    log_stream_prefix: str | None = None
-    auto_create_group: bool = True
-    additional_tags: dict[str, str] = {}
-
-
-class Logs(Model):
-    store: Annotated[str, one_of("gcp", "aws")]
-    gcp: GcpLogs | None = None
-    aws: AwsLogs | None = None
+class Logs(WithSections):
+    store: Annotated[str, read_with(_read_store, str)]
+    """The cloud whose log store gets the jobs' output."""
     collector: str | None = None
     """The path of an otelcol-contrib on the nodes. By default the head fetches one."""
+
+    @classmethod
+    def section_names(cls) -> list[str]:
+        return [name for name, descriptor in descriptors().items() if descriptor.log_store]
+
+    @classmethod
+    def section_model(cls, name: str) -> type[Model]:
+        model: type[Model] = load_part(name, descriptor_of(name).log_store or "").config
+        return model
 
 
 def _endpoint(url: str) -> str:
@@ -329,24 +219,16 @@ class Provision(Model):
     """Install conda on the nodes even when no script seems to call it."""
 
 
-class Config(Model):
+class Config(WithSections):
     allowed_clouds: tuple[Cloud, ...] | None = None
     hooks: Annotated[tuple[Hook, ...], Field(max_length=32)] = ()
     """Scripts that run on every node before it stops or is deleted."""
-    local: Local | None = None
-    aws: Aws | None = None
-    gcp: Gcp | None = None
-    kubernetes: Kubernetes | None = None
-    slurm: Slurm | None = None
-    ssh: Ssh | None = None
     logs: Logs | None = None
     storage: StorageSettings | None = None
     log_history: LogHistory | None = None
     docker: Docker | None = None
     nvidia_gpus: NvidiaGpus | None = None
     provision: Provision | None = None
-    azure: Anything = {}
-    vast: Anything = {}
     jobs: Any = None
     serve: Any = None
     admin_policy: Any = None
@@ -354,3 +236,13 @@ class Config(Model):
     workspaces: Any = None
     active_workspace: Any = None
     rbac: Any = None
+
+    @classmethod
+    def section_names(cls) -> list[str]:
+        with_a_section = (plugin for plugin in all_plugins() if plugin.error or descriptor_of(plugin.name).config)
+        return list(dict.fromkeys([*(plugin.name for plugin in with_a_section), *UNCHECKED_SECTIONS]))
+
+    @classmethod
+    def section_model(cls, name: str) -> type[Model] | None:
+        reference = descriptor_of(name).config if is_installed(name) else None
+        return load_part(name, reference, Model) if reference else None

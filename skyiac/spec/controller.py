@@ -1,21 +1,19 @@
 """A stack's `controller`, as the task that it becomes."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from skyiac.names import CONTROLLER
+from skyiac.plugins import Plugin, all_plugins, descriptors
+from skyiac.spec.location import canonical_name
 from skyiac.spec.tree import Findings, Node, merged
 
 SOURCE = "~/skyiac-source"
-"""Where it gets the very code that starts it, which no package index need have."""
+"""Where a controller gets a copy of the client's skyiac and plugins, which no package index need have."""
+PLUGINS_VARIABLE = "SKYIAC_PLUGINS"
+"""In the controller's `envs`: the targets from other packages that it needs, with commas between them."""
 _RUN = 'exec "${SKYIAC_PYTHON:-python}" -I -m skyiac run-controller'
-_POD, _MACHINE = {"cpus": "0.5", "memory": "2"}, {"cpus": "2+", "memory": "4+", "disk_size": 32}
-# Of the stack's config it shares what says where it is and how it gets to the nodes.
-_SHARED = {
-    *("namespace", "allowed_contexts", "autoscaler", "custom_metadata", "pricing", "project_id", "labels"),
-    *("vpc_name", "vpc_names", "subnet_names", "security_group_name", "use_internal_ips", "ssh_proxy_command"),
-    *("source_ranges", "ssh_source_ranges"),
-}
 _INSTALL = """\
 set -e
 uv venv --quiet --clear --python '>=3.11' ~/controller
@@ -26,33 +24,53 @@ echo 'export SKYIAC_PYTHON=~/controller/bin/python' >>~/.bashrc
 
 
 def controller_task(stack: Node, names: Sequence[str], tasks: Sequence[Node], findings: Findings) -> Node | None:
-    """`names` are the secrets that it is to have."""
+    """`names` are the secrets that the controller is to have."""
     written = stack.fields["controller"]
     if written.is_scalar:
         written = written.holding({"resources": written.holding({"infra": written})})
     if (infra := written.get("resources", "infra")) is None:
-        findings.errors.append(
-            stack.says("is required. Write local, k8s, aws or gcp.", "controller", "resources", "infra")
-        )
+        message = "is required. Write the target that is to run the controller."
+        findings.errors.append(stack.says(message, "controller", "resources", "infra"))
         return None
     secrets = {name: _value(name, stack, tasks, findings) for name in names}
     own = Node.of({"name": CONTROLLER, "run": _RUN}, written.file)
-    place = infra.text.lower().partition("/")[0].replace("k8s", "kubernetes")
-    if place != "local":
-        small = {"resources": _POD if place == "kubernetes" else _MACHINE}
-        own = merged(own, Node.of(small | ({} if written.get("setup") else _installing()), own.file))
-    if place != "local" and (section := stack.get("config", place)):
-        shared = section.holding({key: value for key, value in section.fields.items() if key in _SHARED})
-        own = own.with_field("config", section.holding({place: shared}))
+    # A controller on this machine uses the client's own Python. An unknown target is reported when the task is read.
+    descriptor = descriptors().get(canonical_name(infra.text.partition("/")[0]))
+    if descriptor and not descriptor.runs_on_this_machine:
+        plugins = _needed_plugins(descriptor.name, [stack, written, *tasks])
+        fields: dict[str, object] = {"resources": dict(descriptor.controller_resources)}
+        if plugins:
+            fields["envs"] = {PLUGINS_VARIABLE: ",".join(plugin.name for plugin in plugins)}
+        if not written.get("setup"):
+            fields["setup"] = _install_script(plugins)
+        own = merged(own, Node.of(fields, own.file))
+        if section := stack.get("config", descriptor.name):
+            inherited = {key: value for key, value in section.fields.items() if key in descriptor.controller_settings}
+            own = own.with_field("config", section.holding({descriptor.name: section.holding(inherited)}))
     return merged(own, written.with_field("secrets", written.holding(secrets)))
 
 
-def _installing() -> dict[str, object]:
-    from importlib.metadata import requires
+def _needed_plugins(own_target: str, parts: Sequence[Node]) -> list[Plugin]:
+    """A controller manages only tasks on its own target, but their logs may go to another target's store."""
+    stores = (store.text.lower() for part in parts if (store := part.get("config", "logs", "store")))
+    needed = {own_target, *stores}
+    return [plugin for plugin in all_plugins() if plugin.name in needed and not plugin.is_built_in and not plugin.error]
+
+
+def _install_script(plugins: Sequence[Plugin]) -> str:
+    """Installs what skyiac and the plugins depend on. They themselves are uploaded to `SOURCE`."""
+    from importlib.metadata import Distribution, requires
     from shlex import join
 
-    wanted = [one for one in requires("skyiac") or () if "extra" not in one.partition(";")[2]]
-    return {"setup": _INSTALL.format(requirements=join(wanted), source=SOURCE)}
+    listed = list(requires("skyiac") or ())
+    for plugin in plugins:
+        listed += Distribution.at(plugin.metadata_folder).requires or ()
+    wanted = [
+        requirement
+        for requirement in dict.fromkeys(listed)
+        if "extra" not in requirement.partition(";")[2] and not re.match(r"skyiac(?![\w.-])", requirement, re.I)
+    ]
+    return _INSTALL.format(requirements=join(wanted), source=SOURCE)
 
 
 def _value(name: str, stack: Node, tasks: Sequence[Node], findings: Findings) -> Node:

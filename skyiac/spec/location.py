@@ -6,13 +6,9 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from skyiac.errors import did_you_mean
+from skyiac.plugins import all_plugins, descriptors
 from skyiac.spec.model import quoted
-
-CLOUDS = (
-    *("local", "aws", "gcp", "kubernetes", "ssh", "slurm", "azure", "ibm", "lambda", "scp", "oci", "runpod"),
-    *("vast", "vsphere", "cudo", "fluidstack", "paperspace", "primeintellect", "do", "nebius", "hyperbolic"),
-    *("seeweb", "shadeform", "yotta", "mithril", "verda"),
-)
+from skyiac.spec.skypilot_names import CLOUDS, REGION_PREFIXES, WITHOUT_ZONES
 
 
 @dataclass(frozen=True)
@@ -23,14 +19,25 @@ class Location:
 
     @property
     def place(self) -> str | None:
-        """The region as it is written after the cloud. SkyPilot's own name for an SSH pool has a prefix."""
-        return self.region.removeprefix("ssh-") if self.region and self.cloud == "ssh" else self.region
+        """The region as `infra` writes it after the cloud."""
+        return self.region and self.region.removeprefix(REGION_PREFIXES.get(self.cloud or "", ""))
+
+
+def canonical_name(text: str) -> str:
+    """The name of the target that `text` is an alias of, or else `text` itself in lower case."""
+    cloud = text.strip().lower()
+    if cloud in CLOUDS:
+        return cloud
+    return next((name for name, descriptor in descriptors().items() if cloud in descriptor.aliases), cloud)
 
 
 def parse_cloud(text: str) -> str:
-    cloud = "kubernetes" if text.strip().lower() == "k8s" else text.strip().lower()
-    if cloud not in CLOUDS:
-        advice = did_you_mean(cloud, CLOUDS) or f" Use one of {', '.join(CLOUDS)}."
+    """Accepts each of SkyPilot's clouds and each installed target, whether or not it can be used."""
+    if (cloud := canonical_name(text)) in CLOUDS:
+        return cloud
+    known = dict.fromkeys([*CLOUDS, *(plugin.name for plugin in all_plugins())])
+    if cloud not in known:
+        advice = did_you_mean(cloud, known) or f" Use one of {', '.join(known)}, or install the plugin that has it."
         raise ValueError(f"{quoted(text)} is not a known cloud.{advice}")
     return cloud
 
@@ -38,12 +45,11 @@ def parse_cloud(text: str) -> str:
 def parse_infra(text: str) -> Location:
     first, slash, rest = text.strip().partition("/")
     cloud = None if first == "*" else parse_cloud(first)
-    # A Kubernetes context is often an ARN, with slashes of its own.
-    parts = [] if not slash else [rest] if cloud in ("kubernetes", "ssh") else rest.split("/")
+    parts = [] if not slash else [rest] if cloud in WITHOUT_ZONES else rest.split("/")
     if len(parts) > 2 or not all(parts):
         raise ValueError(f"{quoted(text)} is not CLOUD, CLOUD/REGION or CLOUD/REGION/ZONE. * stands for any.")
     region, zone = (None if part == "*" else part for part in [*parts, "*", "*"][:2])
-    return Location(cloud, f"ssh-{region}" if cloud == "ssh" and region else region, zone)
+    return Location(cloud, region and REGION_PREFIXES.get(cloud or "", "") + region, zone)
 
 
 def _checked_infra(text: str) -> str:

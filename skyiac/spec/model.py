@@ -2,7 +2,8 @@
 
 import ast
 import inspect
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, TypeVar
@@ -54,7 +55,7 @@ def _field_docstrings(model: type) -> dict[str, str]:
     """pydantic can read them too, but does so at import, which costs every command a tenth of its time."""
     found = {}
     for base in (base for base in reversed(model.__mro__) if issubclass(base, Model)):
-        [definition] = ast.parse(inspect.getsource(base)).body
+        [definition] = ast.parse(textwrap.dedent(inspect.getsource(base))).body
         for statement, following in pairwise(ast.iter_child_nodes(definition)):
             match statement, following:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
@@ -87,8 +88,15 @@ class Model(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _sort_keys(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
+        return cls._prepare_keys(data) if isinstance(data, dict) else data
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
+    @classmethod
+    def _prepare_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Drops the nulls, and marks the unknown keys."""
         known = cls.model_fields
         return {
             key: value if key in known else _UnknownKey(cls._advice(key))
@@ -102,8 +110,8 @@ class Model(BaseModel):
             return f" It belongs {_BELONGS_ELSEWHERE[key]}."
         if "\xa0" in key:
             return _PLAIN_SPACES
-        close = did_you_mean(_OTHER_NAMES.get(key, key), cls.model_fields)
-        return close or f" The keys here are: {', '.join(cls.model_fields)}."
+        close = did_you_mean(_OTHER_NAMES.get(key, key), cls.known_keys())
+        return close or f" The keys here are: {', '.join(cls.known_keys())}."
 
     def given(self) -> dict[str, Any]:
         """The fields that the user set."""
@@ -158,18 +166,19 @@ def read_with(parse: Callable[[Any], object], accepts: Any) -> BeforeValidator:
     return BeforeValidator(parse, json_schema_input_type=accepts)
 
 
+def choice_among(choices: Sequence[str], value: object) -> str:
+    """Returns the choice that `value` spells, in any case. Raises a ValueError that lists the choices."""
+    for choice in choices:
+        if choice.lower() == str(value).lower():
+            return choice
+    if "$" in str(value):  # a variable that has no value yet, which is reported on its own
+        return str(value)
+    raise ValueError(f"{quoted(value)} is not one of {', '.join(choices)}.{did_you_mean(str(value), choices)}")
+
+
 def one_of(*choices: str) -> BeforeValidator:
     """A word from a fixed set, in any case."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-
-    def parse(value: object) -> str:
-        if str(value).lower() in by_lower_case:
-            return by_lower_case[str(value).lower()]
-        if "$" in str(value):  # a variable that has no value yet, which is reported on its own
-            return str(value)
-        raise ValueError(f"{quoted(value)} is not one of {', '.join(choices)}.{did_you_mean(str(value), choices)}")
-
-    return read_with(parse, Annotated[str, Field(examples=list(choices))])
+    return read_with(lambda value: choice_among(choices, value), Annotated[str, Field(examples=list(choices))])
 
 
 def short_for(model: type[Model], key: str, short: Any) -> BeforeValidator:

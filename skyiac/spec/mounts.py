@@ -9,13 +9,14 @@ from pydantic import AfterValidator, model_validator
 from skyiac.errors import did_you_mean
 from skyiac.spec.model import Count, Model, Texts, one_of
 from skyiac.spec.resources import DiskTier
+from skyiac.spec.skypilot_names import VOLUME_TYPES
 from skyiac.spec.units import DiskSize
 
 WORKDIR = "~/sky_workdir"
 _SCHEMES = ("s3", "gs", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf", "https", "http")
 _STORES = ("s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume")
 _ACCESS_MODES = ("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany")
-_VOLUME_TYPES = ("k8s-pvc", "k8s-hostpath", "runpod-network-volume")
+
 _PRESETS = ("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW")
 
 
@@ -123,7 +124,7 @@ class DeclaredVolume(Model):
 
     size: DiskSize | None = None
     """Without one, it must exist already."""
-    type: Annotated[str, one_of(*_VOLUME_TYPES)] | None = None
+    type: Annotated[str, one_of(*VOLUME_TYPES)] | None = None
     labels: dict[str, str] = {}
     config: VolumeConfig | None = None
     use_existing: bool = False

@@ -6,25 +6,28 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from skyiac.spec.model import Integer, Model, quoted
+from skyiac.spec.skypilot_names import POD_PLATFORM
 
 _QUANTITY = re.compile(r"\d+(\.\d+)?(m|k|[MGTP]|[KMGTP]i)?", re.ASCII)
 
 
 def _name(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,48}[a-z0-9])?", text):
-        raise ValueError("is not a name that Kubernetes takes. Use up to 50 lower-case letters, digits and hyphens.")
+        raise ValueError(
+            f"is not a name that {POD_PLATFORM} takes. Use up to 50 lower-case letters, digits and hyphens."
+        )
     return text
 
 
 def _resource(text: str) -> str:
     if text not in ("cpu", "memory", "ephemeral-storage", "pods") and not re.fullmatch(r"[\w.-]+/[\w.-]+", text):
-        raise ValueError("is not a Kubernetes resource. Write cpu, memory, or one such as nvidia.com/gpu.")
+        raise ValueError(f"is not a {POD_PLATFORM} resource. Write cpu, memory, or one such as nvidia.com/gpu.")
     return text
 
 
 def _quantity(text: str) -> str:
     if not _QUANTITY.fullmatch(text):
-        raise ValueError(f"{quoted(text)} is not a Kubernetes quantity. Write 16, 500m, 512Gi or 2Ti.")
+        raise ValueError(f"{quoted(text)} is not a {POD_PLATFORM} quantity. Write 16, 500m, 512Gi or 2Ti.")
     return text
 
 

@@ -10,6 +10,7 @@ from skyiac.spec.accelerators import Accelerator, Accelerators, Choices
 from skyiac.spec.limits import MAX_ALTERNATIVES, MAX_WAIT_SECONDS
 from skyiac.spec.location import Cloud, Infra, Location, parse_infra
 from skyiac.spec.model import Count, Model, NotBoolean, Positive, as_list, one_of, read_with, short_for
+from skyiac.spec.skypilot_names import WITH_CONTAINER_IMAGES, WITH_ZERO_MEMORY, cloud_of_tpu
 from skyiac.spec.units import Cpus, DiskSize, LocalDisk, Memory, Minutes, Ports, Seconds, amount, parse_minutes
 
 DEFAULT_DISK_GB = 256
@@ -151,7 +152,7 @@ class Request:
         images = self.fields.image_id
         if images is None:
             return None
-        if self.location.cloud == "kubernetes":
+        if self.location.cloud in WITH_CONTAINER_IMAGES:
             images = {key: f"docker:{image.removeprefix('docker:')}" for key, image in images.items()}
         return {(self.location.region or key) if key == "*" else key: image for key, image in images.items()}
 
@@ -224,8 +225,9 @@ class Resources(ResourceFields):
             raise ValueError("'job_recovery' differs between the alternatives. Set it once, outside them.")
         for request in self.requests:
             memory = request.fields.memory
-            if memory and not memory.strip("0.+x") and request.location.cloud != "slurm":
-                raise ValueError("'memory' is 0, which only Slurm takes. Give an amount, or leave it out.")
+            if memory and not memory.strip("0.+x") and request.location.cloud not in WITH_ZERO_MEMORY:
+                takers = " or ".join(WITH_ZERO_MEMORY.values())
+                raise ValueError(f"'memory' is 0, which only {takers} takes. Give an amount, or leave it out.")
         return self
 
 
@@ -240,5 +242,5 @@ def _location(fields: ResourceFields, accelerator: Accelerator | None) -> Locati
     location = parse_infra(fields.infra) if fields.infra else older
     name = accelerator.name.lower() if accelerator else ""
     if location.cloud is None and name.startswith("tpu-"):
-        return replace(location, cloud="kubernetes" if name.endswith(("slice", "device")) else "gcp")
+        return replace(location, cloud=cloud_of_tpu(name))
     return location

@@ -1,9 +1,13 @@
 """JSON Schema for editors."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic.json_schema import models_json_schema
 
+from skyiac.plugins import PluginError
+from skyiac.spec.config import Config, Logs, WithSections
+from skyiac.spec.model import Model
 from skyiac.spec.policy import ProjectSettings
 from skyiac.spec.task import Header, Stack, Task
 
@@ -15,7 +19,16 @@ def json_schema(kind: SchemaKind = "any") -> dict[str, Any]:
     if kind == "project":
         return {"$schema": DRAFT, **ProjectSettings.model_json_schema()}
     models = {"task": (Task, Header), "stack": (Stack,), "any": (Task, Header, Stack)}[kind]
-    references, schema = models_json_schema([(model, "validation") for model in models])
+    sections = {holder: _section_models(holder) for holder in (Config, Logs)}
+    every = [*models, *(model for some in sections.values() for model in some.values() if model)]
+    references, schema = models_json_schema([(model, "validation") for model in every])
+    for holder, some in sections.items():
+        definition = schema["$defs"][holder.__name__]
+        definition["additionalProperties"] = False
+        for name, model in some.items():
+            section = references[model, "validation"] if model else {"type": "object"}
+            definition["properties"][name] = {"anyOf": [section, {"type": "null"}]}
+    schema["$defs"]["Logs"]["properties"]["store"]["examples"] = Logs.section_names()
     # These spellings are rewritten before the models see them.
     for name in ("Resources", "Alternative"):
         fields = schema["$defs"][name]["properties"]
@@ -24,6 +37,15 @@ def json_schema(kind: SchemaKind = "any") -> dict[str, Any]:
     return {
         "$schema": DRAFT,
         "title": "skyiac task or stack" if kind == "any" else f"skyiac {kind}",
-        "anyOf": list(references.values()),
+        "anyOf": [references[model, "validation"] for model in models],
         **schema,
     }
+
+
+def _section_models(holder: type[WithSections]) -> dict[str, type[Model] | None]:
+    """None stands for a section whose keys are not checked."""
+    found: dict[str, type[Model] | None] = dict.fromkeys(holder.section_names())
+    for name in found:
+        with suppress(PluginError):
+            found[name] = holder.section_model(name)
+    return found

@@ -33,7 +33,7 @@ def skypilot_layers(base: Path, findings: Findings) -> list[Node]:
 
 def _known_part(config: Node, findings: Findings) -> Node:
     """These files serve SkyPilot too, which may know more keys, so an unknown one is no error."""
-    unknown = [key for key in config.fields if key not in Config.model_fields]
+    unknown = [key for key in config.fields if key not in Config.known_keys()]
     config = config.without(*SERVER_SECTIONS, *unknown)
     try:
         Config.model_validate(config.data())

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from skyiac.graph import GroupKey
+from skyiac.plugins import descriptor_of
 from skyiac.record import Record
 
 Kind = Literal["bucket", "volume"]
@@ -65,7 +67,7 @@ class StorageSpec(Record):
     @property
     def group(self) -> str:
         """The name under which the state holds its resources."""
-        return f"{self.kind}:{self.store}/{self.label}"
+        return str(GroupKey(self.kind, f"{self.store}/{self.label}"))
 
     @property
     def resource_name(self) -> str:
@@ -74,7 +76,7 @@ class StorageSpec(Record):
 
     @property
     def is_disk(self) -> bool:
-        return self.kind == "volume" and self.store in ("aws", "gcp")
+        return self.kind == "volume" and bool(self.store) and descriptor_of(self.store).volumes_are_disks
 
 
 class Mount(Record):

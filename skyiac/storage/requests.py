@@ -12,6 +12,7 @@ from skyiac.spec.config import StorageSettings
 from skyiac.spec.load import LoadedTask
 from skyiac.spec.mounts import CacheOptions, DeclaredVolume, Storage, Volume
 from skyiac.spec.resources import Disk, Request
+from skyiac.spec.skypilot_names import HOST_PATH_VOLUME
 from skyiac.spec.tree import Findings
 from skyiac.storage import stores
 from skyiac.storage.model import ARTIFACTS, Mount, StorageSpec
@@ -150,8 +151,8 @@ class _Reader:
             if not host_path.startswith("/"):
                 raise ValueError(f"has the host_path '{host_path}'. Write an absolute one.")
             return MountRequest(path, mount.but(host_path=posixpath.normpath(host_path)))
-        if entry.type == "k8s-hostpath":
-            raise ValueError("is a k8s-hostpath with no path. Add config.host_path.")
+        if entry.type == HOST_PATH_VOLUME:
+            raise ValueError(f"is a {HOST_PATH_VOLUME} with no path. Add config.host_path.")
         data = self._disk(entry.name, destination, entry.size).model_copy(
             update={
                 "must_exist": entry.use_existing or not entry.size,

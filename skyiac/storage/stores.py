@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection, Mapping
 
 from skyiac.agent.storage.downloads import HUB_URL
+from skyiac.plugins import descriptors
 from skyiac.storage.model import Remote
 
 SCHEMES = {"s3": "s3", "gcs": "gs", "r2": "r2", "nebius": "nebius", "coreweave": "cw", "vastdata": "vastdata"}
 SCHEMES |= {"ibm": "cos", "oci": "oci"}
-CLOUD_OF = {"s3": "aws", "gcs": "gcp"}
+_WITH_KNOWN_ENDPOINTS = ("s3", "gcs")
 _STORE_OF = {scheme: store for store, scheme in SCHEMES.items()}
 _USUAL_ENDPOINTS = {"coreweave": "https://cwobject.com", "nebius": "https://storage.eu-north1.nebius.cloud"}
 _AZURE = re.compile(r"(https://[a-z0-9]+\.blob\.core\.windows\.net)/([^?]+)")
@@ -53,7 +54,7 @@ def _on_the_web(url: str, endpoints: Mapping[str, str]) -> Remote:
 
 def in_store(store: str, path: str, endpoints: Mapping[str, str]) -> Remote:
     endpoint = {**_USUAL_ENDPOINTS, **endpoints}.get(store)
-    if not endpoint and store not in CLOUD_OF:
+    if not endpoint and store not in _WITH_KNOWN_ENDPOINTS:
         raise ValueError(f"{store} has no address yet. Give it in config.storage.endpoints.{store}.")
     kind = "gcs" if store == "gcs" else "s3"
     return Remote.model_validate(
@@ -63,12 +64,18 @@ def in_store(store: str, path: str, endpoints: Mapping[str, str]) -> Remote:
 
 def sketch(store: str, endpoints: Mapping[str, str]) -> Remote:
     """Enough of one to say who could log in to it."""
-    return in_store(store, "", endpoints if store in CLOUD_OF else {store: "unknown", **endpoints})
+    return in_store(store, "", endpoints if store in _WITH_KNOWN_ENDPOINTS else {store: "unknown", **endpoints})
+
+
+def clouds_by_store() -> dict[str, str]:
+    """For each object store that belongs to an installed target: the name of that target."""
+    # If two targets have a driver for one store, the first in order keeps it.
+    return {store: name for name, descriptor in reversed(descriptors().items()) for store in descriptor.bucket_drivers}
 
 
 def cloud_of(remote: Remote) -> str | None:
     """The cloud whose identities open it."""
-    return None if remote.endpoint else CLOUD_OF.get(remote.store)
+    return None if remote.endpoint else clouds_by_store().get(remote.store)
 
 
 def key_choices(remote: Remote) -> list[tuple[str, ...]]:

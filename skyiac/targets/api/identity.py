@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 from skyiac.graph import Resource
 from skyiac.record import Record
-from skyiac.targets.api.target import PinnedPlacement, Shared
+from skyiac.targets.api.placement import PinnedPlacement, Shared
 
 
 class StatePart(Record):
-    """What a stack has of a shared state."""
+    """The part of a shared state that belongs to one stack."""
 
     store: str = ""
-    """The scheme of its URL. It is empty where no cloud's identity opens it."""
+    """The scheme of the state's URL. It is empty if no cloud's identity opens the state."""
     bucket: str = ""
     read: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
-    """Patterns of keys."""
+    """`read` and `written` are patterns of object keys."""
     bucket_key: str | None = None
-    """What the bucket is asked to encrypt objects with."""
+    """The key with which the bucket is asked to encrypt objects."""
     seal_url: str | None = None
     """The key in a key service that opens the stack's secrets."""
 
@@ -27,13 +27,13 @@ class StatePart(Record):
 class IdentityRequest:
     owner: str
     pins: Mapping[str, PinnedPlacement]
-    """By task, the controller too."""
+    """The pins by task, including the controller's."""
     held: Sequence[PinnedPlacement]
-    """Those that must stay as they are."""
+    """The pins of the tasks that --target excludes, which must stay as they are."""
     standing: Mapping[str, Sequence[Resource]]
-    """What tasks have now, and may still have after this `up`."""
+    """The resources that tasks have now, and may still have after this `up`."""
     at_work: Sequence[Resource]
-    """Those of them under a job that has not ended."""
+    """The resources of the tasks whose job has not ended."""
     data: Sequence[Resource]
     """The stack's buckets and volumes."""
     state: StatePart
@@ -43,5 +43,5 @@ class IdentityRequest:
 @dataclass(frozen=True)
 class ControllerIdentity:
     pins: Mapping[str, PinnedPlacement]
-    """By task, those that change."""
+    """The pins that the identity changes, by task."""
     shared: Sequence[Shared] = ()

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from skyiac.errors import SkyiacError
+from skyiac.plugins import descriptors
 from skyiac.spec.tree import Findings
 from skyiac.storage import stores
 from skyiac.storage.model import Mount, Remote, StorageSpec, StorageStatus
 from skyiac.storage.requests import MountRequest, endpoints_of, has_mount_requests, read_mount_requests, settings_of
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.storage_drivers import bucket_driver_for
 
 _NOT_AT_ONCE = (
@@ -20,49 +21,51 @@ _EGRESS = "Traffic that leaves a cloud costs about $0.09 a GB, which this plan d
 
 @dataclass(frozen=True)
 class MountSupport:
-    """How a target stands to storage."""
+    """Which buckets and volumes a target can mount, and with whose credentials."""
 
     infra: str
     attach: Callable[[Mount], Mount]
-    """Has the last word on each. It raises a SkyiacError for what the target cannot do."""
+    """Completes each mount for the target's nodes. Raises a SkyiacError for one that they cannot have."""
     cloud: str | None = None
-    """Where its nodes are."""
+    """The cloud that the nodes are in."""
     own_store: str | None = None
-    """For a bucket that names none. Without one, the target keeps such a bucket itself."""
+    """The object store for a bucket that names none. Without one, the target's storage driver keeps such a bucket."""
     can_reach: Callable[[Remote], bool] = lambda _: True
     """Whether a bucket that names its store is made there, rather than kept by the target."""
     has_identity: Callable[[str], bool] = lambda _: False
-    """Whether its nodes can log in to a cloud with no secret."""
+    """Whether the nodes can log in to the named cloud with no secret."""
     is_the_user: bool = False
-    """They do that as the user."""
+    """The nodes log in with the user's own credentials."""
+    takes_typed_volumes: bool = False
+    """The target accepts a volume that has one of SkyPilot's `type`s."""
 
 
 def mounts_at(site: MountSupport, query: PlacementQuery, findings: Findings) -> tuple[Mount, ...]:
     if not has_mount_requests(query.task, query.request):
         return ()
     found = []
-    for wish in read_mount_requests(query.task, query.request, query.owner, query.declared_volumes, findings):
+    for request in read_mount_requests(query.task, query.request, query.owner, query.declared_volumes, findings):
         try:
-            mount = site.attach(_Resolver(site, query).resolve(wish))
+            mount = site.attach(_Resolver(site, query).resolve(request))
             is_shared_by_nodes = mount.takes_fuse and mount.writes and query.task.spec.num_nodes > 1
             found.append(mount.warning(f"In {mount.destination}, {_NOT_AT_ONCE}") if is_shared_by_nodes else mount)
         except (SkyiacError, ValueError) as error:
-            findings.errors.append(query.task.source.says(str(error), *wish.path))
+            findings.errors.append(query.task.source.says(str(error), *request.path))
     return tuple(found)
 
 
 def storage_inputs(query: PlacementQuery) -> object:
-    """All that the mounts depend on, beside the target."""
+    """All that a task's mounts depend on apart from the target, for the digest of its request."""
     task, requests = query.task, query.task.spec.resources.requests
     if not any(has_mount_requests(task, request) for request in requests):
         return None
-    wishes = read_mount_requests(task, query.request, "", query.declared_volumes, Findings())
-    mounts = [[wish.mount.model_dump(mode="json", exclude_defaults=True), wish.only_on] for wish in wishes]
+    wanted = read_mount_requests(task, query.request, "", query.declared_volumes, Findings())
+    mounts = [[request.mount.model_dump(mode="json", exclude_defaults=True), request.only_on] for request in wanted]
     return [mounts, sorted(task.spec.secrets), settings_of(task).model_dump(mode="json", exclude_defaults=True)]
 
 
-def held_by_name(query: PlacementQuery, data: StorageSpec) -> list[StorageStatus]:
-    """In any store."""
+def existing_storage(query: PlacementQuery, data: StorageSpec) -> list[StorageStatus]:
+    """The stack's buckets or volumes that have this one's kind and name, in any store."""
     ours = (one for group, one in query.held.items() if group.partition("/")[2] == data.label)
     return [one for one in ours if one.kind == data.kind]
 
@@ -72,10 +75,10 @@ class _Resolver:
     site: MountSupport
     query: PlacementQuery
 
-    def resolve(self, wish: MountRequest) -> Mount:
-        mount, infra = wish.mount, self.site.infra
-        if wish.only_on and infra not in ("kubernetes", "local"):
-            raise SkyiacError(f"is a {wish.only_on}, which {infra} does not have. Remove its 'type' to get a disk.")
+    def resolve(self, request: MountRequest) -> Mount:
+        mount, infra = request.mount, self.site.infra
+        if request.only_on and not self.site.takes_typed_volumes:
+            raise SkyiacError(f"is a {request.only_on}, which {infra} does not have. Remove its 'type' to get a disk.")
         if mount.data and mount.data.kind == "volume":
             return self._volume(mount, mount.data)
         if mount.data:
@@ -83,21 +86,25 @@ class _Resolver:
         return self._logged_in(mount, mount.remote) if mount.remote else mount
 
     def _volume(self, mount: Mount, data: StorageSpec) -> Mount:
-        held = [one for one in held_by_name(self.query, data) if one.store != "local" and one.persistent]
-        if held and self.site.infra not in ("local", *(one.store for one in held)):
-            raise SkyiacError(f"{held[0].title} is in {held[0].location}, and its task must run there.")
+        # A volume on this machine is only a stand-in, so it neither ties a task here nor is tied to another target.
+        here = [name for name, descriptor in descriptors().items() if descriptor.runs_on_this_machine]
+        lasting = [
+            status for status in existing_storage(self.query, data) if status.store not in here and status.persistent
+        ]
+        if lasting and self.site.infra not in (*here, *(status.store for status in lasting)):
+            raise SkyiacError(f"{lasting[0].title} is in {lasting[0].location}, and its task must run there.")
         return mount.with_data(store=self.site.infra)
 
     def _named_bucket(self, mount: Mount, data: StorageSpec) -> Mount:
-        held = {one.store for one in held_by_name(self.query, data)}
-        in_a_store = sorted(held & stores.SCHEMES.keys())
-        keeps_it_already = self.site.infra in held and not (data.store or in_a_store)
+        existing = {status.store for status in existing_storage(self.query, data)}
+        in_a_store = sorted(existing & stores.SCHEMES.keys())
+        keeps_it_already = self.site.infra in existing and not (data.store or in_a_store)
         store = data.store or next(iter(in_a_store), None) or (None if keeps_it_already else self.site.own_store)
         if why := stores.why_not_a_name(data.name, store or ""):
             raise SkyiacError(f"'{data.name}' is not a bucket's name. {why}.")
         endpoints = endpoints_of(self.query.task)
         # A store that will not be used needs no address.
-        if store is None or not (store in held or self.site.can_reach(stores.sketch(store, endpoints))):
+        if store is None or not (store in existing or self.site.can_reach(stores.sketch(store, endpoints))):
             return mount.with_data(store=self.site.infra)
         remote = stores.in_store(store, data.name, endpoints)
         if remote.endpoint and (remote.kind != "s3" or not data.persistent):
@@ -133,7 +140,7 @@ class _Resolver:
         return f"Declare {names} under 'secrets'{there}."
 
     def _keys(self, remote: Remote) -> dict[str, str] | None:
-        """None unless all have their values, which a plan does not need."""
+        """Returns the task's secrets, or None if one that opens the remote has no value. A plan does not need them."""
         given = {name: one.get_secret_value() for name, one in self.query.task.spec.secrets.items() if one}
         return given if given.keys() >= set(remote.keys) else None
 
@@ -153,7 +160,7 @@ class _Resolver:
         return sight == "missing"
 
     def _looked_at(self, mount: Mount, remote: Remote) -> Mount:
-        """This machine's view may not be the nodes', which look again before each job."""
+        """Checks the bucket from this machine. The nodes may have other rights, and check again before each job."""
         look = bucket_driver_for(remote.store).look
         keys = None if remote.login == "none" else self._keys(remote) if remote.keys else {}
         # The file that names an endpoint may be a stranger's. S3 gets only a signature, but this would send a token.

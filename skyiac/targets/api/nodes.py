@@ -22,11 +22,11 @@ class AgentLocation:
     profile: str | None = None
     """A file that every shell reads first."""
     mount_root: str | None = None
-    """Where absolute paths are really kept, on a machine that is not the node's to change."""
+    """On a machine whose root the node may not change: the folder that stands in for absolute paths."""
     halt_commands: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For "stop" and "down": what ends the node from inside, once its processes have gone."""
+    """For "stop" and "down": the command that ends the node from inside, once its processes have gone."""
     programs: str | None = None
-    """A folder for what the agent fetches, if nodes share one."""
+    """A folder for the programs that the agent downloads, if several nodes share one."""
     installer: str | None = None
     """In a container or a VM: the command that installs packages. The agent then writes the profile itself."""
 
@@ -50,7 +50,7 @@ class Termination:
     reason: str
     at: float | None = None
     had_started: bool = True
-    """Or may have."""
+    """False only if the node is known never to have started."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Node:
     resource: Deployed
     rank: int
     id: str
-    """Differs each time that the node is made."""
+    """The id differs each time that the node is created."""
     state: Literal["pending", "up", "stopped", "gone"]
     address: str
     cpus: float
@@ -67,17 +67,17 @@ class Node:
     wait: Wait | None = None
     ending: Termination | None = None
     has_deferred_job: bool = False
-    """Work has been left for it, and it is not yet known to have taken that."""
+    """A job has been left for the node, which is not yet known to have picked it up."""
     since: float | None = None
-    """When it came to be in this state, if that is known."""
+    """When the node entered this state, if that is known."""
     left_output: Callable[[], AbstractContextManager[Channel]] | None = field(default=None, compare=False)
-    """For a node that has gone but has left its files: asks for what its jobs wrote."""
+    """For a node that has gone but has left its files: opens a channel that serves what its jobs wrote."""
     outside_address: str = ""
-    """At which other tasks reach its open ports, where that is not `address`."""
+    """The address at which other tasks reach the node's open ports, if that is not `address`."""
 
     @property
     def name(self) -> str:
-        """One resource may stand for several nodes."""
+        """The name of the node's resource, which may stand for several nodes."""
         return self.resource.name
 
 
@@ -93,7 +93,7 @@ class Difference:
 
 
 def compared(old: Resource, new: Resource, replaced_by: Collection[str]) -> tuple[bool, Sequence[Difference]]:
-    """For the plugin's own resources, whose inputs no refresh rewrites. As `Target.compare` answers."""
+    """Implements `Target.diff` for the types of skyiac's own provider, whose inputs no refresh rewrites."""
     pairs = (Difference(key, old.inputs.get(key), new.inputs.get(key)) for key in sorted(old.inputs | new.inputs))
     changed = [pair for pair in pairs if pair.before != pair.after]
     forcing = [pair for pair in changed if pair.path in replaced_by]
@@ -103,18 +103,18 @@ def compared(old: Resource, new: Resource, replaced_by: Collection[str]) -> tupl
 @dataclass(frozen=True)
 class Observation:
     nodes: Sequence[Node]
-    """By rank."""
+    """The nodes in the order of their ranks, including those that have gone."""
     missing: Sequence[Deployed] = ()
     """Other resources that have gone."""
     edits: Mapping[tuple[str, str], Sequence[Difference]] = field(default_factory=dict)
-    """By resource: what others have changed."""
+    """By resource: the changes that were made outside skyiac."""
     leftovers: Sequence[Deployed] = ()
     """Nodes that have gone, but whose records are still there to delete."""
     used_by: Sequence[str] = ()
-    """For what tasks share: the work of others, which deleting it would break."""
+    """For shared resources: the workloads of others that deleting them would break."""
     endpoints: Sequence[str] | None = None
-    """None where the head's own address serves."""
+    """The addresses of the task's ports. None means that the head's own address serves."""
     is_ahead: bool = False
     """A node is newer than the one that the state has in its place."""
     why_no_stop: str | None = None
-    """For nodes that cannot be stopped, on a target whose other nodes can."""
+    """Why these nodes cannot be stopped, on a target whose other nodes can."""

@@ -1,9 +1,12 @@
 """Checks of a task that several targets make alike."""
 
-from skyiac.spec.config import POD_ONLY_SETTINGS, QUEUE_LABEL
+from collections.abc import Iterable
+
+from skyiac.plugins import all_plugins
 from skyiac.spec.scripts import without_comments
+from skyiac.spec.skypilot_names import POD_ONLY_SETTINGS, POD_PLATFORM, POD_SECTION, QUEUE_LABEL, UNCHECKED_SECTIONS
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 
 
 def refuse_secret_files(
@@ -15,14 +18,26 @@ def refuse_secret_files(
 
 
 def refuse_pod_settings(query: PlacementQuery, findings: Findings, advice: str) -> None:
-    """They keep a task that names no infra on Kubernetes."""
+    """Rules the target out for a task that names no `infra` and has settings that only pods can honour."""
     if query.request.location.cloud is not None:
         return
-    source, message = query.task.source, f"is for Kubernetes only. {advice}"
+    source, message = query.task.source, f"is for {POD_PLATFORM} only. {advice}"
     if QUEUE_LABEL in query.request.fields.labels:
         findings.errors.append(source.says(message, "resources", "labels", QUEUE_LABEL))
-    for key in (key for key in POD_ONLY_SETTINGS if source.get("config", "kubernetes", key)):
-        findings.errors.append(source.says(message, "config", "kubernetes", key))
+    for key in (key for key in POD_ONLY_SETTINGS if source.get("config", POD_SECTION, key)):
+        findings.errors.append(source.says(message, "config", POD_SECTION, key))
+
+
+def other_targets(*own: str) -> list[str]:
+    """The names of the config sections that belong to some target, except for these."""
+    names = dict.fromkeys([*(plugin.name for plugin in all_plugins()), *UNCHECKED_SECTIONS])
+    return [name for name in names if name not in own]
+
+
+def warn_of_unused_sections(query: PlacementQuery, findings: Findings, where: str, sections: Iterable[str]) -> None:
+    source = query.task.source
+    for section in (section for section in sections if source.get("config", section)):
+        findings.warnings.append(source.says(f"has no effect on {where}.", "config", section))
 
 
 def warn_of_templates(query: PlacementQuery, findings: Findings) -> None:

@@ -1,4 +1,7 @@
-"""Calls AWS with whatever credentials the environment has now, and words its errors."""
+"""Calls AWS with whatever credentials the environment has now, and words its errors.
+
+botocore is imported at the first call, so that an offline plan never loads it.
+"""
 
 import os
 import threading
@@ -8,15 +11,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import botocore.session
-from botocore import exceptions
-from botocore.config import Config
-
 from skyiac.errors import SkyiacError
-from skyiac.targets.aws.cloud import HOW_TO_LOG_IN
 from skyiac.targets.vm.cloud import LoginError
 from skyiac.transport import UnreachableError
 
+HOW_TO_LOG_IN = (
+    "There are no AWS credentials. Run `aws configure` or `aws sso login`, or set AWS_PROFILE, or "
+    "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+)
 _BAD_LOGIN = ("ExpiredToken", "RequestExpired", "AuthFailure", "InvalidClientTokenId", "SignatureDoesNotMatch")
 _RENEW = "Log in again (`aws sso login`, or new keys), and repeat the command."
 
@@ -31,6 +33,8 @@ class RefusedError(SkyiacError):
 
 @cache
 def _session() -> Any:
+    import botocore.session
+
     return botocore.session.get_session()
 
 
@@ -45,6 +49,9 @@ class Guest:
 
 @cache
 def _client(service: str, region: str, guest: Guest | None = None) -> Any:
+    import botocore
+    from botocore.config import Config
+
     config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 4})
     login: dict[str, Any] = {}
     if guest:
@@ -57,6 +64,8 @@ def _client(service: str, region: str, guest: Guest | None = None) -> Any:
 
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
+    from botocore import exceptions
+
     try:
         yield
     except exceptions.NoCredentialsError:

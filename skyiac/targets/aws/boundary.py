@@ -6,10 +6,9 @@ from fnmatch import fnmatchcase
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import Resource
-from skyiac.targets.api.target import Shared
-from skyiac.targets.aws import grants, names, policies
+from skyiac.targets.api.placement import Shared
+from skyiac.targets.aws import cloudwatch, grants, names, policies
 from skyiac.targets.aws.policies import Statement, allow
-from skyiac.targets.log_stores import cloudwatch
 from skyiac.targets.log_stores.destination import Destination
 from skyiac.targets.vm.names import OWNER, label
 from skyiac.targets.vm.order import InstanceRequest

@@ -3,19 +3,17 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import Resource
 from skyiac.storage.model import Remote, StorageSpec, StorageStatus
-from skyiac.targets.aws import names
-from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose, Sight
+from skyiac.targets.api.storage import MOST_COUNTED, Purpose, Sight
+from skyiac.targets.aws import lookups, names
+from skyiac.targets.aws.api import Api, Guest, RefusedError
 from skyiac.targets.vm.cloud import LoginError
 from skyiac.targets.vm.finder import LookupCache
 from skyiac.targets.vm.names import NOT_LOOKED_UP, data_tags
-
-if TYPE_CHECKING:
-    from skyiac.targets.aws.api import Api
 
 _USD_A_GB_MONTH = 0.023
 _REGION = "us-east-1"
@@ -23,13 +21,11 @@ _REGION = "us-east-1"
 
 
 def provider_in(region: str, purpose: Purpose) -> dict[str, str]:
-    account = LookupCache("aws", {}, offline=purpose.offline)("account", otherwise=NOT_LOOKED_UP)
+    account = LookupCache("aws", lookups, {}, offline=purpose.offline)("account", otherwise=NOT_LOOKED_UP)
     return {"region": region, "allowedAccountIds": json.dumps([account])}
 
 
 def api_of(resource: Resource) -> "Api":
-    from skyiac.targets.aws.api import Api
-
     if resource.provider is None:
         return _as_guest(resource.inputs["endpoint"], resource.inputs["keys"], os.environ)
     [account] = json.loads(resource.provider["allowedAccountIds"])
@@ -37,8 +33,6 @@ def api_of(resource: Resource) -> "Api":
 
 
 def _as_guest(endpoint: str | None, names_of_keys: Any, given: Mapping[str, str]) -> "Api":
-    from skyiac.targets.aws.api import Api, Guest
-
     if missing := [name for name in names_of_keys if not given.get(name)]:
         raise SkyiacError(f"The store at {endpoint} takes {' and '.join(missing)}. Set that in the environment.")
     token = [name.replace("ACCESS_KEY_ID", "SESSION_TOKEN") for name in names_of_keys[:1]]
@@ -120,7 +114,6 @@ class S3:
         return sum(one["Size"] for one in listed), len(listed) < MOST_COUNTED
 
     def look(self, remote: Remote, keys: Mapping[str, str] | None) -> Sight:
-        from skyiac.targets.aws.api import Api, RefusedError
         from skyiac.targets.aws.cloud import Aws
 
         if keys == {} and (advice := Aws().missing_login()):  # or the SDK would spend seconds looking for some

@@ -4,7 +4,7 @@ import re
 
 from skyiac.errors import Diagnostic
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.vm.capabilities import labels_of, require_down
 from skyiac.targets.vm.order import order_of
 

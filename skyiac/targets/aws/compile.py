@@ -7,9 +7,8 @@ from typing import Any
 
 from skyiac.graph import Resource, ref
 from skyiac.names import counted, digest
-from skyiac.targets.api.target import Placement
+from skyiac.targets.api.placement import Placement
 from skyiac.targets.aws import disks, log_access, names, policies
-from skyiac.targets.aws.cloud import why_no_stop
 from skyiac.targets.aws.controller_scope import ControllerScope, PolicyBuilder
 from skyiac.targets.aws.grants import statements
 from skyiac.targets.aws.policies import document
@@ -26,6 +25,10 @@ _WITH_NEURON = "/aws/service/neuron/dlami/multi-framework/ubuntu-24.04/latest/im
 _LAUNCH_ATTEMPTS = "5"
 _WITHOUT_TAGS = (names.ROLE_POLICY, names.BUCKET_POLICY, names.VOLUME_ATTACHMENT)
 _ALL_TRAFFIC = {"protocol": "-1", "fromPort": 0, "toPort": 0}
+
+
+def why_no_stop(placement: Placement) -> str | None:
+    return "spot machines on AWS cannot be stopped" if placement.spot else None
 
 
 def compile_task(order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:

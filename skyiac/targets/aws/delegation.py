@@ -8,8 +8,9 @@ from skyiac.errors import SkyiacError
 from skyiac.graph import Resource
 from skyiac.names import CONTROLLER
 from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
-from skyiac.targets.api.target import ElasticCapacity, PinnedPlacement
-from skyiac.targets.aws import names, policies
+from skyiac.targets.api.placement import PinnedPlacement
+from skyiac.targets.api.target import ElasticCapacity
+from skyiac.targets.aws import lookups, names, policies
 from skyiac.targets.aws.boundary import boundary
 from skyiac.targets.aws.controller_scope import ControllerScope
 from skyiac.targets.vm.finder import LookupCache
@@ -129,5 +130,7 @@ def _users_role(pin: PinnedPlacement) -> str | None:
     if not (profile := pin.instance_request.get("identity")):
         return None
     return str(
-        LookupCache("aws", pin.found, offline=True)("role_of", pin.placement.region, profile, otherwise=NOT_LOOKED_UP)
+        LookupCache("aws", lookups, pin.found, offline=True)(
+            "role_of", pin.placement.region, profile, otherwise=NOT_LOOKED_UP
+        )
     )

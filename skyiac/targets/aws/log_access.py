@@ -1,8 +1,7 @@
 """Lets a task's own role write to CloudWatch."""
 
 from skyiac.graph import Resource
-from skyiac.targets.aws import names, policies
-from skyiac.targets.log_stores import cloudwatch
+from skyiac.targets.aws import cloudwatch, names, policies
 from skyiac.targets.log_stores.destination import Destination
 from skyiac.targets.vm.order import InstanceRequest
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from skyiac.errors import SkyiacError
-from skyiac.targets.api.target import UnavailableError
+from skyiac.targets.api.placement import UnavailableError
 from skyiac.targets.aws.api import Api, filters, identity
 
 _NO_IMAGE = ("InvalidAMIID.NotFound", "InvalidAMIID.Unavailable", "InvalidAMIID.Malformed")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 from skyiac.catalog.offering import Offering
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.aws.api import Api, RefusedError, filters, home_region
 from skyiac.targets.vm.cloud import LiveAvailability, Reservation
 from skyiac.targets.vm.order import settings_of

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skyiac.graph import Resource
 from skyiac.storage.model import StorageSpec, StorageStatus
-from skyiac.targets.aws import disks, names
+from skyiac.targets.api.storage import Purpose
+from skyiac.targets.aws import disks, lookups, names
+from skyiac.targets.aws.api import Api, filters
 from skyiac.targets.aws.buckets import api_of, provider_in
-from skyiac.targets.storage_drivers import Purpose
 from skyiac.targets.vm.cloud import FoundDisk
 from skyiac.targets.vm.finder import LookupCache
 from skyiac.targets.vm.names import data_tags
@@ -18,7 +19,6 @@ _ZONE = "skyiac-zone"
 
 def find(name: str, regions: Collection[str]) -> list[FoundDisk]:
     """By its Name tag, or by its id."""
-    from skyiac.targets.aws.api import Api, filters
     from skyiac.targets.aws.lookups import zone_names
 
     def in_region(region: str) -> list[FoundDisk]:
@@ -34,7 +34,7 @@ def find(name: str, regions: Collection[str]) -> list[FoundDisk]:
 class Ebs:
     def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
         place, gigabytes = purpose.placement, data.gigabytes or 0
-        find_out = LookupCache("aws", {}, offline=purpose.offline)
+        find_out = LookupCache("aws", lookups, {}, offline=purpose.offline)
         zone, zone_id = find_out("zone_names", place.region, place.zone, otherwise=[place.zone] * 2)
         settings = disks.settings(gigabytes, data.tier or "medium")
         inputs = {

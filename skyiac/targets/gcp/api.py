@@ -1,4 +1,9 @@
-"""Calls Google's REST APIs with the credentials and endpoints that Pulumi's provider would use."""
+"""Calls Google's REST APIs with the credentials and endpoints that Pulumi's provider would use.
+
+The libraries are imported at the first call, so that an offline plan never loads them.
+"""
+
+from __future__ import annotations
 
 import json
 import os
@@ -8,22 +13,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import google.auth
-import requests
-from google.auth import exceptions
-from google.auth.transport.requests import AuthorizedSession
-from google.oauth2 import service_account
-from google.oauth2.credentials import Credentials
-from requests.adapters import HTTPAdapter
-from urllib3.util import Retry
+from typing import TYPE_CHECKING, Any
 
 from skyiac.errors import SkyiacError
-from skyiac.targets.gcp.cloud import HOW_TO_LOG_IN
 from skyiac.targets.vm.cloud import LoginError
 from skyiac.transport import UnreachableError
 
+if TYPE_CHECKING:
+    import requests
+
+HOW_TO_LOG_IN = (
+    "There are no GCP credentials. Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+)
 _ENDPOINTS = {
     "COMPUTE": "https://compute.googleapis.com/compute/v1/",
     "STORAGE": "https://storage.googleapis.com/storage/v1/",
@@ -40,6 +41,9 @@ Answer = dict[str, Any]
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    import requests
+    from google.auth import exceptions
+
     try:
         yield
     except exceptions.DefaultCredentialsError as error:
@@ -54,6 +58,9 @@ def _explained() -> Iterator[None]:
 
 @cache
 def _login() -> tuple[Any, str | None]:
+    import google.auth
+    from google.oauth2.credentials import Credentials
+
     if token := os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
         return Credentials(token), None
     with _explained(), warnings.catch_warnings(action="ignore"):
@@ -74,6 +81,10 @@ def default_project() -> str | None:
 
 @cache
 def _session() -> requests.Session:
+    from google.auth.transport.requests import AuthorizedSession
+    from requests.adapters import HTTPAdapter
+    from urllib3.util import Retry
+
     session: requests.Session = AuthorizedSession(_login()[0], refresh_status_codes=())
     retry = Retry(3, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503), raise_on_status=False)
     for scheme in ("http://", "https://"):
@@ -98,6 +109,8 @@ def request(service: str, method: str, path: str, **query: str) -> requests.Resp
 
 def ask_storage(endpoint: str | None, path: str, keys: Mapping[str, str] | None, **query: str) -> tuple[int, Answer]:
     """As the user if `keys` is empty, and as a stranger if it is None. Returns the status too."""
+    import requests
+
     with _explained():
         session = requests.Session() if keys is None else _session_with(keys) if keys else _session()
         answer = session.get((endpoint or _ENDPOINTS["STORAGE"]) + path, params=query, timeout=(10, 60))
@@ -107,6 +120,10 @@ def ask_storage(endpoint: str | None, path: str, keys: Mapping[str, str] | None,
 
 
 def _session_with(keys: Mapping[str, str]) -> requests.Session:
+    from google.auth.transport.requests import AuthorizedSession
+    from google.oauth2 import service_account
+    from google.oauth2.credentials import Credentials
+
     if token := keys.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
         credentials: Any = Credentials(token)
     else:

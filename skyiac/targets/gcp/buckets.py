@@ -7,8 +7,8 @@ from itertools import islice
 from skyiac.graph import Resource
 from skyiac.names import digest
 from skyiac.storage.model import Remote, StorageSpec, StorageStatus
-from skyiac.targets.gcp import names
-from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose, Sight
+from skyiac.targets.api.storage import MOST_COUNTED, Purpose, Sight
+from skyiac.targets.gcp import api, lookups, names
 from skyiac.targets.vm.cloud import LoginError
 from skyiac.targets.vm.finder import LookupCache
 from skyiac.targets.vm.names import NOT_LOOKED_UP, data_tags
@@ -19,8 +19,10 @@ _REGION = "us-central1"
 
 
 def provider_for(purpose: Purpose) -> dict[str, str]:
-    named = purpose.task.config.gcp.project_id if purpose.task.config.gcp else None
-    project = LookupCache("gcp", {}, offline=purpose.offline)("project", named, otherwise=named or NOT_LOOKED_UP)
+    named = getattr(purpose.task.config.sections.get("gcp"), "project_id", None)
+    project = LookupCache("gcp", lookups, {}, offline=purpose.offline)(
+        "project", named, otherwise=named or NOT_LOOKED_UP
+    )
     return {"project": project, "region": _region(purpose)}
 
 
@@ -74,20 +76,15 @@ class Gcs:
         return resource
 
     def exists(self, resource: Resource) -> bool:
-        from skyiac.targets.gcp import api
-
         return api.call("STORAGE", "GET", f"b/{resource.inputs['name']}") is not None
 
     def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
-        from skyiac.targets.gcp import api
-
         pages = api.pages("STORAGE", f"b/{resource.inputs['name']}/o", fields="items/size,nextPageToken")
         sizes = list(islice((int(one["size"]) for page in pages for one in page.get("items", ())), MOST_COUNTED))
         return sum(sizes), len(sizes) < MOST_COUNTED
 
     def look(self, remote: Remote, keys: Mapping[str, str] | None) -> Sight:
         from skyiac.agent.storage.remotes import gcs_endpoint
-        from skyiac.targets.gcp import api
         from skyiac.targets.gcp.cloud import Gcp
 
         if keys == {} and (advice := Gcp().missing_login()):  # or the SDK would spend seconds looking for some

@@ -4,7 +4,8 @@ import re
 
 from skyiac.errors import Diagnostic
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.gcp.config import GcpConfig
 from skyiac.targets.gcp.machines import tpu_hosts
 from skyiac.targets.vm.capabilities import labels_of, require_down
 from skyiac.targets.vm.order import order_of, split_images
@@ -40,7 +41,7 @@ def _says(query: PlacementQuery, message: str, *path: str) -> Diagnostic:
 
 
 def _check_tpu(query: PlacementQuery, name: str, findings: Findings) -> None:
-    fields, gcp = query.request.fields, query.task.config.gcp
+    fields, gcp = query.request.fields, query.task.config.section("gcp", GcpConfig)
     arguments = fields.accelerator_args
     if tpu_hosts(name) > 1 or fields.use_spot:
         require_down(query, "spot TPUs and pod slices", findings)

@@ -1,14 +1,14 @@
 """A task on GCP: its VMs or TPUs, and the firewall rules, service account and bucket that they need."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from skyiac.graph import Key, Resource, ref
 from skyiac.names import digest
-from skyiac.targets.api.target import Placement
+from skyiac.targets.api.placement import Placement
 from skyiac.targets.gcp import log_access, machines, names
 from skyiac.targets.gcp.buckets import READER, WRITER
 from skyiac.targets.gcp.capabilities import IMAGE
-from skyiac.targets.gcp.cloud import why_no_stop
 from skyiac.targets.vm import parts
 from skyiac.targets.vm.cloud import Compiled
 from skyiac.targets.vm.finder import LookupCache
@@ -22,6 +22,12 @@ _MOST_SOURCE_TAGS = 30
 """GCP's limit for one firewall rule."""
 _USER = "gcpuser"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+
+
+def why_no_stop(placement: Placement, settings: Mapping[str, Any]) -> str | None:
+    if placement.instance_type == names.TPU_MACHINE:
+        return "spot TPUs and pod slices cannot be stopped" if placement.hosts > 1 or placement.spot else None
+    return "DWS machines cannot be stopped" if settings.get("managed_instance_group") else None
 
 
 def compile_task(order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:

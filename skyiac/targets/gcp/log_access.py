@@ -3,7 +3,7 @@
 from typing import Any
 
 from skyiac.names import digest
-from skyiac.targets.log_stores.cloud_logging import WRITER
+from skyiac.targets.gcp.cloud_logging import WRITER
 
 
 def membership(settings: dict[str, Any], own_project: str, member: str) -> tuple[dict[str, str], str]:

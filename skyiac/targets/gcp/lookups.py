@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from skyiac.errors import SkyiacError
-from skyiac.targets.api.target import PlacementQuery, UnavailableError
+from skyiac.targets.api.placement import PlacementQuery, UnavailableError
 from skyiac.targets.gcp import api
 from skyiac.targets.vm.cloud import LiveAvailability, LoginError, Reservation
 from skyiac.targets.vm.order import settings_of

@@ -2,16 +2,14 @@
 
 from skyiac.graph import Resource
 from skyiac.storage.model import StorageSpec, StorageStatus
-from skyiac.targets.gcp import machines, names
+from skyiac.targets.api.storage import Purpose
+from skyiac.targets.gcp import api, lookups, machines, names
 from skyiac.targets.gcp.buckets import provider_for
-from skyiac.targets.storage_drivers import Purpose
 from skyiac.targets.vm.cloud import FoundDisk
 from skyiac.targets.vm.names import data_tags
 
 
 def find(name: str, named_project: str | None) -> list[FoundDisk]:
-    from skyiac.targets.gcp import api, lookups
-
     project = lookups.project(named_project)
     pages = api.pages("COMPUTE", f"projects/{project}/aggregated/disks", filter=f'name = "{name}"')
     listed = [one for page in pages for zone in page.get("items", {}).values() for one in zone.get("disks", ())]
@@ -51,8 +49,6 @@ class Disks:
         return resource.model_copy(update={"inputs": resource.inputs | {"size": gigabytes}, "updatable": ("size",)})
 
     def exists(self, resource: Resource) -> bool:
-        from skyiac.targets.gcp import api
-
         return api.call("COMPUTE", "GET", getattr(resource, "id", "")) is not None
 
     def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:

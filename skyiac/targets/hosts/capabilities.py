@@ -4,16 +4,22 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 
 from skyiac.names import CONTROLLER
+from skyiac.plugins import descriptors
 from skyiac.spec import mounts
 from skyiac.spec.resources import DEFAULT_DISK_GB
 from skyiac.spec.scripts import calls
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
-from skyiac.targets.api.validate import refuse_pod_settings, refuse_secret_files, warn_of_templates
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.api.validate import (
+    other_targets,
+    refuse_pod_settings,
+    refuse_secret_files,
+    warn_of_templates,
+    warn_of_unused_sections,
+)
 from skyiac.targets.log_stores.capabilities import check_log_store
 
 _HINTS = ("use_spot", "disk_tier", "network_tier", "local_disk", "labels", "priority_class", "accelerator_args")
-_SECTIONS = ("local", "aws", "gcp", "kubernetes", "slurm", "ssh", "azure", "vast", "docker", "nvidia_gpus")
 _NEEDED_BY_SCRIPTS = ("/bin", "/etc", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/dev/null")
 
 
@@ -27,8 +33,7 @@ def check_folder_node(query: PlacementQuery, infra: str) -> Findings:
     findings.warnings += [query.says(no_effect, key) for key in _HINTS if getattr(fields, key)]
     refuse_secret_files(query, findings, f"{infra} cannot mount a secret as a file")
     refuse_pod_settings(query, findings, f"To run here without it, add --infra {infra}.")
-    for section in (one for one in _SECTIONS if one != infra and task.source.get("config", one)):
-        findings.warnings.append(says(no_effect, "config", section))
+    warn_of_unused_sections(query, findings, infra, (*other_targets(infra), "docker", "nvidia_gpus"))
     if task.source.get("config", "provision", "ssh_timeout"):
         findings.warnings.append(says(no_effect, "config", "provision", "ssh_timeout"))
     check_log_store(task, findings, "none")
@@ -41,7 +46,8 @@ def check_hosts(query: PlacementQuery, infra: str) -> Findings:
     if query.request.fields.disk_size != DEFAULT_DISK_GB:
         findings.warnings.append(query.says(f"has no effect on {infra}, where nodes use the home folder.", "disk_size"))
     if query.task.name == CONTROLLER:
-        message = "cannot hold a controller, which needs your SSH login. Write local, on a machine that stays on."
+        here = " or ".join(name for name, descriptor in descriptors().items() if descriptor.runs_on_this_machine)
+        message = f"cannot hold a controller, which needs your SSH login. Write {here}, on a machine that stays on."
         findings.errors.append(query.says(message, "infra"))
     check_paths(query, findings, lambda: None)
     return findings

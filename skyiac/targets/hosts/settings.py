@@ -5,7 +5,7 @@ from functools import reduce
 
 from skyiac.errors import Diagnostic
 from skyiac.spec.tree import Node, merged
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 
 
 def settings_for(query: PlacementQuery, section: str, *narrower: Sequence[str]) -> Node:

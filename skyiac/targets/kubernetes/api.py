@@ -12,12 +12,6 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
-import urllib3
-from kubernetes.client import Configuration
-from kubernetes.client.exceptions import ApiException
-from kubernetes.client.rest import RESTClientObject
-from kubernetes.config import ConfigException, load_kube_config
-
 from skyiac.errors import SkyiacError
 from skyiac.scratch import folder_until_exit
 from skyiac.targets.kubernetes import kubeconfig
@@ -56,6 +50,12 @@ class Api:
         self._log_in()
 
     def _log_in(self) -> None:
+        # The client library takes longer to import than an offline plan takes to run.
+        import urllib3
+        from kubernetes.client import Configuration
+        from kubernetes.client.rest import RESTClientObject
+        from kubernetes.config import ConfigException, load_kube_config
+
         configuration = Configuration()
         configuration.retries = urllib3.Retry(total=1, other=0)
         configuration.connection_pool_maxsize = 16
@@ -100,6 +100,9 @@ class Api:
         return answer
 
     def _exchange(self, method: str, url: str, body: object, timeouts: float) -> tuple[int, bytes]:
+        import urllib3
+        from kubernetes.client.exceptions import ApiException
+
         headers = {**self.headers(), "Content-Type": _CONTENT_TYPES.get(method, "application/json")}
         try:
             response = self._rest.request(method, url, headers, body, _request_timeout=(CONNECT_SECONDS, timeouts))

@@ -5,7 +5,7 @@ import re
 from skyiac.spec.idle import idle_default_of
 from skyiac.spec.registry_login import REGISTRY_VARIABLES, check_registry_login, logs_in_to_a_registry
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.validate import refuse_secret_files, warn_of_templates
+from skyiac.targets.api.validate import other_targets, refuse_secret_files, warn_of_templates, warn_of_unused_sections
 from skyiac.targets.kubernetes import images
 from skyiac.targets.kubernetes.patches import check_patches
 from skyiac.targets.kubernetes.services import MAX_PORTS
@@ -16,7 +16,6 @@ _LONGEST_DWS_SECONDS = 7 * 86400
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", re.ASCII)
 _HINTS = ("disk_tier", "local_disk", "accelerator_args")
-_OTHER_SECTIONS = ("local", "aws", "gcp", "slurm", "ssh", "azure", "vast", "docker", "nvidia_gpus")
 _IGNORED = ("networking", "apt_mirrors", "high_availability")
 _BY_POD_CONFIG = {
     "enable_docker": "Add a Docker or BuildKit sidecar",
@@ -124,8 +123,9 @@ def _check_config(settings: Settings, findings: Findings) -> None:
         if getattr(values, key):
             findings.errors.append(settings.says(f"is not supported. {remedy} in pod_config.", key))
     findings.warnings += [settings.says("has no effect here.", key) for key in _IGNORED if getattr(values, key)]
-    for section in (section for section in _OTHER_SECTIONS if task.source.get("config", section)):
-        findings.warnings.append(task.source.says("has no effect on Kubernetes.", "config", section))
+    warn_of_unused_sections(
+        settings.query, findings, "Kubernetes", (*other_targets("kubernetes"), "docker", "nvidia_gpus")
+    )
     if task.config.provision and task.source.get("config", "provision"):
         message = "has no effect on Kubernetes: the default images have conda, and nothing is reached by SSH."
         findings.warnings.append(task.source.says(message, "config", "provision"))

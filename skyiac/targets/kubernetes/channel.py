@@ -1,5 +1,7 @@
 """One run of `exec` in a pod: Kubernetes' numbered streams over a WebSocket."""
 
+from __future__ import annotations
+
 import json
 import select
 import socket
@@ -7,15 +9,16 @@ import ssl
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlencode, urlparse
-
-import websocket
 
 from skyiac.targets.kubernetes import names
 from skyiac.targets.kubernetes.api import CONNECT_SECONDS, Api
 from skyiac.targets.kubernetes.names import Address
 from skyiac.transport import UnreachableError
+
+if TYPE_CHECKING:
+    import websocket
 
 STDIN, STDOUT, STDERR, _STATUS, RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _WITH_HALF_CLOSE = "v5.channel.k8s.io"
@@ -69,6 +72,8 @@ class Exec:
         """Why the command could not be run."""
 
     def send(self, stream: int, data: bytes) -> None:
+        import websocket
+
         try:
             for start in range(0, len(data), _FRAME_BYTES):
                 self._socket.send_binary(bytes([stream]) + data[start : start + _FRAME_BYTES])
@@ -82,6 +87,8 @@ class Exec:
 
     def receive(self) -> tuple[int, bytes] | None:
         """The next output. None at the end, whether of the command or of the connection."""
+        import websocket
+
         with suppress(websocket.WebSocketException, OSError):
             while (frame := self._socket.recv_data())[0] != websocket.ABNF.OPCODE_CLOSE:
                 data = bytes(frame[1])
@@ -104,6 +111,8 @@ class Exec:
 
 def _connect(api: Api, pod: Address, path: str) -> websocket.WebSocket:
     """The library's own way has no time limit, and keeps all output in memory."""
+    import websocket
+
     config = api.configuration
     tls = {
         "cert_reqs": ssl.CERT_REQUIRED if config.verify_ssl else ssl.CERT_NONE,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from skyiac.graph import Resource
 from skyiac.storage.model import Mount, StorageSpec, StorageStatus
-from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.api.placement import PinnedPlacement
+from skyiac.targets.api.storage import Purpose
 from skyiac.targets.kubernetes import names
 from skyiac.targets.kubernetes.names import Address, Manifest
-from skyiac.targets.storage_drivers import Purpose
 
 _USD_A_GB_MONTH = 0.10
 """What the usual class costs on GKE, and about that on EKS."""

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from skyiac.graph import Resource
+from skyiac.graph import GroupKey, Resource
 from skyiac.names import CONTROLLER
-from skyiac.targets.api.target import Shared
+from skyiac.targets.api.placement import Shared
 from skyiac.targets.kubernetes import names, permissions
 from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
 
@@ -57,7 +57,11 @@ def identity(owner: str, resources: Sequence[Resource], *, has_queues: bool) -> 
     if wide:
         allow("ClusterRole", [*wide, (_RBAC, "clusterroles", _READ), (_RBAC, "clusterrolebindings", _READ)])
     summary = f"may make, enter and delete pods in namespace {place.namespace}"
-    return [Shared(name="identity:controller", summary=summary, resources=tuple(made), goes_with=CONTROLLER)]
+    return [
+        Shared(
+            name=str(GroupKey("identity", "controller")), summary=summary, resources=tuple(made), goes_with=CONTROLLER
+        )
+    ]
 
 
 def _has_a_claim(resource: Resource) -> bool:

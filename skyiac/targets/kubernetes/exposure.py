@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skyiac.graph import Resource
-from skyiac.targets.api.target import Exposure
+from skyiac.targets.api.placement import Exposure
 from skyiac.targets.kubernetes import images, names
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from skyiac.errors import SkyiacError
 from skyiac.names import counted
-from skyiac.targets.api.target import Checked, GpuAvailability, PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.api.target import Checked, GpuAvailability
 from skyiac.targets.kubernetes import kubeconfig, permissions
 from skyiac.targets.kubernetes.accelerators import model_of
 from skyiac.targets.kubernetes.api import Api, RefusedError, api_for
@@ -72,7 +73,7 @@ def _queue(api: Api, settings: Settings, namespace: str) -> tuple[bool, str]:
     return True, f"{settings.queue} is active, with {admitted} admitted and {pending} waiting"
 
 
-def stock(query: PlacementQuery) -> list[GpuAvailability]:
+def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
     return [row for context in contexts_for(query, kubeconfig.contexts()) for row in _stock(api_for(context or ""))]
 
 

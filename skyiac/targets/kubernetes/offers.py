@@ -8,7 +8,7 @@ from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 from skyiac.storage.requests import has_mount_requests
 from skyiac.targets.api.mounts import mounts_at
-from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
 from skyiac.targets.kubernetes import capabilities, kubeconfig
 from skyiac.targets.kubernetes.fitting import Fit, fit
 from skyiac.targets.kubernetes.names import RUN_SECONDS

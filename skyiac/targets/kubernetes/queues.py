@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import Resource
+from skyiac.graph import GroupKey, Resource
 from skyiac.spec.load import Loaded
 from skyiac.spec.queues import Queue
-from skyiac.targets.api.target import PlacementQuery, Shared
+from skyiac.targets.api.placement import PlacementQuery, Shared
 from skyiac.targets.kubernetes import kubeconfig, names
 from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
 from skyiac.targets.kubernetes.settings import Settings, contexts_for
@@ -22,7 +22,7 @@ def declared(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bo
     query, known, found = PlacementQuery(outline, outline.spec.resources.requests[0], owner), kubeconfig.contexts(), []
     for name, queue in stack.queues.items():
         # Like a task, it stays where it is when the user's current context changes.
-        last = next((Address.of(one.resources[-1]) for one in before if one.name == f"queue:{name}"), None)
+        last = next((Address.of(one.resources[-1]) for one in before if one.name == str(GroupKey("queue", name))), None)
         standing = kubeconfig.Contexts(last.context, {last.context: last.namespace or ""}) if last else known
         context = queue.context or contexts_for(query, standing)[0]
         namespace = queue.namespace or Settings(query, context).namespace(
@@ -32,7 +32,9 @@ def declared(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bo
         quota = ", ".join(f"{resource} {amount}" for resource, amount in queue.quota.items())
         summary = f"quota of {quota}{', provisioned by DWS' if queue.dws else ''}, for namespace {namespace}"
         shared = Shared(
-            name=f"queue:{name}", summary=summary + (f" on {context}" if context else ""), resources=resources
+            name=str(GroupKey("queue", name)),
+            summary=summary + (f" on {context}" if context else ""),
+            resources=resources,
         )
         try:
             if not offline and shared not in before:

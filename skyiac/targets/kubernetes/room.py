@@ -6,7 +6,7 @@ from typing import NamedTuple
 from skyiac.names import counted
 from skyiac.spec.resources import DEFAULT_DISK_GB
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.kubernetes.fitting import IF_IT_SCALES, Fit, allocatable
 from skyiac.targets.kubernetes.names import Manifest
 

@@ -12,12 +12,12 @@ from skyiac.targets.kubernetes.api import api_for
 from skyiac.targets.kubernetes.names import Address
 
 
-def leave_deferred_job(nodes: Sequence[Node], agent: bytes, parcel: bytes) -> None:
+def leave_deferred_job(nodes: Sequence[Node], agent: bytes, job: bytes) -> None:
     head = Address.of(nodes[0].resource)
     owner = {"apiVersion": "v1", "kind": "Pod", "name": head.name, "uid": nodes[0].id}  # it goes when the pod does
-    _put(nodes[0].resource, names.deferred_job_secret(head.name), "Opaque", {"agent": agent, "parcel": parcel}, [owner])
+    _put(nodes[0].resource, names.deferred_job_secret(head.name), "Opaque", {"agent": agent, "parcel": job}, [owner])
     # Any change to a pod makes its kubelet look at the Secret now, and not in a minute. The head's comes last, since
-    # it says that the parcel is there.
+    # it says that the job is there.
     for node in reversed(nodes):
         api_for(head.context).patch_metadata(Address.of(node.resource), annotations={names.HAS_DEFERRED_JOB: "waiting"})
 

@@ -5,9 +5,10 @@ from functools import cached_property, reduce
 from typing import Any
 
 from skyiac.errors import Diagnostic
-from skyiac.spec.config import QUEUE_LABEL, KubernetesContext
+from skyiac.spec.skypilot_names import QUEUE_LABEL
 from skyiac.spec.tree import Node, merged
-from skyiac.targets.api.target import PlacementQuery, port_numbers
+from skyiac.targets.api.placement import PlacementQuery, port_numbers
+from skyiac.targets.kubernetes.config import KubernetesConfig, KubernetesContext
 from skyiac.targets.kubernetes.kubeconfig import Contexts
 from skyiac.targets.kubernetes.merge import patched
 from skyiac.targets.kubernetes.names import RUN_SECONDS, SERVICE, Manifest
@@ -24,7 +25,8 @@ _QUEUE_PATHS = (
 
 def contexts_for(query: PlacementQuery, known: Contexts) -> list[str | None]:
     """In order of preference. None stands for a current context that is not there."""
-    allowed = query.task.config.kubernetes.allowed_contexts if query.task.config.kubernetes else ()
+    section = query.task.config.section("kubernetes", KubernetesConfig)
+    allowed = section.allowed_contexts if section else ()
     if named := query.request.location.region:
         return [named]
     return list(known.namespaces if allowed == ("all",) else allowed) or [known.current]

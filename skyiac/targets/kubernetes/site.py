@@ -47,7 +47,7 @@ class ClusterMounts:
     def _stores(self) -> list[str]:
         """Those that it has a driver for. Where that cannot be seen, its cloud's is taken to be there."""
         if self._listed_drivers is None:
-            return [store for store, cloud in stores.CLOUD_OF.items() if cloud == self._cloud]
+            return [store for store, cloud in stores.clouds_by_store().items() if cloud == self._cloud]
         return [store for store, driver in DRIVERS.items() if driver in self._listed_drivers]
 
     @property
@@ -56,10 +56,16 @@ class ClusterMounts:
 
     def site(self) -> MountSupport:
         own = next(iter(self._stores), None)
-        cloud = self._cloud or stores.CLOUD_OF.get(own or "")
-        clouds = {cloud, *(stores.CLOUD_OF[store] for store in self._stores)}
+        cloud = self._cloud or stores.clouds_by_store().get(own or "")
+        clouds = {cloud, *(stores.clouds_by_store()[store] for store in self._stores)}
         return MountSupport(
-            "kubernetes", self._attach, cloud, own, self._can_reach, lambda one: one in clouds or bool(self.account)
+            "kubernetes",
+            self._attach,
+            cloud,
+            own,
+            self._can_reach,
+            lambda one: one in clouds or bool(self.account),
+            takes_typed_volumes=True,
         )
 
     def _can_reach(self, remote: Remote) -> bool:

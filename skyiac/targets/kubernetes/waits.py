@@ -4,7 +4,7 @@ import re
 import time
 from functools import cached_property
 
-from skyiac.spec.config import QUEUE_LABEL
+from skyiac.spec.skypilot_names import QUEUE_LABEL
 from skyiac.targets.api.nodes import Wait
 from skyiac.targets.kubernetes import names
 from skyiac.targets.kubernetes.api import api_for

@@ -4,15 +4,20 @@ import os
 import platform
 
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.capabilities import check_folder_node, check_paths, warn_of_sudo
 from skyiac.targets.hosts.on_node.abilities import own_python, why_no_mount_namespace
+from skyiac.targets.local.config import LocalConfig
 from skyiac.targets.local.folder import nodes_folder
 
 
 def check(query: PlacementQuery) -> Findings:
     findings = check_folder_node(query, "local")
-    fields, location, local = query.request.fields, query.request.location, query.task.config.local
+    fields, location, local = (
+        query.request.fields,
+        query.request.location,
+        query.task.config.section("local", LocalConfig),
+    )
     if location.region or location.zone:
         key = "infra" if fields.infra else "region" if location.region else "zone"
         findings.errors.append(query.says("local has no regions or zones. Write infra: local.", key))

@@ -9,9 +9,6 @@ from skyiac import folders
 from skyiac.agent.node.paths import NodeState, read_json
 from skyiac.targets.hosts.on_node.folder import Folder, remove_tree
 
-NODE_TYPE = "skyiac:local:Node"
-REPLACED_BY = ("owner", "folder", "python")
-
 _ENDED = ".ended"
 """Beside a stack's nodes: the job records and logs of those that deleted themselves."""
 

@@ -1,20 +1,21 @@
 """This machine, for `check` and `gpus`."""
 
 from skyiac.names import counted
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.target import Checked, GpuAvailability
 from skyiac.targets.hosts.on_node import abilities
 from skyiac.targets.local import machine
 from skyiac.targets.local.folder import NodeFolder, nodes_folder
 
 
-def check_access() -> list[Checked]:
+def check_access(query: PlacementQuery) -> list[Checked]:
     gpus, why_none = machine.gpus()
     has = counted(len(gpus), "GPU") if gpus else f"no GPU ({why_none})"
     detail = f"{counted(abilities.cpus(), 'CPU')}, {abilities.memory_gb():.0f} GB, {has}"
     return [Checked(infra="local", subject="machine", ok=True, detail=detail)]
 
 
-def stock() -> list[GpuAvailability]:
+def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
     records = (NodeFolder(path).record() for path in nodes_folder().glob("*/*"))
     claimed = {index for record in records if record for index in record["gpus"]}
     by_name: dict[str, set[str]] = {}

@@ -11,11 +11,13 @@ from skyiac.spec.resources import DEFAULT_DISK_GB
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.gpus import counted_by_model
 from skyiac.targets.api.mounts import mounts_at
-from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
 from skyiac.targets.hosts.on_node import abilities
 from skyiac.targets.hosts.on_node.abilities import own_python
 from skyiac.targets.local import machine
-from skyiac.targets.local.folder import NODE_TYPE, NodeFolder, nodes_folder, stack_folder
+from skyiac.targets.local.config import LocalConfig
+from skyiac.targets.local.folder import NodeFolder, nodes_folder, stack_folder
+from skyiac.targets.local.names import NODE_TYPE
 from skyiac.targets.local.site import site_for
 
 MAX_LOCAL_NODES = 250
@@ -99,7 +101,7 @@ def _claims(query: PlacementQuery) -> Counter[str]:
 
 
 def _python(query: PlacementQuery, findings: Findings) -> str:
-    local = query.task.config.local
+    local = query.task.config.section("local", LocalConfig)
     if not (local and local.python):
         return own_python()
     found = shutil.which(os.path.expanduser(local.python))

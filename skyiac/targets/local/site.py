@@ -7,11 +7,12 @@ from skyiac.errors import SkyiacError
 from skyiac.storage import stores
 from skyiac.storage.model import Mount, Remote
 from skyiac.targets.api.mounts import MountSupport
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.on_node.abilities import why_no_fuse
 from skyiac.targets.hosts.on_node.data_folder import is_anothers
 from skyiac.targets.hosts.on_node.environment import system_path
 from skyiac.targets.local import storage
+from skyiac.targets.registry import TARGETS
 
 
 def site_for(query: PlacementQuery) -> MountSupport:
@@ -21,12 +22,11 @@ def site_for(query: PlacementQuery) -> MountSupport:
         can_reach=partial(_can_reach, query),
         has_identity=lambda _: True,
         is_the_user=True,
+        takes_typed_volumes=True,
     )
 
 
 def _can_reach(query: PlacementQuery, remote: Remote) -> bool:
-    from skyiac.targets.registry import TARGETS
-
     if cloud := stores.cloud_of(remote):
         return TARGETS[cloud].is_configured(query)
     return bool(stores.keys_among(remote, query.task.spec.secrets))

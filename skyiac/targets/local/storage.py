@@ -10,11 +10,10 @@ from typing import Any
 from skyiac import folders
 from skyiac.graph import Resource
 from skyiac.storage.model import Mount, StorageSpec, StorageStatus
-from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.api.placement import PinnedPlacement
+from skyiac.targets.api.storage import MOST_COUNTED, Purpose
 from skyiac.targets.hosts.on_node import data_folder
-from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose
-
-FOLDER_TYPE = "skyiac:local:Folder"
+from skyiac.targets.local.names import FOLDER_TYPE
 
 
 def folder_for(data: StorageSpec) -> Path:

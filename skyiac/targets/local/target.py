@@ -1,65 +1,74 @@
-"""The `local` target. Planning's imports wait until they are needed, because `status` comes through here."""
+"""The `local` target. Planning is imported on first use, so that `status` does not load the task parser."""
 
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from skyiac import folders
 from skyiac.agent.node.paths import NodeState
 from skyiac.graph import Deployed, Resource
+from skyiac.names import user_name
 from skyiac.targets.api.nodes import AgentLocation, Difference, Node, Observation, compared
+from skyiac.targets.api.placement import Offer, PinnedPlacement, PlacementQuery
 from skyiac.targets.api.target import (
-    CapacityFailure,
-    Exposure,
-    Offer,
-    PinnedPlacement,
-    PlacementQuery,
-    Shared,
+    ControllerIdentities,
+    Inventory,
+    Orphans,
+    Power,
     Target,
 )
-from skyiac.targets.local.folder import NODE_TYPE, REPLACED_BY, NodeFolder, stack_folder, sweep
-from skyiac.transport import UnreachableError, agent_errors
+from skyiac.targets.hosts.on_node.environment import plain_environment
+from skyiac.targets.local.folder import NodeFolder, stack_folder, sweep
+from skyiac.targets.local.names import NODE_TYPE, REPLACED_BY
+from skyiac.transport import SubprocessTransport, Transport, UnreachableError, agent_errors
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import Loaded
     from skyiac.spec.tree import Findings
-    from skyiac.targets.api.identity import IdentityRequest
-    from skyiac.targets.api.target import Checked, GpuAvailability
-    from skyiac.transport import Transport
+
+
+class _Power(Power):
+    def stop(self, nodes: Sequence[Node]) -> None:
+        with agent_errors():
+            for node in nodes:
+                _folder(node.resource).halt("stop")
+
+    def start(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            _folder(node.resource).start()
+
+
+class _Orphans(Orphans):
+    def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
+        nodes = [one for one in known if one.type == NODE_TYPE]
+        places = {stack_folder(owner), *(_folder(one).path.parent for one in nodes)}
+        recorded = {_folder(one).path for one in nodes if isinstance(one, Deployed)}
+        kept = {_folder(resource).path for resource in keep if resource.type == NODE_TYPE}
+        with agent_errors():
+            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, recorded)]
+
+
+class _Identities(ControllerIdentities):
+    def reach_of(self, pin: PinnedPlacement) -> str:
+        return "this machine"
 
 
 class LocalTarget(Target):
-    name = "local"
-    type_prefixes: tuple[str, ...] = ("skyiac:local:",)
-    node_types: tuple[str, ...] = (NODE_TYPE,)
-    runs_on_this_machine = True
+    node_types = (NODE_TYPE,)
     has_default_timer = False
-    controls_ports = False
-    nodes_go_together = False
+    power, orphans, identity = _Power(), _Orphans(), _Identities()
 
-    def __init__(self) -> None:
-        self.power = self.orphans = self.identity = self.inventory = self
+    @cached_property
+    def inventory(self) -> Inventory:  # type: ignore[override]
+        from skyiac.targets.local import inventory
 
-    def find_orphans(self, known: Sequence[Resource], keep: Sequence[Resource]) -> list[Resource]:
-        return []
-
-    def delete_orphans(self, orphans: Sequence[Resource]) -> None:
-        return
-
-    def why_no_stop(self, pin: PinnedPlacement) -> str | None:
-        return None
-
-    def plan_identity(self, request: IdentityRequest) -> None:
-        return
+        return inventory
 
     def is_configured(self, query: PlacementQuery) -> bool:
         return True
-
-    def also_depends_on(self, query: PlacementQuery) -> object:
-        return None
 
     def validate(self, query: PlacementQuery) -> Findings:
         from skyiac.targets.local.capabilities import check
@@ -85,28 +94,11 @@ class LocalTarget(Target):
                     "python": found["python"],
                     "cpus": found["cpus"],
                     "gpus": found["gpus"][rank],
-                    "allowSudo": bool(task.config.local and task.config.local.allow_sudo),
+                    "allowSudo": getattr(task.config.sections.get(self.name), "allow_sudo", False),
                 },
             )
             for rank in range(task.spec.num_nodes)
         ]
-
-    def refusal(self, error_text: str) -> CapacityFailure | None:
-        return None
-
-    def shared(
-        self, stack: Loaded, owner: str, before: Sequence[Shared], resources: Sequence[Resource], *, offline: bool
-    ) -> list[Shared]:
-        return []
-
-    def reach_of(self, pin: PinnedPlacement) -> str:
-        return "this machine"
-
-    def host_controller(self, own: PinnedPlacement) -> dict[str, str]:
-        return {}
-
-    def exposure(self, pin: PinnedPlacement) -> Exposure:
-        return Exposure()
 
     def diff(self, old: Deployed, new: Resource) -> tuple[bool, Sequence[Difference]]:
         return compared(old, new, REPLACED_BY)
@@ -119,53 +111,11 @@ class LocalTarget(Target):
         nodes = sorted(map(_observe, resources), key=lambda node: node.rank)
         return Observation(nodes, is_ahead=any(node.resource not in resources for node in nodes))
 
-    def bootstrap(
-        self, nodes: Sequence[Node], variables: Mapping[str, str], say: Callable[[str], object], blank: Collection[str]
-    ) -> None:
-        """The plugin has done that."""
-
     def connect(self, node: Node) -> Transport:
-        from skyiac.names import user_name
-        from skyiac.targets.hosts.on_node.environment import plain_environment
-        from skyiac.transport import SubprocessTransport
-
         return SubprocessTransport(plain_environment(user_name()) | _folder(node.resource).variables())
 
     def collect(self, node: Node) -> NodeState | None:
         return _folder(node.resource).remains(node.id)
-
-    def stop(self, nodes: Sequence[Node]) -> None:
-        with agent_errors():
-            for node in nodes:
-                _folder(node.resource).halt("stop")
-
-    def start(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            _folder(node.resource).start()
-
-    def clear(self, resources: Sequence[Resource]) -> bool:
-        return False  # a create adopts or replaces whatever it finds
-
-    def prepare(self, resources: Sequence[Resource], variables: Mapping[str, str]) -> None:
-        """A node needs nothing beside its folder."""
-
-    def check_access(self, query: PlacementQuery) -> list[Checked]:
-        from skyiac.targets.local.inventory import check_access
-
-        return check_access()
-
-    def gpu_availability(self, query: PlacementQuery) -> list[GpuAvailability]:
-        from skyiac.targets.local.inventory import stock
-
-        return stock()
-
-    def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        nodes = [one for one in known if one.type == NODE_TYPE]
-        places = {stack_folder(owner), *(_folder(one).path.parent for one in nodes)}
-        recorded = {_folder(one).path for one in nodes if isinstance(one, Deployed)}
-        kept = {_folder(resource).path for resource in keep if resource.type == NODE_TYPE}
-        with agent_errors():
-            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, recorded)]
 
 
 def _folder(resource: Resource) -> NodeFolder:

@@ -1,12 +1,16 @@
 """Whether nodes of some kind can write to a task's log store. Nobody is asked."""
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 from skyiac.errors import Diagnostic
-from skyiac.spec.load import LoadedTask
 from skyiac.spec.tree import Findings
 from skyiac.targets.log_stores.destination import Destination
-from skyiac.targets.log_stores.registry import STORES, destination_of
+from skyiac.targets.log_stores.registry import destination_of, store_named
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import LoadedTask
 
 _LONGEST_KEY, _LONGEST_VALUE, _MOST_BYTES = 128, 1024, 2048
 
@@ -18,12 +22,13 @@ def check_log_store(task: LoadedTask, findings: Findings, identity: Identity, cl
     """`cloud` is the one that the identity belongs to, where that is known."""
     if (destination := destination_of(task)) is None:
         return
-    name, store = destination.store, STORES[destination.store]
+    name, store = destination.store, store_named(destination.store)
 
     def says(message: str, *path: str) -> Diagnostic:
         return task.source.says(message, "config", "logs", *path)
 
-    for other in (other for other in STORES if other != name and task.source.get("config", "logs", other)):
+    sections = task.config.logs.sections if task.config.logs else {}
+    for other in (other for other in sections if other != name and task.source.get("config", "logs", other)):
         findings.warnings.append(says(f"has no effect, because the store is {name}.", other))
     add_a_key = f"Name a key that may only write logs in config.logs.{name}.credentials_file."
     if identity == "none" and not destination.key_file:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from skyiac.record import Record
+
+if TYPE_CHECKING:
+    from skyiac.spec.model import Model
 
 Complaint = tuple[str, str]
 """A key of the store's section, and what is wrong with it."""
@@ -25,6 +28,8 @@ class Destination(Record):
 
 
 class LogStore(Protocol):
+    config: "type[Model]"
+    """Validates `config.logs.NAME`. It has `credentials_file`, and the key that `labels_key` names."""
     title: str
     labels_key: str
     """What its section calls the user's labels."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from skyiac.errors import SkyiacError
 from skyiac.spec.text import read_text
-from skyiac.targets.log_stores.registry import STORES
+from skyiac.targets.log_stores.registry import store_named
 
 _LARGEST_BYTES = 8 << 10
 
@@ -17,7 +17,7 @@ def key_path(written: str, base: Path) -> Path:
 
 
 def read_key(store_name: str, path: Path) -> str:
-    store = STORES[store_name]
+    store = store_named(store_name)
     try:
         if any(one.exists() and one.samefile(path) for one in store.personal_files()):
             raise ValueError(

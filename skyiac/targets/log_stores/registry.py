@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from skyiac.targets.log_stores.cloud_logging import CloudLogging
-from skyiac.targets.log_stores.cloudwatch import CloudWatch
+from skyiac.plugins import PluginError, descriptor_of, descriptors, load_part
 from skyiac.targets.log_stores.destination import Destination, LogStore
 
 if TYPE_CHECKING:
     from skyiac.spec.load import LoadedTask
 
-STORES: dict[str, LogStore] = {"aws": CloudWatch(), "gcp": CloudLogging()}
+
+def store_named(name: str) -> LogStore:
+    if (reference := descriptor_of(name).log_store) is None:
+        raise PluginError(f"The target {name} has no log store. Name another in config.logs.store.")
+    store: LogStore = load_part(name, reference)()
+    return store
 
 
 def destination_of(task: LoadedTask) -> Destination | None:
     logs = task.config.logs
-    if logs is None or logs.store not in STORES:
+    if logs is None or logs.store not in descriptors():
         return None
-    section = getattr(logs, logs.store)
+    section = logs.sections.get(logs.store)
     settings = section.model_dump(exclude_defaults=True) if section else {}
-    labels, key_file = settings.pop(STORES[logs.store].labels_key, {}), settings.pop("credentials_file", None)
+    labels, key_file = settings.pop(store_named(logs.store).labels_key, {}), settings.pop("credentials_file", None)
     return Destination(
         store=logs.store,
         settings=settings,
@@ -39,7 +43,7 @@ def written_to_by_nodes(task: LoadedTask, cloud: str) -> dict[str, Any] | None:
 
 def shipping_order(destination: Destination, region: str | None) -> dict[str, Any]:
     """As the agent takes it. It holds no secret."""
-    store = STORES[destination.store]
+    store = store_named(destination.store)
     return {
         "exporter": store.exporter(destination, region),
         "labels": {"project": destination.project, "stack": destination.stack, "task": destination.task},
@@ -52,6 +56,6 @@ def shipping_order(destination: Destination, region: str | None) -> dict[str, An
 
 
 def describe(destination: Destination, region: str | None) -> str:
-    store = STORES[destination.store]
+    store = store_named(destination.store)
     writer = f"with the key in {destination.key_file}" if destination.key_file else "with the nodes' identity"
     return f"to {store.title}, {store.where(destination, region)}, {writer}"

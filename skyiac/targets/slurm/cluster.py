@@ -1,5 +1,7 @@
 """Which clusters there are, how each is reached, and what it has."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
@@ -7,16 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skyiac.catalog.accelerators import GIGABYTES
 from skyiac.errors import SkyiacError, did_you_mean
-from skyiac.spec.config import Slurm
 from skyiac.targets.api.gpus import Gpu
 from skyiac.targets.hosts.login import Login
 from skyiac.targets.hosts.rpc import RpcClient, rpc_client_for
 
 FILE = "~/.slurm/config"
+if TYPE_CHECKING:
+    from skyiac.targets.slurm.config import SlurmConfig
+
 MODULE = "skyiac.targets.slurm.on_node.login_node"
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|maint|future|unknown|inval|\*")
 
@@ -29,7 +33,7 @@ def is_a_login_node() -> bool:
     return bool(shutil.which("sbatch")) and os.path.exists(os.environ.get("SLURM_CONF", "/"))
 
 
-def known_logins(config: Slurm | None) -> dict[str, Login]:
+def known_logins(config: SlurmConfig | None) -> dict[str, Login]:
     """SkyPilot's file is an SSH config with a host for each cluster."""
     path = Path(FILE).expanduser()
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
@@ -40,7 +44,7 @@ def known_logins(config: Slurm | None) -> dict[str, Login]:
     return found | {name: Login(site.host) for name, site in sites.items() if site.host}
 
 
-def logins_for(config: Slurm | None, named: str | None) -> list[tuple[str | None, Login]]:
+def logins_for(config: SlurmConfig | None, named: str | None) -> list[tuple[str | None, Login]]:
     """In order of preference. None stands for this machine's own cluster, whatever its name."""
     known = known_logins(config)
     allowed = config.allowed_clusters if config and config.allowed_clusters != ("all",) else ()
@@ -119,7 +123,7 @@ class Cluster:
     node_list: str
 
     @classmethod
-    def at(cls, login: Login, name: str | None) -> "Cluster":
+    def at(cls, login: Login, name: str | None) -> Cluster:
         found = cls(**rpc(login).remembered("describe"))
         if login.host is None and name not in (None, found.name):
             raise SkyiacError(

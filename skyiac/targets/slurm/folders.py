@@ -8,11 +8,11 @@ from pathlib import Path
 from skyiac.errors import SkyiacError
 from skyiac.graph import Resource
 from skyiac.storage.model import Mount, StorageSpec, StorageStatus
-from skyiac.targets.api.target import PinnedPlacement, PlacementQuery
+from skyiac.targets.api.placement import PinnedPlacement, PlacementQuery
+from skyiac.targets.api.storage import MOST_COUNTED, Purpose
 from skyiac.targets.hosts.login import Login
 from skyiac.targets.slurm.cluster import rpc
 from skyiac.targets.slurm.names import FOLDER
-from skyiac.targets.storage_drivers import MOST_COUNTED, Purpose
 
 
 def keep(login: Login, root: str, cluster: str, query: PlacementQuery, mount: Mount) -> Mount:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from skyiac.errors import SkyiacError
 from skyiac.names import counted
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import Checked, GpuAvailability, PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.api.target import Checked, GpuAvailability
 from skyiac.targets.slurm.cluster import Cluster, Partition, logins_for
+from skyiac.targets.slurm.config import SlurmConfig
 from skyiac.targets.slurm.offers import offers
 
 
 def check_access(query: PlacementQuery) -> list[Checked]:
     try:
-        logins = logins_for(query.task.config.slurm, query.request.location.region)
+        logins = logins_for(query.task.config.section("slurm", SlurmConfig), query.request.location.region)
     except SkyiacError as error:
         return [Checked(infra="slurm", subject="clusters", ok=False, detail=str(error))]
     found = []
@@ -46,10 +48,10 @@ def _in_words(partition: Partition) -> str:
     return f"{partition.name}{' (default)' * partition.is_default}: {counted(len(partition.nodes), 'node')}{limit}"
 
 
-def stock(query: PlacementQuery) -> list[GpuAvailability]:
+def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
     """A node that is in several partitions counts once."""
     found, location = [], query.request.location
-    for name, login in logins_for(query.task.config.slurm, location.region):
+    for name, login in logins_for(query.task.config.section("slurm", SlurmConfig), location.region):
         cluster = Cluster.at(login, name)
         nodes = {
             node.name: node for one in cluster.partitions if location.zone in (None, one.name) for node in one.nodes

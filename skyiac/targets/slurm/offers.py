@@ -13,11 +13,12 @@ from skyiac.spec.registry_login import logs_in_to_a_registry
 from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 from skyiac.targets.api.mounts import mounts_at
-from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
 from skyiac.targets.hosts.login import Login
 from skyiac.targets.hosts.site import site_for
 from skyiac.targets.slurm import folders
 from skyiac.targets.slurm.cluster import Cluster, Partition, logins_for, rpc
+from skyiac.targets.slurm.config import SlurmConfig
 from skyiac.targets.slurm.fitting import Fit, fit, mapped_partitions
 from skyiac.targets.slurm.on_node.images import is_a_path
 from skyiac.targets.slurm.script import Container, Options, script_for
@@ -40,7 +41,7 @@ def _tried(query: PlacementQuery, findings: Findings) -> Iterator[tuple[Offer | 
     """Where the task has nodes comes first."""
     standing, named = query.standing, query.request.location.region
     try:
-        logins = logins_for(query.task.config.slurm, named)
+        logins = logins_for(query.task.config.section("slurm", SlurmConfig), named)
     except SkyiacError as error:
         findings.errors.append(query.says(str(error), "infra"))
         logins = [(named, Login())] * query.offline  # a plan can be read where the cluster is not known

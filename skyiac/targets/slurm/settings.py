@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from skyiac.errors import Diagnostic
-from skyiac.spec.config import SlurmMounts
 from skyiac.spec.registry_login import check_registry_login
 from skyiac.spec.scripts import calls
 from skyiac.spec.tree import Findings, Node
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.capabilities import check_hosts
 from skyiac.targets.hosts.settings import about, settings_for
+from skyiac.targets.slurm.config import SlurmMounts
 from skyiac.targets.slurm.on_node.images import is_a_path
 from skyiac.targets.slurm.script import why_not_a_value, why_not_an_option
 

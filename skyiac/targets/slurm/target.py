@@ -1,62 +1,69 @@
-"""The `slurm` target. Imports wait until they are needed, because every command comes through here."""
+"""The `slurm` target. Planning is imported on first use, so that `status` does not load the task parser."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
-from skyiac.targets.api.target import CapacityFailure, DeferredJobs, Offer, PlacementQuery
-from skyiac.targets.hosts.target import HostTarget, host_nodes, properties_of
+from skyiac.agent.node.paths import NodeState
+from skyiac.graph import Deployed, Resource
+from skyiac.targets.api.nodes import Node, Observation
+from skyiac.targets.api.placement import CapacityFailure, Offer, PlacementQuery
+from skyiac.targets.api.target import (
+    DeferredJobs,
+    Inventory,
+    Orphans,
+)
+from skyiac.targets.hosts.target import HostTarget, host_nodes, not_kept, of_type, properties_of
 from skyiac.targets.slurm import names
+from skyiac.targets.slurm.allocating import pull, release, sweep
+from skyiac.targets.slurm.cluster import is_a_login_node, known_logins
+from skyiac.targets.slurm.observe import observe
+from skyiac.targets.slurm.transport import StepTransport
+from skyiac.transport import Transport
 
 if TYPE_CHECKING:
-    from skyiac.agent.node.paths import NodeState
-    from skyiac.graph import Deployed, Resource
     from skyiac.spec.tree import Findings
-    from skyiac.targets.api.identity import IdentityRequest
-    from skyiac.targets.api.nodes import Node, Observation
-    from skyiac.targets.api.target import Checked, GpuAvailability
-    from skyiac.transport import Transport
+    from skyiac.targets.slurm.config import SlurmConfig
 
 
-class _DeferredJobFiles:
+class _DeferredJobFiles(DeferredJobs):
     limit = 256 << 20
 
     def host_names(self, nodes: Sequence[Node]) -> list[str]:
-        return ["" for _ in nodes]  # their keepers tell them
+        return ["" for _ in nodes]  # each node's init process finds the others
 
-    def leave(self, nodes: Sequence[Node], agent: bytes, parcel: bytes) -> None:
-        host_nodes(nodes)[0].rpc.call("leave", parcel, folder=nodes[0].resource.outputs["folder"])
+    def leave(self, nodes: Sequence[Node], agent: bytes, job: bytes) -> None:
+        host_nodes(nodes)[0].rpc.call("leave", job, folder=nodes[0].resource.outputs["folder"])
 
     def take_back(self, nodes: Sequence[Node]) -> None:
         host_nodes(nodes)[0].rpc.call("take_back", folder=nodes[0].resource.outputs["folder"])
 
 
+class _Orphans(Orphans):
+    def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
+        kept = [allocation.inputs for allocation in of_type(names.ALLOCATION, keep)]
+        return sweep(owner, not_kept(names.ALLOCATION, known, keep), kept)
+
+
 class SlurmTarget(HostTarget):
-    name = "slurm"
-    type_prefixes: tuple[str, ...] = ("skyiac:slurm:",)
-    node_types: tuple[str, ...] = (names.ALLOCATION,)
+    node_types = (names.ALLOCATION,)
     replaced_by = names.REPLACED_BY
-    has_default_timer = True
-    deferred_jobs: DeferredJobs | None = _DeferredJobFiles()
+    deferred_jobs, orphans = _DeferredJobFiles(), _Orphans()
 
-    def __init__(self) -> None:
-        self.orphans = self.identity = self.inventory = self
+    @cached_property
+    def inventory(self) -> Inventory:  # type: ignore[override]
+        from skyiac.targets.slurm import inventory
 
-    def find_orphans(self, known: Sequence[Resource], keep: Sequence[Resource]) -> list[Resource]:
-        return []
-
-    def delete_orphans(self, orphans: Sequence[Resource]) -> None:
-        return
-
-    def plan_identity(self, request: IdentityRequest) -> None:
-        return
+        return inventory
 
     def is_configured(self, query: PlacementQuery) -> bool:
-        from skyiac.targets.slurm.cluster import is_a_login_node, known_logins
-
-        known, region = known_logins(query.task.config.slurm), query.request.location.region
+        known, region = (
+            known_logins(cast("SlurmConfig | None", query.task.config.sections.get(self.name))),
+            query.request.location.region,
+        )
         return region in known if region else bool(known) or is_a_login_node()
 
     def also_depends_on(self, query: PlacementQuery) -> object:
@@ -83,13 +90,9 @@ class SlurmTarget(HostTarget):
         )
 
     def observe(self, resources: Sequence[Deployed], *, offline: bool = False) -> Observation:
-        from skyiac.targets.slurm.observe import observe
-
         return observe(resources[0], offline=offline)
 
     def connect(self, node: Node) -> Transport:
-        from skyiac.targets.slurm.transport import StepTransport
-
         return StepTransport(host_nodes([node])[0])
 
     def collect(self, node: Node) -> NodeState | None:
@@ -98,28 +101,8 @@ class SlurmTarget(HostTarget):
         return super().collect(node)
 
     def clear(self, resources: Sequence[Resource]) -> bool:
-        from skyiac.targets.slurm.allocating import release
-
-        return sum(release(properties_of(one)) for one in self._own(resources)) > 0
+        return sum(release(properties_of(one)) for one in of_type(names.ALLOCATION, resources)) > 0
 
     def prepare(self, resources: Sequence[Resource], variables: Mapping[str, str]) -> None:
-        from skyiac.targets.slurm.allocating import pull
-
-        for allocation in self._own(resources):
+        for allocation in of_type(names.ALLOCATION, resources):
             pull(allocation.inputs, variables)
-
-    def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        from skyiac.targets.slurm.allocating import sweep
-
-        going = self._not_kept(known, keep)[0]
-        return sweep(owner, list(map(properties_of, going)), [one.inputs for one in self._own(keep)])
-
-    def check_access(self, query: PlacementQuery) -> list[Checked]:
-        from skyiac.targets.slurm.inventory import check_access
-
-        return check_access(query)
-
-    def gpu_availability(self, query: PlacementQuery) -> list[GpuAvailability]:
-        from skyiac.targets.slurm.inventory import stock
-
-        return stock(query)

@@ -1,5 +1,6 @@
 """Runs commands on a compute node: a step of the allocation, which knocks at the keeper's door."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,11 @@ from skyiac.targets.hosts.nodes import HostNode
 from skyiac.targets.slurm.on_node.layout import Allocation
 from skyiac.transport import Stream
 
-_KNOCK = "from skyiac.targets.slurm.on_node.door import knock; knock()"
+# An allocation whose outputs lack `execProxy` holds the code of an earlier release, which had these paths.
+_EARLIER_PROXY = (
+    "from skyiac.infra.slurm.on_node.door import knock; knock()",
+    "skyiac/infra/borrowed/on_node/python.sh",
+)
 # A login node's shell may itself be in an allocation, whose variables srun would take for its flags.
 _CLEANLY = 'unset $(env | sed -n "/^SLURM_CONF/d; s/^\\(\\(SLURM\\|SRUN\\)_[A-Z_]*\\)=.*/\\1/p"); exec "$@"'
 _BESIDE_THE_KEEPER = (
@@ -30,5 +35,5 @@ class StepTransport:
     def _step(self, mode: str) -> list[str]:
         node, outputs = self.node, self.node.resource.outputs
         step = ["srun", f"--jobid={outputs['jobId']}", f"--nodelist={node.host}", *_BESIDE_THE_KEEPER, mode]
-        knock = Allocation(outputs["folder"]).python(_KNOCK)
-        return ["sh", "-c", _CLEANLY, "sh", *step, *knock, node.folder.agent.folder]
+        proxy = shlex.split(outputs.get("execProxy", "")) or Allocation(outputs["folder"]).python(*_EARLIER_PROXY)
+        return ["sh", "-c", _CLEANLY, "sh", *step, *proxy, node.folder.agent.folder]

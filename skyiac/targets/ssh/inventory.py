@@ -1,7 +1,8 @@
 """The pools, for `check` and `gpus`."""
 
 from skyiac.errors import SkyiacError
-from skyiac.targets.api.target import Checked, GpuAvailability, PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.api.target import Checked, GpuAvailability
 from skyiac.targets.ssh.hosts import Host, ask_each, look_at
 from skyiac.targets.ssh.pools import hosts_of, pools_for
 
@@ -27,7 +28,7 @@ def _in_words(host: Host) -> str:
     return "; ".join([f"as {host.user}: {host.summary}", *claims])
 
 
-def stock(query: PlacementQuery) -> list[GpuAvailability]:
+def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
     found = []
     for name, pool in pools_for(query).items():
         hosts, failures = look_at(hosts_of(pool))

@@ -9,7 +9,7 @@ from skyiac.spec.pools import Pool
 from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 from skyiac.targets.api.mounts import mounts_at
-from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
 from skyiac.targets.hosts.capabilities import check_hosts, check_paths, warn_of_sudo
 from skyiac.targets.hosts.settings import about
 from skyiac.targets.hosts.site import site_for

@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from skyiac.errors import InputError, SkyiacError, did_you_mean
-from skyiac.spec.config import SshContext
 from skyiac.spec.model import validated
 from skyiac.spec.pools import Pool
 from skyiac.spec.tree import Findings, Node
 from skyiac.spec.yaml_reader import read_documents
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.login import Login
 from skyiac.targets.hosts.settings import settings_for
+from skyiac.targets.ssh.config import SshConfig, SshContext
 
 FILE = "~/.sky/ssh_node_pools.yaml"
 
 
 def pools_for(query: PlacementQuery) -> dict[str, Pool]:
     """Those that the task may use. It raises a SkyiacError if there are none."""
-    section, named = query.task.config.ssh, query.request.location.place
+    section, named = query.task.config.section("ssh", SshConfig), query.request.location.place
     pools = dict(section.pools) if section else {}
     if named not in pools:
         pools |= {name: pool for name, pool in _in_the_file().items() if name not in pools}
@@ -34,7 +34,7 @@ def pools_for(query: PlacementQuery) -> dict[str, Pool]:
 
 
 def is_set_up(query: PlacementQuery) -> bool:
-    section = query.task.config.ssh
+    section = query.task.config.section("ssh", SshConfig)
     return bool(section and section.pools) or Path(FILE).expanduser().exists()
 
 

@@ -3,16 +3,22 @@
 import re
 import shlex
 
+from skyiac.plugins import descriptors
 from skyiac.spec.registry_login import check_registry_login
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
-from skyiac.targets.api.validate import refuse_pod_settings, refuse_secret_files, warn_of_templates
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.api.validate import (
+    other_targets,
+    refuse_pod_settings,
+    refuse_secret_files,
+    warn_of_templates,
+    warn_of_unused_sections,
+)
 from skyiac.targets.log_stores.capabilities import check_log_store
 from skyiac.targets.vm import names
 from skyiac.targets.vm.order import NO_IDENTITY, for_this_task, settings_of, split_images
 from skyiac.targets.vm.ports import kept_open
 
-_SECTIONS = ("local", "kubernetes", "slurm", "ssh", "azure", "vast", "nvidia_gpus")
 _OWN_TAGS = (names.OWNER, names.TASK, names.RANK, names.CLUSTER, names.SPEC, "Name")
 
 
@@ -80,8 +86,9 @@ def _check_image(query: PlacementQuery, findings: Findings) -> None:
 def _check_config(query: PlacementQuery, cloud: str, findings: Findings) -> None:
     task, says, settings = query.task, query.task.source.says, settings_of(query, cloud)
     refuse_pod_settings(query, findings, f"To run without it, add --infra {cloud}.")
-    for section in (section for section in _SECTIONS if task.source.get("config", section)):
-        findings.warnings.append(says(f"has no effect on {cloud}.", "config", section))
+    # Another cloud's section is no mistake, since that cloud may be a fallback.
+    clouds = [name for name, descriptor in descriptors().items() if descriptor.prices]
+    warn_of_unused_sections(query, findings, cloud, (*other_targets(*clouds), "nvidia_gpus"))
     if for_this_task(settings.get("remote_identity"), query) in ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT"):
         message = "has no effect: nodes never get your credentials, and may do nothing more. Name an identity of yours."
         findings.warnings.append(says(message, "config", cloud, "remote_identity"))

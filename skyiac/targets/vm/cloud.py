@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from skyiac.graph import Resource
     from skyiac.spec.tree import Findings
     from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
-    from skyiac.targets.api.target import CapacityFailure, ElasticCapacity, Placement, PlacementQuery
+    from skyiac.targets.api.placement import CapacityFailure, Placement, PlacementQuery
+    from skyiac.targets.api.target import ElasticCapacity
     from skyiac.targets.vm.finder import LookupCache
     from skyiac.targets.vm.order import InstanceRequest
 
@@ -99,6 +100,9 @@ class Cloud(Protocol):
     default_types: tuple[str, ...]
     """Patterns of the machine types that a task gets when it names none and has no accelerator."""
     filled_in: Mapping[str, Sequence[str]]
+    smallest_volume_gb: int
+    lookups: object
+    """The module of functions that `compile` calls through its `LookupCache`."""
 
     def missing_login(self) -> str | None:
         """How to set credentials up, unless there is a sign of some. It asks nobody."""
@@ -133,8 +137,8 @@ class Cloud(Protocol):
 
     def refusal(self, error_text: str) -> CapacityFailure | None: ...
 
-    def plan_identity(self, charge: IdentityRequest, capacity: ElasticCapacity) -> ControllerIdentity:
-        """As `ElasticCapacity.plan_identity`."""
+    def plan_identity(self, request: IdentityRequest, capacity: ElasticCapacity) -> ControllerIdentity:
+        """See `ControllerIdentities.plan_identity`."""
 
     def remove_shared(self, resources: Sequence[Resource]) -> list[str]:
         """Deletes and names those of these that exist, and are the stack's and no task's."""

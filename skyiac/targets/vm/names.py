@@ -1,19 +1,39 @@
 """What skyiac calls things in a cloud. The strictest cloud's rules apply to all."""
 
-import re
+from __future__ import annotations
 
+import re
+from typing import TYPE_CHECKING
+
+from skyiac.graph import GroupKey
 from skyiac.names import digest
-from skyiac.storage.model import StorageSpec
+
+if TYPE_CHECKING:
+    from skyiac.storage.model import StorageSpec
 
 KEY_TYPE = "skyiac:ssh:Key"
 KEY = (KEY_TYPE, "key")
-KEY_HOLDER = "ssh:key"
+KEY_HOLDER = str(GroupKey("ssh", "key"))
 
 OWNER, TASK, RANK, CLUSTER, SPEC = (f"skyiac-{name}" for name in ("owner", "task", "rank", "cluster", "spec"))
 """Tags. A node is replaced when its SPEC changes, and for nothing else."""
 
 FOLDER = "/var/lib/skyiac"
 NOT_LOOKED_UP = "(not looked up)"
+
+CLOUD_CONTROLLER_SETTINGS = (
+    *("labels", "vpc_name", "subnet_names", "use_internal_ips", "ssh_proxy_command"),
+    *("source_ranges", "ssh_source_ranges"),
+)
+"""The keys of `CloudConfig` that belong in every cloud's `Descriptor.controller_settings`."""
+
+
+def cloud_resource_types(cloud: str) -> dict[str, str]:
+    """The entries that belong in every cloud's `Descriptor.resource_types`. All clouds share the stack's key."""
+    return {
+        KEY_TYPE: "skyiac.targets.vm.provider:SshKey",
+        access_type(cloud): "skyiac.targets.api.provider:ResourceHandler",
+    }
 
 
 def access_type(cloud: str) -> str:

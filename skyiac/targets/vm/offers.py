@@ -11,7 +11,7 @@ from skyiac.catalog.offering import Offering
 from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.mounts import mounts_at
-from skyiac.targets.api.target import Offer, Placement, PlacementQuery
+from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
 from skyiac.targets.vm import nearest
 from skyiac.targets.vm.cloud import Cloud, LiveAvailability, LoginError, Reservation
 from skyiac.targets.vm.matching import Wants, fitting, models_for

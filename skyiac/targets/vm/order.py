@@ -9,7 +9,7 @@ from skyiac.names import digest
 from skyiac.record import Record, stored_as
 from skyiac.spec.idle import IdleDefault, idle_default_of
 from skyiac.storage.model import Mount, StorageSpec
-from skyiac.targets.api.target import OpenPorts, PinnedPlacement, PlacementQuery
+from skyiac.targets.api.placement import OpenPorts, PinnedPlacement, PlacementQuery
 from skyiac.targets.log_stores.registry import written_to_by_nodes
 from skyiac.targets.vm import names, ports
 
@@ -120,7 +120,7 @@ def _is_wide(sources: Sequence[str]) -> bool:
 
 
 def settings_of(query: PlacementQuery, cloud: str) -> dict[str, Any]:
-    section = getattr(query.task.config, cloud)
+    section = query.task.config.sections.get(cloud)
     settings = section.model_dump(mode="json", exclude_defaults=True) if section else {}
     if "security_group_name" in settings:
         settings["security_group_name"] = for_this_task(settings["security_group_name"], query)

@@ -12,7 +12,7 @@ from skyiac.errors import SkyiacError
 from skyiac.graph import Resource
 from skyiac.names import digest, first_few
 from skyiac.spec.idle import IDLE_MINUTES, idle_event
-from skyiac.targets.api.target import Placement
+from skyiac.targets.api.placement import Placement
 from skyiac.targets.vm import names
 from skyiac.targets.vm.order import InstanceRequest
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 
 
 def _earlier(query: PlacementQuery, cloud: str) -> Mapping[str, Any]:

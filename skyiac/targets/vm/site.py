@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from skyiac.errors import SkyiacError
 from skyiac.storage.model import Mount, StorageSpec
 from skyiac.targets.api.mounts import MountSupport
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.vm import names
 from skyiac.targets.vm.cloud import Cloud
 from skyiac.targets.vm.order import settings_of, split_images
 
-_LARGEST_GB, _SMALLEST_GB = 65536, {"aws": 1, "gcp": 10}
+_LARGEST_GB = 65536
 
 
 @dataclass
@@ -37,7 +37,7 @@ class CloudMounts:
             return mount.but(folder=mount.host_path)
         if not (mount.data and mount.data.is_disk):
             return mount
-        accelerator, smallest = self.query.request.accelerator, _SMALLEST_GB.get(self.cloud.name, 1)
+        accelerator, smallest = self.query.request.accelerator, self.cloud.smallest_volume_gb
         if self.query.task.spec.num_nodes > 1:
             raise SkyiacError(f"a disk on {self.cloud.name} serves one node. Use a bucket, which all can share.")
         if accelerator and accelerator.name.lower().startswith("tpu"):

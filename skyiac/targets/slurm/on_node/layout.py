@@ -55,12 +55,11 @@ class Allocation:
         """`leaving` holds when the node got SIGTERM, `failed` why it could not start, and `left` nothing."""
         return str(self.path / f"{rank}.{event}")
 
-    def python(self, code: str) -> list[str]:
+    def python(self, code: str, finder: str = "skyiac/targets/hosts/on_node/python.sh") -> list[str]:
         """Runs a line with the code that the allocation was made with, on any Python there that is new enough."""
-        finder = self.code / "skyiac/targets/hosts/on_node/python.sh"
         return [
             *("env", f"SKYIAC_LAST_PYTHON={self.login_python}", "/bin/sh"),
-            str(finder),
+            str(self.code / finder),
             "-c",
             f"import sys; sys.path.insert(0, sys.argv.pop(1)); {code}",
             str(self.code),

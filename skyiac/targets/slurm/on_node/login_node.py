@@ -78,6 +78,8 @@ def submit(inputs: Message, payload: bytes) -> Message:
         if inputs.get("puller"):
             images.provide(stack, inputs["image"], own.path / IMAGE)
         facts = {"allocationId": os.urandom(6).hex(), "user": user(), "folder": str(own.path)}
+        # The allocation keeps this code, so a later release must not have to know where things are in it.
+        facts["execProxy"] = shlex.join(own.python("from skyiac.targets.slurm.on_node.door import knock; knock()"))
         write_json(own.order, {**inputs, **facts, "userHome": str(Path.home())})
         answer = scheduler.output_of("sbatch", "--parsable", script=inputs["script"], cwd=str(own.path))
         job_id = re.findall(r"^\d+", answer, re.MULTILINE)[-1]

@@ -4,9 +4,10 @@ They were taken from third-party catalogs and checked against those catalogs' to
 """
 
 from collections.abc import Iterator
+from typing import Any
 
-from skyiac.catalog import gcp
 from skyiac.catalog.offering import Offering
+from skyiac.targets.gcp import prices
 
 DATE = "2026-12-25"
 
@@ -67,31 +68,35 @@ def _zones(written: str) -> list[str]:
     return [f"{_REGIONS[part[0]]}-{letter}" for part in written.split() for letter in part[2:]]
 
 
-def _hosts() -> Iterator[gcp.Host]:
+def _hosts() -> Iterator[prices.Host]:
     shapes = [(f"{series}-{cpus}", cpus, cpus * gib) for series, (gib, sizes) in _SERIES.items() for cpus in sizes]
     shapes += [
         (f"{series}-{n}g", n * cpus, n * gib) for series, (cpus, gib) in _FOR_EACH_GPU.items() for n in (1, 2, 4, 8)
     ]
     for name, cpus, gib in [*shapes, ("a2-megagpu-16g", 96, 1360)]:
         per_cpu, per_gib = _RATES[name.partition("-")[0]]
-        yield gcp.Host(name, cpus, round(gib, 2), gcp.Price(cpus * per_cpu + gib * per_gib))
+        yield prices.Host(name, cpus, round(gib, 2), prices.Price(cpus * per_cpu + gib * per_gib))
 
 
 def offerings() -> Iterator[Offering]:
     for zone in _zones(_EVERYWHERE):
         there = [name for name, zones in _GPU_ZONES.items() if zone in _zones(zones)]
-        gpus = {(name, n): gcp.Price(n * gcp.GPU_RATES[name]) for name in there for n in (1, 2, 4, 8, 16)}
+        gpus = {(name, n): prices.Price(n * prices.GPU_RATES[name]) for name in there for n in (1, 2, 4, 8, 16)}
         for host in _hosts():
             if not host.instance_type.startswith("t2a") or zone in _zones("c-abf"):
-                yield from gcp.machines(host, zone, gpus)
+                yield from prices.machines(host, zone, gpus)
     # Of these two only the first one's total is known.
     for name, memory, gpu, total in (
         ("a3-ultragpu-8g", 2952, "H200", _H200_MACHINE),
         ("a4-highgpu-8g", 3968, "B200", None),
     ):
-        [machine] = gcp.machines(
-            gcp.Host(name, 224, memory, gcp.Price(None)), "us-central1-b", {(gpu, 8): gcp.Price(None)}
+        [machine] = prices.machines(
+            prices.Host(name, 224, memory, prices.Price(None)), "us-central1-b", {(gpu, 8): prices.Price(None)}
         )
         yield machine._replace(hourly_usd=total)
     for version, (rate, sizes, zone) in _TPUS.items():
-        yield from (gcp.tpu(f"tpu-{version}-{size}", zone, gcp.Price(round(rate * size, 5))) for size in sizes)
+        yield from (prices.tpu(f"tpu-{version}-{size}", zone, prices.Price(round(rate * size, 5))) for size in sizes)
+
+
+def collect() -> tuple[list[Offering], dict[str, Any]]:
+    return list(offerings()), {"date": DATE, "origin": "a rate card of list prices", "packages": []}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from skyiac.spec.model import Model
 from skyiac.targets.log_stores.destination import Complaint, Destination
 
 WRITER = "roles/logging.logWriter"
@@ -15,7 +16,16 @@ _OWN_LABELS = ("project", "stack", "task", "job", "rank", "phase", "byte")
 _MOST_LABELS = 64 - len(_OWN_LABELS)
 
 
+class GcpLogs(Model):
+    """The section `config.logs.gcp`."""
+
+    project_id: str | None = None
+    credentials_file: str | None = None
+    additional_labels: dict[str, str] = {}
+
+
 class CloudLogging:
+    config: type[Model] = GcpLogs
     title = "Cloud Logging"
     labels_key = "additional_labels"
     has_labels = True

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skyiac.names import ascii_name
+from skyiac.spec.model import Model
 from skyiac.targets.log_stores.destination import Complaint, Destination
 
 _DEFAULT_GROUP = "skyiac"
@@ -17,6 +18,17 @@ _SHAPES = {
     "log_stream_prefix": (r"[\w./#@=+, -]{0,256}", "takes up to 256 letters, digits, spaces and _./#@=+,-."),
 }
 _KEY_FIELDS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+
+
+class AwsLogs(Model):
+    """The section `config.logs.aws`."""
+
+    region: str | None = None
+    credentials_file: str | None = None
+    log_group_name: str | None = None
+    log_stream_prefix: str | None = None
+    auto_create_group: bool = True
+    additional_tags: dict[str, str] = {}
 
 
 def _group(destination: Destination) -> str:
@@ -39,6 +51,7 @@ def statements(destination: Destination, arn: str, region: str, *, for_all_tasks
 
 
 class CloudWatch:
+    config: type[Model] = AwsLogs
     title = "CloudWatch"
     labels_key = "additional_tags"
     has_labels = False

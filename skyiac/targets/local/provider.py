@@ -1,10 +1,12 @@
-"""The resource `skyiac:local:Node`. Its id is its folder."""
+"""The resources `skyiac:local:Node` and `skyiac:local:Folder`. The id of each is its folder."""
 
 from pathlib import Path
 
-from skyiac.provider.records import Properties
-from skyiac.targets.local import bootstrap
-from skyiac.targets.local.folder import REPLACED_BY, NodeFolder
+from skyiac.targets.api.provider import Properties, ResourceHandler
+from skyiac.targets.hosts.on_node import data_folder
+from skyiac.targets.local import bootstrap, storage
+from skyiac.targets.local.folder import NodeFolder
+from skyiac.targets.local.names import REPLACED_BY
 
 _TYPES: dict[str, type] = {
     "owner": str,
@@ -18,7 +20,7 @@ _TYPES: dict[str, type] = {
 }
 
 
-class LocalNode:
+class LocalNode(ResourceHandler):
     replaced_by: tuple[str, ...] = REPLACED_BY
 
     def check(self, inputs: Properties) -> dict[str, str]:
@@ -49,3 +51,16 @@ class LocalNode:
 def _is_owned(properties: Properties) -> bool:
     folder = Path(properties["folder"])
     return folder.is_absolute() and ".." not in folder.parts and folder.parent.name == properties["owner"]
+
+
+class Folder(ResourceHandler):
+    replaced_by: tuple[str, ...] = ("folder",)
+
+    def create(self, inputs: Properties) -> tuple[str, Properties]:
+        return inputs["folder"], storage.create(inputs)
+
+    def read(self, state: Properties) -> Properties | None:
+        return state if storage.is_there(state) else None
+
+    def delete(self, state: Properties) -> None:
+        data_folder.delete(state["folder"], state["owner"])

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from skyiac.catalog.accelerators import GIGABYTES
+from skyiac.catalog.hosted import Row, number_in
 from skyiac.catalog.offering import Offering
+from skyiac.catalog.snapshot import PriceList
 
 GPU_RATES = {"T4": 0.35, "V100": 2.48, "L4": 0.56004, "A100": 2.933908, "A100-80GB": 3.92808, "H100": 9.79655}
 """List prices for one GPU in the cheapest US regions."""
 _SSD_RATE = 0.08 / 730
+_TPU_PLACEHOLDER = 700.0
+_LEAST_SHARE_OF_LIST_PRICE = 0.9
 
 _BY_SUFFIX = {
     "a2-highgpu": ("A100", 0),
@@ -92,3 +97,37 @@ def _offering(host: Host, zone: str, gpu: str | None, count: int, disk: int, gpu
 def tpu(name: str, zone: str, price: Price) -> Offering:
     """Its size is in its name, so its count is 1."""
     return Offering("gcp", "TPU-VM", None, None, "x86_64", name, 1, None, 0, zone.rpartition("-")[0], zone, *price)
+
+
+def _read_hosted(rows: Iterator[Row], warnings: list[str]) -> Iterator[Offering]:
+    hosts: list[tuple[Host, str]] = []
+    gpus: dict[str, dict[tuple[str, int], Price]] = {}
+    too_low: set[str] = set()
+    for row in rows:
+        name, zone = row["AcceleratorName"], row["AvailabilityZone"]
+        price = Price(number_in(row, "Price"), number_in(row, "SpotPrice"))
+        if name.startswith("tpu"):
+            on_demand, spot = (None if one == _TPU_PLACEHOLDER else one for one in (price.on_demand, price.spot))
+            yield tpu(name, zone, Price(on_demand, spot))
+        elif name:
+            count = int(number_in(row, "AcceleratorCount") or 0)
+            listed = GPU_RATES.get(name, 0) * count
+            # Such a price would win every search for the cheapest, and then be billed at the real one.
+            if price.on_demand and price.on_demand < _LEAST_SHARE_OF_LIST_PRICE * listed:
+                price = Price(listed, price.spot, is_estimate=True)
+                too_low.add(name)
+            gpus.setdefault(zone, {})[name, count] = price
+        elif (cpus := number_in(row, "vCPUs")) and (memory := number_in(row, "MemoryGiB")):
+            hosts.append((Host(row["InstanceType"], cpus, memory, price), zone))
+    for host, zone in hosts:
+        yield from machines(host, zone, gpus.get(zone, {}))
+    if too_low:
+        warnings.append(
+            f"Some gcp prices of {', '.join(sorted(too_low))} are far below Google's list price, "
+            "so that is used instead, and marked as an estimate."
+        )
+
+
+PRICES = PriceList(
+    snapshot=Path(__file__).with_name("data"), read_hosted=_read_hosted, rebuild="skyiac.targets.gcp.rate_card:collect"
+)

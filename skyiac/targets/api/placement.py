@@ -1,0 +1,206 @@
+"""What a target is asked about a task, what it offers, and the placement that is chosen and stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from skyiac.errors import Diagnostic, SkyiacError
+from skyiac.graph import Resource
+from skyiac.record import Record, stored_as
+from skyiac.storage.model import Mount, StorageStatus
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import LoadedTask
+    from skyiac.spec.mounts import DeclaredVolume
+    from skyiac.spec.queues import Queue
+    from skyiac.spec.resources import Request
+
+
+_MACHINE = ("infra", "region", "zone", "instance_type", "accelerators", "spot")
+
+
+class Placement(Record):
+    infra: str
+    region: str | None = None
+    zone: str | None = None
+    instance_type: str | None = None
+    accelerators: dict[str, int | float] | None = None
+    spot: bool = False
+    node_hourly_usd: float | None = None
+    """The price of a node without its disks. None means unknown, never free."""
+    disk_hourly_usd: float = 0
+    """The price of one node's disk, whether the node is running or stopped."""
+    is_estimate: bool = False
+    cpus: float | None = None
+    memory_gb: float | None = None
+    hosts: int = 1
+    """The nodes that make up one machine, as in a TPU pod slice. They share its price."""
+
+    @property
+    def where(self) -> str:
+        return "/".join(filter(None, (self.infra, self.region, self.zone)))
+
+    @property
+    def hourly_usd(self) -> float | None:
+        """The price of a running node with its disk."""
+        return None if self.node_hourly_usd is None else self.node_hourly_usd + self.disk_hourly_usd
+
+    def is_same_machine(self, other: Placement) -> bool:
+        return all(getattr(self, key) == getattr(other, key) for key in _MACHINE)
+
+    def is_near(self, other: Placement) -> bool:
+        """Whether both are in one region of one target, so that their nodes reach each other privately."""
+        return (self.infra, self.region) == (other.infra, other.region)
+
+    @property
+    def gpus(self) -> dict[str, int | float]:
+        """The accelerators that the scheduler divides among jobs, which leaves out TPUs."""
+        return {name: count for name, count in (self.accelerators or {}).items() if not name.startswith("tpu")}
+
+
+class OpenPorts(Record):
+    infra: str
+    ports: tuple[str, ...]
+    sources: tuple[str, ...]
+    is_public: bool
+    """Anyone on the internet can connect."""
+
+
+def port_numbers(ports: Sequence[str]) -> list[int]:
+    """Expands a task's single ports and ranges."""
+    ends = (port.partition("-") for port in ports)
+    return [number for first, _, last in ends for number in range(int(first), int(last or first) + 1)]
+
+
+class PinnedPlacement(Record):
+    """A placement with its compiled graph. It is stored, and reused while `request` stays the same."""
+
+    request: str
+    """A digest of what the task asks of its infrastructure."""
+    alternative: int
+    """The index of the task's request that the placement meets."""
+    placement: Placement
+    resources: tuple[Resource, ...]
+    timeouts: Annotated[dict[str, int], stored_as("patience")] = {}
+    """The seconds that nodes may spend in each stage of a `Wait`. A stage that is left out has no limit."""
+    is_queued: bool = False
+    """The nodes may have to wait for admission."""
+    notes: dict[str, str] = {}
+    """What a reviewer should know of the placement, by a label of one word."""
+    open_ports: tuple[OpenPorts, ...] = ()
+    instance_request: Annotated[dict[str, Any], stored_as("blueprint")] = {}
+    """All that `ElasticCapacity.resolve` needs, so that failover reads no task file. It includes the `owner`."""
+    found: dict[str, Any] = {}
+    """What `resolve` looked up. It is reused while the nodes exist, so that a newer image replaces none of them."""
+    fallbacks: tuple[PinnedPlacement, ...] = ()
+    """The places to try next, in order. A fallback has no resources until it is resolved."""
+    passed_over: tuple[str, ...] = ()
+    """Why each of the other candidates was rejected."""
+    prices: str | None = None
+    """The source and the date of the price."""
+    most_minutes: int | None = None
+    """The cloud itself deletes the nodes after this many minutes."""
+    missing_login: str | None = None
+    """How to log in, if the user has no credentials. Such a placement can be shown but not applied."""
+    mounts: tuple[Mount, ...] = ()
+    private_ports: tuple[str, ...] = ()
+    """Those of the task's ports that the target keeps from the outside."""
+
+
+class Shared(Record):
+    """Resources that belong to the stack and to none of its tasks, in the order in which they are made."""
+
+    name: str
+    summary: str
+    resources: tuple[Resource, ...]
+    goes_with: str | None = None
+    """If a task is named here, the resources exist only while that task has nodes."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A place where a target could run a task. Most of its fields go into the `PinnedPlacement` as they are."""
+
+    placement: Placement
+    looked_up: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever `offers` had to look up for `compile`, which must be pure."""
+    timeouts: dict[str, int] = field(default_factory=dict)
+    is_queued: bool = False
+    notes: dict[str, str] = field(default_factory=dict)
+    instance_request: dict[str, Any] = field(default_factory=dict)
+    open_ports: tuple[OpenPorts, ...] = ()
+    prices: str | None = None
+    is_reserved: bool = False
+    """The capacity is paid for already, so the offer ranks first."""
+    missing_login: str | None = None
+    refused_login: str | None = None
+    caveat: str | None = None
+    """Why the machine may well not work as requested. Such an offer is never a fallback for one without it."""
+    most_minutes: int | None = None
+    mounts: tuple[Mount, ...] = ()
+    private_ports: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CapacityFailure:
+    """A refusal to create nodes, after which another place or a later try may succeed."""
+
+    scope: Literal["zone", "region", "cloud"]
+    """The area in which other placements would be refused too."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """The facts about a pin that a policy judges, beside its placement."""
+
+    images: Sequence[str] = ()
+    """The images that the task chose. skyiac's default images are left out."""
+    labels: Sequence[str] = ()
+    """The keys of the labels that have a value."""
+    public_ports: Sequence[str] = ()
+
+
+class UnavailableError(SkyiacError):
+    """This place lacks something that the task needs, such as its network or its image."""
+
+
+@dataclass(frozen=True)
+class PlacementQuery:
+    """One of a task's alternatives, put to one target."""
+
+    task: LoadedTask
+    request: Request
+    owner: str
+    """The stack's owner tag, from which the names of its resources derive."""
+    planned: Sequence[Resource] = ()
+    """The resources of the stack's tasks that were placed before this one."""
+    declared_queues: Mapping[str, Queue] = field(default_factory=dict)
+    """The queues that the stack itself creates."""
+    offline: bool = False
+    """The target must make no network call."""
+    standing: Placement | None = None
+    """Where the task has nodes now. The target should offer that place if it still fits."""
+    down: bool = False
+    """The nodes are to be deleted when the job ends."""
+    objection: Callable[[Placement], str | None] = lambda _: None
+    """Returns why a policy rules a placement out, if one does."""
+    in_use: PinnedPlacement | None = None
+    """The pin that the task's existing nodes were made from. It is given even with --upgrade."""
+    held: Mapping[str, StorageStatus] = field(default_factory=dict)
+    """The buckets and volumes that the stack has, or that its earlier tasks are to get."""
+    declared_volumes: Mapping[str, DeclaredVolume] = field(default_factory=dict)
+    staying: PinnedPlacement | None = None
+    """`in_use`, unless the nodes are to be replaced or --upgrade is given. Such nodes keep their old defaults."""
+    peers: Sequence[str] = ()
+    """For a task with ports: the stack's other tasks, which must be able to reach them."""
+    near: Placement | None = None
+    """Where the rest of the task's job group runs. Private addresses reach no further than that region."""
+
+    def says(self, message: str, resource_field: str) -> Diagnostic:
+        """Returns a diagnostic that points at the file and line of one of the request's fields."""
+        return self.task.source.says(
+            message, "resources", *self.request.own_paths.get(resource_field, [resource_field])
+        )

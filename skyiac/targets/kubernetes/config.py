@@ -1,0 +1,63 @@
+"""The section `config.kubernetes`."""
+
+from typing import Annotated, Any
+
+from skyiac.spec.config import ByCluster, PodSettings, Pricing, Quota, either
+from skyiac.spec.model import Anything, Integer, Model, Texts, one_of
+from skyiac.spec.units import Minutes
+
+
+class Kueue(Model):
+    local_queue_name: str | None = None
+    admission_timeout: Integer = -1
+    """Seconds in the queue, after which an attached `up` gives up; negative for no limit."""
+
+
+class Dws(Model):
+    enabled: bool = False
+    max_run_duration: Minutes | None = None
+
+
+class AllowedNodes(Model):
+    """A node that matches any one of these may be used."""
+
+    label_selector: dict[str, str] = {}
+    names: Texts = ()
+    ips: Texts = ()
+
+
+class KubernetesContext(PodSettings):
+    default_image: str | None = None
+    """For tasks with no `image_id`."""
+    default_gpu_image: str | None = None
+    """The same for tasks with GPUs. Without it, a `default_image` that is given serves them too."""
+    keep_outcome: bool | None = None
+    """Hold the head pod's record until skyiac has read it, even if its node goes. By default, with an autoscaler."""
+    kueue: Kueue | None = None
+    quota: Quota | None = None
+    dws: Dws | None = None
+    remote_identity: ByCluster = None
+    enable_docker: Annotated[
+        Any, either("true, false, ALL, BUILD or {mode, cache_volume}", bool | str | Anything, bool, str, dict)
+    ] = False
+    set_pod_resource_limits: Annotated[Any, either("true, false or a factor", bool | float, int, float)] = False
+    namespace: str | None = None
+    autoscaler: Annotated[str, one_of("gke", "karpenter", "coreweave", "nebius", "generic")] | None = None
+    # Only a value that is given counts. The stand-in is what stored placements leave out of their digest.
+    ports: Annotated[str, one_of("loadbalancer", "ingress", "podip")] = "loadbalancer"
+    """How the task's ports are published. Without it they are private."""
+    networking: str | None = None
+    allowed_nodes: AllowedNodes | None = None
+    fuse: Annotated[str, one_of("csi", "privileged")] = "csi"
+    """How pods mount buckets. With privileged, a pod runs rclone itself where no CSI driver will do."""
+    auto_mounts: Any = None
+    rdma: Any = None
+    pricing: Pricing | None = None
+    apt_mirrors: Texts = ()
+    post_provision_runcmd: Any = None
+    high_availability: Anything = {}
+
+
+class KubernetesConfig(KubernetesContext):
+    allowed_contexts: Texts = ()
+    context_configs: dict[str, KubernetesContext] = {}

@@ -1,0 +1,10 @@
+"""The section `config.local`, which SkyPilot does not have."""
+
+from skyiac.spec.model import Model
+
+
+class LocalConfig(Model):
+    allow_sudo: bool = False
+    """Let scripts use sudo on this machine."""
+    python: str | None = None
+    """The interpreter (3.8 or newer) behind each node's environment. By default, skyiac's own."""
