@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from skyiac.agent.node.files import Entry, send_content
 from skyiac.agent.protocol.wire import REVISION, Channel, Message
-from skyiac.agent.workdir.uploaded import is_gits
+from skyiac.agent.workdir.uploaded import is_git_metadata
 from skyiac.errors import SkyiacError
 from skyiac.executor.connection import Connection, on_each
 from skyiac.state.approval import JobSpec
@@ -108,7 +108,7 @@ def sync(connections: Sequence[Connection], manifest: Manifest, request: Message
             for entry in wanted:
                 send_file(channel, manifest, entry)
             channel.flush()
-            own = [entry for entry in wanted if not is_gits(entry.path)]
+            own = [entry for entry in wanted if not is_git_metadata(entry.path)]
             return {**channel.receive()[0], "files": len(own), "bytes": sum(entry.size for entry in own)}
 
     answers = on_each(sync_node, connections)

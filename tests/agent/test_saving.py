@@ -56,7 +56,7 @@ def test_max_duration_deletes_a_node_even_after_a_failed_save(node, machine):
 def test_a_node_with_unsaved_output_that_cannot_stop_stays(node):
     node.run(run="echo > model.pt")
     arm(node, keeps_output=True, can_stop=False)
-    eventually(lambda: os.path.exists(node.state.held))
+    eventually(lambda: os.path.exists(node.state.has_unsaved_output))
     assert node.state.halted_by() is None and node.run(run="cat model.pt")["status"] == "SUCCEEDED"
 
 

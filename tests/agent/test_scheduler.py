@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from skyiac.agent.daemon import scheduler as scheduler_module
 from skyiac.agent.daemon.autostop import IdleTimer
 from skyiac.agent.daemon.scheduler import Scheduler
-from skyiac.agent.daemon.script_runs import Steps
+from skyiac.agent.daemon.script_runs import ScriptRuns
 from skyiac.agent.node.paths import NodeState
 
 
@@ -40,7 +40,7 @@ class Queue:
             "run": "x",
             "server": server,
         }
-        Steps(self.state).stage(spec, {}, {}, {})
+        ScriptRuns(self.state).stage(spec, {}, {}, {})
         self.scheduler.submit(self.last_id)
         self.scheduler.advance()
 
@@ -121,7 +121,7 @@ def test_a_node_out_of_reach_is_lost_only_after_a_long_wait(tmp_path, monkeypatc
     queue.scheduler.node_left(1)
     queue.scheduler.advance()
     assert (queue.record(1)["status"], queue.record(1)["absent"]) == ("RUNNING", [1])
-    monkeypatch.setattr(scheduler_module, "PATIENCE_SECONDS", -1)
+    monkeypatch.setattr(scheduler_module, "ABSENCE_TIMEOUT_SECONDS", -1)
     queue.scheduler.advance()
     assert (queue.record(1)["status"], queue.record(1)["exit_code"]) == ("LOST", None)
 

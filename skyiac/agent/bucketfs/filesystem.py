@@ -81,7 +81,7 @@ class BucketFiles:
             inode = self.inodes.add(name, is_folder=bool(folder))
         inode.version = version
         if folder:
-            inode.witness, inode.has_marker = folder.witness, folder.has_marker
+            inode.observer, inode.has_marker = folder.observer, folder.has_marker
         else:
             self._note_witness(name)
         return _looked_up(inode)
@@ -104,23 +104,23 @@ class BucketFiles:
         return bool(self.inodes.unsent_within(folder.name)) or self._is_in_bucket(folder)
 
     def _is_in_bucket(self, folder: Inode) -> bool:
-        witness = folder.witness
-        return bool(witness and self._client.version(witness)) or self._list_bucket(folder) is not None
+        observer = folder.observer
+        return bool(observer and self._client.version(observer)) or self._list_bucket(folder) is not None
 
     def _list_bucket(self, folder: Inode) -> dict[str, bool] | None:
         name = _name_of(folder)
         entries = self._client.listing(name)
         files = [leaf for leaf, is_folder in (entries or {}).items() if not is_folder]
         # At random, so that no order of deleting the files makes each deletion list the folder again.
-        folder.witness = posixpath.join(name, random.choice(files)) if files else None
+        folder.observer = posixpath.join(name, random.choice(files)) if files else None
         folder.has_marker = bool(name) and (entries == {} or folder.has_marker)
         return entries
 
     def _note_witness(self, file: str) -> None:
         name = file
         while name := posixpath.dirname(name):
-            if (folder := self.inodes.by_name.get(name)) and not folder.witness:
-                folder.witness = file
+            if (folder := self.inodes.by_name.get(name)) and not folder.observer:
+                folder.observer = file
 
     def listing(self, folder: Inode) -> dict[str, bool]:
         """Maps each entry to whether it is a folder."""

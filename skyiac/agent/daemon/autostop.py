@@ -14,7 +14,7 @@ from ..protocol.wire import Message
 
 _COUNTS_AS_ACTIVITY = {"jobs_and_ssh": {"job", "client", "shell"}, "jobs": {"job", "client"}, "none": set()}
 _AWAITED_SECONDS = 900
-_HELD_MINUTES = 30
+_FETCH_MINUTES = 30
 
 
 def activity(state: NodeState) -> list[str]:
@@ -26,22 +26,22 @@ def activity(state: NodeState) -> list[str]:
     return found
 
 
-def unhurried(autostop: Message | None) -> Message | None:
+def with_minimum_idle(autostop: Message | None) -> Message | None:
     """A rule of 0 minutes would end a node in the moment before its client or its head gets back to it."""
     return autostop and {**autostop, "idle_minutes": max(1, autostop["idle_minutes"])}
 
 
-def patient(state: NodeState, autostop: Message | None) -> Message | None:
+def with_time_to_fetch(state: NodeState, autostop: Message | None) -> Message | None:
     """Whoever starts a node that was held for its output needs time to fetch that."""
-    if not (autostop and os.path.exists(state.held)):
+    if not (autostop and os.path.exists(state.has_unsaved_output)):
         return autostop
-    return {**autostop, "idle_minutes": max(_HELD_MINUTES, autostop["idle_minutes"]), "wait_for": "jobs_and_ssh"}
+    return {**autostop, "idle_minutes": max(_FETCH_MINUTES, autostop["idle_minutes"]), "wait_for": "jobs_and_ssh"}
 
 
 def instead_of_down(state: NodeState) -> str | None:
     """The event for a node that has the only copy of a job's output: "stop", or none where it cannot."""
     with suppress(OSError):
-        touch(state.held)
+        touch(state.has_unsaved_output)
     return "stop" if state.settings().get("can_stop") else None
 
 
@@ -72,7 +72,7 @@ class IdleTimer:
 def halt(state: NodeState, event: str) -> None:
     """Ends every process of the node, and then becomes the target's own command for the event."""
     command = state.settings()["halt_commands"].get(event)
-    shipping.wind_up(state, event)
+    shipping.finish_before_halt(state, event)
     touch(state.halt_marker(event))
     processes.kill_all(processes.NODE_VARIABLE, state.folder)
     if os.path.isdir(state.storage):

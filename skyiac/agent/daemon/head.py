@@ -11,12 +11,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import Iterator
 
 from ..logs.joblog import LogWriter
-from ..node.paths import NodeState, StepFiles
+from ..node.paths import NodeState, ScriptRunFiles
 from ..protocol import handshake
 from ..protocol.wire import HEARTBEAT_SECONDS, AgentError, Channel, Message
 from . import autostop, script_runs
 from .scheduler import Scheduler
-from .script_runs import Steps
+from .script_runs import ScriptRuns
 
 _LONGEST_WIND_DOWN_SECONDS = 30
 _UNTIL_READY_SECONDS = 0.5
@@ -31,7 +31,7 @@ class _Link:
         self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self.assignments: list[Message] | None = None
         self.activity: list[str] = []
-        self.may_go: bool | None = None
+        self.may_delete: bool | None = None
         threading.Thread(target=self._send_all, args=(channel,), daemon=True).start()
 
     def cut(self) -> None:
@@ -52,8 +52,8 @@ class _Link:
 
 
 class Head:
-    def __init__(self, state: NodeState, own_steps: Steps) -> None:
-        self._state, self._steps = state, own_steps
+    def __init__(self, state: NodeState, own_runs: ScriptRuns) -> None:
+        self._state, self._runs = state, own_runs
         self._lock = threading.Condition()
         self._scheduler = Scheduler(state, self._job_ended)
         self._links: dict[int, _Link] = {}
@@ -90,7 +90,7 @@ class Head:
             self._start_timer()
 
     def _start_timer(self) -> None:
-        self._timer = autostop.IdleTimer(autostop.patient(self._state, self._settings["autostop"]))
+        self._timer = autostop.IdleTimer(autostop.with_time_to_fetch(self._state, self._settings["autostop"]))
 
     def cancel(self, job_ids: list[int], reason: str, cause: str | None = None) -> None:
         with self._changing():
@@ -141,10 +141,10 @@ class Head:
                 offsets = [self._log(one["job"], one["phase"], one["rank"]).size for one in assignments]
                 link.outbox.put({"assignments": assignments, "offsets": offsets})
         own = by_node.get(0, [])
-        for assignment, step in zip(own, self._steps.apply(own)):
-            if step.script not in self._awaited:
-                self._awaited.add(step.script)
-                threading.Thread(target=self._await, args=(assignment, step), daemon=True).start()
+        for assignment, run in zip(own, self._runs.apply(own)):
+            if run.script not in self._awaited:
+                self._awaited.add(run.script)
+                threading.Thread(target=self._await, args=(assignment, run), daemon=True).start()
         for job_id in {job["id"] for job in self._scheduler.servers_to_probe()} - self._probed:
             self._probed.add(job_id)
             threading.Thread(target=self._probe, args=(job_id,), daemon=True).start()
@@ -157,16 +157,16 @@ class Head:
                 job = next((one for one in self._scheduler.servers_to_probe() if one["id"] == job_id), None)
                 if job is None:
                     return self._probed.discard(job_id)
-            problem = problem_with(self._state, job, self._steps.secrets_of(job_id))
+            problem = problem_with(self._state, job, self._runs.secrets_of(job_id))
             with self._changing():
                 self._scheduler.probed(job_id, job["restart"], problem)
             time.sleep(job["server"]["interval_seconds"] if job["ready_at"] else _UNTIL_READY_SECONDS)
 
-    def _await(self, assignment: Message, step: StepFiles) -> None:
-        outcome = script_runs.outcome(step)
+    def _await(self, assignment: Message, run: ScriptRunFiles) -> None:
+        outcome = script_runs.outcome(run)
         with self._changing():
             self._scheduler.report(script_runs.name_of(assignment), outcome)
-            self._awaited.discard(step.script)
+            self._awaited.discard(run.script)
 
     def _log(self, job_id: int, phase: str, rank: int) -> LogWriter:
         if (job_id, phase, rank) not in self._logs:
@@ -174,7 +174,7 @@ class Head:
         return self._logs[job_id, phase, rank]
 
     def _job_ended(self, job_id: int) -> None:
-        self._steps.forget(job_id)
+        self._runs.forget(job_id)
         self._logs = {key: log for key, log in self._logs.items() if key[0] != job_id}
         for link in self._links.values():
             link.outbox.put({"forget": job_id})
@@ -218,7 +218,7 @@ class Head:
             link.activity = message["activity"]
         elif "may_go" in message:
             with self._changing():
-                link.may_go = message["may_go"]
+                link.may_delete = message["may_go"]
         elif "leaving" in message:
             with self._changing():
                 self._leaving.add(node)
@@ -239,7 +239,7 @@ class Head:
             try:
                 is_overdue = autostop.is_overdue(self._state, self._settings)
                 event = "down" if is_overdue else self._due()
-                if event == "down" and not is_overdue and not self._nodes_may_go():
+                if event == "down" and not is_overdue and not self._may_delete_nodes():
                     event = autostop.instead_of_down(self._state)
                     if event is None:
                         self._start_timer()
@@ -257,23 +257,25 @@ class Head:
             activities.update(autostop.activity(self._state), *(link.activity for link in self._links.values()))
             return self._timer.due(activities)
 
-    def _nodes_may_go(self) -> bool:
+    def _may_delete_nodes(self) -> bool:
         """All stay if one has the only copy of a job's output."""
         from ..workdir import output
 
-        has_failed, must_be_saved = output.doubts(self._state.job_records())
+        has_failed, must_be_saved = output.save_problems(self._state.job_records())
         if has_failed:
             return False
         if not (must_be_saved or self._settings.get("keeps_output")):
             return True
         with self._lock:
             for link in self._links.values():
-                link.may_go = None
+                link.may_delete = None
                 link.outbox.put({"must_be_saved": must_be_saved})
-        may_go = output.may_go(self._state, must_be_saved=must_be_saved)
+        may_delete = output.may_delete(self._state, must_be_saved=must_be_saved)
         with self._lock:
-            self._lock.wait_for(lambda: None not in [one.may_go for one in self._links.values()], _LONGEST_SAVE_SECONDS)
-            return may_go and all(link.may_go for link in self._links.values())
+            self._lock.wait_for(
+                lambda: None not in [one.may_delete for one in self._links.values()], _LONGEST_SAVE_SECONDS
+            )
+            return may_delete and all(link.may_delete for link in self._links.values())
 
     def _halt_cluster(self, event: str, limit: str) -> None:
         try:
@@ -281,7 +283,7 @@ class Head:
             with self._lock:
                 for link in self._links.values():
                     link.outbox.put({"halt": event})
-            self._steps.run_hooks(event)
+            self._runs.run_hooks(event)
             hooks_seconds = sum(hook["timeout"] for hook in self._settings["hooks"])
             with self._lock:
                 self._lock.wait_for(lambda: not self._links, hooks_seconds + _LONGEST_WIND_DOWN_SECONDS)

@@ -12,19 +12,19 @@ from contextlib import suppress
 from typing import Iterator, Mapping
 
 from ..node import processes
-from ..node.paths import NodeState, StepFiles
+from ..node.paths import NodeState, ScriptRunFiles
 from ..protocol.wire import Message
 
 _LISTENING = "0A"
 _CONTAINER_PROXIES = (b"docker-proxy", b"rootlessport", b"rootlesskit", b"slirp4netns", b"pasta", b"conmon")
 
 
-def is_anothers(address: str, port: int, steps: list[str], *, is_shared_machine: bool) -> bool:
-    """`steps` are the scripts whose processes count as the job's. False where the system does not tell."""
+def is_port_taken(address: str, port: int, scripts: list[str], *, is_shared_machine: bool) -> bool:
+    """`scripts` are the scripts whose processes count as the job's. False where the system does not tell."""
     sockets = _sockets_for(address, port)
     if not sockets:
         return False
-    own = {pid for script in steps for pid in processes.find(processes.STEP_VARIABLE, script)}
+    own = {pid for script in scripts for pid in processes.find(processes.SCRIPT_RUN_VARIABLE, script)}
     if not (unknown := sockets.keys() - {name for pid in own for name in _open_files(pid)}):
         return False
     others = (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid not in own)
@@ -66,7 +66,7 @@ def _open_files(pid: int) -> Iterator[str]:
 
 
 def _is_of_a_job(pid: int) -> bool:
-    return f"\0{processes.STEP_VARIABLE}=".encode() in b"\0" + processes.proc_file(str(pid), "environ")
+    return f"\0{processes.SCRIPT_RUN_VARIABLE}=".encode() in b"\0" + processes.proc_file(str(pid), "environ")
 
 
 def _serves_a_container(pid: int) -> bool:
@@ -80,13 +80,13 @@ def problem_with(state: NodeState, job: Message, secrets: Mapping[str, str]) -> 
     """None if the job's own server answers 200. Another's is not asked, since the probe may hold a secret."""
     probe, address = job["server"], job["addresses"][0]
     own = [
-        StepFiles(state.job(job["id"]), "run", job["restart"]),
-        *(one for one in state.steps() if one.phase == "setup"),
+        ScriptRunFiles(state.job(job["id"]), "run", job["restart"]),
+        *(one for one in state.script_runs() if one.phase == "setup"),
     ]
 
     def why_not_own() -> str | None:
-        scripts, is_shared = [step.script for step in own], bool(state.settings()["mount_root"])
-        is_taken = is_anothers(address, probe["port"], scripts, is_shared_machine=is_shared)
+        scripts, is_shared = [run.script for run in own], bool(state.settings()["mount_root"])
+        is_taken = is_port_taken(address, probe["port"], scripts, is_shared_machine=is_shared)
         return f"another program listens on port {probe['port']}" if is_taken else None
 
     return why_not_own() or _ask(probe, address, secrets) or (None if job["ready_at"] else why_not_own())

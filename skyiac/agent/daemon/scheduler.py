@@ -52,7 +52,7 @@ class Capacity:
         return fitting[:needed] if len(fitting) >= needed else None
 
 
-PATIENCE_SECONDS = 600
+ABSENCE_TIMEOUT_SECONDS = 600
 """How long a node may be out of reach before its part of a job counts as lost."""
 
 _STATUS_OF_PHASE = {"setup": "SETTING_UP", "run": "RUNNING"}
@@ -64,7 +64,7 @@ class Scheduler:
         active = (job for job in state.job_records() if job["status"] in ACTIVE)
         self._active = {job["id"]: {**_new_job(job["id"]), **job} for job in active}
         self._unsaved: dict[int, Message] = {}
-        self._saved_phase = {job["id"]: _step(job) for job in self._active.values()}
+        self._saved_phase = {job["id"]: _current_script(job) for job in self._active.values()}
         self._nodes: list[Message] = []
         self._absent_since: dict[int, float] = {}
         self._lost: set[int] = set()
@@ -155,10 +155,10 @@ class Scheduler:
                     lost = {"code": None, "reason": "its node was lost"}
                     self.report((job["id"], job["phase"], rank, job["restart"]), lost)
 
-    def report(self, step: tuple[int, str, int, int], outcome: Message) -> None:
-        job_id, phase, rank, restart = step
+    def report(self, run: tuple[int, str, int, int], outcome: Message) -> None:
+        job_id, phase, rank, restart = run
         job = self._active.get(job_id)
-        if job is None or _step(job) != (phase, restart) or rank in job["ended_ranks"]:
+        if job is None or _current_script(job) != (phase, restart) or rank in job["ended_ranks"]:
             return
         self._update(job, ended_ranks=[*job["ended_ranks"], rank])
         if outcome.get("note") and outcome["note"] not in job["notes"]:
@@ -194,7 +194,7 @@ class Scheduler:
 
     def advance(self) -> None:
         """Moves every job on as far as it can go, and saves what changed."""
-        self.lose({node for node, since in self._absent_since.items() if time.time() - since > PATIENCE_SECONDS})
+        self.lose({node for node, since in self._absent_since.items() if time.time() - since > ABSENCE_TIMEOUT_SECONDS})
         for job in list(self._active.values()):
             running = (place for rank, place in enumerate(job["ranks"]) if rank not in job["ended_ranks"])
             absent = [place["node"] for place in running if place["node"] in self._absent_since]
@@ -211,13 +211,13 @@ class Scheduler:
             for job_id, job in list(self._unsaved.items()):
                 write_json(self._state.job(job_id).record, job)
                 del self._unsaved[job_id]
-                self._saved_phase[job_id] = _step(job)
+                self._saved_phase[job_id] = _current_script(job)
 
     def assignments(self) -> dict[int, list[Message]]:
         """By node: every step that should be running there, or stopping."""
         by_node: dict[int, list[Message]] = {}
         for job in self._active.values():
-            if self._saved_phase.get(job["id"]) != _step(job) and not job["ending"]:
+            if self._saved_phase.get(job["id"]) != _current_script(job) and not job["ending"]:
                 continue  # nothing starts that is not on disk, so that a restart cannot start it twice
             for rank, place in enumerate(job["ranks"]):
                 if rank not in job["ended_ranks"]:
@@ -243,7 +243,7 @@ class Scheduler:
         capacity = Capacity(self._nodes, self._active.values())
         setting_up = any(job["status"] == "SETTING_UP" for job in self._active.values())
         # A job that waits keeps its place: none behind it may take what it waits for.
-        all_held = gpus_held = False
+        all_reserved = gpus_reserved = False
         for job in sorted(waiting, key=lambda job: (-job["priority"], job["id"])):
             present = everywhere - self._absent_since.keys()
             if empty.find(job, everywhere) is None:
@@ -255,7 +255,7 @@ class Scheduler:
                 self._update(job, absent=[], detail=f"waiting for job {min(ahead)}, which is using other files")
             elif setting_up:
                 self._update(job, absent=[], detail="waiting for setup to finish")
-            elif all_held or (gpus_held and job["gpus"]):
+            elif all_reserved or (gpus_reserved and job["gpus"]):
                 self._update(job, absent=[], detail="waiting for the jobs ahead of it")
             elif ranks := capacity.find(job, present):
                 capacity.take(job, ranks)
@@ -266,10 +266,10 @@ class Scheduler:
             elif empty.find(job, present) is None:
                 absent = sorted(everywhere - present)
                 self._update(job, absent=absent, detail=f"waiting for node {absent[0]} to join")
-                gpus_held = gpus_held or bool(job["gpus"])
+                gpus_reserved = gpus_reserved or bool(job["gpus"])
             else:
-                gpus_held, all_held = True, capacity.find({**job, "gpus": 0}, present) is None
-                self._update(job, absent=[], detail=f"waiting for free {'CPUs' if all_held else 'accelerators'}")
+                gpus_reserved, all_reserved = True, capacity.find({**job, "gpus": 0}, present) is None
+                self._update(job, absent=[], detail=f"waiting for free {'CPUs' if all_reserved else 'accelerators'}")
 
     def _using_other_files(self, job: Message) -> list[int]:
         return [one["id"] for one in self._active.values() if one["generation"] < job["generation"]]
@@ -300,7 +300,7 @@ class Scheduler:
         return job_id in self._active or job_id in self._unsaved or os.path.exists(self._state.job(job_id).record)
 
 
-def _step(job: Message) -> tuple[str, int]:
+def _current_script(job: Message) -> tuple[str, int]:
     return job["phase"], job["restart"]
 
 

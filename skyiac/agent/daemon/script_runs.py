@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from ..logs import joblog
 from ..node import processes
-from ..node.paths import JobFiles, NodeState, StepFiles, is_locked, lock, read_json, remove, touch, write_json
+from ..node.paths import JobFiles, NodeState, ScriptRunFiles, is_locked, lock, read_json, remove, touch, write_json
 from ..protocol.wire import AgentError, Message
 from ..workdir import checkout
 
@@ -23,57 +23,57 @@ _QUOTED_BYTES = 500
 _RUNNER_START_SECONDS = 10
 
 
-def has_ended(step: StepFiles) -> bool:
-    return os.path.exists(step.outcome) or not is_locked(step.running, against=fcntl.LOCK_SH)
+def has_ended(run: ScriptRunFiles) -> bool:
+    return os.path.exists(run.outcome) or not is_locked(run.running, against=fcntl.LOCK_SH)
 
 
-def outcome(step: StepFiles) -> Message:
+def outcome(run: ScriptRunFiles) -> Message:
     """Waits for the step to end. A `code` of None means that nobody saw how it did."""
-    os.close(lock(step.running, fcntl.LOCK_SH))
-    found: Message | None = read_json(step.outcome)
+    os.close(lock(run.running, fcntl.LOCK_SH))
+    found: Message | None = read_json(run.outcome)
     if found is None:
-        processes.kill_all(processes.STEP_VARIABLE, step.script)
+        processes.kill_all(processes.SCRIPT_RUN_VARIABLE, run.script)
         return {"code": None, "reason": "the process that watched over the script was killed"}
     return found
 
 
-def stop(step: StepFiles, grace: float | None = None) -> None:
+def stop(run: ScriptRunFiles, grace: float | None = None) -> None:
     """`grace` is the seconds from SIGTERM to SIGKILL, if not the usual ones."""
-    if not os.path.exists(step.stop):
+    if not os.path.exists(run.stop):
         with suppress(OSError):
             if grace:
-                write_json(step.grace, grace)
+                write_json(run.grace, grace)
         # A runner writes its pid and then looks for this file, so it gets one message or the other.
         # It is empty, so that a job that has filled the disk can still be stopped.
-        touch(step.stop)
-        if (pid := read_json(step.pid)) and not has_ended(step):
+        touch(run.stop)
+        if (pid := read_json(run.pid)) and not has_ended(run):
             processes.send({pid}, signal.SIGTERM)
 
 
-def running_on(state: NodeState) -> list[StepFiles]:
-    return [step for step in state.steps() if not has_ended(step)]
+def running_on(state: NodeState) -> list[ScriptRunFiles]:
+    return [run for run in state.script_runs() if not has_ended(run)]
 
 
 def outcomes_on(state: NodeState) -> list[Message]:
     """Of the steps that have ended, oldest first."""
     in_order = sorted(
-        state.steps(), key=lambda step: (int(os.path.basename(step.job.folder)), step.phase == "run", step.restart)
+        state.script_runs(), key=lambda run: (int(os.path.basename(run.job.folder)), run.phase == "run", run.restart)
     )
-    return list(filter(None, (read_json(step.outcome) for step in in_order)))
+    return list(filter(None, (read_json(run.outcome) for run in in_order)))
 
 
 def forget_false_starts(state: NodeState) -> None:
     """For a new daemon. If the last one died before a runner had its order, that script has not run, and still may."""
 
-    def has_no_trace(step: StepFiles) -> bool:
-        return not any(map(os.path.exists, (step.outcome, step.pid, step.began)))
+    def has_no_trace(run: ScriptRunFiles) -> bool:
+        return not any(map(os.path.exists, (run.outcome, run.pid, run.began)))
 
     deadline = time.monotonic() + _RUNNER_START_SECONDS
-    for step in state.steps():
-        while has_no_trace(step) and not has_ended(step) and time.monotonic() < deadline:
+    for run in state.script_runs():
+        while has_no_trace(run) and not has_ended(run) and time.monotonic() < deadline:
             time.sleep(0.02)
-        if has_ended(step) and has_no_trace(step):
-            remove(step.running)
+        if has_ended(run) and has_no_trace(run):
+            remove(run.running)
 
 
 def name_of(assignment: Message) -> tuple[int, str, int, int]:
@@ -81,13 +81,13 @@ def name_of(assignment: Message) -> tuple[int, str, int, int]:
     return assignment["job"], assignment["phase"], assignment["rank"], assignment["restart"]
 
 
-class Steps:
+class ScriptRuns:
     def __init__(self, state: NodeState) -> None:
         self._state = state
         self._lock = threading.Lock()
         self._private: dict[int, Message] = {}
         """By job: its secrets and the client's proxy settings, which never reach the disk."""
-        self._assigned: dict[tuple[int, str, int, int], StepFiles] = {}
+        self._assigned: dict[tuple[int, str, int, int], ScriptRunFiles] = {}
         self._in_hooks = threading.Lock()
         self._digest_key = os.urandom(32)
         self.boot = os.urandom(8).hex()
@@ -115,23 +115,23 @@ class Steps:
     def forget(self, job_id: int) -> None:
         self._private.pop(job_id, None)
 
-    def apply(self, assignments: list[Message]) -> list[StepFiles]:
+    def apply(self, assignments: list[Message]) -> list[ScriptRunFiles]:
         """Makes the running steps match. No step is ever started twice."""
         with self._lock:
             wanted = {
-                name_of(one): StepFiles(self._state.job(one["job"]), one["phase"], one["restart"])
+                name_of(one): ScriptRunFiles(self._state.job(one["job"]), one["phase"], one["restart"])
                 for one in assignments
             }
             for key in self._assigned.keys() - wanted.keys():
                 if not has_ended(self._assigned[key]):
                     stop(self._assigned[key])
             self._assigned = wanted
-            for assignment, step in zip(assignments, wanted.values()):
-                os.makedirs(step.job.logs, exist_ok=True)
+            for assignment, run in zip(assignments, wanted.values()):
+                os.makedirs(run.job.logs, exist_ok=True)
                 if assignment["stop"]:
-                    stop(step, assignment["grace"])
-                if not os.path.exists(step.running):
-                    self._start(step, assignment)
+                    stop(run, assignment["grace"])
+                if not os.path.exists(run.running):
+                    self._start(run, assignment)
             return list(wanted.values())
 
     def run_hooks(self, event: str) -> Message:
@@ -149,15 +149,15 @@ class Steps:
             job = JobFiles(os.path.join(self._state.hooks, f"{len(os.listdir(self._state.hooks)) + 1}"))
             os.makedirs(job.logs)
             _link_logs(job, f"{event}-hook-{os.path.basename(job.folder)}")
-            step = StepFiles(job, "run")
-            self._spawn(step, hook["run"], {"rank": 0, "exports": settings["envs"]}, {})
-            timer = threading.Timer(hook["timeout"], stop, [step])
+            run = ScriptRunFiles(job, "run")
+            self._spawn(run, hook["run"], {"rank": 0, "exports": settings["envs"]}, {})
+            timer = threading.Timer(hook["timeout"], stop, [run])
             timer.start()
-            code = outcome(step)["code"]
+            code = outcome(run)["code"]
             timer.cancel()
             if code != 0:
                 how = "did not run to its end" if code is None else f"exited with {code}"
-                how = f"passed its limit of {hook['timeout']} s" if os.path.exists(step.stop) else how
+                how = f"passed its limit of {hook['timeout']} s" if os.path.exists(run.stop) else how
                 last = joblog.read_stream(job.logs, "run", 0, max(0, joblog.total_bytes(job.logs) - _QUOTED_BYTES))
                 failures.append(f"{how}: {last.decode(errors='replace').strip() or 'it printed nothing'}")
         return {"failures": failures, "unsent": unsent}
@@ -171,10 +171,10 @@ class Steps:
             time.sleep(0.2)
         problems = drain_all(self._state, deadline, print, is_last=True)
         if problems:
-            self._leave_word(problems)
+            self._append_to_last_log(problems)
         return problems
 
-    def _leave_word(self, problems: list[str]) -> None:
+    def _append_to_last_log(self, problems: list[str]) -> None:
         """With autostop no client is there to hear it, so it goes at the end of the last job's log."""
         with suppress(OSError, IndexError):
             log = joblog.LogWriter(
@@ -182,15 +182,15 @@ class Steps:
             )
             log.append("".join(f"skyiac: {problem}.\n" for problem in problems).encode())
 
-    def _start(self, step: StepFiles, assignment: Message) -> None:
-        spec = read_json(step.job.spec)
+    def _start(self, run: ScriptRunFiles, assignment: Message) -> None:
+        spec = read_json(run.job.spec)
         private = self._private.get(assignment["job"], {})
         if spec is None:
-            _end_at_once(step, 1, "the node was replaced after the job was submitted")
+            _end_at_once(run, 1, "the node was replaced after the job was submitted")
         elif spec["secret_names"] and not private:
-            _end_at_once(step, 1, "the agent restarted, and secrets are kept in its memory only")
+            _end_at_once(run, 1, "the agent restarted, and secrets are kept in its memory only")
         else:
-            _link_logs(step.job, f"job-{spec['id']}")
+            _link_logs(run.job, f"job-{spec['id']}")
             contract = _contract(spec, assignment)
             order = {
                 "rank": assignment["rank"],
@@ -207,20 +207,20 @@ class Steps:
                 "artifacts": spec.get("artifacts", []),
                 "preface": assignment["preface"] if assignment["rank"] == 0 else "",
             }
-            self._spawn(step, spec[step.phase], order, private)
+            self._spawn(run, spec[run.phase], order, private)
 
     def _digest_of(self, secrets: Message) -> str:
         """A setup may have logged in with one. The key is in memory only, so the digest gives no secret away."""
         return hmac.new(self._digest_key, json.dumps(sorted(secrets.items())).encode(), "sha256").hexdigest()
 
-    def _spawn(self, step: StepFiles, script: str, order: Message, private: Message) -> None:
-        running = lock(step.running, fcntl.LOCK_EX)
+    def _spawn(self, run: ScriptRunFiles, script: str, order: Message, private: Message) -> None:
+        running = lock(run.running, fcntl.LOCK_EX)
         try:
             order = {
                 "script": script,
-                "folder": step.job.folder,
-                "phase": step.phase,
-                "restart": step.restart,
+                "folder": run.job.folder,
+                "phase": run.phase,
+                "restart": run.restart,
                 "running": running,
                 "settings": self._state.settings(),
                 "secrets": private.get("secrets", {}),
@@ -236,20 +236,20 @@ class Steps:
                 self._state.command("runner"),
                 stdin=subprocess.PIPE,
                 pass_fds=[running],
-                env={**private.get("environment", os.environ), processes.STEP_VARIABLE: step.script},
+                env={**private.get("environment", os.environ), processes.SCRIPT_RUN_VARIABLE: run.script},
                 start_new_session=True,
             )
         except OSError as error:
-            write_json(step.outcome, {"code": 127, "reason": f"the script could not start: {error}"})
+            write_json(run.outcome, {"code": 127, "reason": f"the script could not start: {error}"})
         else:
             threading.Thread(target=runner.communicate, args=(json.dumps(order).encode(),), daemon=True).start()
         finally:
             os.close(running)
 
 
-def _end_at_once(step: StepFiles, code: int, reason: str | None) -> None:
-    write_json(step.outcome, {"code": code, "reason": reason})
-    os.close(lock(step.running, fcntl.LOCK_SH))
+def _end_at_once(run: ScriptRunFiles, code: int, reason: str | None) -> None:
+    write_json(run.outcome, {"code": code, "reason": reason})
+    os.close(lock(run.running, fcntl.LOCK_SH))
 
 
 def _link_logs(job: JobFiles, name: str) -> None:

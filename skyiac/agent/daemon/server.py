@@ -16,14 +16,14 @@ from ..node.paths import CODE, NEVER_PREPARED, NodeState, read_json, remove, tou
 from ..protocol.wire import PROTOCOL, REVISION, AgentError, Channel, Message
 from . import autostop, script_runs
 from .head import Head
-from .script_runs import Steps
+from .script_runs import ScriptRuns
 from .worker import Worker
 
 _ROUND_SECONDS = 2
 _TRIM_SECONDS = 600
 
 
-def keep_house(state: NodeState) -> None:
+def _maintain_logs(state: NodeState) -> None:
     shipped: set[int] = set()
     trimmed_at, trimmed_to, complaint = 0.0, None, ""
     while True:
@@ -52,7 +52,7 @@ def main(state: NodeState, listener_descriptor: str) -> None:
     if processes.SPARED in os.environ:
         signal.signal(signal.SIGTERM, lambda *_: None)
     daemon = _Daemon(state)
-    threading.Thread(target=keep_house, args=(state,), daemon=True).start()
+    threading.Thread(target=_maintain_logs, args=(state,), daemon=True).start()
     threading.Thread(target=daemon.await_notice, daemon=True).start()
     listener = socket.socket(fileno=int(listener_descriptor))
     listener.settimeout(5)
@@ -67,11 +67,11 @@ class _Daemon:
     def __init__(self, state: NodeState) -> None:
         self._state = state
         script_runs.forget_false_starts(state)
-        self._steps = Steps(state)
+        self._runs = ScriptRuns(state)
         self._role: Head | Worker | None = None
         self._configuring = threading.Lock()
         if settings := read_json(state.settings_file):
-            self._configure({**settings, "autostop": autostop.unhurried(settings["autostop"])})
+            self._configure({**settings, "autostop": autostop.with_minimum_idle(settings["autostop"])})
 
     def await_notice(self) -> None:
         while (seconds := read_json(self._state.notice)) is None:
@@ -87,12 +87,12 @@ class _Daemon:
         running = script_runs.running_on(self._state)
         if self._role:
             self._role.leave(grace)
-        for step in running:
-            script_runs.stop(step, grace)
+        for run in running:
+            script_runs.stop(run, grace)
         if running:
-            self._steps.run_hooks("preemption")
-        for step in running:
-            script_runs.outcome(step)
+            self._runs.run_hooks("preemption")
+        for run in running:
+            script_runs.outcome(run)
 
     def _fence(self, job_id: int) -> None:
         """Returns once nothing of the job runs here, and keeps the node for its next attempt."""
@@ -100,13 +100,13 @@ class _Daemon:
             raise AgentError("The node is stopping.")
         with open(self._state.awaited, "w"):
             pass
-        own = [step for step in self._state.steps() if step.job.folder == self._state.job(job_id).folder]
-        for step in own:
-            script_runs.stop(step)
-        for step in own:
-            script_runs.outcome(step)
-            if step.phase == "run":  # a setup's processes stay, as it will not run again
-                processes.kill_all(processes.STEP_VARIABLE, step.script)
+        own = [run for run in self._state.script_runs() if run.job.folder == self._state.job(job_id).folder]
+        for run in own:
+            script_runs.stop(run)
+        for run in own:
+            script_runs.outcome(run)
+            if run.phase == "run":  # a setup's processes stay, as it will not run again
+                processes.kill_all(processes.SCRIPT_RUN_VARIABLE, run.script)
 
     def serve(self, connection: socket.socket) -> None:
         with connection, closing(Channel.over(connection)) as channel, suppress(ConnectionError):
@@ -126,17 +126,17 @@ class _Daemon:
         if operation == "hello":
             if isinstance(self._role, Head):
                 self._role.catch_up()
-            return {"protocol": PROTOCOL, "revision": REVISION, "boot": self._steps.boot}
+            return {"protocol": PROTOCOL, "revision": REVISION, "boot": self._runs.boot}
         if operation == "stage":
             remove(self._state.awaited)
-            remove(self._state.held)
-            self._steps.stage(request["spec"], request["secrets"], request["environment"], request.get("logins", {}))
+            remove(self._state.has_unsaved_output)
+            self._runs.stage(request["spec"], request["secrets"], request["environment"], request.get("logins", {}))
         elif operation == "mount":
             from ..storage.fuse import Fuse
 
             Fuse(request["folder"], request["point"]).start(request["argv"], request["environment"])
         elif operation == "hooks":
-            said = self._steps.run_hooks(request["event"]) if self._role else {}
+            said = self._runs.run_hooks(request["event"]) if self._role else {}
             return {**said, "unshipped": shipping.flush(self._state)}
         elif operation == "leave":
             self._leave(request["grace"])
@@ -173,10 +173,10 @@ class _Daemon:
                 touch(self._state.started)
                 os.utime(self._state.started)
             if settings.get("installer"):
-                tools.furnish(self._state, settings["profile"], settings["installer"])
+                tools.install_shims(self._state, settings["profile"], settings["installer"])
             if settings.get("peers"):
                 peers.make_known(self._state, settings)
-            self._role = self._role or (Worker if settings["rank"] else Head)(self._state, self._steps)
+            self._role = self._role or (Worker if settings["rank"] else Head)(self._state, self._runs)
             self._role.configure(settings)
             write_json(self._state.settings_file, settings)
             if settings.get("installer") and not os.path.lexists(self._state.code_link):

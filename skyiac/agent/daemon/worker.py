@@ -8,18 +8,18 @@ import time
 from contextlib import closing, suppress
 
 from ..logs import joblog
-from ..node.paths import NodeState, StepFiles
+from ..node.paths import NodeState, ScriptRunFiles
 from ..node.waiting import Watcher, backoff
 from ..protocol import handshake
 from ..protocol.wire import HEARTBEAT_SECONDS, Channel, Message
 from . import autostop, script_runs
-from .scheduler import PATIENCE_SECONDS
-from .script_runs import Steps
+from .scheduler import ABSENCE_TIMEOUT_SECONDS
+from .script_runs import ScriptRuns
 
 
 class Worker:
-    def __init__(self, state: NodeState, own_steps: Steps) -> None:
-        self._state, self._steps = state, own_steps
+    def __init__(self, state: NodeState, own_runs: ScriptRuns) -> None:
+        self._state, self._runs = state, own_runs
         self._settings: Message = {}
         self._configured = threading.Event()
         self._joined = threading.Event()
@@ -51,7 +51,7 @@ class Worker:
 
     def _stay_joined(self) -> None:
         delays, alone = backoff(), None
-        head_is_due = time.monotonic() + max(self._settings.get("late_seconds", 0), PATIENCE_SECONDS)
+        head_is_due = time.monotonic() + max(self._settings.get("late_seconds", 0), ABSENCE_TIMEOUT_SECONDS)
         while True:
             self._configured.clear()
             settings = self._settings
@@ -61,59 +61,59 @@ class Worker:
                 with socket.create_connection(head, 10) as connection, closing(Channel.over(connection)) as channel:
                     handshake.join(connection, channel, settings["key"], settings["nodes"][settings["rank"]]["id"])
                     delays, alone, self._channel = backoff(), None, channel
-                    self._obey(channel, cut)
+                    self._follow_head(channel, cut)
             except OSError:
                 cut.set()
                 self._joined.clear()
             # The head keeps autostop's time. Should it have gone, nothing else would end this node.
             if self._channel or time.monotonic() >= head_is_due:
                 alone = alone or autostop.IdleTimer(
-                    autostop.patient(self._state, autostop.unhurried(settings["autostop"]))
+                    autostop.with_time_to_fetch(self._state, autostop.with_minimum_idle(settings["autostop"]))
                 )
                 if autostop.is_overdue(self._state, settings):
                     self._halt("down")
-                event = alone.due({*autostop.activity(self._state), *(["job"] if self._steps.is_busy else [])})
-                if event == "down" and not self._may_go_alone():
+                event = alone.due({*autostop.activity(self._state), *(["job"] if self._runs.is_busy else [])})
+                if event == "down" and not self._may_delete_alone():
                     event, alone = autostop.instead_of_down(self._state), None
                 if event:
                     self._halt(event)
             if self._configured.wait(next(delays)):
                 alone = None  # the rule may have changed
 
-    def _may_go_alone(self) -> bool:
+    def _may_delete_alone(self) -> bool:
         from ..workdir import output
 
-        has_failed, must_be_saved = output.doubts(script_runs.outcomes_on(self._state))
-        return not has_failed and output.may_go(self._state, must_be_saved=must_be_saved)
+        has_failed, must_be_saved = output.save_problems(script_runs.outcomes_on(self._state))
+        return not has_failed and output.may_delete(self._state, must_be_saved=must_be_saved)
 
     def _halt(self, event: str) -> None:
         self.is_halting = True
         try:
-            self._steps.run_hooks(event)
+            self._runs.run_hooks(event)
         finally:
             autostop.halt(self._state, event)
 
-    def _obey(self, channel: Channel, cut: threading.Event) -> None:
+    def _follow_head(self, channel: Channel, cut: threading.Event) -> None:
         threading.Thread(target=self._report_activity, args=(channel, cut), daemon=True).start()
         shipping: set[str] = set()
         while True:
             message = channel.receive()[0]
             self._joined.set()
             if "forget" in message:
-                self._steps.forget(message["forget"])
+                self._runs.forget(message["forget"])
             elif "must_be_saved" in message:
-                from ..workdir.output import may_go
+                from ..workdir.output import may_delete
 
-                channel.send({"may_go": may_go(self._state, must_be_saved=message["must_be_saved"])})
+                channel.send({"may_go": may_delete(self._state, must_be_saved=message["must_be_saved"])})
             elif "halt" in message:
                 self._halt(message["halt"])
             elif "assignments" in message:
-                assigned = self._steps.apply(message["assignments"])
-                for assignment, offset, step in zip(message["assignments"], message["offsets"], assigned):
-                    if step.script not in shipping:
-                        arguments = (channel, cut, assignment, step, offset)
+                assigned = self._runs.apply(message["assignments"])
+                for assignment, offset, run in zip(message["assignments"], message["offsets"], assigned):
+                    if run.script not in shipping:
+                        arguments = (channel, cut, assignment, run, offset)
                         threading.Thread(target=_ship, args=arguments, daemon=True).start()
-                shipping = {step.script for step in assigned}
+                shipping = {run.script for run in assigned}
 
     def _report_activity(self, channel: Channel, cut: threading.Event) -> None:
         self._reported, at = None, 0.0
@@ -125,17 +125,17 @@ class Worker:
                     channel.send({"activity": activity})
 
 
-def _ship(channel: Channel, cut: threading.Event, assignment: Message, step: StepFiles, start: int) -> None:
+def _ship(channel: Channel, cut: threading.Event, assignment: Message, run: ScriptRunFiles, start: int) -> None:
     """Sends a step's output from `start` on, and then how it ended."""
     name = script_runs.name_of(assignment)
-    with suppress(ConnectionError), Watcher(step.job.folder, step.job.logs) as watcher:
+    with suppress(ConnectionError), Watcher(run.job.folder, run.job.logs) as watcher:
         while not cut.is_set():
-            has_ended = script_runs.has_ended(step)  # asked first, so that no output can follow the last read
-            while data := joblog.read_stream(step.job.logs, step.phase, assignment["rank"], start):
+            has_ended = script_runs.has_ended(run)  # asked first, so that no output can follow the last read
+            while data := joblog.read_stream(run.job.logs, run.phase, assignment["rank"], start):
                 channel.send({"step": name, "start": start}, data)
                 start += len(data)
                 watcher.reset()
             if has_ended:
-                channel.send({"step": name, "outcome": script_runs.outcome(step)})
+                channel.send({"step": name, "outcome": script_runs.outcome(run)})
                 return
             watcher.wait()

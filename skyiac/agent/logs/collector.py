@@ -51,7 +51,7 @@ def ensure(folder: str) -> str:
         raise AgentError(f"no collector is pinned for {this_platform()}. {_ADVICE}")
     url = f"{RELEASES}/v{VERSION}/{PROGRAM}_{VERSION}_{this_platform()}.tar.gz"
     os.makedirs(folder, exist_ok=True)
-    one_at_a_time = lock(f"{path}.lock", fcntl.LOCK_EX)
+    exclusive_lock = lock(f"{path}.lock", fcntl.LOCK_EX)
     try:
         if not os.path.exists(path):
             with tempfile.TemporaryFile(dir=folder) as archive:
@@ -61,7 +61,7 @@ def ensure(folder: str) -> str:
     except (OSError, http.client.HTTPException, tarfile.TarError) as error:
         raise AgentError(f"{url} could not be fetched: {error}. {_ADVICE}") from error
     finally:
-        os.close(one_at_a_time)
+        os.close(exclusive_lock)
     return path
 
 
@@ -134,7 +134,7 @@ class Collector:
         while not os.path.exists(_SOCKET):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
-                raise AgentError(f"the collector did not start: {_last_words()}")
+                raise AgentError(f"the collector did not start: {_last_error()}")
             time.sleep(0.05)
 
     def send(self, resource_logs: list[Message]) -> None:
@@ -188,7 +188,7 @@ def _configuration(exporter: Message) -> Message:
     }
 
 
-def _last_words() -> str:
+def _last_error() -> str:
     with open(_LOG, errors="replace") as log:
         text = log.read()
     return " ".join(text[max(0, text.rfind("Error:")) :].split())[:_QUOTED_CHARACTERS] or "it printed nothing"

@@ -91,7 +91,7 @@ def backlog(state: NodeState, done: set[int] | None = None) -> dict[int, int]:
 def start(state: NodeState) -> None:
     """Unless it is running. Shipping is never a reason for anything else to fail."""
     with suppress(OSError):
-        only_one = lock(ShippingFiles(state).lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        singleton_lock = lock(ShippingFiles(state).lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
             with open(state.daemon_log, "ab") as log:
                 shipper = subprocess.Popen(
@@ -99,15 +99,15 @@ def start(state: NodeState) -> None:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    pass_fds=[only_one],
+                    pass_fds=[singleton_lock],
                     start_new_session=True,
                 )
             threading.Thread(target=shipper.wait, daemon=True).start()
         finally:
-            os.close(only_one)
+            os.close(singleton_lock)
 
 
-def complaints(state: NodeState, job_ids: list[int]) -> list[str]:
+def problems(state: NodeState, job_ids: list[int]) -> list[str]:
     """What keeps these jobs' lines from the store just now, if anything does."""
     problem = read_json(ShippingFiles(state).problem)
     is_affected = problem and backlog(state).keys() & job_ids
@@ -134,7 +134,7 @@ def flush(state: NodeState, seconds: float = FLUSH_SECONDS) -> str | None:
             remove(files.hurry)
 
 
-def wind_up(state: NodeState, event: str) -> None:
+def finish_before_halt(state: NodeState, event: str) -> None:
     """For a node that ends itself. What a deleted one leaves behind holds no key."""
     flush(state)
     if event == "down":

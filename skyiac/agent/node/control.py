@@ -73,7 +73,7 @@ def _connect(state: NodeState) -> socket.socket:
 
 def _start(state: NodeState) -> None:
     """The daemon inherits a socket that is already listening, so nobody has to wait for it to come up."""
-    only_one = lock(state.daemon_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    singleton_lock = lock(state.daemon_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     remove(CONTROL_SOCKET)
     with socket.socket(socket.AF_UNIX) as listener, open(state.daemon_log, "ab") as log:
         listener.bind(CONTROL_SOCKET)
@@ -83,8 +83,8 @@ def _start(state: NodeState) -> None:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[only_one, listener.fileno()],
+            pass_fds=[singleton_lock, listener.fileno()],
             start_new_session=True,
         )
-    os.pwrite(only_one, b"%10d" % daemon.pid, 0)
-    os.close(only_one)
+    os.pwrite(singleton_lock, b"%10d" % daemon.pid, 0)
+    os.close(singleton_lock)

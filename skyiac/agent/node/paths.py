@@ -85,7 +85,7 @@ class JobFiles:
         """As old as the job is on this node."""
 
 
-class StepFiles:
+class ScriptRunFiles:
     """One script on one node."""
 
     def __init__(self, job: JobFiles, phase: str, restart: int = 0) -> None:
@@ -113,7 +113,7 @@ class NodeState:
         self.incoming = os.path.join(folder, "incoming")
         """The content of uploads that wait for their job's turn."""
         self.output_saved = os.path.join(folder, "output-saved.json")
-        self.held = os.path.join(folder, "held")
+        self.has_unsaved_output = os.path.join(folder, "held")
         """The node was not deleted when its time came, because it has the only copy of a job's output."""
         self.daemon_lock = os.path.join(folder, "daemon.lock")
         self.daemon_log = os.path.join(folder, "daemon.log")
@@ -157,12 +157,12 @@ class NodeState:
         records = (read_json(self.job(job_id).record) for job_id in self.job_ids())
         return [record for record in records if record]
 
-    def steps(self) -> list[StepFiles]:
+    def script_runs(self) -> list[ScriptRunFiles]:
         """All of its jobs' that have been started."""
         found = []
         for job in map(self.job, self.job_ids()):
             stems = (name[: -len(".lock")].partition("-") for name in os.listdir(job.folder) if name.endswith(".lock"))
-            found += [StepFiles(job, phase, int(restart or 0)) for phase, _, restart in stems]
+            found += [ScriptRunFiles(job, phase, int(restart or 0)) for phase, _, restart in stems]
         return found
 
     def settings(self) -> Message:

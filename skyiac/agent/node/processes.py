@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Iterator
 
 NODE_VARIABLE = "SKYIAC_NODE"
-STEP_VARIABLE = "SKYIAC_STEP"
+SCRIPT_RUN_VARIABLE = "SKYIAC_STEP"
 SPARED = "SKYIAC_SPARED"
 """Set where all of a node's processes get SIGTERM at once. The daemon then waits to hear of it from the keeper."""
 GRANTED_GPUS = "SKYIAC_GPUS"

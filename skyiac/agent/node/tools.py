@@ -54,7 +54,7 @@ exec env "$@"
 """
 
 
-def furnish(state: NodeState, profile: str, installer: str) -> None:
+def install_shims(state: NodeState, profile: str, installer: str) -> None:
     if os.path.exists(profile):
         return
     folder = os.path.join(state.folder, "bin")

@@ -35,13 +35,13 @@ class Masker:
         forms = {form for secret in secrets if secret.strip() for form in _forms(secret.encode())}
         self._forms = sorted(forms, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms)))
-        self._held = b""
+        self._withheld = b""
 
     def feed(self, data: bytes) -> bytes:
         """What is safe to show. An ending that may be the start of a secret is held back."""
         if not self._forms:
             return data
-        data = self._held + data
+        data = self._withheld + data
         cut = min(_start_of_unfinished(data, form) for form in self._forms)
         shown, position = [], 0
         for match in self._pattern.finditer(data):
@@ -50,11 +50,11 @@ class Masker:
             shown += [data[position : match.start()], MASK]
             position = match.end()
         cut = max(cut, position)
-        self._held = data[cut:]
+        self._withheld = data[cut:]
         return b"".join(shown) + data[position:cut]
 
     def finish(self) -> bytes:
-        held, self._held = self._held, b""
+        held, self._withheld = self._withheld, b""
         return self._pattern.sub(MASK, held) if held else b""
 
 

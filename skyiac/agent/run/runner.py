@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Callable
 
 from ..logs.joblog import LogWriter
 from ..node import processes
-from ..node.paths import JobFiles, NodeState, StepFiles, read_json, touch, write_json
+from ..node.paths import JobFiles, NodeState, ScriptRunFiles, read_json, touch, write_json
 from ..protocol.wire import CHUNK_BYTES, USUAL_PIPE_BYTES, AgentError, Message, widen_pipe
 from . import shell
 from .masking import Masker
@@ -38,14 +38,14 @@ GRACE_SECONDS = 10
 _QUIET_SECONDS, _DRAIN_SECONDS = 0.2, 3
 
 
-def _persist(step: StepFiles, write: Callable[[], None]) -> OSError | None:
+def _persist(run: ScriptRunFiles, write: Callable[[], None]) -> OSError | None:
     """A full disk holds the job up, rather than lose its output, until the job is stopped. Returns any other error."""
     while True:
         try:
             write()
             return None
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or os.path.exists(step.stop):
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or os.path.exists(run.stop):
                 return error
             time.sleep(0.5)
 
@@ -53,10 +53,10 @@ def _persist(step: StepFiles, write: Callable[[], None]) -> OSError | None:
 class _Output:
     """Masks and batches what the script writes."""
 
-    def __init__(self, step: StepFiles, order: Message) -> None:
-        self._step = step
+    def __init__(self, run: ScriptRunFiles, order: Message) -> None:
+        self._run = run
         self._masker = Masker(order["secrets"].values())
-        self._log: LogWriter | None = LogWriter(step.job.logs, step.phase, order["rank"])
+        self._log: LogWriter | None = LogWriter(run.job.logs, run.phase, order["rank"])
         self._buffer = bytearray()
         self.due: float | None = None
 
@@ -69,7 +69,7 @@ class _Output:
 
     def flush(self) -> None:
         if self._buffer:
-            _persist(self._step, lambda: self._write(bytes(self._buffer)))
+            _persist(self._run, lambda: self._write(bytes(self._buffer)))
             self._buffer.clear()
         self.due = None
 
@@ -83,15 +83,15 @@ class _Output:
         if self._log:
             self._log.append(data)
         else:
-            with open(os.path.join(self._step.job.logs, "background.txt"), "ab") as file:
+            with open(os.path.join(self._run.job.logs, "background.txt"), "ab") as file:
                 file.write(data)
 
 
 class _Runner:
-    def __init__(self, state: NodeState, step: StepFiles, order: Message) -> None:
-        self._state, self._step, self._order = state, step, order
+    def __init__(self, state: NodeState, run: ScriptRunFiles, order: Message) -> None:
+        self._state, self._run, self._order = state, run, order
         self.storage_failure: str | None = None
-        self._output = _Output(step, order)
+        self._output = _Output(run, order)
         self._pipe, self._pipe_input = os.pipe()
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -105,7 +105,7 @@ class _Runner:
         self._signalled = False
         self._bash = 0
         self._code: int | None = None
-        self._witness: SetupObserver | None = None
+        self._observer: SetupObserver | None = None
         self.saving: Message = {}
         """How the saving of its results went."""
 
@@ -115,18 +115,18 @@ class _Runner:
         if self._order["job"] is None:  # a hook waits for no room, since its node is waiting to go
             self._announce()
         else:
-            unwritten = _persist(self._step, self._announce)
-        if os.path.exists(self._step.stop):
+            unwritten = _persist(self._run, self._announce)
+        if os.path.exists(self._run.stop):
             return 128 + signal.SIGTERM
         self._output.add(self._order["preface"].encode())
         try:
             if unwritten:  # bash would run as much of the script as there is, and might succeed
                 raise unwritten
             self._put_files_in_place()
-            if not self._see_to_storage("before"):
+            if not self._run_storage_stage("before"):
                 return 128 + signal.SIGTERM if self._signalled else 1
-            if self._step.phase == "setup" and self._skips_setup():
-                touch(self._step.began)
+            if self._run.phase == "setup" and self._skips_setup():
+                touch(self._run.began)
                 return 0
             self._start()
         except (OSError, AgentError) as error:
@@ -140,19 +140,19 @@ class _Runner:
             self._end_everything()
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._pipe_is_open and time.monotonic() < deadline:
-            if not self._pump(_QUIET_SECONDS) and self._step.phase == "setup":
+            if not self._pump(_QUIET_SECONDS) and self._run.phase == "setup":
                 break  # its background processes stay, so nothing that they write is lost
         self._reap()
-        if self._step.phase == "run" and self._has_children:  # its accelerators are about to go to the next job
-            processes.end_session(self._bash, processes.STEP_VARIABLE, self._step.script)
+        if self._run.phase == "run" and self._has_children:  # its accelerators are about to go to the next job
+            processes.end_session(self._bash, processes.SCRIPT_RUN_VARIABLE, self._run.script)
         code = 128 + signal.SIGKILL if self._code is None else self._code
-        if self._witness:
-            self._write_evidence(self._witness, code)
-        has_more = self._step.phase == "setup" and code == 0
+        if self._observer:
+            self._write_evidence(self._observer, code)
+        has_more = self._run.phase == "setup" and code == 0
         self._order = {**self._order, "artifacts": []} if has_more else self._order
-        is_saved = self._order["job"] is None or self._see_to_storage("after")
+        is_saved = self._order["job"] is None or self._run_storage_stage("after")
         if self._order["settings"].get("storage") and self._order["job"] is not None:
-            gaps = read_json(self._step.saved, {"unmatched": [], "links_out": False})
+            gaps = read_json(self._run.saved, {"unmatched": [], "links_out": False})
             saves = bool(self._order["artifacts"]) or not is_saved
             self.saving = {
                 "saves": saves,
@@ -165,7 +165,7 @@ class _Runner:
         self._output.add(f"skyiac: {note}.\n".encode(errors="replace"))
 
     def _put_files_in_place(self) -> None:
-        job = self._step.job
+        job = self._run.job
         if os.path.exists(job.sync):
             from ..workdir import pending_sync
 
@@ -183,27 +183,27 @@ class _Runner:
         why = why or setup_evidence.why_repeat(self._state, order["setup_key"], order["boot"])
         if is_own and not is_first:
             note = f"setup runs again: {why}" if why else "setup is skipped: nothing that it read has changed"
-            write_json(self._step.job.setup_note, note)
+            write_json(self._run.job.setup_note, note)
         if why:
             folders = shell.storage_folders(self._state, order["settings"]) if is_own else []
-            self._witness = setup_evidence.SetupObserver(self._state, self._step, folders)
+            self._observer = setup_evidence.SetupObserver(self._state, self._run, folders)
         return why is None
 
-    def _write_evidence(self, witness: SetupObserver, code: int) -> None:
-        witness.finish()
+    def _write_evidence(self, observer: SetupObserver, code: int) -> None:
+        observer.finish()
         with suppress(OSError):  # without it, setup runs again
-            witness.write_reads()
-            if code == 0 and os.path.exists(self._step.began) and not os.path.exists(self._step.refusal):
-                witness.write_success(
+            observer.write_reads()
+            if code == 0 and os.path.exists(self._run.began) and not os.path.exists(self._run.refusal):
+                observer.write_success(
                     self._order["setup_key"], self._order["boot"], has_left_processes=self._has_children
                 )
 
     def _announce(self) -> None:
-        write_json(self._step.pid, os.getpid())
-        with open(self._step.script, "w", encoding="utf-8") as file:
+        write_json(self._run.pid, os.getpid())
+        with open(self._run.script, "w", encoding="utf-8") as file:
             file.write(self._order["script"])
 
-    def _see_to_storage(self, stage: str) -> bool:
+    def _run_storage_stage(self, stage: str) -> bool:
         """A cancellation ends the preparing, but never the saving."""
         if not self._order["settings"].get("storage"):
             return True
@@ -212,14 +212,14 @@ class _Runner:
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as helper:
             assert helper.stdin and helper.stdout
             _write_and_close(
-                os.dup(helper.stdin.fileno()), json.dumps({**self._order, "saved": self._step.saved}).encode()
+                os.dup(helper.stdin.fileno()), json.dumps({**self._order, "saved": self._run.saved}).encode()
             )
             helper.stdin.close()
             while True:
                 ready = select.select([helper.stdout.fileno(), self._signals], [], [])[0]
                 if self._signals in ready and signal.SIGTERM in os.read(self._signals, 4096) and stage == "before":
                     self._signalled = True
-                    processes.kill_all(processes.STEP_VARIABLE, self._step.script)
+                    processes.kill_all(processes.SCRIPT_RUN_VARIABLE, self._run.script)
                     return False
                 if helper.stdout.fileno() in ready:
                     if not (data := os.read(helper.stdout.fileno(), CHUNK_BYTES)):
@@ -245,21 +245,21 @@ class _Runner:
     def _start(self) -> None:
         order = self._order
         shell.enter_node(self._state, order["settings"])
-        if self._witness:
-            self._witness.start()
+        if self._observer:
+            self._observer.start()
         # Through pipes, secrets touch neither the disk nor an argument list.
         (first, to_first), (second, to_second), out = os.pipe(), os.pipe(), self._pipe_input
         exports = {**order["exports"], **order["secrets"]}
-        interactive, plain = shell.startup_scripts(order["settings"], exports, self._step.script, second)
+        interactive, plain = shell.startup_scripts(order["settings"], exports, self._run.script, second)
         # An interactive bash with no terminal starts with complaints, so its output is connected only here. Its job
         # control would take processes out of its group, and the signals that it ignores would stay ignored.
         preamble = f"exec >&{out} 2>&1 {out}>&- {first}<&-\nunset HISTFILE\nset +m\n"
         interactive = f"{preamble}trap 'exit 143' TERM TSTP TTIN TTOU\n{interactive}"
-        plain += f"{order.get('prelude', '')}: >|{shlex.quote(self._step.began)}\n"
-        if self._witness:
+        plain += f"{order.get('prelude', '')}: >|{shlex.quote(self._run.began)}\n"
+        if self._observer:
             from .setup_failures import traps
 
-            plain += traps(self._step)
+            plain += traps(self._run)
         quiet, inherited = subprocess.DEVNULL, {k: v for k, v in os.environ.items() if k not in processes.APART}
         self._process = subprocess.Popen(
             ["bash", "--rcfile", f"/dev/fd/{first}", "-i", "-c", ":"],
@@ -307,12 +307,12 @@ class _Runner:
             self._has_children = False
 
     def _end_everything(self) -> None:
-        mark = (processes.STEP_VARIABLE, self._step.script)
+        mark = (processes.SCRIPT_RUN_VARIABLE, self._run.script)
         # The shell first: once its command is gone, it must not start the next line.
         if self._code is None:
             processes.send({self._bash}, signal.SIGTERM)
         processes.send(processes.find(*mark) - {self._bash}, signal.SIGTERM)
-        deadline = time.monotonic() + read_json(self._step.grace, GRACE_SECONDS)
+        deadline = time.monotonic() + read_json(self._run.grace, GRACE_SECONDS)
         while self._has_children and processes.find(*mark) and time.monotonic() < deadline:
             self._pump(0.1)
         processes.kill_all(*mark)
@@ -333,20 +333,20 @@ def _memory_kills() -> int:
 
 def main(state: NodeState) -> None:
     order = json.load(sys.stdin)
-    step = StepFiles(JobFiles(order["folder"]), order["phase"], order["restart"])
-    runner = _Runner(state, step, order)
+    run = ScriptRunFiles(JobFiles(order["folder"]), order["phase"], order["restart"])
+    runner = _Runner(state, run, order)
     kills_before = _memory_kills()
     code = runner.run()
     runner.end_log()
-    outcome = read_json(step.refusal, {"code": code})
-    outcome.update(runner.saving, note=read_json(step.job.setup_note) if step.phase == "setup" else None)
+    outcome = read_json(run.refusal, {"code": code})
+    outcome.update(runner.saving, note=read_json(run.job.setup_note) if run.phase == "setup" else None)
     if runner.storage_failure:
         outcome.setdefault("reason", runner.storage_failure)
     # Only a container's count is its own.
     if code != 0 and order["settings"].get("installer") and _memory_kills() > kills_before:
         outcome.update(cause="out_of_memory", reason="the node ran out of memory. Raise resources.memory")
-    if code == 0 and not os.path.exists(step.began):
+    if code == 0 and not os.path.exists(run.began):
         outcome = {"code": 127, "reason": "~/.bashrc ended the shell before the script began"}
-    _persist(step, lambda: write_json(step.outcome, outcome))
+    _persist(run, lambda: write_json(run.outcome, outcome))
     os.close(order["running"])
     runner.linger()

@@ -9,7 +9,7 @@ import stat
 from typing import Any, Sequence
 
 from ..node.files import FILE, FOLDER
-from ..node.paths import NodeState, StepFiles, read_json, remove, write_json
+from ..node.paths import NodeState, ScriptRunFiles, read_json, remove, write_json
 from ..protocol.wire import Message
 from ..workdir import kept, uploaded
 from ..workdir.uploaded import Uploads
@@ -71,7 +71,7 @@ def _fact(path: str, uploads: Uploads, root: int | None = None) -> Any:
 
 def _digest(uploads: Uploads, *, with_content: bool) -> str:
     """A script can test for a name without opening anything, so every name counts."""
-    own = ((path, one) for path, one in sorted(uploads.items()) if not uploaded.is_gits(path))
+    own = ((path, one) for path, one in sorted(uploads.items()) if not uploaded.is_git_metadata(path))
     files = ((path, one) for path, one in own if one.kind != FOLDER or one.origin == uploaded.WRITTEN)
     return _sha256([(path, one.mode, one.content * (with_content or _tells_unopened(one))) for path, one in files])
 
@@ -90,8 +90,8 @@ class SetupObserver:
     What any earlier run on the node has read counts too, since a tool such as make reads less the second time.
     """
 
-    def __init__(self, state: NodeState, step: StepFiles, storage: Sequence[str]) -> None:
-        self._state, self._step, self._uploads = state, step, uploaded.read(state)
+    def __init__(self, state: NodeState, run: ScriptRunFiles, storage: Sequence[str]) -> None:
+        self._state, self._run, self._uploads = state, run, uploaded.read(state)
         self._root = os.open("/", os.O_RDONLY)
         unseen = {"paths": [], "blind": "an earlier setup on this node was not observed"}
         is_first = not os.path.exists(state.setup_done)
@@ -123,7 +123,7 @@ class SetupObserver:
     def write_success(self, key: str, boot: str, *, has_left_processes: bool) -> None:
         from .setup_failures import first_failure
 
-        failed = first_failure(self._step, self._uploads)
+        failed = first_failure(self._run, self._uploads)
         in_background = "what setup left in the background may have read it" if has_left_processes else None
         record = {
             "key": key,

@@ -11,7 +11,7 @@ import shlex
 from contextlib import suppress
 from typing import Container
 
-from ..node.paths import StepFiles
+from ..node.paths import ScriptRunFiles
 
 # The last argument keeps $_ as it was, and the redirection keeps the traps out of the output of `set -x`.
 _TRAPS = """\
@@ -48,20 +48,20 @@ _QUESTION = re.compile(
 _BROKEN_PIPE = "141"
 
 
-def traps(step: StepFiles) -> str:
+def traps(run: ScriptRunFiles) -> str:
     """For the script's own shell. It hands them on to other shells through a file."""
-    text = _TRAPS.format(script=shlex.quote(step.script), report=shlex.quote(step.failures))
-    with open(step.traps, "wb") as file:
+    text = _TRAPS.format(script=shlex.quote(run.script), report=shlex.quote(run.failures))
+    with open(run.traps, "wb") as file:
         file.write(os.fsencode(text))
-    return f'[ -n "${{BASH_ENV-}}" ] || export BASH_ENV={shlex.quote(step.traps)}\n{text}'
+    return f'[ -n "${{BASH_ENV-}}" ] || export BASH_ENV={shlex.quote(run.traps)}\n{text}'
 
 
-def first_failure(step: StepFiles, uploads: Container[str]) -> str | None:
+def first_failure(run: ScriptRunFiles, uploads: Container[str]) -> str | None:
     """A script that setup has downloaded, such as an installer, is judged by its own exit code alone."""
-    with suppress(FileNotFoundError), open(step.failures, "rb") as file:
+    with suppress(FileNotFoundError), open(run.failures, "rb") as file:
         fields = iter(map(os.fsdecode, file.read().split(b"\0")))
         for script, statuses, command in zip(fields, fields, fields):
-            is_own = script == step.script or os.path.normpath(script) in uploads
+            is_own = script == run.script or os.path.normpath(script) in uploads
             if is_own and _is_a_failure(statuses.split(), command, script):
                 return command
     return None

@@ -19,7 +19,7 @@ from ..node.waiting import Watcher
 from ..protocol.wire import HEARTBEAT_SECONDS, USUAL_PIPE_BYTES, AgentError, Channel, Message, relay, widen_pipe
 from ..run import shell
 
-_HOLD_AUTOSTOP_OFF = ("configure", "sync", "stage", "put", "get", "rclone", "queue", "save_output", "send_output")
+_POSTPONE_AUTOSTOP = ("configure", "sync", "stage", "put", "get", "rclone", "queue", "save_output", "send_output")
 
 
 def main(state: NodeState) -> None:
@@ -69,7 +69,7 @@ class _Session:
         while True:
             request = self._channel.receive()[0]
             operation = request.pop("op")
-            if operation in _HOLD_AUTOSTOP_OFF and held is None:
+            if operation in _POSTPONE_AUTOSTOP and held is None:
                 held = lock(self._state.client_at_work, fcntl.LOCK_SH)
             if operation == "stage":
                 request["environment"] = dict(os.environ)
@@ -80,7 +80,7 @@ class _Session:
 
     def _jobs(self, request: Message) -> Message:
         records = [read_json(self._state.job(job_id).record) for job_id in request["ids"]]
-        unshipped = shipping.complaints(self._state, request["ids"])
+        unshipped = shipping.problems(self._state, request["ids"])
         return {"jobs": [self._with_size(record) for record in records if record], "unshipped": unshipped}
 
     def _with_size(self, record: Message) -> Message:
@@ -151,24 +151,24 @@ class _Session:
     def _compare(self, request: Message) -> Message:
         from ..workdir import pending_sync
 
-        one_at_a_time = lock(self._state.sync_lock, fcntl.LOCK_EX)
+        exclusive_lock = lock(self._state.sync_lock, fcntl.LOCK_EX)
         try:
             return pending_sync.compare(self._state, request)
         finally:
-            os.close(one_at_a_time)
+            os.close(exclusive_lock)
 
     def _sync(self, request: Message) -> Message:
         """With jobs `ahead`, the files wait for the turn of the request's `job`."""
         from ..workdir import pending_sync, sync
 
-        one_at_a_time = lock(self._state.sync_lock, fcntl.LOCK_EX)
+        exclusive_lock = lock(self._state.sync_lock, fcntl.LOCK_EX)
         try:
             if request.get("ahead"):
                 return pending_sync.receive(self._channel, self._state, request)
             pending_sync.clear(self._state)
             return sync.receive(self._channel, self._state, self._state.settings(), request)
         finally:
-            os.close(one_at_a_time)
+            os.close(exclusive_lock)
 
     def _setup(self, request: Message) -> Message:
         from ..run.setup_evidence import why_outdated
@@ -198,7 +198,7 @@ class _Session:
         return {}
 
     def _hold(self, request: Message) -> Message:
-        touch(self._state.held)
+        touch(self._state.has_unsaved_output)
         return {}
 
     def _log(self, request: Message) -> Message:
@@ -227,7 +227,7 @@ class _Session:
                     self._channel.send({"log": [chunk.phase, chunk.rank, chunk.offset, chunk.end_byte]}, chunk.data)
                 sent, offset, skip = record, max(offset, end), 0
                 if not (request["follow"] and record and record["status"] in ACTIVE):
-                    notes = retention.notes_on(job.logs) or shipping.complaints(self._state, [request["job"]])
+                    notes = retention.notes_on(job.logs) or shipping.problems(self._state, [request["job"]])
                     return {"end": record, "notes": notes}
                 if time.monotonic() - spoke >= HEARTBEAT_SECONDS:
                     self._channel.send({"heartbeat": True})

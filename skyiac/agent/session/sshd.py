@@ -29,13 +29,13 @@ def main(state: NodeState, public_key: str) -> None:
     settings, folder = state.settings(), os.path.join(state.folder, "ssh")
     lock(state.shell_open, fcntl.LOCK_SH)
     os.makedirs(folder, exist_ok=True)
-    one_at_a_time = lock(os.path.join(folder, "lock"), fcntl.LOCK_EX)
+    exclusive_lock = lock(os.path.join(folder, "lock"), fcntl.LOCK_EX)
     sshd = _find() or _install(settings["installer"])
     if not os.path.exists(f"{folder}/host-key"):
         _aside("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", f"{folder}/host-key")
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
-    os.close(one_at_a_time)
+    os.close(exclusive_lock)
     keys, config = (f"{folder}/{name}-{os.getpid()}" for name in ("keys", "config"))
     # sshd starts a session with no variables, where a job has the image's and the profile's.
     script = f"exec 3>&1 >&2\n{profile_script(settings)}env -0 >&3"

@@ -82,7 +82,9 @@ class Fuse:
             remote = {key: rclone.remote[key] for key in ("kind", "path")}
             state = NodeState(os.path.dirname(os.path.dirname(self._folder)))
             argv = [*state.command("bucket_mount"), json.dumps({**order, "remote": remote})]
-        environment = {name: value for name, value in rclone.environment.items() if name != processes.STEP_VARIABLE}
+        environment = {
+            name: value for name, value in rclone.environment.items() if name != processes.SCRIPT_RUN_VARIABLE
+        }
         return {"folder": self._folder, "point": self.point, "argv": argv, "environment": environment}
 
     def start(self, argv: list[str], environment: dict[str, str]) -> None:

@@ -25,8 +25,8 @@ from . import attachments, copies, downloads, fuse, programs
 from .attachments import Attachment
 from .remotes import Rclone, cause_in, keys_in
 
-_AS_A_STRANGER = "it is read as a stranger"
-_REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_AS_A_STRANGER}")
+_ANONYMOUS = "it is read as a stranger"
+_REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_ANONYMOUS}")
 
 say = partial(print, "skyiac:", flush=True)
 
@@ -68,7 +68,11 @@ class _Storage:
                 one.link()
             elif not self._order.get("only_mounts"):
                 self._copy(one)
-        remote = self._shelf()["remote"] if self._order["artifacts"] and not self._shelf()["folder"] else None
+        remote = (
+            self._artifact_store()["remote"]
+            if self._order["artifacts"] and not self._artifact_store()["folder"]
+            else None
+        )
         if remote and (why := self._rclone(remote).why_not_writable()):
             raise AgentError(f"The artifacts could not be saved to {remote['url']}: {why}.")
 
@@ -96,7 +100,7 @@ class _Storage:
         fuse.require_fuse(self._settings["installer"])
         rclone, why = self._rclone(remote).checked(), None
         if not read_only:
-            why = _AS_A_STRANGER if rclone.remote["login"] == "none" else rclone.why_not_writable()
+            why = _ANONYMOUS if rclone.remote["login"] == "none" else rclone.why_not_writable()
         if why and not (remote["may_be_public"] and _REFUSAL.search(why)):
             raise AgentError(f"{remote['url']} cannot be written: {why}. Mend that, or set read_only.")
         if why:
@@ -163,11 +167,11 @@ class _Storage:
         if problems:
             raise AgentError("; ".join(problems))
 
-    def _shelf(self) -> Message:
+    def _artifact_store(self) -> Message:
         return next(dict(one) for one in self._settings["storage"] if one["mode"] == "ARTIFACTS")
 
     def _save_artifacts(self, deadline: float) -> None:
-        order, shelf = self._order, self._shelf()
+        order, artifact_store = self._order, self._artifact_store()
         # A later attempt on the same node goes on with what the first one wrote.
         marks = (self._state.job(job_id).began for job_id in filter(None, (order["first_attempt"], order["job"])))
         written = artifacts.Artifacts(self._state, os.stat(next(filter(os.path.exists, marks))).st_mtime_ns, say)
@@ -175,10 +179,10 @@ class _Storage:
         if links := written.links_to_unsaved():
             say(f"what {kept.listed(links)} leads to is not among the artifacts, so the workdir is saved too.")
         name = artifacts.folder_name(order["job"], order["uid"], order["rank"])
-        if shelf["folder"]:
-            written.save_in(f"{attachments.folder_of(shelf)}/{name}")
+        if artifact_store["folder"]:
+            written.save_in(f"{attachments.folder_of(artifact_store)}/{name}")
         else:
-            rclone, seconds = self._rclone(shelf["remote"]), max(1, round(deadline - time.monotonic()))
+            rclone, seconds = self._rclone(artifact_store["remote"]), max(1, round(deadline - time.monotonic()))
             flags = ["--copy-links", "--max-duration", f"{seconds}s"]
             written.save_with(lambda folder: rclone.copy("copy", *flags, folder, f"{rclone.address}/{name}", say=say))
         if unmatched or links:

@@ -120,7 +120,7 @@ class Output:
 
 def _other_places(state: NodeState, home: str) -> list[str]:
     """An artifact in the home folder that matched nothing may be a misspelling of any other place there."""
-    unmatched = (path for step in state.steps() for path in read_json(step.saved, {}).get("unmatched", ()))
+    unmatched = (path for run in state.script_runs() for path in read_json(run.saved, {}).get("unmatched", ()))
     if not any(path.startswith("~/") and not path.startswith(f"{WORKDIR}/") for path in unmatched):
         return []
     return [f"~/{name}" for name in sorted(os.listdir(home)) if not name.startswith((".", "sky_", "sky-", "miniconda"))]
@@ -129,12 +129,12 @@ def _other_places(state: NodeState, home: str) -> list[str]:
 def _periods(state: NodeState) -> tuple[list[tuple[float, float]], list[tuple[float, float]]]:
     """When `run` scripts ran, and when the node was being prepared for them."""
     runs, preparations = [], []
-    for step in state.steps():
-        started, began, ended = map(_written_at, (step.pid, step.began, step.outcome))
-        if step.phase == "run":
+    for run in state.script_runs():
+        started, began, ended = map(_written_at, (run.pid, run.began, run.outcome))
+        if run.phase == "run":
             runs.append((began, ended))
         # A step whose end nobody saw covers no time, so that what came later counts as output.
-        if (end := began if step.phase == "run" else ended) != math.inf:
+        if (end := began if run.phase == "run" else ended) != math.inf:
             preparations.append((started, end))
     return runs, preparations
 
@@ -150,7 +150,7 @@ def note_saved(state: NodeState, digest: str) -> None:
         write_json(state.output_saved, digest)
 
 
-def may_go(state: NodeState, *, must_be_saved: bool) -> bool:
+def may_delete(state: NodeState, *, must_be_saved: bool) -> bool:
     """Whether a timer may delete this node. It saves the output first, if it can by itself."""
     settings = state.settings()
     if not (must_be_saved or settings.get("keeps_output")):
@@ -164,7 +164,7 @@ def may_go(state: NodeState, *, must_be_saved: bool) -> bool:
     return False
 
 
-def doubts(results: Iterable[Message]) -> tuple[bool, bool]:
+def save_problems(results: Iterable[Message]) -> tuple[bool, bool]:
     """From how a node's jobs or steps ended, oldest first: whether the last save failed, and whether any fell short."""
     saves = [one for one in results if one.get("saves")]
     has_failed = bool(saves and saves[-1].get("unsaved"))

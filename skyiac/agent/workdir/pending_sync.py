@@ -15,7 +15,7 @@ from ..node.files import FILE, Entry
 from ..node.paths import WORKDIR, JobFiles, NodeState, lock, read_json, remove, write_json
 from ..protocol.wire import AgentError, Channel, Message
 from .sync import Sync
-from .uploaded import is_gits
+from .uploaded import is_git_metadata
 
 
 def _waiting(state: NodeState, jobs: list[int]) -> list[Message]:
@@ -25,7 +25,9 @@ def _waiting(state: NodeState, jobs: list[int]) -> list[Message]:
 def compare(state: NodeState, request: Message) -> Message:
     """Says whether the request's files are other than those of the last job that is `ahead`."""
     if waiting := _waiting(state, request["ahead"]):
-        theirs, own = ([one for one in some["entries"] if not is_gits(one[0])] for some in (waiting[-1], request))
+        theirs, own = (
+            [one for one in some["entries"] if not is_git_metadata(one[0])] for some in (waiting[-1], request)
+        )
         return {"differs": request["restore"] or theirs != own, "waits": True, "notes": []}
     sync = Sync(state, state.settings(), request)
     sync.compare()
@@ -76,7 +78,7 @@ def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
         else:
             raise AgentError(f"{entry.path} is no longer on the node. Submit the job again")
 
-    one_at_a_time = lock(state.sync_lock, fcntl.LOCK_EX)
+    exclusive_lock = lock(state.sync_lock, fcntl.LOCK_EX)
     try:
         sync = Sync(state, settings, read_json(job.sync))
         sync.retire_storage()
@@ -85,7 +87,7 @@ def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
         notes: list[str] = sync.apply(place)["notes"]
         remove(job.sync)
     finally:
-        os.close(one_at_a_time)
+        os.close(exclusive_lock)
     return notes
 
 

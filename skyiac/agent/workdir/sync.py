@@ -135,17 +135,17 @@ class Sync:
     @property
     def changes_files(self) -> bool:
         deleted = (target for target in self.obsolete if self._uploads[target].origin == WRITTEN)
-        return not all(map(uploaded.is_gits, (*(self._targets[index] for index in self.wanted), *deleted)))
+        return not all(map(uploaded.is_git_metadata, (*(self._targets[index] for index in self.wanted), *deleted)))
 
     def is_recorded(self, index: int) -> bool:
         """Whether an earlier sync has left this very entry."""
         before = self._uploads.get(self._targets[index])
         return before is not None and before.is_of(self.entries[index])
 
-    def leave_deleted(self, at_hand: Container[str]) -> None:
+    def leave_deleted(self, available: Container[str]) -> None:
         """A job has deleted these uploads since the request was made, and their content was not sent again."""
         gone = {index for index in self.wanted if self.entries[index].kind == FILE}
-        gone = {index for index in gone if self.entries[index].content not in at_hand and self.is_recorded(index)}
+        gone = {index for index in gone if self.entries[index].content not in available and self.is_recorded(index)}
         self.wanted = [index for index in self.wanted if index not in gone]
         self._left += [self.entries[index].path for index in sorted(gone)]
 
@@ -202,7 +202,7 @@ class Sync:
                         os.rmdir(target)
                 elif uploaded.is_intact(upload, target):  # otherwise it is an output now
                     os.unlink(target)
-                    deleted += not uploaded.is_gits(target)
+                    deleted += not uploaded.is_git_metadata(target)
             del self._uploads[target]
         return deleted
 

@@ -48,7 +48,7 @@ def stamp(path: str, root: int | None = None) -> list[int] | None:
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode, status.st_ctime_ns]
 
 
-def is_gits(path: str) -> bool:
+def is_git_metadata(path: str) -> bool:
     """Whether it is part of the .git that tells a job its commit. A commit alone changes no job's files."""
     return "/.git/" in f"{path}/"
 
