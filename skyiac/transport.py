@@ -1,5 +1,6 @@
 """The one thing that a target must offer the executor: running a command on a node."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from typing import IO, Protocol, TypeVar
 
 from skyiac.agent.protocol.wire import AgentError, Channel, widen_pipe
 from skyiac.errors import SkyiacError
+
+_log = logging.getLogger(__name__)
 
 _ENDING_SECONDS = 5
 _BUFFER_BYTES = 1 << 18
@@ -31,6 +34,7 @@ def with_second_try(action: Callable[[], T]) -> T:
     try:
         return action()
     except UnreachableError:
+        _log.debug("the connection broke, so the action is tried once more")
         return action()
 
 
@@ -78,6 +82,7 @@ def within(seconds: float | None, stream: Stream, name: str) -> Iterator[None]:
     is_late = threading.Event()
 
     def give_up() -> None:
+        _log.debug("%s: no answer within %s s, so the stream is closed", name, seconds)
         is_late.set()
         stream.close()
 
@@ -125,6 +130,7 @@ class _ProcessStream:
         self._process = subprocess.Popen(
             argv, _BUFFER_BYTES, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/", start_new_session=True
         )
+        _log.debug("started %s as process %d", argv[0], self._process.pid)  # the arguments may hold a secret
         assert self._process.stdin and self._process.stdout
         widen_pipe(self._process.stdin.fileno())
         self.writer, self.reader = self._process.stdin, self._process.stdout
@@ -144,6 +150,7 @@ class _ProcessStream:
             self._error_text = self._process.stderr.read().decode(errors="replace").strip()
             last_resort.cancel()
             self._process.__exit__(None, None, None)
+            _log.debug("process %d ended with status %s", self._process.pid, self._process.returncode)
         return self._error_text
 
     def _signal(self, number: int) -> None:

@@ -1,22 +1,27 @@
 """Packs a job, with its secrets and uploads, for nodes that have not started."""
 
+from __future__ import annotations
+
 import gzip
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, TYPE_CHECKING, cast
 
 from skyiac.agent.node.files import FILE
 from skyiac.agent.protocol.wire import Channel, Message
 from skyiac.executor.bundle import bundle
 from skyiac.executor.launch import SyncScope, own_settings, send_file, settings_for, sync_request
+from skyiac.executor.upgrade import new_certificate
 from skyiac.targets.api.nodes import Node
 from skyiac.targets.api.target import DeferredJobs
 from skyiac.uploads.manifest import Manifest
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+    from skyiac.agent.protocol.messages import DeferredOrder, JobOrder, Settings, StagingObject
 
 PEERS_SECONDS = 3600
 """How long a node waits for the others, unless the task says."""
@@ -34,7 +39,7 @@ class _Bounded(io.BytesIO):
         super().__init__()
         self.room = room
 
-    def write(self, data: "ReadableBuffer") -> int:
+    def write(self, data: ReadableBuffer) -> int:
         if self.tell() > self.room:
             self.room = math.inf  # for what gzip writes as it closes
             raise _FullError
@@ -57,26 +62,28 @@ def leave(
     manifest: Manifest,
     job: Message | None,
     timeouts: int | None,
-    staging_object: Message | None = None,
+    staging_object: StagingObject | None = None,
 ) -> None:
     """With a `staging_object`, the uploads are there and not in the parcel."""
     manifest = Manifest() if staging_object else manifest
     key = os.urandom(32)
     # No head can pick a port and tell the others. These lie below the range that the kernel hands out.
-    meeting = {"key": key.hex(), "head_port": 20000 + int.from_bytes(os.urandom(2)) % 9000}
-    order = {
-        "settings": {**settings_for(nodes[0], nodes, settings), **meeting},
+    link: Settings = {"key": key.hex(), "head_port": 20000 + int.from_bytes(os.urandom(2)) % 9000}
+    if len(nodes) > 1:
+        link["certificate"] = new_certificate()
+    order: DeferredOrder = {
+        "settings": {**settings_for(nodes[0], nodes, settings), **link},
         "by_rank": list(map(own_settings, nodes)),
         "hosts": deferred_jobs.host_names(nodes),
         "patience": max(timeouts or 0, PEERS_SECONDS),
         "sync": sync_request(manifest, SyncScope()),
-        "job": job,
+        "job": cast("JobOrder | None", job),
         "detour": staging_object,
     }
     deferred_jobs.leave(nodes, bundle(), _packed(order, manifest))
 
 
-def _packed(order: Message, manifest: Manifest, room: float = math.inf) -> bytes:
+def _packed(order: Mapping[str, object], manifest: Manifest, room: float = math.inf) -> bytes:
     packed = _Bounded(room)
     _pack(order, manifest, packed)
     return packed.getvalue()
@@ -86,7 +93,7 @@ def pack_uploads(manifest: Manifest, file: IO[bytes]) -> None:
     _pack({"sync": sync_request(manifest, SyncScope())}, manifest, file)
 
 
-def _pack(order: Message, manifest: Manifest, packed: IO[bytes]) -> None:
+def _pack(order: Mapping[str, object], manifest: Manifest, packed: IO[bytes]) -> None:
     with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6) as frames:
         channel = Channel(io.BytesIO(), cast(IO[bytes], frames))
         channel.send(order, flush=False)

@@ -1,17 +1,24 @@
 """Gets a cluster ready, and gives it a job."""
 
-import sys
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from skyiac.agent.node.files import Entry, send_content
-from skyiac.agent.protocol.wire import REVISION, Channel, Message
+from skyiac.agent.protocol import operations as ops
+from skyiac.agent.protocol.wire import Channel, Message
 from skyiac.agent.workdir.uploaded import is_git_metadata
 from skyiac.errors import SkyiacError
+from skyiac.executor import upgrade
 from skyiac.executor.connection import Connection, on_each
 from skyiac.state.approval import JobSpec
 from skyiac.targets.api.nodes import Node
 from skyiac.uploads.manifest import Manifest
+
+if TYPE_CHECKING:
+    from skyiac.agent.protocol.messages import CompareAnswer, JobOrder, NodeInfo, Settings, SyncAnswer, SyncRequest
 
 
 @dataclass(frozen=True)
@@ -25,12 +32,14 @@ class SyncReport:
     """Of all nodes."""
 
 
-def settings_for(node: Node, nodes: Sequence[Node], shared: Message) -> Message:
-    listed = [{"id": one.id, "address": one.address, "cpus": one.cpus, "gpus": one.gpus} for one in nodes]
-    return {**shared, "nodes": listed, **own_settings(node)}
+def settings_for(node: Node, nodes: Sequence[Node], shared: Message) -> Settings:
+    listed: list[NodeInfo] = [
+        {"id": peer.id, "address": peer.address, "cpus": peer.cpus, "gpus": peer.gpus} for peer in nodes
+    ]
+    return {**cast("Settings", shared), "nodes": listed, **own_settings(node)}
 
 
-def own_settings(node: Node) -> Message:
+def own_settings(node: Node) -> Settings:
     site = node.site
     return {
         "rank": node.rank,
@@ -43,29 +52,18 @@ def own_settings(node: Node) -> Message:
 
 
 def renew_daemons(connections: Sequence[Connection]) -> None:
-    """One of an earlier release would run jobs, and delete its node, by that release's rules."""
-    if not (old := [connection for connection in connections if connection.revision < REVISION]):
-        return
-    if needy := connections[0].call("queue", known=sys.maxsize, secrets=True)["needing_secrets"]:
-        raise SkyiacError(
-            f"The agent on {old[0].node.name} is of an earlier release and must be restarted, but it holds the secrets "
-            f"of job {needy[0]} in its memory. Wait for that job, or cancel it. `skyiac ssh` works meanwhile."
-        )
-    for connection in old:
-        connection.call("renew")
-        connection.revision = REVISION
+    """Makes a cluster's daemons able to take a job. See `upgrade.prepare_for_work`."""
+    upgrade.prepare_for_work(connections)
 
 
 def configure(connections: Sequence[Connection], settings: Message) -> None:
-    """The head goes first: it makes up the key, and picks the port, that the workers need."""
-    renew_daemons(connections)
-    nodes, shared = [connection.node for connection in connections], dict(settings)
-
-    def tell(connection: Connection) -> Message:
-        return connection.call("configure", settings=settings_for(connection.node, nodes, shared))
-
-    shared |= tell(connections[0])
-    on_each(tell, connections[1:])
+    """Configures the head first, since the workers need the key and the port that it picks, and its certificate."""
+    upgrade.prepare_for_work(connections)
+    (head, *workers), nodes = connections, [connection.node for connection in connections]
+    for_workers = head.configure(settings_for(head.node, nodes, settings))
+    if workers:
+        for_workers["certificate"] = upgrade.certificate_from_head(head, for_workers["certificate"])
+    on_each(lambda worker: worker.configure({**settings_for(worker.node, nodes, settings), **for_workers}), workers)
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,16 @@ class SyncScope:
     """Undo what jobs have done to uploaded files."""
 
 
-def sync_request(manifest: Manifest, scope: SyncScope) -> Message:
+def sync_request(manifest: Manifest, scope: SyncScope) -> SyncRequest:
     roots = [upload.destination for upload in manifest.uploads]
-    return {"entries": manifest.entries, "roots": roots, "replacing": manifest.replacing, **vars(scope)}
+    return {
+        "entries": manifest.entries,
+        "roots": roots,
+        "replacing": manifest.replacing,
+        "prune": scope.prune,
+        "spare": scope.spare,
+        "restore": scope.restore,
+    }
 
 
 def send_file(channel: Channel, manifest: Manifest, entry: Entry) -> None:
@@ -92,28 +97,31 @@ def send_file(channel: Channel, manifest: Manifest, entry: Entry) -> None:
         raise SkyiacError(message) from error
 
 
-def compare(connections: Sequence[Connection], request: Message) -> list[Message]:
-    return on_each(lambda connection: connection.call("compare", **request), connections)
+def compare(connections: Sequence[Connection], request: SyncRequest) -> list[CompareAnswer]:
+    return on_each(lambda connection: connection.request(ops.COMPARE(request)), connections)
 
 
-def notes_of(connections: Sequence[Connection], answers: Sequence[Message]) -> list[str]:
-    where = [f"on {one.node.name}, " * (len(connections) > 1) for one in connections]
-    return [start + note for start, answer in zip(where, answers, strict=True) for note in answer["notes"]]
+def notes_of(connections: Sequence[Connection], answers: Sequence[CompareAnswer | SyncAnswer]) -> list[str]:
+    return [
+        f"on {connection.node.name}, {note}" if len(connections) > 1 else note
+        for connection, answer in zip(connections, answers, strict=True)
+        for note in answer["notes"]
+    ]
 
 
-def sync(connections: Sequence[Connection], manifest: Manifest, request: Message) -> SyncReport:
-    def sync_node(connection: Connection) -> Message:
-        with connection.talking() as channel:
-            wanted = [manifest.entries[index] for index in channel.call("sync", **request)["wanted"]]
+def sync(connections: Sequence[Connection], manifest: Manifest, request: SyncRequest) -> SyncReport:
+    def sync_node(connection: Connection) -> tuple[list[Entry], SyncAnswer]:
+        with connection.talking(ops.SYNC.name) as channel:
+            channel.begin(ops.SYNC(request))
+            wanted = [manifest.entries[index] for index in channel.receive()[0]["wanted"]]
             for entry in wanted:
                 send_file(channel, manifest, entry)
-            channel.flush()
-            own = [entry for entry in wanted if not is_git_metadata(entry.path)]
-            return {**channel.receive()[0], "files": len(own), "bytes": sum(entry.size for entry in own)}
+            return [entry for entry in wanted if not is_git_metadata(entry.path)], channel.finish(ops.SYNC)
 
-    answers = on_each(sync_node, connections)
-    most = max(answers, key=lambda answer: (answer["files"], answer["deleted"]))
-    return SyncReport(most["files"], most["bytes"], most["deleted"], notes_of(connections, answers))
+    results = on_each(sync_node, connections)
+    sent, answer = max(results, key=lambda result: (len(result[0]), result[1]["deleted"]))
+    notes = notes_of(connections, [answer for _, answer in results])
+    return SyncReport(len(sent), sum(entry.size for entry in sent), answer["deleted"], notes)
 
 
 def job_order(job_id: int, spec: JobSpec, variables: Mapping[str, str], secrets: Mapping[str, str]) -> Message:
@@ -124,5 +132,6 @@ def job_order(job_id: int, spec: JobSpec, variables: Mapping[str, str], secrets:
 
 def submit(connections: Sequence[Connection], job: Message) -> None:
     """Each node gets the scripts and secrets from the client, so neither crosses the cluster's network."""
-    on_each(lambda connection: connection.call("stage", **job), connections)
-    connections[0].call("submit", job=job["spec"]["id"])
+    order = cast("JobOrder", job)
+    on_each(lambda connection: connection.request(ops.STAGE(order)), connections)
+    connections[0].request(ops.SUBMIT({"job": order["spec"]["id"]}))

@@ -1,13 +1,21 @@
 """Reads a job's output from the head node or from a folder, going on from wherever the last read ended."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from skyiac.agent.logs import joblog, retention
 from skyiac.agent.node.trees import receive_tree
+from skyiac.agent.protocol import operations as ops
 from skyiac.agent.protocol.wire import Message
 from skyiac.executor.connection import Connection
+
+if TYPE_CHECKING:
+    from skyiac.agent.protocol.messages import LogFrame
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -22,11 +30,27 @@ class LogCursor:
     """What the last read learnt of the output, such as that it was dropped."""
     _ends: dict[tuple[str, int], int] = field(default_factory=dict)
 
-    def read_node(self, head: Connection, on_record: Callable[[Message], object], *, follow: bool) -> Message | None:
-        """Returns the job's record as of the last byte. A stream that merely ends raises instead."""
-        request = {"job": self.job_id, "offset": self.offset, "tail": self.tail, "rank": self.rank}
+    def read_node(
+        self, head: Connection, on_record: Callable[[Message], object], *, follow: bool, replace_hung: bool = False
+    ) -> Message | None:
+        """Returns the job's record as of the last byte, or raises if the stream ends without one.
+
+        With `replace_hung`, a daemon that hangs is restarted, which a command that only observes must not ask for.
+        """
         with head.talking() as channel:
-            channel.send({"op": "log", "follow": follow, **request})
+            channel.begin(
+                ops.LOG(
+                    {
+                        "job": self.job_id,
+                        "offset": self.offset,
+                        "tail": self.tail,
+                        "rank": self.rank,
+                        "follow": follow,
+                        "replace_hung": replace_hung,
+                    }
+                ),
+            )
+        _log.debug("%s: reading the log of job %d from offset %d", head.node.name, self.job_id, self.offset)
         with head.expecting_heartbeats() as receive:
             return self._take_all(receive, on_record)
 
@@ -34,7 +58,7 @@ class LogCursor:
         self, receive: Callable[[], tuple[Message, bytes]], on_record: Callable[[Message], object]
     ) -> Message | None:
         while True:
-            message, data = receive()
+            message, data = cast("tuple[LogFrame, bytes]", receive())
             if "log" in message:
                 phase, rank, offset, end_byte = message["log"]
                 self.on_output(phase, rank, data)
@@ -42,11 +66,10 @@ class LogCursor:
             elif "start" in message:
                 self.offset, self.tail = message["start"], None
             elif "job" in message:
-                on_record(message["job"])
+                on_record(dict(message["job"]))
             elif "end" in message:
-                record: Message | None = message["end"]
                 self.notes = message.get("notes", [])
-                return record
+                return dict(message["end"]) if message["end"] else None
 
     def read_folder(self, folder: Path | str) -> None:
         folder, skip = str(folder), 0
@@ -68,7 +91,7 @@ class LogCursor:
 
 
 def download_logs(head: Connection, job_id: int, folder: Path) -> None:
-    with head.talking() as channel:
-        channel.send({"op": "log_files", "job": job_id})
+    with head.talking(ops.LOG_FILES.name) as channel:
+        channel.begin(ops.LOG_FILES({"job": job_id}))
         receive_tree(channel, str(folder))
-        channel.receive()
+        channel.finish(ops.LOG_FILES)

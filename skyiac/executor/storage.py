@@ -1,12 +1,15 @@
 """Gets to a task's nodes the program that they need, and uploads that cannot wait with them."""
 
+from __future__ import annotations
+
 import hashlib
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from skyiac.agent.node.files import send_content
-from skyiac.agent.protocol.wire import Message
+from skyiac.agent.protocol.operations import RCLONE
 from skyiac.executor.connection import Connection, on_each
 from skyiac.executor.deferred_job import pack_uploads
 from skyiac.storage import transfer
@@ -14,26 +17,28 @@ from skyiac.storage.model import Remote
 from skyiac.storage.transfer import Bucket, Say
 from skyiac.uploads.manifest import Manifest
 
+if TYPE_CHECKING:
+    from skyiac.agent.protocol.messages import StagingObject
+
 
 def provide_rclone(connections: Sequence[Connection], say: Say) -> None:
     """Nodes fetch it themselves where they can, which is far quicker than through this machine."""
     channel, fetching = transfer.channel(), threading.Lock()
 
     def provide(connection: Connection) -> None:
-        if not connection.call("rclone", channel=channel)["wanted"]:
+        if not connection.request(RCLONE({"channel": channel}))["wanted"]:
             return
         with fetching:
             package = transfer.package_for_nodes(say)
-        with connection.talking() as stream:
-            stream.send({"op": "rclone", "is_sent": True})
+        with connection.talking(RCLONE.name) as stream:
+            stream.begin(RCLONE({"is_sent": True}))
             send_content(stream, str(package))
-            stream.flush()
-            stream.receive()
+            stream.finish(RCLONE)
 
     on_each(provide, connections)
 
 
-def send_through_staging(manifest: Manifest, remote: Remote, secrets: Mapping[str, str], say: Say) -> Message:
+def send_through_staging(manifest: Manifest, remote: Remote, secrets: Mapping[str, str], say: Say) -> StagingObject:
     """Returns what a parcel needs to find the uploads, and to know that they are the same."""
     folder, _, name = remote.path.rpartition("/")
     say(f"uploading to {remote.url}, where the files wait for the nodes")

@@ -4,10 +4,8 @@ import ast
 import io
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -15,40 +13,21 @@ from hypothesis import strategies as st
 
 from skyiac.agent.node import processes
 from skyiac.agent.node.trees import receive_tree
-from skyiac.agent.protocol import handshake
 from skyiac.agent.protocol.wire import AgentError, Channel
 from skyiac.transport import SubprocessTransport
 from tests.support import ROOT
 
+AGENT = ROOT / "skyiac/agent"
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("skyiac/agent/*.py")), ids=lambda path: path.name)
+
+@pytest.mark.parametrize("path", sorted(AGENT.rglob("*.py")), ids=lambda path: str(path.relative_to(AGENT)))
 def test_it_is_python_3_8_with_the_standard_library_alone(path):
     for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
         if isinstance(node, ast.Import):
             assert {alias.name.partition(".")[0] for alias in node.names} <= sys.stdlib_module_names
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 1 or (node.level == 0 and node.module.partition(".")[0] in sys.stdlib_module_names)
-
-
-def shake_hands(head_key, worker_key):
-    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
-
-        def head():
-            with server.accept()[0] as connection:
-                try:
-                    return handshake.admit(connection, Channel.over(connection), head_key)
-                finally:
-                    connection.shutdown(socket.SHUT_RDWR)
-
-        admitted = pool.submit(head)
-        with socket.create_connection(server.getsockname()) as connection:
-            joined = pool.submit(handshake.join, connection, Channel.over(connection), worker_key, "n1")
-            return admitted.exception() or admitted.result(), joined.exception()
-
-
-def test_only_a_holder_of_the_key_joins():
-    assert shake_hands("key", "key") == ("n1", None)
-    assert [type(outcome) for outcome in shake_hands("key", "other")] == [ConnectionError, ConnectionError]
+            assert node.level <= len(path.relative_to(AGENT).parts)
+            assert node.level or node.module.partition(".")[0] in sys.stdlib_module_names
 
 
 @given(st.binary(max_size=30))

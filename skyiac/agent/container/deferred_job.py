@@ -6,19 +6,22 @@ It is a gzipped run of frames: the order, and then the content of each file, as 
 from __future__ import annotations
 
 import gzip
-import hashlib
 import io
 import os
 import socket
 import sys
 import time
 from contextlib import suppress
-from typing import IO, cast
+from typing import IO, TYPE_CHECKING, cast
 
-from ..node import control
+from ..node import control, files
 from ..node.paths import NodeState, read_json, touch
-from ..protocol.wire import CHUNK_BYTES, AgentError, Channel, Message
+from ..protocol import operations as ops
+from ..protocol.wire import AgentError, Channel
 from ..workdir import sync
+
+if TYPE_CHECKING:
+    from ..protocol.messages import DeferredOrder, RunnerOrder, Settings, StagingObject
 
 
 def main(state: NodeState, rank: str, path: str, message_file: str) -> None:
@@ -33,47 +36,44 @@ def main(state: NodeState, rank: str, path: str, message_file: str) -> None:
 
 
 def _open(state: NodeState, rank: int, channel: Channel) -> None:
-    order = channel.receive()[0]
+    order = cast("DeferredOrder", channel.receive()[0])
     # A pod has a name before it runs.
-    settings = {**order["settings"], **order["by_rank"][rank], "late_seconds": order["patience"]}
-    if order.get("detour"):
-        _sync_from_bucket(state, settings, order)
+    settings: Settings = {**order["settings"], **order["by_rank"][rank], "late_seconds": order["patience"]}
+    if staging_object := order.get("detour"):
+        _sync_from_bucket(state, settings, staging_object)
     else:
         sync.receive(channel, state, settings, order["sync"])
     if order["job"]:
-        control.call(state, "stage", environment=dict(os.environ), **order["job"])
+        control.request(state, ops.STAGE({**order["job"], "environment": dict(os.environ)}))
     # Last, because a worker joins the head as soon as it is configured, and is given its part at once.
     for node, address in zip(settings["nodes"], _addresses(state, order)):
         node["address"] = address
-    control.call(state, "configure", settings=settings)
+    control.request(state, ops.CONFIGURE({"settings": settings}))
     if order["job"] and rank == 0:
-        control.call(state, "submit", job=order["job"]["spec"]["id"])
+        control.request(state, ops.SUBMIT({"job": order["job"]["spec"]["id"]}))
     touch(state.deferred_job_opened)
 
 
-def _sync_from_bucket(state: NodeState, settings: Message, order: Message) -> None:
+def _sync_from_bucket(state: NodeState, settings: Settings, staged: StagingObject) -> None:
     """For uploads that are too large for a parcel: the same frames, in an object."""
     from ..storage.stage import rclone_for
 
-    detour, path = order["detour"], os.path.join(state.folder, "uploads.gz")
-    login = {"exports": {}, "secrets": detour["secrets"], "logins": {}}
-    rclone = rclone_for(state, settings, detour["remote"], login)
+    path = os.path.join(state.folder, "uploads.gz")
+    login: RunnerOrder = {"exports": {}, "secrets": staged["secrets"], "logins": {}}
+    rclone = rclone_for(state, settings, staged["remote"], login)
     rclone.copy("copyto", rclone.address, path, say=print)
     if not os.path.isfile(path):
-        raise AgentError(f"{detour['remote']['url']}, which held its uploads, has gone.")
+        raise AgentError(f"{staged['remote']['url']}, which held its uploads, has gone.")
     with open(path, "rb") as file:
         os.unlink(path)
-        digest = hashlib.sha256()
-        while data := file.read(CHUNK_BYTES):
-            digest.update(data)
-        if digest.hexdigest() != detour["sha256"]:
-            raise AgentError(f"{detour['remote']['url']} no longer holds the uploads that were approved.")
+        if files.sha256_of(file) != staged["sha256"]:
+            raise AgentError(f"{staged['remote']['url']} no longer holds the uploads that were approved.")
         file.seek(0)
         channel = Channel(cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")), io.BytesIO())
         sync.receive(channel, state, settings, channel.receive()[0]["sync"])
 
 
-def _addresses(state: NodeState, order: Message) -> list[str]:
+def _addresses(state: NodeState, order: DeferredOrder) -> list[str]:
     """By the nodes' names, or from any client that looks in meanwhile, for a network that has no names."""
     deadline = time.monotonic() + order["patience"]
     found: list[str] = []

@@ -14,6 +14,7 @@ from ..daemon import script_runs
 from ..logs import shipping
 from ..node import control, processes
 from ..node.paths import NodeState
+from ..protocol.operations import LEAVE
 from ..protocol.wire import AgentError
 from .mirror import Mirror
 
@@ -60,7 +61,7 @@ def leave(state: NodeState) -> None:
 
     def tell_the_daemon() -> None:
         with suppress(AgentError, OSError):
-            control.call(state, "leave", grace=_GRACE_SECONDS)
+            control.request(state, LEAVE({"grace": _GRACE_SECONDS}))
 
     was_busy = bool(script_runs.running_on(state))
     leaving = threading.Thread(target=tell_the_daemon, daemon=True)

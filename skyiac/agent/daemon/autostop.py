@@ -6,11 +6,14 @@ import fcntl
 import os
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..logs import shipping
 from ..node import processes
 from ..node.paths import NodeState, is_locked, touch
-from ..protocol.wire import Message
+
+if TYPE_CHECKING:
+    from ..protocol.messages import AutostopRule, Settings
 
 _COUNTS_AS_ACTIVITY = {"jobs_and_ssh": {"job", "client", "shell"}, "jobs": {"job", "client"}, "none": set()}
 _AWAITED_SECONDS = 900
@@ -22,16 +25,17 @@ def activity(state: NodeState) -> list[str]:
     locks = {"client": state.client_at_work, "shell": state.shell_open}
     found = [kind for kind, path in locks.items() if is_locked(path, against=fcntl.LOCK_EX)]
     with suppress(FileNotFoundError):
-        found += ["client"] * (time.time() - os.path.getmtime(state.awaited) < _AWAITED_SECONDS)
+        if time.time() - os.path.getmtime(state.awaited) < _AWAITED_SECONDS:
+            found.append("client")
     return found
 
 
-def with_minimum_idle(autostop: Message | None) -> Message | None:
+def with_minimum_idle(autostop: AutostopRule | None) -> AutostopRule | None:
     """A rule of 0 minutes would end a node in the moment before its client or its head gets back to it."""
-    return autostop and {**autostop, "idle_minutes": max(1, autostop["idle_minutes"])}
+    return {**autostop, "idle_minutes": max(1, autostop["idle_minutes"])} if autostop else None
 
 
-def with_time_to_fetch(state: NodeState, autostop: Message | None) -> Message | None:
+def with_time_to_fetch(state: NodeState, autostop: AutostopRule | None) -> AutostopRule | None:
     """Whoever starts a node that was held for its output needs time to fetch that."""
     if not (autostop and os.path.exists(state.has_unsaved_output)):
         return autostop
@@ -45,7 +49,7 @@ def instead_of_down(state: NodeState) -> str | None:
     return "stop" if state.settings().get("can_stop") else None
 
 
-def is_overdue(state: NodeState, settings: Message) -> bool:
+def is_overdue(state: NodeState, settings: Settings) -> bool:
     """Whether the task's `max_duration` has passed."""
     minutes = settings.get("max_minutes")
     with suppress(FileNotFoundError):
@@ -54,7 +58,7 @@ def is_overdue(state: NodeState, settings: Message) -> bool:
 
 
 class IdleTimer:
-    def __init__(self, autostop: Message | None) -> None:
+    def __init__(self, autostop: AutostopRule | None) -> None:
         self._autostop = autostop
         self._idle_since = time.time()
 
@@ -81,5 +85,5 @@ def halt(state: NodeState, event: str) -> None:
         unmount_all(state)
     os.chdir("/")
     if command:
-        os.execvp(command[0], command)
+        os.execvp(command[0], list(command))
     os._exit(0)

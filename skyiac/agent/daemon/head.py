@@ -8,15 +8,19 @@ import threading
 import time
 import traceback
 from contextlib import closing, contextmanager, suppress
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator, cast
 
 from ..logs.joblog import LogWriter
 from ..node.paths import NodeState, ScriptRunFiles
 from ..protocol import handshake
-from ..protocol.wire import HEARTBEAT_SECONDS, AgentError, Channel, Message
-from . import autostop, script_runs
+from ..protocol.wire import HEARTBEAT_SECONDS, AgentError, Channel
+from . import autostop, script_runs, servers
 from .scheduler import Scheduler
 from .script_runs import ScriptRuns
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Assignment, Settings, ToHead, ToWorker
+    from ..protocol.tls import Endpoint
 
 _LONGEST_WIND_DOWN_SECONDS = 30
 _UNTIL_READY_SECONDS = 0.5
@@ -28,8 +32,8 @@ class _Link:
 
     def __init__(self, connection: socket.socket, channel: Channel) -> None:
         self.connection = connection
-        self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self.assignments: list[Message] | None = None
+        self.outbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
+        self.assignments: list[Assignment] | None = None
         self.activity: list[str] = []
         self.may_delete: bool | None = None
         threading.Thread(target=self._send_all, args=(channel,), daemon=True).start()
@@ -45,7 +49,8 @@ class _Link:
                 try:
                     message = self.outbox.get(timeout=HEARTBEAT_SECONDS)
                 except queue.Empty:
-                    message = {}
+                    channel.send({})
+                    continue
                 if message is None:
                     return
                 channel.send(message)
@@ -60,15 +65,17 @@ class Head:
         self._logs: dict[tuple[int, str, int], LogWriter] = {}
         self._awaited: set[str] = set()
         self._listener: socket.socket | None = None
-        self._settings: Message = {}
+        self._settings: Settings = {}
+        self._tls: Endpoint | None = None
         self._timer = autostop.IdleTimer(None)
         self._halting = False
         self._leaving: set[int] = set()
         self._probed: set[int] = set()
 
-    def configure(self, settings: Message) -> None:
+    def configure(self, settings: Settings, tls: Endpoint | None) -> None:
         """Fills in `head_port`, which stays the same across restarts where it can."""
         with self._changing():
+            self._tls = tls
             if not self._settings:
                 threading.Thread(target=self._keep_time, daemon=True).start()
             for node, link in list(self._links.items()):
@@ -138,7 +145,7 @@ class Head:
             assignments = by_node.get(node, [])
             if assignments != link.assignments:
                 link.assignments = assignments
-                offsets = [self._log(one["job"], one["phase"], one["rank"]).size for one in assignments]
+                offsets = [self._log(*script_runs.name_of(assignment)[:3]).size for assignment in assignments]
                 link.outbox.put({"assignments": assignments, "offsets": offsets})
         own = by_node.get(0, [])
         for assignment, run in zip(own, self._runs.apply(own)):
@@ -154,15 +161,15 @@ class Head:
 
         while True:
             with self._lock:
-                job = next((one for one in self._scheduler.servers_to_probe() if one["id"] == job_id), None)
+                job = next((job for job in self._scheduler.servers_to_probe() if job["id"] == job_id), None)
                 if job is None:
                     return self._probed.discard(job_id)
             problem = problem_with(self._state, job, self._runs.secrets_of(job_id))
             with self._changing():
                 self._scheduler.probed(job_id, job["restart"], problem)
-            time.sleep(job["server"]["interval_seconds"] if job["ready_at"] else _UNTIL_READY_SECONDS)
+            time.sleep(servers.probe_of(job)["interval_seconds"] if job["ready_at"] else _UNTIL_READY_SECONDS)
 
-    def _await(self, assignment: Message, run: ScriptRunFiles) -> None:
+    def _await(self, assignment: Assignment, run: ScriptRunFiles) -> None:
         outcome = script_runs.outcome(run)
         with self._changing():
             self._scheduler.report(script_runs.name_of(assignment), outcome)
@@ -187,23 +194,28 @@ class Head:
                 time.sleep(0.5)
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, closing(Channel.over(connection)) as channel, suppress(OSError):
-            node_id = handshake.admit(connection, channel, self._settings["key"])
+        with connection, suppress(OSError):
+            node_id, channel = handshake.admit(connection, self._settings["key"], self._tls)
+            with closing(channel):
+                self._serve_worker(node_id, connection, channel)
+
+    def _serve_worker(self, node_id: str, connection: socket.socket, channel: Channel) -> None:
+        with self._changing():
+            ids = [node["id"] for node in self._settings["nodes"]]
+            if node_id not in ids[1:]:
+                return
+            node = ids.index(node_id)
+            if node in self._links:
+                self._links[node].cut()
+            link = self._links[node] = _Link(connection, channel)
+            self._scheduler.node_joined(node)
+        try:
+            while True:
+                message, data = channel.receive()
+                self._take(node, link, cast("ToHead", message), data)
+        finally:
             with self._changing():
-                ids = [node["id"] for node in self._settings["nodes"]]
-                if node_id not in ids[1:]:
-                    return
-                node = ids.index(node_id)
-                if node in self._links:
-                    self._links[node].cut()
-                link = self._links[node] = _Link(connection, channel)
-                self._scheduler.node_joined(node)
-            try:
-                while True:
-                    self._take(node, link, *channel.receive())
-            finally:
-                with self._changing():
-                    self._drop(node, link)
+                self._drop(node, link)
 
     def _drop(self, node: int, link: _Link) -> None:
         link.cut()
@@ -213,7 +225,7 @@ class Head:
             self._scheduler.lose(self._leaving & {node})
             self._leaving.discard(node)
 
-    def _take(self, node: int, link: _Link, message: Message, data: bytes) -> None:
+    def _take(self, node: int, link: _Link, message: ToHead, data: bytes) -> None:
         if "activity" in message:
             link.activity = message["activity"]
         elif "may_go" in message:
@@ -264,7 +276,7 @@ class Head:
         has_failed, must_be_saved = output.save_problems(self._state.job_records())
         if has_failed:
             return False
-        if not (must_be_saved or self._settings.get("keeps_output")):
+        if not output.must_keep(self._settings, must_be_saved=must_be_saved):
             return True
         with self._lock:
             for link in self._links.values():
@@ -273,7 +285,7 @@ class Head:
         may_delete = output.may_delete(self._state, must_be_saved=must_be_saved)
         with self._lock:
             self._lock.wait_for(
-                lambda: None not in [one.may_delete for one in self._links.values()], _LONGEST_SAVE_SECONDS
+                lambda: None not in [link.may_delete for link in self._links.values()], _LONGEST_SAVE_SECONDS
             )
             return may_delete and all(link.may_delete for link in self._links.values())
 

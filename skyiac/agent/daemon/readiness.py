@@ -9,11 +9,14 @@ import socket
 import string
 import sys
 from contextlib import suppress
-from typing import Iterator, Mapping
+from typing import TYPE_CHECKING, Iterator, Mapping
 
 from ..node import processes
 from ..node.paths import NodeState, ScriptRunFiles
-from ..protocol.wire import Message
+from .servers import probe_of
+
+if TYPE_CHECKING:
+    from ..protocol.messages import JobRecord, Probe
 
 _LISTENING = "0A"
 _CONTAINER_PROXIES = (b"docker-proxy", b"rootlessport", b"rootlesskit", b"slirp4netns", b"pasta", b"conmon")
@@ -76,23 +79,23 @@ def _serves_a_container(pid: int) -> bool:
     return processes.proc_file(str(pid), "comm").startswith(_CONTAINER_PROXIES)
 
 
-def problem_with(state: NodeState, job: Message, secrets: Mapping[str, str]) -> str | None:
+def problem_with(state: NodeState, job: JobRecord, secrets: Mapping[str, str]) -> str | None:
     """None if the job's own server answers 200. Another's is not asked, since the probe may hold a secret."""
-    probe, address = job["server"], job["addresses"][0]
+    probe, address = probe_of(job), job["addresses"][0]
     own = [
         ScriptRunFiles(state.job(job["id"]), "run", job["restart"]),
-        *(one for one in state.script_runs() if one.phase == "setup"),
+        *(run for run in state.script_runs() if run.phase == "setup"),
     ]
 
     def why_not_own() -> str | None:
         scripts, is_shared = [run.script for run in own], bool(state.settings()["mount_root"])
-        is_taken = is_port_taken(address, probe["port"], scripts, is_shared_machine=is_shared)
+        is_taken = is_port_taken(address, probe["port"] or 0, scripts, is_shared_machine=is_shared)
         return f"another program listens on port {probe['port']}" if is_taken else None
 
     return why_not_own() or _ask(probe, address, secrets) or (None if job["ready_at"] else why_not_own())
 
 
-def _ask(probe: Message, address: str, secrets: Mapping[str, str]) -> str | None:
+def _ask(probe: Probe, address: str, secrets: Mapping[str, str]) -> str | None:
     """Secrets are put in only here, and what is returned never holds one."""
 
     def filled(text: str) -> str:

@@ -5,11 +5,16 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
-from typing import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from ..node.paths import ACTIVE, NodeState, read_json, write_json
-from ..protocol.wire import AgentError, Message
+from ..protocol.wire import AgentError
 from . import servers
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+    from ..protocol.messages import Assignment, JobRecord, NodeInfo, Outcome, RankPlacement, ScriptRunId, StagedSpec
 
 CPUS_PER_JOB = 0.5
 _ROUNDING = 1e-6  # ten jobs of 0.1 fit one accelerator
@@ -18,22 +23,22 @@ _ROUNDING = 1e-6  # ten jobs of 0.1 fit one accelerator
 class Capacity:
     """What is free on each node. Fractions share an accelerator by bookkeeping alone."""
 
-    def __init__(self, nodes: list[Message], running: Iterable[Message]) -> None:
+    def __init__(self, nodes: list[NodeInfo], running: Iterable[JobRecord]) -> None:
         self._slots = [max(1, int(node["cpus"] / CPUS_PER_JOB)) for node in nodes]
         self._gpus = [dict.fromkeys(node["gpus"], 1.0) for node in nodes]
         for job in running:
             self.take(job, job["ranks"])
 
-    def take(self, job: Message, ranks: list[Message]) -> None:
+    def take(self, job: JobRecord, ranks: list[RankPlacement]) -> None:
         for rank in (rank for rank in ranks if rank["node"] < len(self._slots)):
             self._slots[rank["node"]] -= 1
             free = self._gpus[rank["node"]]
             for gpu in free.keys() & set(rank["gpus"]):
                 free[gpu] -= min(1, job["gpus"])
 
-    def find(self, job: Message, usable: Iterable[int]) -> list[Message] | None:
+    def find(self, job: JobRecord, usable: Iterable[int]) -> list[RankPlacement] | None:
         """A node and its accelerators for each rank, or None if the job does not fit now."""
-        ranks = []
+        ranks: list[RankPlacement] = []
         for node in sorted(usable):
             gpus = self._gpus_on(node, job["gpus"])
             if self._slots[node] > 0 and gpus is not None:
@@ -62,10 +67,10 @@ class Scheduler:
     def __init__(self, state: NodeState, on_end: Callable[[int], None]) -> None:
         self._state, self._on_end = state, on_end
         active = (job for job in state.job_records() if job["status"] in ACTIVE)
-        self._active = {job["id"]: {**_new_job(job["id"]), **job} for job in active}
-        self._unsaved: dict[int, Message] = {}
+        self._active: dict[int, JobRecord] = {job["id"]: {**_new_job(job["id"]), **job} for job in active}
+        self._unsaved: dict[int, JobRecord] = {}
         self._saved_phase = {job["id"]: _current_script(job) for job in self._active.values()}
-        self._nodes: list[Message] = []
+        self._nodes: list[NodeInfo] = []
         self._absent_since: dict[int, float] = {}
         self._lost: set[int] = set()
 
@@ -81,7 +86,7 @@ class Scheduler:
     def waiting_ids(self) -> list[int]:
         return [job["id"] for job in self._active.values() if not job["ranks"]]
 
-    def set_nodes(self, nodes: list[Message], late_seconds: float = 0) -> None:
+    def set_nodes(self, nodes: list[NodeInfo], late_seconds: float = 0) -> None:
         """New nodes have `late_seconds` more to join for the first time."""
         same = {n for n, (old, new) in enumerate(zip(self._nodes, nodes)) if old["id"] == new["id"]}
         self.lose(set(range(len(self._nodes))) - same)
@@ -104,12 +109,12 @@ class Scheduler:
         """A repeat is ignored, and so is a job that was cancelled before it arrived."""
         if self._is_known(job_id):
             return
-        spec = read_json(self._state.job(job_id).spec)
+        spec: StagedSpec | None = read_json(self._state.job(job_id).spec)
         if spec is None:
             raise AgentError(f"Job {job_id} was not staged on the head node.")
         job = _new_job(job_id)
-        job.update({key: spec[key] for key in ("priority", "num_nodes", "gpus")})
-        job["phases"] = [phase for phase in _STATUS_OF_PHASE if spec[phase]]
+        job["priority"], job["num_nodes"], job["gpus"] = spec["priority"], spec["num_nodes"], spec["gpus"]
+        job["phases"] = [phase for phase in _STATUS_OF_PHASE if spec.get(phase)]
         job["server"], job["generation"] = spec.get("server"), spec.get("generation", 0)
         self._active[job_id] = self._unsaved[job_id] = job
 
@@ -128,12 +133,12 @@ class Scheduler:
             self._update(job, grace=job["grace"] if job["ending"] else grace)
             self._begin_ending(job, "LOST", None, "its node is being taken away", "preempted")
 
-    def _note_lost(self, job: Message, node: int) -> None:
+    def _note_lost(self, job: JobRecord, node: int) -> None:
         self._update(job, lost_nodes=sorted({*job["lost_nodes"], self._nodes[node]["id"]}))
 
-    def servers_to_probe(self) -> list[Message]:
+    def servers_to_probe(self) -> list[JobRecord]:
         running = (job for job in self._active.values() if job["phase"] == "run" and not job["ending"])
-        return [dict(job) for job in running if job["server"] and job["server"]["port"] and not job["restarting"]]
+        return [job.copy() for job in running if job["server"] and job["server"]["port"] and not job["restarting"]]
 
     def probed(self, job_id: int, restart: int, problem: str | None) -> None:
         job = self._active.get(job_id)
@@ -151,18 +156,19 @@ class Scheduler:
                     if rank not in job["ended_ranks"]:
                         self._note_lost(job, place["node"])
                         # A script learns that its peer has gone sooner than the head does.
-                        self._update(job, **({"ending": None} if job["ending"] in ("FAILED", "FAILED_SETUP") else {}))
-                    lost = {"code": None, "reason": "its node was lost"}
+                        if job["ending"] in ("FAILED", "FAILED_SETUP"):
+                            self._update(job, ending=None)
+                    lost: Outcome = {"code": None, "reason": "its node was lost"}
                     self.report((job["id"], job["phase"], rank, job["restart"]), lost)
 
-    def report(self, run: tuple[int, str, int, int], outcome: Message) -> None:
+    def report(self, run: ScriptRunId, outcome: Outcome) -> None:
         job_id, phase, rank, restart = run
         job = self._active.get(job_id)
         if job is None or _current_script(job) != (phase, restart) or rank in job["ended_ranks"]:
             return
         self._update(job, ended_ranks=[*job["ended_ranks"], rank])
-        if outcome.get("note") and outcome["note"] not in job["notes"]:
-            self._update(job, notes=[*job["notes"], outcome["note"]])
+        if (note := outcome.get("note")) and note not in job["notes"]:
+            self._update(job, notes=[*job["notes"], note])
         if outcome.get("saves"):
             self._note_save(job, rank, outcome)
         code, cause = outcome["code"], outcome.get("cause")
@@ -174,15 +180,16 @@ class Scheduler:
         elif code:
             self._begin_ending(job, "FAILED_SETUP" if phase == "setup" else "FAILED", code, detail, cause)
 
-    def _note_save(self, job: Message, rank: int, outcome: Message) -> None:
+    def _note_save(self, job: JobRecord, rank: int, outcome: Outcome) -> None:
         """A path counts as unmatched only if it is on every rank."""
         before = job["unmatched"] if job["saves"] else outcome["unmatched"]
-        unsaved = outcome["unsaved"] and f"rank {rank}: " * (job["num_nodes"] > 1) + outcome["unsaved"]
+        if (unsaved := outcome["unsaved"]) and job["num_nodes"] > 1:
+            unsaved = f"rank {rank}: {unsaved}"
         unmatched = [pattern for pattern in before if pattern in outcome["unmatched"]]
         self._update(job, saves=True, unmatched=unmatched, unsaved=job["unsaved"] or unsaved)
         self._update(job, links_out=job["links_out"] or outcome["links_out"])
 
-    def _end_or_restart(self, job: Message, code: int | None, detail: str, cause: str | None) -> None:
+    def _end_or_restart(self, job: JobRecord, code: int | None, detail: str, cause: str | None) -> None:
         if job["ending"] or job["restarting"]:
             return
         if cause == "never_ready":
@@ -198,10 +205,12 @@ class Scheduler:
         for job in list(self._active.values()):
             running = (place for rank, place in enumerate(job["ranks"]) if rank not in job["ended_ranks"])
             absent = [place["node"] for place in running if place["node"] in self._absent_since]
-            self._update(job, **({"absent": absent} if job["ranks"] else {}))
+            if job["ranks"]:
+                self._update(job, absent=absent)
             has_stopped = len(job["ended_ranks"]) == len(job["ranks"]) and (job["ranks"] or job["ending"])
             if job["restarting"] and not job["ending"]:
-                self._update(job, **(servers.once_stopped(job) if has_stopped else {}))
+                if has_stopped:
+                    self._update(job, **servers.once_stopped(job))
             elif has_stopped:
                 self._next_phase(job)
             elif job["ranks"] and not job["ending"]:
@@ -213,9 +222,9 @@ class Scheduler:
                 del self._unsaved[job_id]
                 self._saved_phase[job_id] = _current_script(job)
 
-    def assignments(self) -> dict[int, list[Message]]:
+    def assignments(self) -> dict[int, list[Assignment]]:
         """By node: every step that should be running there, or stopping."""
-        by_node: dict[int, list[Message]] = {}
+        by_node: dict[int, list[Assignment]] = {}
         for job in self._active.values():
             if self._saved_phase.get(job["id"]) != _current_script(job) and not job["ending"]:
                 continue  # nothing starts that is not on disk, so that a restart cannot start it twice
@@ -229,7 +238,9 @@ class Scheduler:
                             "addresses": job["addresses"],
                             "gpus": place["gpus"],
                             "stop": job["ending"] is not None or job["restarting"] is not None,
-                            **{key: job[key] for key in ("restart", "grace", "preface")},
+                            "restart": job["restart"],
+                            "grace": job["grace"],
+                            "preface": job["preface"],
                         }
                     )
         return by_node
@@ -271,10 +282,10 @@ class Scheduler:
                 gpus_reserved, all_reserved = True, capacity.find({**job, "gpus": 0}, present) is None
                 self._update(job, absent=[], detail=f"waiting for free {'CPUs' if all_reserved else 'accelerators'}")
 
-    def _using_other_files(self, job: Message) -> list[int]:
-        return [one["id"] for one in self._active.values() if one["generation"] < job["generation"]]
+    def _using_other_files(self, job: JobRecord) -> list[int]:
+        return [other["id"] for other in self._active.values() if other["generation"] < job["generation"]]
 
-    def _next_phase(self, job: Message) -> None:
+    def _next_phase(self, job: JobRecord) -> None:
         if job["phases"] and not job["ending"]:
             phase, *later = job["phases"]
             self._update(job, phase=phase, phases=later, status=_STATUS_OF_PHASE[phase], ended_ranks=[])
@@ -286,13 +297,15 @@ class Scheduler:
         del self._active[job["id"]]
         self._on_end(job["id"])
 
-    def _begin_ending(self, job: Message, status: str, code: int | None, detail: str, cause: str | None = None) -> None:
+    def _begin_ending(
+        self, job: JobRecord, status: str, code: int | None, detail: str, cause: str | None = None
+    ) -> None:
         """The first cause stands: the ranks that are stopped because of it are not to blame."""
         if not job["ending"]:
             self._update(job, ending=status, exit_code=code, detail=detail, cause=cause)
 
-    def _update(self, job: Message, **changes: object) -> None:
-        if any(job[key] != value for key, value in changes.items()):
+    def _update(self, job: JobRecord, **changes: Unpack[JobRecord]) -> None:
+        if any(job.get(key) != value for key, value in changes.items()):
             job.update(changes)
             self._unsaved[job["id"]] = job
 
@@ -300,11 +313,12 @@ class Scheduler:
         return job_id in self._active or job_id in self._unsaved or os.path.exists(self._state.job(job_id).record)
 
 
-def _current_script(job: Message) -> tuple[str, int]:
+def _current_script(job: JobRecord) -> tuple[str, int]:
     return job["phase"], job["restart"]
 
 
-def _new_job(job_id: int) -> Message:
+def _new_job(job_id: int) -> JobRecord:
+    not_started: Any = None
     return {
         "id": job_id,
         "status": "PENDING",
@@ -312,22 +326,28 @@ def _new_job(job_id: int) -> Message:
         "exit_code": None,
         "started_at": None,
         "ended_at": None,
-        "phase": None,
-        "phases": [],  # those still to come
-        "ranks": [],  # a node and its accelerators for each
+        "phase": not_started,
+        "phases": [],
+        "ranks": [],
         "addresses": [],
         "ended_ranks": [],
-        "absent": [],  # the nodes out of reach that hold it up
-        "ending": None,  # the status that it will have once every rank has stopped
+        "absent": [],
+        "ending": None,
         "cause": None,
-        "grace": None,  # the seconds that its ranks get to stop, if not the usual ones
-        "lost_nodes": [],  # by id: those on which it may still be running
-        "generation": 0,  # of the node's files. All jobs of one end before any of the next starts
-        "notes": [],  # on its setup, each from any of its ranks
-        "saves": False,  # a rank has tried to save its results
-        "unsaved": None,  # why that failed
-        "unmatched": [],  # the artifacts of which no rank wrote any
-        "links_out": False,  # an artifact is a link to other output of the job
-        "since": None,  # when its scripts last started
-        **servers.NOT_STARTED,
+        "grace": None,
+        "lost_nodes": [],
+        "generation": 0,
+        "notes": [],
+        "saves": False,
+        "unsaved": None,
+        "unmatched": [],
+        "links_out": False,
+        "since": not_started,
+        "server": None,
+        "restart": 0,
+        "restarting": None,
+        "quick_deaths": 0,
+        "preface": "",
+        "ready_at": None,
+        "failing_since": None,
     }

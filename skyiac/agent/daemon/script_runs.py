@@ -12,25 +12,25 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..logs import joblog
 from ..node import processes
-from ..node.paths import JobFiles, NodeState, ScriptRunFiles, is_locked, lock, read_json, remove, touch, write_json
-from ..protocol.wire import AgentError, Message
+from ..node.paths import JobFiles, NodeState, ScriptRunFiles, lock, read_json, remove, touch, write_json
+from ..protocol.wire import AgentError
 from ..workdir import checkout
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Assignment, HooksAnswer, JobSecrets, Outcome, RunnerOrder, ScriptRunId, StagedSpec
 
 _QUOTED_BYTES = 500
 _RUNNER_START_SECONDS = 10
 
 
-def has_ended(run: ScriptRunFiles) -> bool:
-    return os.path.exists(run.outcome) or not is_locked(run.running, against=fcntl.LOCK_SH)
-
-
-def outcome(run: ScriptRunFiles) -> Message:
+def outcome(run: ScriptRunFiles) -> Outcome:
     """Waits for the step to end. A `code` of None means that nobody saw how it did."""
     os.close(lock(run.running, fcntl.LOCK_SH))
-    found: Message | None = read_json(run.outcome)
+    found: Outcome | None = read_json(run.outcome)
     if found is None:
         processes.kill_all(processes.SCRIPT_RUN_VARIABLE, run.script)
         return {"code": None, "reason": "the process that watched over the script was killed"}
@@ -46,15 +46,15 @@ def stop(run: ScriptRunFiles, grace: float | None = None) -> None:
         # A runner writes its pid and then looks for this file, so it gets one message or the other.
         # It is empty, so that a job that has filled the disk can still be stopped.
         touch(run.stop)
-        if (pid := read_json(run.pid)) and not has_ended(run):
+        if (pid := read_json(run.pid)) and not run.has_ended():
             processes.send({pid}, signal.SIGTERM)
 
 
 def running_on(state: NodeState) -> list[ScriptRunFiles]:
-    return [run for run in state.script_runs() if not has_ended(run)]
+    return [run for run in state.script_runs() if not run.has_ended()]
 
 
-def outcomes_on(state: NodeState) -> list[Message]:
+def outcomes_on(state: NodeState) -> list[Outcome]:
     """Of the steps that have ended, oldest first."""
     in_order = sorted(
         state.script_runs(), key=lambda run: (int(os.path.basename(run.job.folder)), run.phase == "run", run.restart)
@@ -70,13 +70,13 @@ def forget_false_starts(state: NodeState) -> None:
 
     deadline = time.monotonic() + _RUNNER_START_SECONDS
     for run in state.script_runs():
-        while has_no_trace(run) and not has_ended(run) and time.monotonic() < deadline:
+        while has_no_trace(run) and not run.has_ended() and time.monotonic() < deadline:
             time.sleep(0.02)
-        if has_ended(run) and has_no_trace(run):
+        if run.has_ended() and has_no_trace(run):
             remove(run.running)
 
 
-def name_of(assignment: Message) -> tuple[int, str, int, int]:
+def name_of(assignment: Assignment) -> ScriptRunId:
     """By which a step's outcome is reported."""
     return assignment["job"], assignment["phase"], assignment["rank"], assignment["restart"]
 
@@ -85,9 +85,9 @@ class ScriptRuns:
     def __init__(self, state: NodeState) -> None:
         self._state = state
         self._lock = threading.Lock()
-        self._private: dict[int, Message] = {}
+        self._private: dict[int, JobSecrets] = {}
         """By job: its secrets and the client's proxy settings, which never reach the disk."""
-        self._assigned: dict[tuple[int, str, int, int], ScriptRunFiles] = {}
+        self._assigned: dict[ScriptRunId, ScriptRunFiles] = {}
         self._in_hooks = threading.Lock()
         self._digest_key = os.urandom(32)
         self.boot = os.urandom(8).hex()
@@ -95,10 +95,10 @@ class ScriptRuns:
 
     @property
     def is_busy(self) -> bool:
-        return not all(map(has_ended, list(self._assigned.values())))
+        return not all(run.has_ended() for run in list(self._assigned.values()))
 
     def stage(
-        self, spec: Message, secrets: dict[str, str], environment: dict[str, str], logins: dict[str, str]
+        self, spec: StagedSpec, secrets: dict[str, str], environment: dict[str, str], logins: dict[str, str]
     ) -> None:
         """Takes what a job needs, ahead of its turn. A repeat changes nothing but the secrets."""
         job = self._state.job(spec["id"])
@@ -115,15 +115,15 @@ class ScriptRuns:
     def forget(self, job_id: int) -> None:
         self._private.pop(job_id, None)
 
-    def apply(self, assignments: list[Message]) -> list[ScriptRunFiles]:
+    def apply(self, assignments: list[Assignment]) -> list[ScriptRunFiles]:
         """Makes the running steps match. No step is ever started twice."""
         with self._lock:
             wanted = {
-                name_of(one): ScriptRunFiles(self._state.job(one["job"]), one["phase"], one["restart"])
-                for one in assignments
+                (job_id, phase, rank, restart): ScriptRunFiles(self._state.job(job_id), phase, restart)
+                for job_id, phase, rank, restart in map(name_of, assignments)
             }
             for key in self._assigned.keys() - wanted.keys():
-                if not has_ended(self._assigned[key]):
+                if not self._assigned[key].has_ended():
                     stop(self._assigned[key])
             self._assigned = wanted
             for assignment, run in zip(assignments, wanted.values()):
@@ -134,12 +134,12 @@ class ScriptRuns:
                     self._start(run, assignment)
             return list(wanted.values())
 
-    def run_hooks(self, event: str) -> Message:
+    def run_hooks(self, event: str) -> HooksAnswer:
         """Returns what there is to say of those that failed, and of files that have not reached their bucket."""
         with self._in_hooks:  # so that nobody deletes the node under the hooks of a preemption
             return self._run_hooks(event)
 
-    def _run_hooks(self, event: str) -> Message:
+    def _run_hooks(self, event: str) -> HooksAnswer:
         settings, failures, unsent = self._state.settings(), [], []
         for hook in (hook for hook in settings["hooks"] if event in hook["events"]):
             if not hook["run"]:
@@ -182,8 +182,8 @@ class ScriptRuns:
             )
             log.append("".join(f"skyiac: {problem}.\n" for problem in problems).encode())
 
-    def _start(self, run: ScriptRunFiles, assignment: Message) -> None:
-        spec = read_json(run.job.spec)
+    def _start(self, run: ScriptRunFiles, assignment: Assignment) -> None:
+        spec: StagedSpec | None = read_json(run.job.spec)
         private = self._private.get(assignment["job"], {})
         if spec is None:
             _end_at_once(run, 1, "the node was replaced after the job was submitted")
@@ -192,7 +192,7 @@ class ScriptRuns:
         else:
             _link_logs(run.job, f"job-{spec['id']}")
             contract = _contract(spec, assignment)
-            order = {
+            order: RunnerOrder = {
                 "rank": assignment["rank"],
                 "environment": contract,
                 "exports": {**contract, **spec["envs"]},
@@ -207,13 +207,13 @@ class ScriptRuns:
                 "artifacts": spec.get("artifacts", []),
                 "preface": assignment["preface"] if assignment["rank"] == 0 else "",
             }
-            self._spawn(run, spec[run.phase], order, private)
+            self._spawn(run, (spec["setup"] if run.phase == "setup" else spec["run"]) or "", order, private)
 
-    def _digest_of(self, secrets: Message) -> str:
+    def _digest_of(self, secrets: dict[str, str]) -> str:
         """A setup may have logged in with one. The key is in memory only, so the digest gives no secret away."""
         return hmac.new(self._digest_key, json.dumps(sorted(secrets.items())).encode(), "sha256").hexdigest()
 
-    def _spawn(self, run: ScriptRunFiles, script: str, order: Message, private: Message) -> None:
+    def _spawn(self, run: ScriptRunFiles, script: str, order: RunnerOrder, private: JobSecrets) -> None:
         running = lock(run.running, fcntl.LOCK_EX)
         try:
             order = {
@@ -258,7 +258,7 @@ def _link_logs(job: JobFiles, name: str) -> None:
         os.symlink(job.logs, os.path.expanduser(f"~/sky_logs/{name}"))
 
 
-def _contract(spec: Message, assignment: Message) -> dict[str, str]:
+def _contract(spec: StagedSpec, assignment: Assignment) -> dict[str, str]:
     """The variables that SkyPilot gives a script."""
     prefix = "SKYPILOT_SETUP_" if assignment["phase"] == "setup" else "SKYPILOT_"
     variables = {

@@ -9,15 +9,35 @@ import threading
 import time
 import traceback
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 from ..logs import retention, shipping
-from ..node import peers, processes, tools
+from ..node import control, peers, processes, tools
 from ..node.paths import CODE, NEVER_PREPARED, NodeState, read_json, remove, touch, write_json
-from ..protocol.wire import PROTOCOL, REVISION, AgentError, Channel, Message
+from ..protocol import capabilities, handshake
+from ..protocol import operations as ops
+from ..protocol.wire import AgentError, Channel
 from . import autostop, script_runs
 from .head import Head
 from .script_runs import ScriptRuns
 from .worker import Worker
+
+if TYPE_CHECKING:
+    from ..protocol.messages import (
+        CancelRequest,
+        Certificate,
+        ConfigureRequest,
+        Empty,
+        Greeting,
+        HooksAnswer,
+        HooksRequest,
+        JobOrder,
+        JobRequest,
+        LeaveRequest,
+        LoseRequest,
+        MountRequest,
+        Settings,
+    )
 
 _ROUND_SECONDS = 2
 _TRIM_SECONDS = 600
@@ -52,6 +72,7 @@ def main(state: NodeState, listener_descriptor: str) -> None:
     if processes.SPARED in os.environ:
         signal.signal(signal.SIGTERM, lambda *_: None)
     daemon = _Daemon(state)
+    control.record_build(state)
     threading.Thread(target=_maintain_logs, args=(state,), daemon=True).start()
     threading.Thread(target=daemon.await_notice, daemon=True).start()
     listener = socket.socket(fileno=int(listener_descriptor))
@@ -70,21 +91,37 @@ class _Daemon:
         self._runs = ScriptRuns(state)
         self._role: Head | Worker | None = None
         self._configuring = threading.Lock()
-        if settings := read_json(state.settings_file):
+        self._certificate: Certificate | None = None
+        self._handlers = dict(
+            [
+                ops.HELLO.handled_by(self._hello),
+                ops.CONFIGURE.handled_by(self._configure_and_join),
+                ops.STAGE.handled_by(self._stage),
+                ops.SUBMIT.handled_by(self._submit),
+                ops.CANCEL.handled_by(self._cancel),
+                ops.LOSE.handled_by(self._lose),
+                ops.FENCE.handled_by(self._fence),
+                ops.HOOKS.handled_by(self._hooks),
+                ops.LEAVE.handled_by(self._leave),
+                ops.MOUNT.handled_by(self._mount),
+            ]
+        )
+        settings: Settings | None = read_json(state.settings_file)
+        if settings:
             self._configure({**settings, "autostop": autostop.with_minimum_idle(settings["autostop"])})
 
     def await_notice(self) -> None:
         while (seconds := read_json(self._state.notice)) is None:
             time.sleep(0.5)
         try:
-            self._leave(seconds * _SHARE_FOR_SCRIPTS)
+            self._leave({"grace": seconds * _SHARE_FOR_SCRIPTS})
             time.sleep(_LINGER_SECONDS)
         finally:  # what its jobs leave is then uploaded, while there is time
             autostop.halt(self._state, "down")
 
-    def _leave(self, grace: float) -> None:
+    def _leave(self, request: LeaveRequest) -> Empty:
         """The head hears of it before any script is stopped, so that no script gets the blame."""
-        running = script_runs.running_on(self._state)
+        running, grace = script_runs.running_on(self._state), request["grace"]
         if self._role:
             self._role.leave(grace)
         for run in running:
@@ -93,92 +130,111 @@ class _Daemon:
             self._runs.run_hooks("preemption")
         for run in running:
             script_runs.outcome(run)
+        return {}
 
-    def _fence(self, job_id: int) -> None:
+    def _fence(self, request: JobRequest) -> Empty:
         """Returns once nothing of the job runs here, and keeps the node for its next attempt."""
         if os.path.exists(self._state.notice) or (self._role and self._role.is_halting):
             raise AgentError("The node is stopping.")
         with open(self._state.awaited, "w"):
             pass
-        own = [run for run in self._state.script_runs() if run.job.folder == self._state.job(job_id).folder]
+        own = [run for run in self._state.script_runs() if run.job.folder == self._state.job(request["job"]).folder]
         for run in own:
             script_runs.stop(run)
         for run in own:
             script_runs.outcome(run)
             if run.phase == "run":  # a setup's processes stay, as it will not run again
                 processes.kill_all(processes.SCRIPT_RUN_VARIABLE, run.script)
+        return {}
 
     def serve(self, connection: socket.socket) -> None:
         with connection, closing(Channel.over(connection)) as channel, suppress(ConnectionError):
             request = channel.receive()[0]
             try:
-                reply = self._handle(request.pop("op"), request)
+                if (operation := request.pop("op")) not in self._handlers:
+                    raise AgentError(f"This agent does not know the request '{operation}'.")
+                answer = self._handlers[operation](request)
             except (AgentError, OSError) as error:
-                reply = {"error": str(error)}
-            channel.send(reply)
+                answer = {"error": str(error)}
+            channel.send(answer)
 
-    def _handle(self, operation: str, request: Message) -> Message:
-        if operation == "configure":
-            reply = self._configure(request["settings"])
-            if isinstance(self._role, Worker):
-                self._role.wait_until_joined()
-            return reply
-        if operation == "hello":
-            if isinstance(self._role, Head):
-                self._role.catch_up()
-            return {"protocol": PROTOCOL, "revision": REVISION, "boot": self._runs.boot}
-        if operation == "stage":
-            remove(self._state.awaited)
-            remove(self._state.has_unsaved_output)
-            self._runs.stage(request["spec"], request["secrets"], request["environment"], request.get("logins", {}))
-        elif operation == "mount":
-            from ..storage.fuse import Fuse
+    def _hello(self, _: Empty) -> Greeting:
+        if isinstance(self._role, Head):
+            self._role.catch_up()
+        return {
+            **capabilities.announce(),
+            "boot": self._runs.boot,
+            "is_configured": self._role is not None,
+            "certificate": self._certificate["public"] if self._certificate else None,
+        }
 
-            Fuse(request["folder"], request["point"]).start(request["argv"], request["environment"])
-        elif operation == "hooks":
-            said = self._runs.run_hooks(request["event"]) if self._role else {}
-            return {**said, "unshipped": shipping.flush(self._state)}
-        elif operation == "leave":
-            self._leave(request["grace"])
-        elif operation == "fence":
-            self._fence(request["job"])
-        elif self._role is None and operation in ("cancel", "lose"):
-            pass  # it has no jobs
-        elif not isinstance(self._role, Head):
-            raise AgentError(NEVER_PREPARED)
-        elif operation == "submit":
-            self._role.submit(request["job"])
-        elif operation == "cancel":
-            self._role.cancel(request["jobs"], request["reason"], request.get("cause"))
-        elif operation == "lose":
-            self._role.lose(request["nodes"])
-        else:
-            raise AgentError(f"This agent does not know the request '{operation}'.")
+    def _stage(self, order: JobOrder) -> Empty:
+        remove(self._state.awaited)
+        remove(self._state.has_unsaved_output)
+        self._runs.stage(order["spec"], order["secrets"], order["environment"], order.get("logins", {}))
         return {}
 
-    def _configure(self, changes: Message) -> Message:
+    def _mount(self, request: MountRequest) -> Empty:
+        from ..storage.fuse import Fuse
+
+        Fuse(request["folder"], request["point"]).start(request["argv"], request["environment"])
+        return {}
+
+    def _hooks(self, request: HooksRequest) -> HooksAnswer:
+        answer: HooksAnswer = self._runs.run_hooks(request["event"]) if self._role else {}
+        return {**answer, "unshipped": shipping.flush(self._state)}
+
+    def _submit(self, request: JobRequest) -> Empty:
+        self._head().submit(request["job"])
+        return {}
+
+    def _cancel(self, request: CancelRequest) -> Empty:
+        if self._role:  # a node that was never configured has no jobs
+            self._head().cancel(request["jobs"], request["reason"], request.get("cause"))
+        return {}
+
+    def _lose(self, request: LoseRequest) -> Empty:
+        if self._role:
+            self._head().lose(request["nodes"])
+        return {}
+
+    def _head(self) -> Head:
+        if not isinstance(self._role, Head):
+            raise AgentError(NEVER_PREPARED)
+        return self._role
+
+    def _configure_and_join(self, request: ConfigureRequest) -> Settings:
+        for_workers = self._configure(request["settings"])
+        if isinstance(self._role, Worker):
+            self._role.wait_until_joined()
+        return for_workers
+
+    def _configure(self, changes: Settings) -> Settings:
         """Lays changes over the stored settings. The head makes up the key and the port."""
         with self._configuring:
-            stored = read_json(self._state.settings_file, {"key": os.urandom(32).hex(), "head_port": 0})
-            settings = {**stored, **changes}
+            stored: Settings = read_json(self._state.settings_file, {"key": os.urandom(32).hex(), "head_port": 0})
+            settings: Settings = {**stored, **changes}
             # A limit counts from when it is set, and a new run gets all of it.
             is_new_limit = stored.get("max_minutes", settings.get("max_minutes")) != settings.get("max_minutes")
             starts_anew = settings.pop("starts_anew", False) or is_new_limit
             if "rank" not in settings:
                 raise AgentError(NEVER_PREPARED)
+            certificate = settings.get("certificate")
+            tls = handshake.endpoint(certificate, is_head=settings["rank"] == 0)
             log_key = settings.pop("log_key", None)
             if settings["rank"] == 0:
                 shipping.configure(self._state, settings.get("log_store"), log_key)
             if starts_anew or not os.path.exists(self._state.started):
                 touch(self._state.started)
                 os.utime(self._state.started)
-            if settings.get("installer"):
-                tools.install_shims(self._state, settings["profile"], settings["installer"])
+            if (installer := settings.get("installer")) and settings["profile"]:
+                tools.install_shims(self._state, settings["profile"], installer)
             if settings.get("peers"):
                 peers.make_known(self._state, settings)
             self._role = self._role or (Worker if settings["rank"] else Head)(self._state, self._runs)
-            self._role.configure(settings)
+            self._role.configure(settings, tls)
+            self._certificate = certificate
             write_json(self._state.settings_file, settings)
             if settings.get("installer") and not os.path.lexists(self._state.code_link):
                 os.symlink(CODE, self._state.code_link)
-            return {"key": settings["key"], "head_port": settings["head_port"]}
+            return {"key": settings["key"], "head_port": settings["head_port"], "certificate": certificate}

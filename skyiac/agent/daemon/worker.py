@@ -6,29 +6,44 @@ import socket
 import threading
 import time
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING, cast
 
 from ..logs import joblog
 from ..node.paths import NodeState, ScriptRunFiles
 from ..node.waiting import Watcher, backoff
 from ..protocol import handshake
-from ..protocol.wire import HEARTBEAT_SECONDS, Channel, Message
+from ..protocol.wire import HEARTBEAT_SECONDS, Channel
 from . import autostop, script_runs
 from .scheduler import ABSENCE_TIMEOUT_SECONDS
 from .script_runs import ScriptRuns
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Assignment, Settings, ToHead, ToWorker
+    from ..protocol.tls import Endpoint
 
 
 class Worker:
     def __init__(self, state: NodeState, own_runs: ScriptRuns) -> None:
         self._state, self._runs = state, own_runs
-        self._settings: Message = {}
+        self._settings: Settings = {}
+        self._tls: Endpoint | None = None
+        self._connection: socket.socket | None = None
+        self._connecting = threading.Lock()
         self._configured = threading.Event()
         self._joined = threading.Event()
         self._channel: Channel | None = None
         self._reported: list[str] | None = None
         self.is_halting = False
 
-    def configure(self, settings: Message) -> None:
-        is_first, self._settings = not self._settings, settings
+    def configure(self, settings: Settings, tls: Endpoint | None) -> None:
+        is_first = not self._settings
+        with self._connecting:
+            has_new_certificate = settings.get("certificate") != self._settings.get("certificate")
+            self._settings, self._tls = settings, tls
+            if has_new_certificate and self._connection:  # the next connection uses it
+                self._joined.clear()
+                with suppress(OSError):
+                    self._connection.shutdown(socket.SHUT_RDWR)
         self._configured.set()
         self._tell_head({"activity": autostop.activity(self._state)})  # now, as a new timer may be about to run out
         self._reported = None
@@ -44,7 +59,7 @@ class Worker:
         self.is_halting = True
         self._tell_head({"leaving": grace})
 
-    def _tell_head(self, message: Message) -> None:
+    def _tell_head(self, message: ToHead) -> None:
         with suppress(ConnectionError):
             if self._channel:
                 self._channel.send(message)
@@ -54,14 +69,17 @@ class Worker:
         head_is_due = time.monotonic() + max(self._settings.get("late_seconds", 0), ABSENCE_TIMEOUT_SECONDS)
         while True:
             self._configured.clear()
-            settings = self._settings
-            head = (settings["nodes"][0]["address"], settings["head_port"])
-            cut = threading.Event()
+            settings, cut = self._settings, threading.Event()
             try:
-                with socket.create_connection(head, 10) as connection, closing(Channel.over(connection)) as channel:
-                    handshake.join(connection, channel, settings["key"], settings["nodes"][settings["rank"]]["id"])
-                    delays, alone, self._channel = backoff(), None, channel
-                    self._follow_head(channel, cut)
+                with socket.create_connection(
+                    (settings["nodes"][0]["address"], settings["head_port"]), 10
+                ) as connection:
+                    with self._connecting:
+                        self._connection, tls = connection, self._tls
+                    node_id = settings["nodes"][settings["rank"]]["id"]
+                    with closing(handshake.join(connection, settings["key"], node_id, tls)) as channel:
+                        delays, alone, self._channel = backoff(), None, channel
+                        self._follow_head(channel, cut)
             except OSError:
                 cut.set()
                 self._joined.clear()
@@ -97,14 +115,14 @@ class Worker:
         threading.Thread(target=self._report_activity, args=(channel, cut), daemon=True).start()
         shipping: set[str] = set()
         while True:
-            message = channel.receive()[0]
+            message = cast("ToWorker", channel.receive()[0])
             self._joined.set()
             if "forget" in message:
                 self._runs.forget(message["forget"])
             elif "must_be_saved" in message:
                 from ..workdir.output import may_delete
 
-                channel.send({"may_go": may_delete(self._state, must_be_saved=message["must_be_saved"])})
+                _send(channel, {"may_go": may_delete(self._state, must_be_saved=message["must_be_saved"])})
             elif "halt" in message:
                 self._halt(message["halt"])
             elif "assignments" in message:
@@ -122,20 +140,24 @@ class Worker:
                 activity = autostop.activity(self._state)
                 if activity != self._reported or time.monotonic() - at > HEARTBEAT_SECONDS:
                     self._reported, at = activity, time.monotonic()
-                    channel.send({"activity": activity})
+                    _send(channel, {"activity": activity})
 
 
-def _ship(channel: Channel, cut: threading.Event, assignment: Message, run: ScriptRunFiles, start: int) -> None:
+def _send(channel: Channel, message: ToHead, payload: bytes = b"") -> None:
+    channel.send(message, payload)
+
+
+def _ship(channel: Channel, cut: threading.Event, assignment: Assignment, run: ScriptRunFiles, start: int) -> None:
     """Sends a step's output from `start` on, and then how it ended."""
     name = script_runs.name_of(assignment)
     with suppress(ConnectionError), Watcher(run.job.folder, run.job.logs) as watcher:
         while not cut.is_set():
-            has_ended = script_runs.has_ended(run)  # asked first, so that no output can follow the last read
+            has_ended = run.has_ended()  # asked first, so that no output can follow the last read
             while data := joblog.read_stream(run.job.logs, run.phase, assignment["rank"], start):
-                channel.send({"step": name, "start": start}, data)
+                _send(channel, {"step": name, "start": start}, data)
                 start += len(data)
                 watcher.reset()
             if has_ended:
-                channel.send({"step": name, "outcome": script_runs.outcome(run)})
+                _send(channel, {"step": name, "outcome": script_runs.outcome(run)})
                 return
             watcher.wait()

@@ -1,4 +1,4 @@
-"""How a session reaches the daemon, which it starts if there is none."""
+"""How the agent's other processes reach the daemon, and how they start or replace it."""
 
 from __future__ import annotations
 
@@ -8,49 +8,100 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
-from ..protocol.wire import AgentError, Channel, Message
+from ..protocol import capabilities
+from ..protocol.operations import HELLO
+from ..protocol.wire import AgentError, Answer, Call, Channel
 from . import processes
-from .paths import CONTROL_SOCKET, NodeState, lock, remove
+from .paths import CODE, CONTROL_SOCKET, NodeState, lock, read_json, remove, write_json
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Greeting
 
 _START_SECONDS = 60
-_ANSWER_SECONDS = 20
+_OBSERVER_SECONDS = 5
+HUNG_SECONDS = 20
+"""A daemon that takes longer than this to answer `hello` counts as hung."""
+_ATTEMPTS = 3
 
 
-def call(state: NodeState, operation: str, **arguments: object) -> Message:
-    if operation == "hello":
-        return _greet(state)
+def request(state: NodeState, call: Call[Answer]) -> Answer:
     with _connect(state) as connection, closing(Channel.over(connection)) as channel:
-        return channel.call(operation, **arguments)
+        return channel.request(call)
 
 
-def _greet(state: NodeState) -> Message:
-    """Every session starts with this. A daemon that hangs is replaced, which no running job notices."""
-    for _ in range(3):
+def greet(state: NodeState, seconds: float = _OBSERVER_SECONDS) -> Greeting:
+    """Never disturbs a daemon that is there, even one that hangs. Starts one if there is none."""
+    for _ in range(_ATTEMPTS):
         with _connect(state) as connection, closing(Channel.over(connection)) as channel:
-            connection.settimeout(_ANSWER_SECONDS)
+            connection.settimeout(seconds)
             try:
-                return channel.call("hello")
+                return channel.request(HELLO({}))
             except ConnectionError as error:
                 if isinstance(error.__cause__, socket.timeout):
-                    processes.send(_daemon_pids(state), signal.SIGKILL)
-    raise _silent(state)
+                    return {"is_hung": True}
+    raise _no_answer(state)
 
 
-def replace_daemon(state: NodeState) -> None:
-    """No running script notices. The secrets of those that have yet to start are lost."""
-    processes.send(_daemon_pids(state), signal.SIGKILL)
-    os.close(lock(state.daemon_lock, fcntl.LOCK_SH))
-    _greet(state)
+def revive(state: NodeState) -> Greeting:
+    """Greets the daemon, and restarts it if it hangs. Running scripts do not notice a restart."""
+    for _ in range(_ATTEMPTS):
+        if not (greeting := greet(state, HUNG_SECONDS)).get("is_hung"):
+            return greeting
+        _kill(state)
+    raise _no_answer(state)
 
 
-def _daemon_pids(state: NodeState) -> set[int]:
+def upgrade(state: NodeState) -> Greeting:
+    """Replaces an older daemon with this code, and leaves any other alone.
+
+    Running scripts do not notice, but the secrets of scripts that have yet to start are lost.
+    """
+    greeting = before = revive(state)
+    # Another client's session may start its own daemon in the moment when there is none.
+    for _ in range(_ATTEMPTS):
+        if capabilities.is_older(capabilities.of(greeting)):
+            remove(state.daemon_build)
+            _kill(state)
+            os.close(lock(state.daemon_lock, fcntl.LOCK_SH))
+            greeting = revive(state)
+    if capabilities.is_older(capabilities.of(greeting)):
+        raise AgentError("An earlier release of skyiac keeps starting its own agent. Stop it, and try again.")
+    if greeting is not before:
+        with suppress(OSError):
+            write_json(state.last_upgrade, {greeting["boot"]: before.get("boot")})
+    return greeting
+
+
+def boots(state: NodeState) -> set[str]:
+    """Returns the daemon's boot id, and that of the daemon that it upgraded, since the node did not restart then."""
+    boot = revive(state)["boot"]
+    return {boot, read_json(state.last_upgrade, {}).get(boot) or boot}
+
+
+def record_build(state: NodeState) -> None:
+    """Called by a new daemon, so that a session of another release starts the same code again if the daemon dies."""
+    build = {"code": CODE, "capabilities": sorted(capabilities.ALL)}
+    if read_json(state.daemon_build) != build:
+        with suppress(OSError):  # the disk is full
+            write_json(state.daemon_build, build)
+
+
+def _code_to_start(state: NodeState) -> str:
+    build = read_json(state.daemon_build)
+    is_of_another_release = build and set(build["capabilities"]) != capabilities.ALL
+    return str(build["code"]) if is_of_another_release and os.path.exists(build["code"]) else CODE
+
+
+def _kill(state: NodeState) -> None:
     with open(state.daemon_lock) as file:
-        return set(map(int, file.read().split())) & processes.find(processes.NODE_VARIABLE, state.folder)
+        pids = set(map(int, file.read().split()))
+    processes.send(pids & processes.find(processes.NODE_VARIABLE, state.folder), signal.SIGKILL)
 
 
-def _silent(state: NodeState) -> AgentError:
+def _no_answer(state: NodeState) -> AgentError:
     return AgentError(f"The agent does not answer. See {state.daemon_log} on the node.")
 
 
@@ -64,7 +115,7 @@ def _connect(state: NodeState) -> socket.socket:
             return connection
         connection.close()
         if time.monotonic() > deadline:
-            raise _silent(state)
+            raise _no_answer(state)
         try:
             _start(state)
         except BlockingIOError:  # another session is starting it
@@ -79,7 +130,7 @@ def _start(state: NodeState) -> None:
         listener.bind(CONTROL_SOCKET)
         listener.listen(128)
         daemon = subprocess.Popen(
-            [*state.command("daemon"), str(listener.fileno())],
+            [*state.command("daemon", _code_to_start(state)), str(listener.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

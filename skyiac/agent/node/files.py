@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 from contextlib import contextmanager, suppress
-from typing import Iterator, NamedTuple, Protocol
+from typing import IO, Iterator, NamedTuple, Protocol
 
 from ..protocol.wire import CHUNK_BYTES, AgentError, Channel, Message
 from .paths import remove
@@ -38,6 +38,13 @@ def describe(source: str, path: str, status: os.stat_result) -> Entry | None:
     if stat.S_ISDIR(mode):
         return Entry(path, FOLDER, mode & 0o777, 0, "")
     return Entry(path, FILE, mode & 0o777, status.st_size, "") if stat.S_ISREG(mode) else None
+
+
+def sha256_of(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while data := file.read(CHUNK_BYTES):
+        digest.update(data)
+    return digest.hexdigest()
 
 
 def content_frames(source: str) -> Iterator[tuple[Message, bytes]]:

@@ -7,9 +7,13 @@ import json
 import os
 import sys
 import threading
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Iterator
 
-from ..protocol.wire import AgentError, Message
+from ..protocol.wire import AgentError
+
+if TYPE_CHECKING:
+    from ..protocol.messages import JobRecord, Settings
 
 CODE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 CONTROL_SOCKET = "control"
@@ -61,6 +65,16 @@ def lock(path: str, mode: int) -> int:
     return descriptor
 
 
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Waits for an exclusive lock, and keeps it for the block."""
+    descriptor = lock(path, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def is_locked(path: str, against: int) -> bool:
     try:
         os.close(lock(path, against | fcntl.LOCK_NB))
@@ -100,6 +114,9 @@ class ScriptRunFiles:
         self.refusal = self.script + ".refused"
         """An outcome, left by a command that stops the script on purpose, as a forbidden sudo does."""
 
+    def has_ended(self) -> bool:
+        return os.path.exists(self.outcome) or not is_locked(self.running, against=fcntl.LOCK_SH)
+
 
 class NodeState:
     def __init__(self, folder: str) -> None:
@@ -116,6 +133,10 @@ class NodeState:
         self.has_unsaved_output = os.path.join(folder, "held")
         """The node was not deleted when its time came, because it has the only copy of a job's output."""
         self.daemon_lock = os.path.join(folder, "daemon.lock")
+        self.daemon_build = os.path.join(folder, "daemon-build.json")
+        """The code folder and the capabilities of the daemon that ran last."""
+        self.last_upgrade = os.path.join(folder, "last-upgrade.json")
+        """Maps the boot id of a daemon that an upgrade started to that of the daemon that it replaced."""
         self.daemon_log = os.path.join(folder, "daemon.log")
         self.sync_lock = os.path.join(folder, "sync.lock")
         self.storage = os.path.join(folder, "storage")
@@ -153,7 +174,7 @@ class NodeState:
     def job_ids(self) -> list[int]:
         return sorted(map(int, filter(str.isdigit, os.listdir(self.jobs) if os.path.isdir(self.jobs) else [])))
 
-    def job_records(self) -> list[Message]:
+    def job_records(self) -> list[JobRecord]:
         records = (read_json(self.job(job_id).record) for job_id in self.job_ids())
         return [record for record in records if record]
 
@@ -165,14 +186,18 @@ class NodeState:
             found += [ScriptRunFiles(job, phase, int(restart or 0)) for phase, _, restart in stems]
         return found
 
-    def settings(self) -> Message:
-        settings: Message | None = read_json(self.settings_file)
+    def hook_runs(self) -> list[ScriptRunFiles]:
+        names = os.listdir(self.hooks) if os.path.isdir(self.hooks) else []
+        return [ScriptRunFiles(JobFiles(os.path.join(self.hooks, name)), "run") for name in names]
+
+    def settings(self) -> Settings:
+        settings: Settings | None = read_json(self.settings_file)
         if settings is None:
             raise AgentError(NEVER_PREPARED)
         return settings
 
-    def command(self, role: str) -> list[str]:
+    def command(self, role: str, code: str = "") -> list[str]:
         """Starts another part of this agent. -I and -S keep the task's Python settings out, and -Xutf8 its locale."""
         # A task may have replaced the Python that this runs on. A container's launcher then finds another.
         python = sys.executable if os.path.exists(sys.executable) else os.environ.get("SKYIAC_LAUNCHER", sys.executable)
-        return [python, "-I", "-S", "-Xutf8", CODE, role, self.folder]
+        return [python, "-I", "-S", "-Xutf8", code or CODE, role, self.folder]

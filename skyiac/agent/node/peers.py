@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import subprocess
+from typing import TYPE_CHECKING
 
-from ..protocol.wire import AgentError, Message
+from ..protocol.wire import AgentError
 from .paths import NodeState
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Settings
 
 HOSTS = "/etc/hosts"
 _MARK = "# skyiac"
 
 
-def make_known(state: NodeState, settings: Message) -> None:
+def make_known(state: NodeState, settings: Settings) -> None:
     """The file is written in place, since a container or a running job has it mounted."""
     with open(HOSTS) as file:
         lines = [line for line in file.read().splitlines() if not line.endswith(_MARK)]

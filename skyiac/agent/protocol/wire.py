@@ -8,16 +8,16 @@ import socket
 import struct
 import threading
 from contextlib import suppress
-from typing import IO, Any, Dict
+from typing import IO, Any, Callable, Dict, Generic, Mapping, TypeVar, cast
 
-PROTOCOL = 1
-REVISION = 2
-"""Of the rules by which a daemon runs jobs. One of an earlier revision is replaced before it gets another job."""
 CHUNK_BYTES = 1 << 20
 USUAL_PIPE_BYTES = 1 << 16
 HEARTBEAT_SECONDS = 30
 
 Message = Dict[str, Any]
+"""Any JSON object. `messages.py` has the shapes of those that the agent exchanges."""
+Request = TypeVar("Request", bound=Mapping[str, object])
+Answer = TypeVar("Answer", bound=Mapping[str, object])
 
 _LENGTHS = struct.Struct(">II")
 _LARGEST_FRAME = 1 << 29
@@ -34,6 +34,27 @@ class AgentError(Exception):
     """A request that cannot be met. The message is for the user."""
 
 
+class Call(Generic[Answer]):
+    """A request that is ready to be sent, with the type of its answer."""
+
+    def __init__(self, name: str, arguments: Mapping[str, object]) -> None:
+        self.name, self.message = name, {"op": name, **arguments}
+
+
+class Operation(Generic[Request, Answer]):
+    """The name of a request, with the types of its arguments and of its answer."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, arguments: Request) -> Call[Answer]:
+        return Call(self.name, arguments)
+
+    def handled_by(self, handler: Callable[[Request], Answer]) -> tuple[str, Callable[[Any], Mapping[str, object]]]:
+        """Returns an entry for a table of handlers, once the type checker has matched the handler's types."""
+        return self.name, handler
+
+
 class Channel:
     """Raises ConnectionError when the other side goes away or sends nonsense."""
 
@@ -45,7 +66,7 @@ class Channel:
     def over(cls, connection: socket.socket) -> Channel:
         return cls(connection.makefile("rb"), connection.makefile("wb"))
 
-    def send(self, message: Message, payload: bytes = b"", *, flush: bool = True) -> None:
+    def send(self, message: Mapping[str, object], payload: bytes = b"", *, flush: bool = True) -> None:
         encoded = json.dumps(message, separators=(",", ":")).encode()
         try:
             with self._sending:
@@ -77,7 +98,20 @@ class Channel:
             raise AgentError(message["error"])
         return message, self._read(payload_length)
 
+    def begin(self, call: Call[Answer]) -> None:
+        """Sends a request that more frames follow, in either direction, before `finish` reads its answer."""
+        self.send(call.message)
+
+    def finish(self, operation: Operation[Request, Answer]) -> Answer:
+        self.flush()
+        return cast(Answer, self.receive()[0])
+
+    def request(self, call: Call[Answer]) -> Answer:
+        self.begin(call)
+        return cast(Answer, self.receive()[0])
+
     def call(self, operation: str, **arguments: Any) -> Message:
+        """Like `request`, but with no type checks."""
         self.send({"op": operation, **arguments})
         return self.receive()[0]
 

@@ -22,11 +22,12 @@ from typing import TYPE_CHECKING, Callable
 from ..logs.joblog import LogWriter
 from ..node import processes
 from ..node.paths import JobFiles, NodeState, ScriptRunFiles, read_json, touch, write_json
-from ..protocol.wire import CHUNK_BYTES, USUAL_PIPE_BYTES, AgentError, Message, widen_pipe
+from ..protocol.wire import CHUNK_BYTES, USUAL_PIPE_BYTES, AgentError, widen_pipe
 from . import shell
 from .masking import Masker
 
 if TYPE_CHECKING:
+    from ..protocol.messages import Outcome, RunnerOrder
     from .setup_evidence import SetupObserver
 
 FLUSH_BYTES = 8192
@@ -53,7 +54,7 @@ def _persist(run: ScriptRunFiles, write: Callable[[], None]) -> OSError | None:
 class _Output:
     """Masks and batches what the script writes."""
 
-    def __init__(self, run: ScriptRunFiles, order: Message) -> None:
+    def __init__(self, run: ScriptRunFiles, order: RunnerOrder) -> None:
         self._run = run
         self._masker = Masker(order["secrets"].values())
         self._log: LogWriter | None = LogWriter(run.job.logs, run.phase, order["rank"])
@@ -88,7 +89,7 @@ class _Output:
 
 
 class _Runner:
-    def __init__(self, state: NodeState, run: ScriptRunFiles, order: Message) -> None:
+    def __init__(self, state: NodeState, run: ScriptRunFiles, order: RunnerOrder) -> None:
         self._state, self._run, self._order = state, run, order
         self.storage_failure: str | None = None
         self._output = _Output(run, order)
@@ -106,7 +107,7 @@ class _Runner:
         self._bash = 0
         self._code: int | None = None
         self._observer: SetupObserver | None = None
-        self.saving: Message = {}
+        self.saving: Outcome = {}
         """How the saving of its results went."""
 
     def run(self) -> int:
@@ -152,7 +153,7 @@ class _Runner:
         self._order = {**self._order, "artifacts": []} if has_more else self._order
         is_saved = self._order["job"] is None or self._run_storage_stage("after")
         if self._order["settings"].get("storage") and self._order["job"] is not None:
-            gaps = read_json(self._run.saved, {"unmatched": [], "links_out": False})
+            gaps: Outcome = read_json(self._run.saved, {"unmatched": [], "links_out": False})
             saves = bool(self._order["artifacts"]) or not is_saved
             self.saving = {
                 "saves": saves,
@@ -277,10 +278,10 @@ class _Runner:
                 target=_write_and_close, args=(writer, text.encode(errors="surrogateescape")), daemon=True
             ).start()
 
-    def _pump(self, timeouts: float | None) -> bool:
-        """Handles what happens next. False if nothing did within `timeouts`."""
+    def _pump(self, timeout: float | None) -> bool:
+        """Handles what happens next. False if nothing did within `timeout`."""
         due = self._output.due
-        wait = timeouts if due is None else max(0, due - time.monotonic())
+        wait = timeout if due is None else max(0, due - time.monotonic())
         ready = {descriptor for descriptor, _ in self._poll.poll(None if wait is None else wait * 1000)}
         if self._pipe in ready:
             data = os.read(self._pipe, CHUNK_BYTES)
@@ -332,19 +333,20 @@ def _memory_kills() -> int:
 
 
 def main(state: NodeState) -> None:
-    order = json.load(sys.stdin)
+    order: RunnerOrder = json.load(sys.stdin)
     run = ScriptRunFiles(JobFiles(order["folder"]), order["phase"], order["restart"])
     runner = _Runner(state, run, order)
     kills_before = _memory_kills()
     code = runner.run()
     runner.end_log()
-    outcome = read_json(run.refusal, {"code": code})
-    outcome.update(runner.saving, note=read_json(run.job.setup_note) if run.phase == "setup" else None)
+    outcome: Outcome = read_json(run.refusal, {"code": code})
+    outcome.update(runner.saving)
+    outcome["note"] = read_json(run.job.setup_note) if run.phase == "setup" else None
     if runner.storage_failure:
         outcome.setdefault("reason", runner.storage_failure)
     # Only a container's count is its own.
     if code != 0 and order["settings"].get("installer") and _memory_kills() > kills_before:
-        outcome.update(cause="out_of_memory", reason="the node ran out of memory. Raise resources.memory")
+        outcome.update({"cause": "out_of_memory", "reason": "the node ran out of memory. Raise resources.memory"})
     if code == 0 and not os.path.exists(run.began):
         outcome = {"code": 127, "reason": "~/.bashrc ended the shell before the script began"}
     _persist(run, lambda: write_json(run.outcome, outcome))

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import stat
-from typing import Any, Sequence
+from typing import Any, Container, Sequence
 
 from ..node.files import FILE, FOLDER
 from ..node.paths import NodeState, ScriptRunFiles, read_json, remove, write_json
@@ -26,15 +26,17 @@ def why_repeat(state: NodeState, key: str, boot: str) -> str | None:
         return "there is no record of what it read" if last else "it has not yet succeeded on this node"
     if last["key"] != key and last["boot"] == boot:
         return "its script, envs, secrets, storage or commit have changed"
-    return why_outdated(state, boot) or last["failure"]
+    return _why_outdated(state, last, {boot}) or last["failure"]
 
 
-def why_outdated(state: NodeState, boot: str) -> str | None:
+def why_outdated(state: NodeState, boots: Container[str]) -> str | None:
     """What has happened since the last setup that may have undone it."""
     last = read_json(state.setup_done)
-    if not isinstance(last, dict):
-        return None
-    if last["boot"] != boot:
+    return _why_outdated(state, last, boots) if isinstance(last, dict) else None
+
+
+def _why_outdated(state: NodeState, last: Message, boots: Container[str]) -> str | None:
+    if last["boot"] not in boots:
         return "the node or its agent has restarted"
     uploads = uploaded.read(state)
     if changed := [path for path, fact in last["read"].items() if _fact(path, uploads) != fact]:

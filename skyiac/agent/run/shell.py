@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Mapping
 
 from ..node import path_mapping, peers, processes
 from ..node.paths import WORKDIR, NodeState, lock
-from ..protocol.wire import AgentError, Message
+from ..protocol.wire import AgentError
 
 if TYPE_CHECKING:
+    from ..protocol.messages import RunnerOrder, Settings
     from ..storage.attachments import Attachment
 
 # Until they are unset, bash takes a value for arithmetic, which runs any command in it, or puts its own in its place.
@@ -46,12 +47,12 @@ _THE_SHELLS_OWN = (
 )
 
 
-def profile_script(settings: Message) -> str:
+def profile_script(settings: Settings) -> str:
     lines = [f". {shlex.quote(settings['profile'])}"] if settings["profile"] else []
     return "\n".join([*lines, "if [ -f ~/.bashrc ]; then . ~/.bashrc; fi", f"cd {WORKDIR} || exit", ""])
 
 
-def startup_scripts(settings: Message, exports: Mapping[str, str], script: str, descriptor: int) -> tuple[str, str]:
+def startup_scripts(settings: Settings, exports: Mapping[str, str], script: str, descriptor: int) -> tuple[str, str]:
     """What the interactive shell reads, and what the script's own then reads from `descriptor`.
 
     The task's variables come last, so that neither the profile nor ~/.bashrc can change them.
@@ -65,7 +66,7 @@ def startup_scripts(settings: Message, exports: Mapping[str, str], script: str, 
     return profile_script(settings) + hand_over, "\n".join(lines) + "\n"
 
 
-def enter_node(state: NodeState, settings: Message) -> None:
+def enter_node(state: NodeState, settings: Settings) -> None:
     """From here on, this process sees files as a job does."""
     os.makedirs(os.path.expanduser(WORKDIR), exist_ok=True)
     absolute = [path for path in settings["mounts"] if path.startswith("/")]
@@ -77,11 +78,11 @@ def enter_node(state: NodeState, settings: Message) -> None:
         path_mapping.cover(peers.HOSTS, state.hosts, is_private=bool(absolute))
 
 
-def storage_folders(state: NodeState, settings: Message) -> list[str]:
+def storage_folders(state: NodeState, settings: Settings) -> list[str]:
     return [one.target if one.mount["mode"] == "COPY" else one.source for one in _attached(state, settings)]
 
 
-def _attached(state: NodeState, settings: Message) -> list[Attachment]:
+def _attached(state: NodeState, settings: Settings) -> list[Attachment]:
     if not settings.get("storage"):
         return []
     from ..storage.attachments import Attachment
@@ -89,11 +90,18 @@ def _attached(state: NodeState, settings: Message) -> list[Attachment]:
     return Attachment.wanted(state, settings)
 
 
-def restore_storage(state: NodeState, settings: Message, logins: Mapping[str, str]) -> str | None:
+def restore_storage(state: NodeState, settings: Settings, logins: dict[str, str]) -> str | None:
     """For a person's visit, which has no secrets. Returns why that failed."""
     if not any(one.mount["mode"] != "COPY" for one in _attached(state, settings)):
         return None
-    order = {"settings": settings, "exports": {}, "secrets": {}, "logins": logins, "artifacts": [], "only_mounts": True}
+    order: RunnerOrder = {
+        "settings": settings,
+        "exports": {},
+        "secrets": {},
+        "logins": logins,
+        "artifacts": [],
+        "only_mounts": True,
+    }
     command = [*state.command("storage"), "before"]
     done = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, check=False)
     return (done.stdout + done.stderr).strip().rpartition("\n")[2] if done.returncode else None

@@ -11,13 +11,27 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..logs import joblog, retention, shipping
 from ..node import control, files, trees
-from ..node.paths import ACTIVE, WORKDIR, NodeState, lock, read_json, touch, write_json
+from ..node.paths import ACTIVE, WORKDIR, NodeState, lock, locked, read_json, touch, write_json
 from ..node.waiting import Watcher
-from ..protocol.wire import HEARTBEAT_SECONDS, USUAL_PIPE_BYTES, AgentError, Channel, Message, relay, widen_pipe
+from ..protocol import operations as ops
+from ..protocol.wire import (
+    HEARTBEAT_SECONDS,
+    USUAL_PIPE_BYTES,
+    AgentError,
+    Answer,
+    Call,
+    Channel,
+    relay,
+    widen_pipe,
+)
 from ..run import shell
+
+if TYPE_CHECKING:
+    from ..protocol import messages as m
 
 _POSTPONE_AUTOSTOP = ("configure", "sync", "stage", "put", "get", "rclone", "queue", "save_output", "send_output")
 
@@ -41,64 +55,95 @@ def main(state: NodeState) -> None:
 class _Session:
     def __init__(self, state: NodeState, channel: Channel) -> None:
         self._state, self._channel = state, channel
+        self._daemon_may_hang = False
 
     def serve(self) -> None:
-        handlers = {
-            "jobs": self._jobs,
-            "queue": self._queue,
-            "renew": self._renew,
-            "compare": self._compare,
-            "sync": self._sync,
-            "setup": self._setup,
-            "save_output": self._save_output,
-            "send_output": self._send_output,
-            "output_saved": self._output_saved,
-            "hold": self._hold,
-            "log": self._log,
-            "log_files": self._log_files,
-            "put": self._put,
-            "get": self._get,
-            "exists": self._exists,
-            "forward": self._forward,
-            "introduce": self._introduce,
-            "user": self._user,
-            "rclone": self._rclone,
-            "restore": self._restore,
-        }
-        held = None
+        handlers = dict(
+            [
+                ops.HELLO.handled_by(self._hello),
+                ops.REVIVE.handled_by(lambda _: control.revive(self._state)),
+                ops.UPGRADE.handled_by(lambda _: control.upgrade(self._state)),
+                ops.STAGE.handled_by(self._stage),
+                ops.IDLE.handled_by(self._idle),
+                ops.JOBS.handled_by(self._jobs),
+                ops.QUEUE.handled_by(self._queue),
+                ops.COMPARE.handled_by(self._compare),
+                ops.SYNC.handled_by(self._sync),
+                ops.SETUP.handled_by(self._setup),
+                ops.SAVE_OUTPUT.handled_by(self._save_output),
+                ops.SEND_OUTPUT.handled_by(self._send_output),
+                ops.OUTPUT_SAVED.handled_by(self._output_saved),
+                ops.KEEP_NODE.handled_by(self._keep_node),
+                ops.LOG.handled_by(self._log),
+                ops.LOG_FILES.handled_by(self._log_files),
+                ops.PUT.handled_by(self._put),
+                ops.GET.handled_by(self._get),
+                ops.EXISTS.handled_by(self._exists),
+                ops.FORWARD.handled_by(self._forward),
+                ops.INTRODUCE.handled_by(self._introduce),
+                ops.USER.handled_by(self._user),
+                ops.RCLONE.handled_by(self._rclone),
+                ops.RESTORE.handled_by(self._restore),
+            ]
+        )
+        at_work = None
         while True:
             request = self._channel.receive()[0]
-            operation = request.pop("op")
-            if operation in _POSTPONE_AUTOSTOP and held is None:
-                held = lock(self._state.client_at_work, fcntl.LOCK_SH)
-            if operation == "stage":
-                request["environment"] = dict(os.environ)
-            if operation in handlers:
-                self._channel.send(handlers[operation](request))
-            else:
-                self._channel.send(control.call(self._state, operation, **request))
+            name = request.pop("op")
+            if name in _POSTPONE_AUTOSTOP and at_work is None:
+                at_work = lock(self._state.client_at_work, fcntl.LOCK_SH)
+            answer = handlers[name](request) if name in handlers else self._ask_daemon(Call(name, request))
+            self._channel.send(answer)
 
-    def _jobs(self, request: Message) -> Message:
+    def _hello(self, _: m.Empty) -> m.Greeting:
+        greeting = control.greet(self._state)
+        self._daemon_may_hang = greeting.get("is_hung", False)
+        return greeting
+
+    def _ask_daemon(self, call: Call[Answer]) -> Answer:
+        """Every request that gets here changes the node, so it may restart a daemon that hangs."""
+        if self._daemon_may_hang:
+            control.revive(self._state)
+            self._daemon_may_hang = False
+        return control.request(self._state, call)
+
+    def _stage(self, order: m.JobOrder) -> m.Empty:
+        return self._ask_daemon(ops.STAGE({**order, "environment": dict(os.environ)}))
+
+    def _idle(self, _: m.Empty) -> m.IdleAnswer:
+        """A node is idle if restarting its daemon would lose no secret, and interrupt no job, hook or preemption."""
+        state, settings = self._state, read_json(self._state.settings_file)
+        is_worker = bool(settings and settings["rank"])
+        # Only the head has records. A job without one is staged, and a deferred job can stay so for a long time.
+        records = [] if is_worker else [read_json(state.job(job_id).record) for job_id in state.job_ids()]
+        has_jobs = any(record is None or record["status"] in ACTIVE for record in records)
+        is_busy = has_jobs or os.path.exists(state.notice) or self._is_running_a_script()
+        return {"is_idle": not is_busy, "is_configured": settings is not None}
+
+    def _is_running_a_script(self) -> bool:
+        return not all(run.has_ended() for run in (*self._state.script_runs(), *self._state.hook_runs()))
+
+    def _jobs(self, request: m.JobsRequest) -> m.JobsAnswer:
         records = [read_json(self._state.job(job_id).record) for job_id in request["ids"]]
         unshipped = shipping.problems(self._state, request["ids"])
         return {"jobs": [self._with_size(record) for record in records if record], "unshipped": unshipped}
 
-    def _with_size(self, record: Message) -> Message:
+    def _with_size(self, record: m.JobRecord) -> m.JobRecord:
         return {**record, "log_bytes": joblog.total_bytes(self._state.job(record["id"]).logs)}
 
-    def _introduce(self, request: Message) -> Message:
+    def _introduce(self, request: m.IntroduceRequest) -> m.IntroduceAnswer:
         """Gives a parcel the addresses that it may be waiting for."""
         write_json(self._state.peers_file, request["addresses"])
         return {"opened": os.path.exists(self._state.deferred_job_opened)}
 
-    def _user(self, request: Message) -> Message:
+    def _user(self, _: m.Empty) -> m.UserAnswer:
         try:
             return {"name": pwd.getpwuid(os.getuid()).pw_name}
         except KeyError:
             message = f"User {os.getuid()} is not in /etc/passwd, which sshd needs. Run as a user that the image has."
             raise AgentError(message) from None
 
-    def _rclone(self, request: Message) -> Message:
+    def _rclone(self, request: m.RcloneRequest) -> m.RcloneAnswer:
         """A node with no way out asks for the package, which then follows."""
         from ..storage import programs
 
@@ -114,20 +159,21 @@ class _Session:
         with open(path, "rb") as package:
             os.unlink(path)
             programs.install(package, folder)
-        return {}
+        return {"wanted": False}
 
-    def _restore(self, request: Message) -> Message:
+    def _restore(self, request: m.RestoreRequest) -> m.RestoreAnswer:
         return {"failure": shell.restore_storage(self._state, self._state.settings(), request["logins"])}
 
-    def _queue(self, request: Message) -> Message:
+    def _queue(self, request: m.QueueRequest) -> m.QueueAnswer:
         """What a client needs to add a job: those that are active, and any beyond the last that it knows."""
         records = self._state.job_records()
         active = [record for record in records if record["status"] in ACTIVE]
 
-        def spec_of(record: Message) -> Message:
-            return dict(read_json(self._state.job(record["id"]).spec, {}))
+        def spec_of(record: m.JobRecord) -> m.StagedSpec:
+            spec: m.StagedSpec = read_json(self._state.job(record["id"]).spec, {})
+            return spec
 
-        def needs_secrets(record: Message) -> bool:
+        def needs_secrets(record: m.JobRecord) -> bool:
             return bool((record["phases"] or record["server"]) and spec_of(record).get("secret_names"))
 
         return {
@@ -144,38 +190,27 @@ class _Session:
             "unknown": [spec for record in records if record["id"] > request["known"] and (spec := spec_of(record))],
         }
 
-    def _renew(self, request: Message) -> Message:
-        control.replace_daemon(self._state)
-        return {}
-
-    def _compare(self, request: Message) -> Message:
+    def _compare(self, request: m.SyncRequest) -> m.CompareAnswer:
         from ..workdir import pending_sync
 
-        exclusive_lock = lock(self._state.sync_lock, fcntl.LOCK_EX)
-        try:
+        with locked(self._state.sync_lock):
             return pending_sync.compare(self._state, request)
-        finally:
-            os.close(exclusive_lock)
 
-    def _sync(self, request: Message) -> Message:
-        """With jobs `ahead`, the files wait for the turn of the request's `job`."""
+    def _sync(self, request: m.SyncRequest) -> m.SyncAnswer:
         from ..workdir import pending_sync, sync
 
-        exclusive_lock = lock(self._state.sync_lock, fcntl.LOCK_EX)
-        try:
+        with locked(self._state.sync_lock):
             if request.get("ahead"):
                 return pending_sync.receive(self._channel, self._state, request)
             pending_sync.clear(self._state)
             return sync.receive(self._channel, self._state, self._state.settings(), request)
-        finally:
-            os.close(exclusive_lock)
 
-    def _setup(self, request: Message) -> Message:
+    def _setup(self, _: m.Empty) -> m.SetupAnswer:
         from ..run.setup_evidence import why_outdated
 
-        return {"outdated": why_outdated(self._state, control.call(self._state, "hello")["boot"])}
+        return {"outdated": why_outdated(self._state, control.boots(self._state))}
 
-    def _save_output(self, request: Message) -> Message:
+    def _save_output(self, request: m.SaveOutputRequest) -> m.OutputFacts:
         from ..workdir.output import Output
 
         facts = (output := Output(self._state)).facts
@@ -184,30 +219,30 @@ class _Session:
             output.save_in(request["folder"])
         return facts
 
-    def _send_output(self, request: Message) -> Message:
+    def _send_output(self, _: m.Empty) -> m.Empty:
         from ..workdir.output import Output
 
         (output := Output(self._state)).require_small_enough()
         output.send(self._channel)
         return {}
 
-    def _output_saved(self, request: Message) -> Message:
+    def _output_saved(self, request: m.OutputSavedRequest) -> m.Empty:
         from ..workdir.output import note_saved
 
         note_saved(self._state, request["digest"])
         return {}
 
-    def _hold(self, request: Message) -> Message:
+    def _keep_node(self, _: m.Empty) -> m.Empty:
         touch(self._state.has_unsaved_output)
         return {}
 
-    def _log(self, request: Message) -> Message:
+    def _log(self, request: m.LogRequest) -> m.LogFrame:
         """Sends output, and the job's record whenever it changes. The reply comes after the last byte."""
         job, rank = self._state.job(request["job"]), request["rank"]
         offset, skip = request["offset"], 0
         if request["tail"] is not None:
             offset, skip = joblog.tail(job.logs, request["tail"], rank)
-        self._channel.send({"start": offset} if not skip else {})
+        self._send_log_frame({"start": offset} if not skip else {})
         sent = None
         spoke = checked = time.monotonic()
         with Watcher(job.folder, job.logs) as watcher:
@@ -220,25 +255,39 @@ class _Session:
                     spoke = time.monotonic()
                     watcher.reset()
                 if record and record != sent and record["status"] in ACTIVE:
-                    self._channel.send({"job": record})
+                    self._send_log_frame({"job": record})
                 for chunk in joblog.read(job.logs, offset, end, rank, skip):
                     if len(chunk.data) >= USUAL_PIPE_BYTES:
                         widen_pipe(sys.stdout.fileno())
-                    self._channel.send({"log": [chunk.phase, chunk.rank, chunk.offset, chunk.end_byte]}, chunk.data)
+                    self._send_log_frame({"log": (chunk.phase, chunk.rank, chunk.offset, chunk.end_byte)}, chunk.data)
                 sent, offset, skip = record, max(offset, end), 0
                 if not (request["follow"] and record and record["status"] in ACTIVE):
                     notes = retention.notes_on(job.logs) or shipping.problems(self._state, [request["job"]])
                     return {"end": record, "notes": notes}
                 if time.monotonic() - spoke >= HEARTBEAT_SECONDS:
-                    self._channel.send({"heartbeat": True})
+                    self._send_log_frame({"heartbeat": True})
                     spoke = time.monotonic()
-                if time.monotonic() - checked >= 1:  # without a daemon, the job's end would never be written
-                    control.call(self._state, "hello")
+                if time.monotonic() - checked >= 1:
+                    self._check_daemon(replace_hung=request.get("replace_hung", False))
                     checked = time.monotonic()
                 if watcher.wait([sys.stdin.fileno()]):
                     raise ConnectionError("the client has gone")
 
-    def _log_files(self, request: Message) -> Message:
+    def _send_log_frame(self, frame: m.LogFrame, payload: bytes = b"") -> None:
+        self._channel.send(frame, payload)
+
+    def _check_daemon(self, *, replace_hung: bool) -> None:
+        """Only a working daemon records a job's end, so a follower would wait for ever without one."""
+        if replace_hung:
+            control.revive(self._state)
+        elif control.greet(self._state, control.HUNG_SECONDS).get("is_hung") and not self._is_running_a_script():
+            if self._daemon_may_hang:  # the second time, when the script's last output has been sent
+                raise AgentError("The agent hangs, so it cannot record the job's end. `skyiac reconcile` restarts it.")
+            self._daemon_may_hang = True
+        else:
+            self._daemon_may_hang = False
+
+    def _log_files(self, request: m.JobRequest) -> m.Empty:
         trees.send_tree(self._channel, self._state.job(request["job"]).logs + "/.")
         return {}
 
@@ -247,17 +296,17 @@ class _Session:
         shell.enter_node(self._state, self._state.settings())
         return os.path.join(os.path.expanduser(WORKDIR), os.path.expanduser(written) or ".")
 
-    def _put(self, request: Message) -> Message:
+    def _put(self, request: m.PathRequest) -> m.PutAnswer:
         return {"copied": trees.receive_tree(self._channel, self._path(request["path"]))}
 
-    def _exists(self, request: Message) -> Message:
+    def _exists(self, request: m.PathRequest) -> m.ExistsAnswer:
         return {"exists": os.path.exists(self._path(request["path"]))}
 
-    def _get(self, request: Message) -> Message:
+    def _get(self, request: m.PathRequest) -> m.Empty:
         trees.send_tree(self._channel, self._path(request["path"]))
         return {}
 
-    def _forward(self, request: Message) -> Message:
+    def _forward(self, request: m.ForwardRequest) -> m.Empty:
         """Carries one TCP connection."""
         lock(self._state.shell_open, fcntl.LOCK_SH)
         settings = self._state.settings()

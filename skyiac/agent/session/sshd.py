@@ -32,7 +32,7 @@ def main(state: NodeState, public_key: str) -> None:
     exclusive_lock = lock(os.path.join(folder, "lock"), fcntl.LOCK_EX)
     sshd = _find() or _install(settings["installer"])
     if not os.path.exists(f"{folder}/host-key"):
-        _aside("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", f"{folder}/host-key")
+        _run_quietly("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", f"{folder}/host-key")
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     os.close(exclusive_lock)
@@ -55,12 +55,13 @@ def _find() -> str | None:
     return shutil.which("sshd", path=os.environ.get("PATH", "") + ":/usr/sbin:/usr/local/sbin")
 
 
-def _install(installer: str) -> str:
+def _install(installer: str | None) -> str:
     print("skyiac: installing openssh-server on the node, which happens once.", file=sys.stderr, flush=True)
-    _aside(installer, "openssh-server")
+    if installer:
+        _run_quietly(installer, "openssh-server")
     return _find() or sys.exit("skyiac: sshd could not be installed. Use an image that has openssh-server.")
 
 
-def _aside(*argv: str) -> None:
+def _run_quietly(*argv: str) -> None:
     """Standard input and output belong to SSH."""
     subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=sys.stderr)

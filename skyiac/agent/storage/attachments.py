@@ -16,6 +16,7 @@ from ..node.paths import NodeState, read_json, remove, write_json
 from ..protocol.wire import AgentError, Message
 
 if TYPE_CHECKING:
+    from ..protocol.messages import Settings
     from .fuse import Fuse
 
 MOUNTED = ("MOUNT", "MOUNT_CACHED")
@@ -33,7 +34,7 @@ class Attachment:
         self.copied = os.path.join(self.folder, "copied.json")
 
     @classmethod
-    def wanted(cls, state: NodeState, settings: Message) -> list[Attachment]:
+    def wanted(cls, state: NodeState, settings: Settings) -> list[Attachment]:
         locate = Locator(settings["mount_root"], settings["mounts"])
         listed = (mount for mount in settings.get("storage", ()) if mount["destination"])
         return [cls(state, one, locate(one["destination"]), bool(settings["mount_root"])) for one in listed]
@@ -111,7 +112,7 @@ def require_folder(mount: Message) -> None:
     os.makedirs(folder_of(mount), exist_ok=True)
 
 
-def retire_others(state: NodeState, settings: Message) -> None:
+def retire_others(state: NodeState, settings: Settings) -> None:
     """Before a sync too, or an upload that takes a mount's place would land in the bucket."""
     wanted = {one.folder for one in Attachment.wanted(state, settings)}
     for old in (one for one in Attachment.recorded(state) if one.folder not in wanted):

@@ -14,7 +14,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import Callable, Collection
+from typing import TYPE_CHECKING, Callable, Collection
 
 from ..bucketfs import staging
 from ..node import path_mapping, processes
@@ -23,6 +23,9 @@ from ..protocol.wire import AgentError, Message
 from . import mount_control, renames
 from .mount_control import ask
 from .remotes import Rclone, cause_in
+
+if TYPE_CHECKING:
+    from ..protocol.messages import MountRequest
 
 _MOUNT_SECONDS = 60
 _REPORT_SECONDS, _RETRY_SECONDS = 30, 5
@@ -64,7 +67,7 @@ class Fuse:
             return os.path.ismount(self.point) and os.statvfs(self.point) is not None
         return False
 
-    def order(self, rclone: Rclone, mount: Message, *, read_only: bool, for_all_users: bool) -> Message:
+    def order(self, rclone: Rclone, mount: Message, *, read_only: bool, for_all_users: bool) -> MountRequest:
         """For `start`, which the daemon runs, so that the mount outlives the job."""
         if for_all_users:  # sudo and a job's own containers
             path_mapping.share_mounts()

@@ -15,15 +15,19 @@ import shutil
 import sys
 import time
 from functools import partial
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..node import control, path_mapping
 from ..node.paths import NodeState, is_locked, lock, read_json, remove, write_json
+from ..protocol.operations import MOUNT
 from ..protocol.wire import AgentError, Message
 from ..workdir import artifacts, kept
 from . import attachments, copies, downloads, fuse, programs
 from .attachments import Attachment
 from .remotes import Rclone, cause_in, keys_in
+
+if TYPE_CHECKING:
+    from ..protocol.messages import RunnerOrder, Settings
 
 _ANONYMOUS = "it is read as a stranger"
 _REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_ANONYMOUS}")
@@ -31,7 +35,7 @@ _REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_ANONYMOUS}")
 say = partial(print, "skyiac:", flush=True)
 
 
-def rclone_for(state: NodeState, settings: Message, remote: Message, order: Message) -> Rclone:
+def rclone_for(state: NodeState, settings: Settings, remote: Message, order: RunnerOrder) -> Rclone:
     # Of the job's variables only its declared keys count. The others are meant for its own use of other stores.
     variables = keys_in(remote, order["secrets"]) if remote["keys"] else order["logins"]
     program = programs.rclone(settings["programs"] or state.programs, settings.get("channel", ""))
@@ -48,7 +52,7 @@ def _listing_of(rclone: Rclone) -> copies.Listing:
 
 
 class _Storage:
-    def __init__(self, state: NodeState, order: Message) -> None:
+    def __init__(self, state: NodeState, order: RunnerOrder) -> None:
         self._state, self._order, self._settings = state, order, order["settings"]
 
     def _rclone(self, remote: Message) -> Rclone:
@@ -113,7 +117,7 @@ class _Storage:
             raise AgentError(f"{one.mount['destination']} holds files, which the mount would hide. Move them.")
         for_all_users = not self._settings["mount_root"]
         order = one.fuse.order(rclone, one.mount, read_only=read_only or bool(why), for_all_users=for_all_users)
-        control.call(self._state, "mount", **order)
+        control.request(self._state, MOUNT(order))
 
     def _copy(self, one: Attachment) -> None:
         """A bucket is brought up to date for each run of the task. A download happens once."""
@@ -178,6 +182,7 @@ class _Storage:
         unmatched = [pattern for pattern in order["artifacts"] if not written.add(pattern)]
         if links := written.links_to_unsaved():
             say(f"what {kept.listed(links)} leads to is not among the artifacts, so the workdir is saved too.")
+        assert order["job"] is not None, "a hook has no artifacts"
         name = artifacts.folder_name(order["job"], order["uid"], order["rank"])
         if artifact_store["folder"]:
             written.save_in(f"{attachments.folder_of(artifact_store)}/{name}")

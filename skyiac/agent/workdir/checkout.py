@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from shlex import quote
+from typing import TYPE_CHECKING
 
-from ..protocol.wire import Message
 from .kept import new_folder_name
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Checkout
 
 # The token stays in the environment, so it is in no file and no argument list.
 CREDENTIAL_HELPER = '!f() { [ -z "$GIT_TOKEN" ] || printf "username=x-access-token\\npassword=%s\\n" "$GIT_TOKEN"; }; f'
@@ -37,7 +40,7 @@ _SCRIPT = """\
 """
 
 
-def script(checkout: Message | None) -> str:
+def script(checkout: Checkout | None) -> str:
     if not checkout:
         return ""
     url, commit = quote(checkout["url"]), quote(checkout["commit"])

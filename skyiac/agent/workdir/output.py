@@ -9,14 +9,17 @@ import os
 import shutil
 import time
 from contextlib import suppress
-from typing import Iterable
+from typing import TYPE_CHECKING, Iterable
 
 from ..node import files, trees
 from ..node.files import FOLDER, Entry
 from ..node.paths import WORKDIR, NodeState, read_json, write_json
-from ..protocol.wire import AgentError, Channel, Message
+from ..protocol.wire import AgentError, Channel
 from . import uploaded
 from .kept import KEPT
+
+if TYPE_CHECKING:
+    from ..protocol.messages import JobRecord, Outcome, OutputFacts, Settings
 
 MOST_BYTES = 1 << 30
 """For each node."""
@@ -61,7 +64,7 @@ class Output:
             raise AgentError(f"its jobs wrote {size} in the workdir, and at most 1 GB a node is saved")
 
     @property
-    def facts(self) -> Message:
+    def facts(self) -> OutputFacts:
         count = sum(entry.kind != FOLDER for _, entry in self.found)
         return {"files": 0} if self.is_saved else {"files": count, "bytes": self.bytes, "digest": self.digest}
 
@@ -150,10 +153,15 @@ def note_saved(state: NodeState, digest: str) -> None:
         write_json(state.output_saved, digest)
 
 
+def must_keep(settings: Settings, *, must_be_saved: bool) -> bool:
+    """True if a timer may delete the node only once its output has been saved."""
+    return must_be_saved or bool(settings.get("keeps_output"))
+
+
 def may_delete(state: NodeState, *, must_be_saved: bool) -> bool:
     """Whether a timer may delete this node. It saves the output first, if it can by itself."""
     settings = state.settings()
-    if not (must_be_saved or settings.get("keeps_output")):
+    if not must_keep(settings, must_be_saved=must_be_saved):
         return True
     with suppress(AgentError, OSError):
         if not (output := Output(state)).is_saved and settings.get("output_folder"):
@@ -164,7 +172,7 @@ def may_delete(state: NodeState, *, must_be_saved: bool) -> bool:
     return False
 
 
-def save_problems(results: Iterable[Message]) -> tuple[bool, bool]:
+def save_problems(results: Iterable[JobRecord | Outcome]) -> tuple[bool, bool]:
     """From how a node's jobs or steps ended, oldest first: whether the last save failed, and whether any fell short."""
     saves = [one for one in results if one.get("saves")]
     has_failed = bool(saves and saves[-1].get("unsaved"))

@@ -5,24 +5,27 @@ The request lies in the job's folder, and the content in one folder for all jobs
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..node import files
 from ..node.files import FILE, Entry
-from ..node.paths import WORKDIR, JobFiles, NodeState, lock, read_json, remove, write_json
-from ..protocol.wire import AgentError, Channel, Message
+from ..node.paths import WORKDIR, JobFiles, NodeState, locked, read_json, remove, write_json
+from ..protocol.wire import AgentError, Channel
 from .sync import Sync
 from .uploaded import is_git_metadata
 
+if TYPE_CHECKING:
+    from ..protocol.messages import CompareAnswer, Settings, SyncAnswer, SyncRequest
 
-def _waiting(state: NodeState, jobs: list[int]) -> list[Message]:
+
+def _waiting(state: NodeState, jobs: list[int]) -> list[SyncRequest]:
     return list(filter(None, (read_json(state.job(job_id).sync) for job_id in sorted(jobs))))
 
 
-def compare(state: NodeState, request: Message) -> Message:
+def compare(state: NodeState, request: SyncRequest) -> CompareAnswer:
     """Says whether the request's files are other than those of the last job that is `ahead`."""
     if waiting := _waiting(state, request["ahead"]):
         theirs, own = (
@@ -31,7 +34,9 @@ def compare(state: NodeState, request: Message) -> Message:
         return {"differs": request["restore"] or theirs != own, "waits": True, "notes": []}
     sync = Sync(state, state.settings(), request)
     sync.compare()
-    notes = sync.notes() + ["the node keeps the commit of the job that is under way"] * bool(sync.wanted)
+    notes = sync.notes()
+    if sync.wanted:
+        notes.append("the node keeps the commit of the job that is under way")
     if not (differs := sync.changes_files or _has_another_commit(request["commit"])):
         sync.record()  # what was found in place is an upload from now on
     return {"differs": differs, "waits": False, "notes": notes}
@@ -43,7 +48,7 @@ def _has_another_commit(commit: str | None) -> bool:
     return commit is not None
 
 
-def receive(channel: Channel, state: NodeState, request: Message) -> Message:
+def receive(channel: Channel, state: NodeState, request: SyncRequest) -> SyncAnswer:
     """Takes every file that may be missing or different when the job's turn comes."""
     sync = Sync(state, state.settings(), request)
     doubtful = {index for index in range(len(sync.entries)) if not sync.is_recorded(index)}
@@ -67,7 +72,7 @@ def receive(channel: Channel, state: NodeState, request: Message) -> Message:
     return {"deleted": 0, "notes": []}
 
 
-def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
+def carry_out(state: NodeState, settings: Settings, job: JobFiles) -> list[str]:
     """Before the first script of a job whose sync has waited. Returns what there is to say."""
 
     def place(entry: Entry, target: str) -> None:
@@ -78,16 +83,13 @@ def carry_out(state: NodeState, settings: Message, job: JobFiles) -> list[str]:
         else:
             raise AgentError(f"{entry.path} is no longer on the node. Submit the job again")
 
-    exclusive_lock = lock(state.sync_lock, fcntl.LOCK_EX)
-    try:
+    with locked(state.sync_lock):
         sync = Sync(state, settings, read_json(job.sync))
         sync.retire_storage()
         sync.compare()
         sync.leave_deleted(set(os.listdir(state.incoming)))
-        notes: list[str] = sync.apply(place)["notes"]
+        notes = sync.apply(place)["notes"]
         remove(job.sync)
-    finally:
-        os.close(exclusive_lock)
     return notes
 
 

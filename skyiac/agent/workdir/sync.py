@@ -5,22 +5,25 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import suppress
-from typing import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Callable, Container, Sequence
 
 from ..node import files, path_mapping
 from ..node.files import FILE, FOLDER, Entry
 from ..node.path_mapping import Locator
 from ..node.paths import WORKDIR, NodeState
-from ..protocol.wire import AgentError, Channel, Message
+from ..protocol.wire import AgentError, Channel
 from . import kept, uploaded
 from .uploaded import FOUND, IN_STORAGE, WRITTEN, Upload
+
+if TYPE_CHECKING:
+    from ..protocol.messages import Settings, SyncAnswer, SyncRequest
 
 
 def _is_within(path: str, folders: Sequence[str]) -> bool:
     return bool(folders) and any(path == folder or path.startswith(folder + "/") for folder in folders)
 
 
-def receive(channel: Channel, state: NodeState, settings: Message, request: Message) -> Message:
+def receive(channel: Channel, state: NodeState, settings: Settings, request: SyncRequest) -> SyncAnswer:
     """Carries a request out at once, with the content that the client then sends."""
     sync = Sync(state, settings, request)
     sync.retire_storage()
@@ -35,7 +38,7 @@ class Sync:
     With `restore`, a file that has changed on the node is sent again though its source is the same.
     """
 
-    def __init__(self, state: NodeState, settings: Message, request: Message) -> None:
+    def __init__(self, state: NodeState, settings: Settings, request: SyncRequest) -> None:
         self._state, self._settings, self._request = state, settings, request
         self._lasting = [one["folder"] for one in settings.get("storage") or () if one["folder"]]
         """Storage that uploads may go to, and from which none is ever deleted."""
@@ -156,7 +159,7 @@ class Sync:
         left = f"a job has changed {kept.listed(self._left)}, which stays so. `skyiac up` would send it again"
         return [left] if self._left else []
 
-    def apply(self, place: Callable[[Entry, str], None]) -> Message:
+    def apply(self, place: Callable[[Entry, str], None]) -> SyncAnswer:
         aside = kept.Aside()
         try:
             deleted = self._delete_obsolete()

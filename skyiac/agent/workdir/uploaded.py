@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 from typing import Dict, NamedTuple
 
-from ..node.files import FILE, LINK, Entry
+from ..node.files import FILE, LINK, Entry, sha256_of
 from ..node.paths import NodeState, read_json, write_json
-from ..protocol.wire import CHUNK_BYTES
 
 WRITTEN, FOUND, IN_STORAGE = "written", "found", "in storage"
 
@@ -64,18 +62,13 @@ def holds(target: str, kind: str, content: str) -> bool:
         mode = os.lstat(target).st_mode
         if kind == LINK:
             return stat.S_ISLNK(mode) and os.readlink(target) == content
-        return kind == FILE and stat.S_ISREG(mode) and sha256_of(target) == content
+        if kind != FILE or not stat.S_ISREG(mode):
+            return False
+        with open(target, "rb", buffering=0) as file:
+            return sha256_of(file) == content
     except OSError:
         return False
 
 
 def is_intact(upload: Upload, target: str) -> bool:
     return is_untouched(upload, stamp(target)) or holds(target, upload.kind, upload.content)
-
-
-def sha256_of(path: str) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        while data := file.read(CHUNK_BYTES):
-            digest.update(data)
-    return digest.hexdigest()

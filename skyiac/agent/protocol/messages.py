@@ -1,0 +1,560 @@
+"""The shapes of the agent's messages, and of the records that they carry.
+
+Only the type checker reads this module, so import it under `TYPE_CHECKING`. The keys are a wire format and a file
+format: agents of earlier releases read them, so add keys but never rename one.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Mapping, Sequence, Tuple, TypedDict, Union, final
+
+Variables = Dict[str, str]
+ScriptRunId = Tuple[int, str, int, int]
+"""Names one run of a script by its job, phase, rank and restart count."""
+
+
+class Empty(TypedDict):
+    pass
+
+
+# Settings
+
+
+class NodeInfo(TypedDict):
+    id: str
+    address: str
+    cpus: float
+    gpus: Sequence[str]
+
+
+class AutostopRule(TypedDict):
+    idle_minutes: float
+    down: bool
+    wait_for: str
+
+
+class Hook(TypedDict):
+    run: str
+    """The script. An empty one stands for waiting until the task's uploads have reached their buckets."""
+    events: list[str]
+    timeout: float
+
+
+class Certificate(TypedDict):
+    """The self-signed certificate and its private key, in PEM, that all nodes of one cluster share."""
+
+    public: str
+    private: str
+
+
+class Settings(TypedDict, total=False):
+    """A node's settings. A request may hold only some of them, and the daemon keeps the stored values of the rest."""
+
+    rank: int
+    nodes: list[NodeInfo]
+    profile: str | None
+    mount_root: str | None
+    """Where the files at absolute paths really lie, on a machine that the node shares with others."""
+    halt_commands: Mapping[str, Sequence[str]]
+    installer: str | None
+    """The command that installs system packages. Only a container or a VM has one."""
+    programs: str | None
+    key: str
+    head_port: int
+    certificate: Certificate | None
+    late_seconds: float
+    """How much longer than usual a node may take to join for the first time."""
+    peers: Variables
+    autostop: AutostopRule | None
+    max_minutes: float | None
+    starts_anew: bool
+    """Restarts the clock of `max_minutes`. The daemon does not store this key."""
+    can_stop: bool
+    keeps_output: bool
+    output_folder: str
+    hooks: list[Hook]
+    envs: Variables
+    mounts: list[str]
+    storage: list[dict[str, Any]]
+    drain_seconds: float
+    channel: str
+    """The conda channel from which the node fetches rclone."""
+    log_store: dict[str, Any] | None
+    log_limits: dict[str, int] | None
+    log_key: str
+    """The log store's credentials. The daemon writes them to a file of their own."""
+
+
+# Jobs
+
+
+class Probe(TypedDict):
+    """How to check a server. Without a port, the server is only restarted when it fails."""
+
+    port: int | None
+    path: str
+    headers: Variables
+    body: str | None
+    timeout_seconds: float
+    interval_seconds: float
+    starting_seconds: float
+    failing_seconds: float
+
+
+class Checkout(TypedDict):
+    url: str
+    commit: str
+
+
+class StagedSpec(TypedDict, total=False):
+    """What a job runs. It is stored on every node, and never holds a secret's value."""
+
+    id: int
+    uid: str
+    setup: str | None
+    run: str | None
+    envs: Variables
+    variables: Variables
+    secret_names: list[str]
+    num_nodes: int
+    gpus: float
+    priority: int
+    checkout: Checkout | None
+    setup_key: str
+    force_setup: bool
+    artifacts: list[str]
+    server: Probe | None
+    generation: int
+    first_attempt: int | None
+    created: dict[str, Any]
+    """The job's ledger entry, for a state that was restored from a backup that lacks it."""
+
+
+class _JobOrder(TypedDict):
+    spec: StagedSpec
+    secrets: Variables
+
+
+class JobOrder(_JobOrder, total=False):
+    logins: Variables
+    """The client's credentials for buckets."""
+    environment: Variables
+    """The environment of the process that received the order, which that process adds."""
+
+
+class JobSecrets(TypedDict, total=False):
+    """The part of a job's order that stays in the daemon's memory."""
+
+    secrets: Variables
+    logins: Variables
+    environment: Variables
+
+
+class RankPlacement(TypedDict):
+    node: int
+    gpus: list[str]
+
+
+class JobRecord(TypedDict, total=False):
+    """A job's progress, which the head stores. A record of an earlier release may lack some keys."""
+
+    id: int
+    status: str
+    detail: str
+    exit_code: int | None
+    cause: str | None
+    priority: int
+    num_nodes: int
+    gpus: float
+    generation: int
+    """Jobs of one generation use the same files, and all end before any job of the next starts."""
+    started_at: float | None
+    ended_at: float | None
+    since: float
+    """When the current phase or restart began. It is stored as None until the job starts."""
+    phase: str
+    """The current phase. It is stored as None until the job starts."""
+    phases: list[str]
+    """The phases that are still to come."""
+    ranks: list[RankPlacement]
+    addresses: list[str]
+    ended_ranks: list[int]
+    absent: list[int]
+    """The unreachable nodes that the job is waiting for."""
+    ending: str | None
+    """The status that the job will have once every rank has stopped."""
+    grace: float | None
+    """The seconds that its ranks get to stop, if not the usual number."""
+    lost_nodes: list[str]
+    """The ids of lost nodes, on which the job may still be running."""
+    notes: list[str]
+    """What its ranks reported about skipping or repeating setup."""
+    saves: bool
+    """True once a rank has tried to save its results."""
+    unsaved: str | None
+    """Why saving the results failed."""
+    unmatched: list[str]
+    """The artifact patterns for which no rank wrote a file."""
+    links_out: bool
+    """True if an artifact is a link to other output of the job."""
+    server: Probe | None
+    restart: int
+    restarting: float | None
+    """The time before which a dead server is not started again."""
+    quick_deaths: int
+    preface: str
+    """Text to write to the log before a restarted server's output."""
+    ready_at: float | None
+    failing_since: float | None
+    log_bytes: int
+    """The size of the job's log, which the session adds to its answer."""
+
+
+class Assignment(TypedDict):
+    """One script run that the head wants a node to be running, or stopping."""
+
+    job: int
+    phase: str
+    rank: int
+    restart: int
+    addresses: list[str]
+    gpus: list[str]
+    stop: bool
+    grace: float | None
+    preface: str
+
+
+class Outcome(TypedDict, total=False):
+    """How a script run ended. The keys about saving mean the same as in `JobRecord`."""
+
+    code: int | None
+    """The exit code, or None if no process saw the script end."""
+    reason: str | None
+    cause: str | None
+    note: str | None
+    saves: bool
+    unsaved: str | None
+    unmatched: list[str]
+    links_out: bool
+
+
+class RunnerOrder(TypedDict, total=False):
+    """What the daemon writes to a runner's standard input, and the runner to that of the storage process."""
+
+    script: str
+    folder: str
+    phase: str
+    restart: int
+    running: int
+    """The inherited descriptor that locks the script run's lock file."""
+    settings: Settings
+    rank: int
+    secrets: Variables
+    logins: Variables
+    environment: Variables
+    exports: Variables
+    prelude: str
+    preface: str
+    setup_key: str
+    force_setup: bool
+    boot: str
+    job: int | None
+    """None for a hook."""
+    uid: str
+    first_attempt: int | None
+    run_of_task: int | None
+    """The job's id if it is a run of the task, and None if it is an `exec`."""
+    artifacts: list[str]
+    saved: str
+    only_mounts: bool
+
+
+class StagingObject(TypedDict):
+    remote: dict[str, Any]
+    sha256: str
+    secrets: Variables
+
+
+class DeferredOrder(TypedDict):
+    """The first frame of a deferred job."""
+
+    settings: Settings
+    by_rank: list[Settings]
+    hosts: Sequence[str]
+    patience: float
+    """The seconds for which a node waits for the others."""
+    sync: SyncRequest
+    job: JobOrder | None
+    detour: StagingObject | None
+    """The object that holds the uploads, if they were too large to be packed with the order."""
+
+
+# From a head to a worker. An empty message is a heartbeat.
+
+
+@final
+class Assign(TypedDict):
+    assignments: list[Assignment]
+    offsets: list[int]
+    """For each assignment, how many bytes of its log the head already has."""
+
+
+@final
+class Forget(TypedDict):
+    forget: int
+
+
+@final
+class AskToDelete(TypedDict):
+    must_be_saved: bool
+
+
+@final
+class Halt(TypedDict):
+    halt: str
+
+
+ToWorker = Union[Assign, Forget, AskToDelete, Halt]
+
+
+# From a worker to its head
+
+
+@final
+class Activity(TypedDict):
+    activity: list[str]
+
+
+@final
+class MayDelete(TypedDict):
+    may_go: bool
+
+
+@final
+class Leaving(TypedDict):
+    leaving: float
+    """The seconds that scripts get to stop before the node is preempted."""
+
+
+@final
+class ScriptEnded(TypedDict):
+    step: Sequence[Any]
+    """The `ScriptRunId`, which arrives as a list."""
+    outcome: Outcome
+
+
+@final
+class ScriptOutput(TypedDict):
+    """The frame's payload is the script run's output from byte `start` on."""
+
+    step: Sequence[Any]
+    start: int
+
+
+ToHead = Union[Activity, MayDelete, Leaving, ScriptEnded, ScriptOutput]
+
+
+# Between a client and an agent. `operations.py` pairs each request with its answer.
+
+
+class Greeting(TypedDict, total=False):
+    capabilities: list[str]
+    requires: list[str]
+    """The capabilities that a client must have to use this daemon."""
+    protocol: int
+    revision: int
+    boot: str
+    is_configured: bool
+    certificate: str | None
+    """The public half of the node's certificate."""
+    is_hung: bool
+    """True if the daemon did not answer in time, in which case there is no other key."""
+
+
+class IdleAnswer(TypedDict):
+    is_idle: bool
+    is_configured: bool
+
+
+class ConfigureRequest(TypedDict):
+    settings: Settings
+
+
+class JobRequest(TypedDict):
+    job: int
+
+
+class _CancelRequest(TypedDict):
+    jobs: list[int]
+    reason: str
+
+
+class CancelRequest(_CancelRequest, total=False):
+    cause: str | None
+
+
+class LoseRequest(TypedDict):
+    nodes: list[str]
+
+
+class LeaveRequest(TypedDict):
+    grace: float
+
+
+class MountRequest(TypedDict):
+    folder: str
+    point: str
+    argv: list[str]
+    environment: Variables
+
+
+class HooksRequest(TypedDict):
+    event: str
+
+
+class HooksAnswer(TypedDict, total=False):
+    failures: list[str]
+    unsent: list[str]
+    unshipped: str | None
+
+
+class JobsRequest(TypedDict):
+    ids: list[int]
+
+
+class JobsAnswer(TypedDict):
+    jobs: list[JobRecord]
+    unshipped: list[str]
+
+
+class _QueueRequest(TypedDict):
+    known: int
+    """The highest job id that the client knows."""
+
+
+class QueueRequest(_QueueRequest, total=False):
+    secrets: bool
+
+
+class ActiveJob(TypedDict):
+    id: int
+    generation: int
+    is_server: bool
+
+
+class QueueAnswer(TypedDict):
+    last: int
+    active: list[ActiveJob]
+    needing_secrets: list[int]
+    unknown: list[StagedSpec]
+
+
+class SyncRequest(TypedDict, total=False):
+    entries: Sequence[Sequence[Any]]
+    """The fields of a `files.Entry` for each upload."""
+    roots: Sequence[str]
+    replacing: Sequence[str]
+    prune: Sequence[str] | None
+    spare: Sequence[str]
+    restore: bool
+    ahead: list[int]
+    """The active jobs. If there are any, the files wait for the turn of `job`, which checks out `commit`."""
+    job: int
+    commit: str | None
+
+
+class CompareAnswer(TypedDict):
+    differs: bool
+    waits: bool
+    notes: list[str]
+
+
+class SyncAnswer(TypedDict):
+    deleted: int
+    notes: list[str]
+
+
+class SetupAnswer(TypedDict):
+    outdated: str | None
+
+
+class SaveOutputRequest(TypedDict):
+    folder: str
+
+
+class OutputFacts(TypedDict, total=False):
+    files: int
+    bytes: int
+    digest: str
+
+
+class OutputSavedRequest(TypedDict):
+    digest: str
+
+
+class LogRequest(TypedDict):
+    job: int
+    rank: int | None
+    offset: int
+    tail: int | None
+    follow: bool
+    replace_hung: bool
+    """Lets the session replace a daemon that hangs, which a client that only observes must not do."""
+
+
+class LogFrame(TypedDict, total=False):
+    """One frame of the answer to `log`. It has one of these keys, except that `notes` comes with `end`."""
+
+    start: int
+    log: tuple[str, int, int, int]
+    """The payload's phase and rank, the offset to resume from, and the end of the payload in its own stream."""
+    job: JobRecord
+    heartbeat: bool
+    end: JobRecord | None
+    notes: list[str]
+
+
+class PathRequest(TypedDict):
+    path: str
+
+
+class PutAnswer(TypedDict):
+    copied: tuple[int, int]
+
+
+class ExistsAnswer(TypedDict):
+    exists: bool
+
+
+class ForwardRequest(TypedDict):
+    port: int
+    listener: int
+
+
+class IntroduceRequest(TypedDict):
+    addresses: list[str]
+
+
+class IntroduceAnswer(TypedDict):
+    opened: bool
+
+
+class UserAnswer(TypedDict):
+    name: str
+
+
+class RcloneRequest(TypedDict, total=False):
+    channel: str
+    is_sent: bool
+
+
+class RcloneAnswer(TypedDict):
+    wanted: bool
+
+
+class RestoreRequest(TypedDict):
+    logins: Variables
+
+
+class RestoreAnswer(TypedDict):
+    failure: str | None
