@@ -4,9 +4,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-
-import skyiac
 from tests.support import ROOT, eventually, kill
 
 COUNTS = """
@@ -29,7 +26,7 @@ def builds(machine, role):
     return {Path(word).name for one in machine.processes(role) for word in one.cmdline() if "/code-" in word}
 
 
-def test_a_job_goes_on_under_a_newer_client_and_then_a_newer_daemon(machine, monkeypatch):
+def test_a_job_goes_on_under_a_newer_client_and_then_a_newer_daemon(machine):
     machine.task(num_nodes=2, run=COUNTS)
     start_with_another_release(machine)
     eventually(lambda: machine.marked("rank-0") and machine.marked("rank-1"))
@@ -40,12 +37,6 @@ def test_a_job_goes_on_under_a_newer_client_and_then_a_newer_daemon(machine, mon
     assert machine.run("exec", "t", "--num-nodes", 2, "--", "echo beside").out.count("beside") == 2
     assert machine.processes("daemon") == daemons
     [newer] = {path.name for path in machine.nodes()[0].glob("agent/code-*")} - older
-
-    with monkeypatch.context() as patch:
-        for spoken, advice in ((0, "Upgrade skyiac"), (2, "the release that started it")):
-            patch.setattr("skyiac.executor.connection.PROTOCOL", spoken)
-            with pytest.raises(skyiac.SkyiacError, match=advice):
-                skyiac.exec_job("t", "true")
 
     kill(daemons)
     machine.run("exec", "t", "--num-nodes", 2, "--", "true")

@@ -77,7 +77,7 @@ def upgrade(state: NodeState) -> Greeting:
 
 def boots(state: NodeState) -> set[str]:
     """Returns the daemon's boot id, and that of the daemon that it upgraded, since the node did not restart then."""
-    boot = revive(state)["boot"]
+    boot = revive(state).get("boot", "")
     return {boot, read_json(state.last_upgrade, {}).get(boot) or boot}
 
 
