@@ -1,4 +1,7 @@
-"""The entry point. Collecting garbage among the imports, and again at exit, slows every short command."""
+"""The entry point of the `skyiac` command.
+
+It makes garbage collection rare, because collecting during the imports and again at exit slows every short command.
+"""
 
 import gc
 import os
@@ -8,10 +11,12 @@ import sys
 def main() -> None:
     if sys.getfilesystemencoding() != "utf-8":
         # A stack's or task's name becomes a file name, which must be the same in every locale.
-        os.environ["PYTHONUTF8"] = "1"  # for the engine's plugin
+        # The engine's plugin inherits this.
+        os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     gc.set_threshold(100_000)
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # the search for them reads every package's metadata
+    # Pydantic's search for plugins reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from skyiac.cli.main import run_command_line
 
     try:

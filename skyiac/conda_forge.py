@@ -19,7 +19,10 @@ _PROGRESS = "progress: "
 
 
 def ensure(prefix: Path, specs: Sequence[str], announce: Callable[[str], object], *, only: str = "") -> None:
-    """Make sure that `prefix` holds the packages; with `only`, just those whose name starts with it."""
+    """Installs the packages into `prefix`, unless an earlier call has.
+
+    With `only`, packages whose name does not start with it are skipped, even if they are dependencies.
+    """
     complete = prefix / ".skyiac-installed"
     if complete.exists():
         return
@@ -29,8 +32,9 @@ def ensure(prefix: Path, specs: Sequence[str], announce: Callable[[str], object]
         fcntl.flock(lock, fcntl.LOCK_EX)
         if complete.exists():
             return
-        shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
-        # In a process of its own, because rattler's threads can crash an interpreter that is shutting down.
+        # An interrupted install may have left files here.
+        shutil.rmtree(prefix, ignore_errors=True)
+        # The installer is a separate process, because rattler's threads can crash an interpreter that is shutting down.
         python = [sys.executable, "-I" if sys.flags.isolated else "-P"]
         with subprocess.Popen(
             [*python, "-m", __name__, prefix, only, *specs],
@@ -76,7 +80,8 @@ if __name__ == "__main__":
 
     try:
         asyncio.run(_install(*sys.argv[1:]))
-    except Exception as error:  # rattler's errors share no base class
+    # The errors of rattler share no base class.
+    except Exception as error:
         print(error, flush=True)
         os._exit(1)
     os._exit(0)

@@ -17,7 +17,7 @@ class ExitCode(IntEnum):
 
 
 def worst(codes: Iterable[ExitCode]) -> ExitCode:
-    """The one code that stands for several tasks."""
+    """Combines the exit codes of several tasks into the most serious one."""
     seen = set(codes)
     ranking = (ExitCode.ERROR, ExitCode.JOB_FAILED, ExitCode.CANCELLED, ExitCode.NOT_FINISHED)
     return next((code for code in ranking if code in seen), ExitCode.DONE)
@@ -38,7 +38,7 @@ class Diagnostic:
 
 
 def in_reading_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """Sorted and without repeats, which arise when several tasks share a file or defaults."""
+    """Sorts by file and line, and drops the repeats that arise when several tasks share a file or defaults."""
     return sorted(dict.fromkeys(diagnostics), key=lambda found: (found.file or "", found.line or 0))
 
 
@@ -49,7 +49,7 @@ class SkyiacError(Exception):
 
 
 class InputError(SkyiacError):
-    """Everything that is wrong with the input, at once."""
+    """Reports all the errors in the input at once."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         self.diagnostics = in_reading_order(diagnostics)
@@ -60,25 +60,27 @@ class InputError(SkyiacError):
 
 
 class NotFoundError(SkyiacError):
-    """No such stack, task or job."""
+    """The stack, task or job does not exist."""
 
     exit_code = ExitCode.NOT_FOUND
 
 
 def cause_of(error: BaseException) -> str | None:
-    """The message for an exception that the user's input or machine has caused. None means a bug in skyiac."""
+    """Returns the message for an exception caused by the user's input or machine, or None for a bug in skyiac."""
     if isinstance(error, SkyiacError | OSError):
         return str(error)
     if type(error) is RuntimeError and isinstance(error.__context__, OSError):
-        return str(error.__context__)  # before Python 3.13, pathlib reports a loop of links in this way
+        # Before Python 3.13, pathlib reports a loop of symbolic links in this way.
+        return str(error.__context__)
     if isinstance(error, UnicodeEncodeError):
         return f"A name or an argument is not valid {error.encoding.upper()}. Rename it, or type it in a UTF-8 locale."
     return None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no known word is close."""
+    """Returns a sentence to append to a message, or an empty string if no known word is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = get_close_matches(word.lower(), by_lower_case, cutoff=0.65)
-    close.sort(key=lambda other: sorted(other) != sorted(word.lower()))  # swapped letters are the likeliest slip
+    # Swapped letters are the likeliest typo, so words with the same letters come first.
+    close.sort(key=lambda other: sorted(other) != sorted(word.lower()))
     return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""

@@ -1,4 +1,7 @@
-"""What workflows tell their caller while they work. They may come from several threads, but one at a time."""
+"""What a command reports while it works: events for its caller, and timings for the debug log.
+
+Events may come from several threads, but are delivered one at a time.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,7 @@ class JobChanged:
 
 @dataclass(frozen=True)
 class Output:
-    """Bytes that a job wrote, which need not end at a line or even at a character."""
+    """Bytes that a job wrote. They may end in the middle of a line, or even of a character."""
 
     job: Job
     phase: str
@@ -68,11 +71,11 @@ class Output:
 Event = Planned | Progress | Warned | ResourceProgress | JobChanged | Output
 Emit = Callable[[Event], None]
 Confirm = Callable[[str], bool]
-"""Puts a yes-or-no question to a person."""
+"""Asks the user a yes-or-no question."""
 
 
 def ignore(event: Event) -> None:
-    """For a caller that wants the result only."""
+    """Discards the event, for a caller that wants only the result."""
 
 
 @contextmanager

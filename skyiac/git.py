@@ -1,4 +1,4 @@
-"""Reads the repository that a project lies in. No hook runs, and the user's index and files are not touched."""
+"""Reads the git repository that holds a project. No hook runs, and the user's index and files are not touched."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ def _git(folder: Path, *arguments: str, **variables: str) -> str:
     try:
         done = subprocess.run(argv, cwd=folder, env=os.environ | variables, capture_output=True, check=False)
     except FileNotFoundError:
-        raise SkyiacError("Comparing with a revision takes git, which is not on the PATH. Install it.") from None
+        raise SkyiacError("Comparing with a revision needs git, which is not on the PATH. Install it.") from None
     _log.debug("`git %s` exited with code %d", arguments[0], done.returncode)
     if done.returncode:
         raise SkyiacError(os.fsdecode(done.stderr).strip().partition("\n")[0].removeprefix("fatal: "))
@@ -38,7 +38,8 @@ def main_branch(top: Path) -> str:
     for reference in ("refs/remotes/origin/HEAD", "HEAD"):
         with suppress(SkyiacError):
             name = _git(top, "symbolic-ref", "--short", reference).strip()
-            if reference != "HEAD" or name == "master":  # any other is likely to be a feature's
+            # Any other checked-out branch is probably a feature branch.
+            if reference != "HEAD" or name == "master":
                 return name.removeprefix("origin/")
     return "main"
 
@@ -46,10 +47,10 @@ def main_branch(top: Path) -> str:
 @dataclass(frozen=True)
 class Revision:
     name: str
-    """As it is shown."""
+    """The name that messages show."""
     commit: str
     top: Path
-    """Of the checkout."""
+    """The top folder of the checkout."""
 
     @classmethod
     def named(cls, name: str, folder: Path) -> "Revision":
@@ -63,13 +64,14 @@ class Revision:
         return cls(commit[:10] if name == commit else name, commit, top)
 
     def changed_paths(self) -> list[Path]:
-        """From it to the files as they are now, the untracked ones included."""
+        """Lists the files that differ between this revision and the working tree, including untracked files."""
         listed = _git(self.top, "diff", "--no-ext-diff", "--name-only", "--no-renames", "-z", self.commit, "--")
         listed += _git(self.top, "ls-files", "--others", "--exclude-standard", "-z")
         return [self.top / name for name in listed.split("\0") if name]
 
     @contextmanager
     def checked_out(self) -> Iterator[Path]:
+        """Yields a temporary folder that holds the files of this revision."""
         with tempfile.TemporaryDirectory(prefix="skyiac-base-") as name:
             copy, index = Path(name).resolve() / "files", f"{name}/index"
             copy.mkdir()

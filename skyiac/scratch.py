@@ -1,4 +1,4 @@
-"""Temporary folders. One that a killed client left goes with the next run."""
+"""Temporary folders. Each is locked while in use, so the next command can remove one that a killed client left."""
 
 import atexit
 import fcntl
@@ -35,7 +35,8 @@ def is_in_use(label: str) -> bool:
 def _markers(label: str) -> Iterator[Path]:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}{label}*"):
         with suppress(FileNotFoundError):
-            if folder.lstat().st_uid == os.getuid():  # another user's marker may be a pipe, which would never open
+            # Another user's marker could be a named pipe, and opening it would block for ever.
+            if folder.lstat().st_uid == os.getuid():
                 yield folder / _IN_USE
 
 
@@ -43,20 +44,21 @@ def _markers(label: str) -> Iterator[Path]:
 def scratch_folder(label: str = "") -> Iterator[Path]:
     remove_leftovers()
     with tempfile.TemporaryDirectory(prefix=_PREFIX + label) as name, Path(name, "new").open("wb") as file:
-        # Locked before it gets its name, so that nobody takes it for a leftover.
+        # The marker is locked before it gets its name, so that no other process takes the folder for abandoned.
         fcntl.flock(file, fcntl.LOCK_SH)
         Path(name, "new").rename(Path(name, _IN_USE))
         yield Path(name)
 
 
 def folder_until_exit() -> str:
-    """A new, empty one."""
-    _of_this_process().mkdir(mode=0o700, exist_ok=True)  # a controller may outlast the system's own cleaning
-    return tempfile.mkdtemp(dir=_of_this_process())
+    """Creates an empty folder that is removed when this process exits."""
+    # The system may have cleaned its temporary folder while a long-lived controller was running.
+    _process_folder().mkdir(mode=0o700, exist_ok=True)
+    return tempfile.mkdtemp(dir=_process_folder())
 
 
 @cache
-def _of_this_process() -> Path:
+def _process_folder() -> Path:
     until_exit = ExitStack()
     folder = until_exit.enter_context(scratch_folder())
     atexit.register(until_exit.close)
@@ -64,8 +66,8 @@ def _of_this_process() -> Path:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[IO[bytes]]:
-    """An open file that keeps the folder for as long as any process has it."""
+def in_use_marker(folder: Path) -> Iterator[IO[bytes]]:
+    """Yields an open file that protects the scratch folder from removal for as long as any process has it open."""
     with (folder / _IN_USE).open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         yield file

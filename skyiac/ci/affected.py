@@ -1,4 +1,4 @@
-"""Which of a project's stacks a change touches."""
+"""Finds the stacks of a project that a change touches."""
 
 import os
 from collections.abc import Iterator
@@ -12,20 +12,20 @@ from skyiac.spec.project import YAML_SUFFIXES, Project
 
 
 def affected_stacks(project: Project, revision: Revision) -> dict[str, bool]:
-    """By name: whether its file has been deleted."""
+    """Maps the name of each stack that has changed since `revision` to whether its file was deleted."""
     changed = revision.changed_paths()
     touched = {*changed, *(folder for path in changed for folder in path.parents)}
-    for_all = {project.root / name for name in (".sky.yaml", *(f"Pulumi{suffix}" for suffix in YAML_SUFFIXES))}
-    found = {}
+    shared_files = {project.root / name for name in (".sky.yaml", *(f"Pulumi{suffix}" for suffix in YAML_SUFFIXES))}
+    affected = {}
     for name, file in project.stack_files().items():
         loaded = load(file, project, name=name, base=project.root)
-        # What a broken stack reads is not known, and this change may be what has broken it.
-        if (loaded.findings.errors and changed) or not touched.isdisjoint({file, *for_all, *_inputs(loaded)}):
-            found[name] = False
+        # The inputs of a stack that fails to load are unknown, and this change may be what broke it.
+        if (loaded.findings.errors and changed) or not touched.isdisjoint({file, *shared_files, *_inputs(loaded)}):
+            affected[name] = False
     with revision.checked_out() as copy:
         before = project_at(revision, copy, project)
-        gone = before.stack_files().keys() - project.stack_files().keys() if before else set()
-    return found | dict.fromkeys(sorted(gone), True)
+        deleted = before.stack_files().keys() - project.stack_files().keys() if before else set()
+    return affected | dict.fromkeys(sorted(deleted), True)
 
 
 def _inputs(loaded: Loaded) -> Iterator[Path]:

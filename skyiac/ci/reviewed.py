@@ -10,38 +10,40 @@ from skyiac.errors import SkyiacError
 from skyiac.names import ascii_name
 
 
-class Merged(NamedTuple):
+class MergedRequest(NamedTuple):
     number: int
     head: str
-    """Its last commit."""
+    """The pull request's last commit."""
 
 
 def artifact_name(project: str, head: str) -> str:
     return f"skyiac-plans-{ascii_name(project)}-{head}"
 
 
-def merged_as(repository: Repository, commit: str) -> Merged | None:
-    listed = (one for page in repository.api.pages(f"{repository.path}/commits/{commit}/pulls") for one in page)
-    found = (one for one in listed if one.get("merged_at") and one.get("merge_commit_sha") == commit)
-    return next((Merged(one["number"], one["head"]["sha"]) for one in found), None)
+def merged_request(repository: Repository, commit: str) -> MergedRequest | None:
+    listed = (request for page in repository.api.pages(f"{repository.path}/commits/{commit}/pulls") for request in page)
+    found = (request for request in listed if request.get("merged_at") and request.get("merge_commit_sha") == commit)
+    return next((MergedRequest(request["number"], request["head"]["sha"]) for request in found), None)
 
 
 def plan_files(repository: Repository, project: str, head: str) -> dict[str, bytes]:
-    """By file name, from the latest run for that commit."""
+    """Returns the plan files, by name, that the latest workflow run for the commit `head` saved."""
 
-    def is_ours(artifact: dict[str, Any]) -> bool:
-        """A fork's workflow can upload under any name."""
+    def is_trusted(artifact: dict[str, Any]) -> bool:
+        """Checks where the artifact came from, because a fork's workflow can upload one under any name."""
         run = artifact.get("workflow_run") or {}
-        is_from_here = run.get("head_sha") == head and run.get("head_repository_id") == run.get("repository_id")
-        return is_from_here and not artifact.get("expired")
+        is_from_this_repository = run.get("head_sha") == head and run.get("head_repository_id") == run.get(
+            "repository_id"
+        )
+        return is_from_this_repository and not artifact.get("expired")
 
     artifacts = f"{repository.path}/actions/artifacts"
     pages = repository.api.pages(f"{artifacts}?name={quote(artifact_name(project, head))}")
-    if not (ids := [one["id"] for page in pages for one in page["artifacts"] if is_ours(one)]):
+    if not (ids := [artifact["id"] for page in pages for artifact in page["artifacts"] if is_trusted(artifact)]):
         return {}
     raw = repository.api.call("GET", f"{artifacts}/{max(ids)}/zip").content
     try:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
             return {name: archive.read(name) for name in archive.namelist() if name.endswith(".plan")}
     except zipfile.BadZipFile as error:
-        raise SkyiacError(f"The reviewed plans did not arrive whole ({error}). Run this job again.") from None
+        raise SkyiacError(f"The download of the reviewed plans is damaged ({error}). Run this job again.") from None

@@ -16,12 +16,15 @@ from skyiac.events import Emit
 
 class Thread(Protocol):
     def own_comments(self) -> dict[int, str]:
-        """By id, oldest first. Anyone can paste a marker, so the author counts too."""
+        """Returns the bodies of the comments that this token's user wrote, by id and oldest first.
+
+        The author must be checked, because anyone can paste skyiac's marker into a comment.
+        """
 
     def write(self, body: str, comment_id: int | None) -> None: ...
 
 
-def variable(name: str, advice: str) -> str:
+def required_variable(name: str, advice: str) -> str:
     if not (value := os.environ.get(name)):
         raise SkyiacError(f"{name} is not set. {advice}")
     return value
@@ -34,12 +37,14 @@ def github_event() -> dict[str, Any]:
 
 
 class Repository:
-    """On GitHub."""
+    """The GitHub repository of this CI run."""
 
     def __init__(self, emit: Emit) -> None:
-        token = os.environ.get("GH_TOKEN") or variable("GITHUB_TOKEN", "Give a token that may write to pull requests.")
+        token = os.environ.get("GH_TOKEN") or required_variable(
+            "GITHUB_TOKEN", "Give a token that may write to pull requests."
+        )
         self.api = Api("GitHub", os.environ.get("GITHUB_API_URL") or "https://api.github.com", token, emit)
-        self.path = f"repos/{variable('GITHUB_REPOSITORY', 'Set it to OWNER/NAME.')}"
+        self.path = f"repos/{required_variable('GITHUB_REPOSITORY', 'Set it to OWNER/NAME.')}"
 
 
 class PullRequest:
@@ -48,7 +53,7 @@ class PullRequest:
 
     @cached_property
     def _login(self) -> str | None:
-        """None for a workflow's or an app's token, which may not ask."""
+        """The login of the token's user. None for a workflow's or an app's token, which may not look it up."""
         with suppress(ForbiddenError):
             return str(self._api.get("user")["login"])
         return None
@@ -58,7 +63,12 @@ class PullRequest:
             return bool(user.get("login") == self._login if self._login else user.get("type") == "Bot")
 
         pages = self._api.pages(f"{self._issues}/{self._number}/comments")
-        return {one["id"]: one.get("body") or "" for page in pages for one in page if is_own(one.get("user") or {})}
+        return {
+            comment["id"]: comment.get("body") or ""
+            for page in pages
+            for comment in page
+            if is_own(comment.get("user") or {})
+        }
 
     def write(self, body: str, comment_id: int | None) -> None:
         if comment_id is None:
@@ -69,14 +79,18 @@ class PullRequest:
 
 class MergeRequest:
     def __init__(self, number: int, emit: Emit) -> None:
-        token = variable("GITLAB_TOKEN", "Give a token with the api scope; a job's own cannot comment.")
-        self._api = Api("GitLab", variable("CI_API_V4_URL", "Set it to https://HOST/api/v4."), token, emit)
-        project = os.environ.get("CI_MERGE_REQUEST_PROJECT_ID") or variable("CI_PROJECT_ID", "Set it to the project's.")
+        token = required_variable(
+            "GITLAB_TOKEN", "Give a token with the api scope; the CI job's own token cannot comment."
+        )
+        self._api = Api("GitLab", required_variable("CI_API_V4_URL", "Set it to https://HOST/api/v4."), token, emit)
+        project = os.environ.get("CI_MERGE_REQUEST_PROJECT_ID") or required_variable(
+            "CI_PROJECT_ID", "Set it to the project's id."
+        )
         self._notes = f"projects/{quote(project, safe='')}/merge_requests/{number}/notes"
 
     def own_comments(self) -> dict[int, str]:
         me, pages = self._api.get("user")["id"], self._api.pages(f"{self._notes}?sort=asc")
-        return {one["id"]: one["body"] for page in pages for one in page if one["author"]["id"] == me}
+        return {comment["id"]: comment["body"] for page in pages for comment in page if comment["author"]["id"] == me}
 
     def write(self, body: str, comment_id: int | None) -> None:
         path = self._notes if comment_id is None else f"{self._notes}/{comment_id}"
@@ -84,10 +98,13 @@ class MergeRequest:
 
 
 def thread_of_this_run(number: int | None, emit: Emit) -> Thread:
-    """As the variables of GitHub Actions or GitLab CI say."""
+    """Returns the comment thread that the variables of GitHub Actions or GitLab CI point to.
+
+    `number` overrides them.
+    """
     advice = "Run this for a pull request or a merge request, or give its number with --pr."
     if os.environ.get("GITLAB_CI") or os.environ.get("CI_API_V4_URL"):
-        return MergeRequest(number or int(variable("CI_MERGE_REQUEST_IID", advice)), emit)
+        return MergeRequest(number or int(required_variable("CI_MERGE_REQUEST_IID", advice)), emit)
     in_ref = re.match(r"refs/pull/(\d+)/", os.environ.get("GITHUB_REF", ""))
     number = number or github_event().get("pull_request", {}).get("number") or (int(in_ref[1]) if in_ref else None)
     if not number:

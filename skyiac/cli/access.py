@@ -1,4 +1,4 @@
-"""cp, ssh, ssh-config and port-forward."""
+"""The commands that reach a node: cp, ssh, ssh-config and port-forward."""
 
 import re
 import signal
@@ -19,11 +19,11 @@ app = typer.Typer()
 @app.command()
 def cp(
     source: Annotated[str, typer.Argument(help="A local path, or STACK[/TASK]:PATH.")],
-    destination: Annotated[str, typer.Argument(help="The other. On a node, relative paths start in ~/sky_workdir.")],
+    destination: Annotated[str, typer.Argument(help="Where to copy to. On a node, paths start in ~/sky_workdir.")],
     rank: Rank = 0,
-    job: Annotated[int | None, typer.Option(metavar="ID", help="Fetch from what this job saved.")] = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", help="Copy from this job's saved output.")] = None,
 ) -> None:
-    """Copy files or folders to or from a node, or from what was saved once the nodes have gone."""
+    """Copy files or folders to or from a node, or from saved output once the nodes have gone."""
     from skyiac.commands.access import cp
     from skyiac.names import counted, size
 
@@ -35,7 +35,9 @@ def cp(
 @app.command()
 def ssh(
     task: TaskReference,
-    words: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="One word is a script.")] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="A single argument runs as a shell script.")
+    ] = None,
     rank: Rank = 0,
     stdio: Annotated[bool, typer.Option("--stdio", help="Serve as OpenSSH's ProxyCommand; see ssh-config.")] = False,
 ) -> None:
@@ -47,7 +49,8 @@ def ssh(
 
     if stdio:
         raise typer.Exit(serve_ssh(task, rank=rank))
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the shell
+    # Ctrl-C belongs to the shell on the node.
+    signal.signal(signal.SIGINT, lambda *_: None)
     command = words[0] if words and len(words) == 1 else shlex.join(words or ())
     with common.live_view() as view:
         code = ssh(task, command, rank=rank, emit=view)
@@ -83,8 +86,8 @@ def port_forward(
             time.sleep(1)
 
 
-def _port_pair(written: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", written, re.ASCII)
+def _port_pair(argument: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", argument, re.ASCII)
     if not match or int(match[1] or 0) > 65535 or not 1 <= int(match[2]) <= 65535:
-        raise SkyiacError(f"'{written}' is not a port. Write 8888, or 9000:8888 to use 9000 on this machine.")
+        raise SkyiacError(f"'{argument}' is not a port. Write 8888, or 9000:8888 to use 9000 on this machine.")
     return int(match[1] or match[2]), int(match[2])

@@ -1,4 +1,4 @@
-"""The arguments and the endings that several commands share."""
+"""The arguments, options and output helpers that several commands share."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from skyiac.record import Record
     from skyiac.views.live import LiveView
 
-_MOST_JOBS = 3
+_MAX_LISTED_JOBS = 3
 
 
 class Format(StrEnum):
@@ -35,7 +35,7 @@ class PlanFormat(StrEnum):
 
 
 PlanFormatOption = Annotated[PlanFormat, typer.Option("--format", help="How to print the plan.")]
-Target = Annotated[
+StackOrFile = Annotated[
     str,
     typer.Argument(
         metavar="TARGET",
@@ -47,7 +47,7 @@ TaskReference = Annotated[
     str,
     typer.Argument(
         metavar="STACK[/TASK]",
-        help="The task may be left out if there is one.",
+        help="The task may be left out if the stack has only one.",
         autocompletion=completion.stacks_and_tasks,
     ),
 ]
@@ -64,11 +64,11 @@ StackOption = Annotated[
         "--stack", "-c", help="The stack's name, instead of the file's own.", autocompletion=completion.stacks
     ),
 ]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-NeverAsks = Annotated[bool, typer.Option("--yes", "-y", hidden=True)]
-"""Taken for the sake of SkyPilot's habits by commands that have nothing to ask."""
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+IgnoredYes = Annotated[bool, typer.Option("--yes", "-y", hidden=True)]
+"""Commands that ask nothing still accept `--yes`, because SkyPilot's users type it out of habit."""
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return once the job is submitted.")]
-Rank = Annotated[int, typer.Option("--rank", help="Which node; the head is 0.")]
+Rank = Annotated[int, typer.Option("--rank", help="The node's rank. The head is 0.")]
 LockTimeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the stack's lock.")]
 
 
@@ -77,7 +77,8 @@ def print_json(report: Record) -> None:
 
     try:
         print_serialised(report.model_dump_json(indent=2))
-    except PydanticSerializationError:  # a file name in it is not UTF-8
+    # The report holds a file name that is not UTF-8.
+    except PydanticSerializationError:
         print_document(report.model_dump(mode="json"))
 
 
@@ -98,7 +99,7 @@ def print_plan(plan: Plan, form: PlanFormat, view: LiveView) -> None:
 
 @contextmanager
 def live_view(form: Format = Format.TEXT, *, name_tasks: bool = False, one_rank: bool = False) -> Iterator[LiveView]:
-    """With JSON, standard output is the document's alone."""
+    """With JSON, job output goes to standard error, so that standard output holds only the document."""
     from skyiac.views.live import LiveView
 
     output = sys.stderr if form is Format.JSON else sys.stdout
@@ -107,7 +108,9 @@ def live_view(form: Format = Format.TEXT, *, name_tasks: bool = False, one_rank:
     view.finish()
 
 
-def terminal() -> Confirm | None:
+def terminal_prompt() -> Confirm | None:
+    """Returns a function that asks a yes-or-no question, or None if standard input is not a terminal."""
+
     def ask(query: str) -> bool:
         print(f"{query} [y/N] ", end="", file=sys.stderr, flush=True)
         try:
@@ -120,7 +123,7 @@ def terminal() -> Confirm | None:
 
 
 def finish(result: Result, view: LiveView, form: Format) -> NoReturn:
-    """Says how to get back to the jobs that go on, and exits as the jobs did."""
+    """Prints the servers' URLs and how to follow the jobs that are still active, then exits with the result's code."""
     from skyiac.state.history import ACTIVE
 
     view.finish()
@@ -133,16 +136,16 @@ def finish(result: Result, view: LiveView, form: Format) -> NoReturn:
             view.say(f"{task} is ready.", "green")
         if command := result.port_forwards.get(task):
             view.say(f"`{command}` brings its port to this machine.")
-    if active[_MOST_JOBS:]:
-        view.say(
-            f"{'Detached. ' * result.interrupted}{len(active)} jobs go on. `skyiac queue {result.stack}` lists them."
-        )
-    for job in () if active[_MOST_JOBS:] else active:
-        where = result.stack if job.task == result.stack else f"{result.stack}/{job.task}"
-        view.say(
-            f"{'Detached. ' if result.interrupted else ''}Job {job.id} goes on. "
-            f"Follow it with `skyiac logs {where} {job.id}`, or end it with `skyiac cancel {where} {job.id}`."
-        )
+    detached = "Detached. " if result.interrupted else ""
+    if len(active) > _MAX_LISTED_JOBS:
+        view.say(f"{detached}{len(active)} jobs go on. `skyiac queue {result.stack}` lists them.")
+    else:
+        for job in active:
+            where = result.stack if job.task == result.stack else f"{result.stack}/{job.task}"
+            view.say(
+                f"{detached}Job {job.id} goes on. "
+                f"Follow it with `skyiac logs {where} {job.id}`, or end it with `skyiac cancel {where} {job.id}`."
+            )
     if form is Format.JSON:
         print_json(result)
     raise typer.Exit(result.exit_code)

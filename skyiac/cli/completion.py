@@ -1,4 +1,4 @@
-"""What Tab offers for a stack or a task. Where these offer nothing, the shell offers files."""
+"""Shell completion for stack and task names. When these functions offer nothing, the shell offers files."""
 
 from __future__ import annotations
 
@@ -19,34 +19,34 @@ if TYPE_CHECKING:
 def stacks(incomplete: str) -> list[str]:
     names: set[str] = set()
     with suppress(SkyiacError, OSError):
-        project, backend = _here()
+        project, backend = _project_and_backend()
         names.update(project.stack_files())
         names.update(backend.stack_names(project.name) if backend else ())
-    return _offered(names, incomplete)
+    return _matching(names, incomplete)
 
 
 def stacks_and_files(incomplete: str) -> list[str]:
-    """To offer a stack is to turn the shell's own files off, so they are added."""
+    """Adds the files of the current folder, because a shell stops offering files once it is given any name."""
     found = stacks(incomplete)
     paths = {path.name: path for path in Path().iterdir()} if found else {}
-    return found + [name + "/" * paths[name].is_dir() for name in _offered(paths, incomplete)]
+    return found + [f"{name}/" if paths[name].is_dir() else name for name in _matching(paths, incomplete)]
 
 
 def stacks_and_tasks(incomplete: str) -> list[str]:
     from skyiac.state.stack import StackState
 
-    stack, slash, task = incomplete.partition("/")
+    stack, slash, task_prefix = incomplete.partition("/")
     if not slash:
         return stacks(incomplete)
     with suppress(SkyiacError, OSError):
-        project, backend = _here()
+        project, backend = _project_and_backend()
         if backend and stack == safe_name(stack) and (approval := StackState(project, stack, backend).approval()):
-            return [f"{stack}/{name}" for name in _offered((one.name for one in approval.tasks), task)]
+            return [f"{stack}/{name}" for name in _matching((task.name for task in approval.tasks), task_prefix)]
     return []
 
 
-def _here() -> tuple[Project, Backend | None]:
-    """With no backend if the state is remote: a key press must not wait for a network or a login."""
+def _project_and_backend() -> tuple[Project, Backend | None]:
+    """The backend is None if the state is remote, because a key press must not wait for a network or a login."""
     from skyiac.spec.project import find_project
     from skyiac.state.backend import Backend
 
@@ -55,6 +55,6 @@ def _here() -> tuple[Project, Backend | None]:
     return project, backend if backend.folder else None
 
 
-def _offered(names: Iterable[str], incomplete: str) -> list[str]:
-    """Only plain names, since zsh evaluates what it is offered."""
+def _matching(names: Iterable[str], incomplete: str) -> list[str]:
+    """Keeps only names without special characters, because zsh evaluates what it is offered."""
     return sorted(name for name in names if name.startswith(incomplete) and name == safe_name(name))

@@ -12,7 +12,10 @@ from skyiac.views.text import Style
 
 
 def report_failure(error: BaseException, *, as_json: bool) -> ExitCode:
-    """Standard error always gets the text. A command that has printed its own document gets no second one."""
+    """Writes the error to standard error.
+
+    With `as_json` it also prints a document, unless the command has printed one.
+    """
     diagnostics = _diagnostics(error)
     code = error.exit_code if isinstance(error, SkyiacError) else ExitCode.ERROR
     if isinstance(error, typer.TyperException):
@@ -27,7 +30,8 @@ def report_failure(error: BaseException, *, as_json: bool) -> ExitCode:
             "errors": [str(diagnostic) for diagnostic in diagnostics],
             "diagnostics": [{"severity": "error", **asdict(diagnostic)} for diagnostic in diagnostics],
         }
-        with suppress(OSError):  # the failure may be that of standard output itself
+        # Standard output itself may be what has failed.
+        with suppress(OSError):
             print_document(document)
     return code
 

@@ -1,4 +1,4 @@
-"""validate, schema and pulumi-env."""
+"""The commands that describe files and settings: validate, schema and pulumi-env."""
 
 import json
 import shlex
@@ -19,7 +19,7 @@ def validate(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Task files or stack files.")],
     form: FormatOption = Format.TEXT,
 ) -> None:
-    """Check files, with no engine, cloud or env values."""
+    """Check task and stack files. Needs no engine, cloud or env values."""
     from skyiac.commands.validate import validate
 
     report = validate(*files)
@@ -39,10 +39,10 @@ def validate(
 @app.command()
 def schema(
     kind: Annotated[
-        Literal["any", "task", "stack", "project", "plan"], typer.Argument(help="Which files it is for.")
+        Literal["any", "task", "stack", "project", "plan"], typer.Argument(help="The kind of file to describe.")
     ] = "any",
 ) -> None:
-    """Print JSON Schema for editors, or that of plan files."""
+    """Print the JSON Schema of a kind of file, for editors and other tools."""
     from skyiac.plans.file import plan_file_schema
     from skyiac.spec.schema import json_schema
 

@@ -1,4 +1,4 @@
-"""logs, exec, queue and cancel."""
+"""The commands that work on jobs: logs, exec, queue and cancel."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from skyiac.cli import common
-from skyiac.cli.common import Detach, Format, FormatOption, NeverAsks, StackOption, StackReference
+from skyiac.cli.common import Detach, Format, FormatOption, IgnoredYes, StackOption, StackReference
 from skyiac.cli.task_flags import with_task_flags
 from skyiac.names import CONTROLLER
 
@@ -18,46 +18,48 @@ app = typer.Typer()
 @app.command()
 def logs(
     stack: StackReference,
-    job: Annotated[int | None, typer.Argument(metavar="[JOB]", help="By default, the latest.")] = None,
-    follow: Annotated[bool, typer.Option(help="Stay until the job ends.")] = True,
-    tail: Annotated[int | None, typer.Option(min=0, help="Start with only the last lines.", metavar="N")] = None,
+    job: Annotated[int | None, typer.Argument(metavar="[JOB]", help="By default, the latest job.")] = None,
+    follow: Annotated[bool, typer.Option(help="Keep streaming until the job ends.")] = True,
+    tail: Annotated[int | None, typer.Option(min=0, help="Start with only the last N lines.", metavar="N")] = None,
     rank: Annotated[int | None, typer.Option(help="Show one rank, with no prefix.", metavar="N")] = None,
-    provision: Annotated[bool, typer.Option("--provision", help="Show what was done to the nodes.")] = False,
+    provision: Annotated[bool, typer.Option("--provision", help="Show the provisioning log.")] = False,
     sync_down: Annotated[bool, typer.Option("--sync-down", "-s", help="Save the logs under ~/sky_logs.")] = False,
 ) -> None:
-    """Stream a job's output, and exit as the job did."""
-    from skyiac.commands import logs as workflow
+    """Stream a job's output, and exit with a code that reflects its outcome."""
+    from skyiac.commands.logs import download_logs, logs, provision_logs
     from skyiac.planner.lookup import open_stack
     from skyiac.views.live import LiveView
 
     if provision:
         raise typer.Exit(
-            workflow.provision_logs(stack, follow=follow, tail=tail, emit=LiveView(sys.stdout, sys.stdout)).exit_code
+            provision_logs(stack, follow=follow, tail=tail, emit=LiveView(sys.stdout, sys.stdout)).exit_code
         )
     if sync_down:
         with common.live_view() as view:
-            for path in workflow.download_logs(stack, job, Path.home() / "sky_logs", rank=rank, emit=view):
+            for path in download_logs(stack, job, Path.home() / "sky_logs", rank=rank, emit=view):
                 print(path)
         return
-    state, task = open_stack(stack)
+    state, name = open_stack(stack)
     approval = state.approval()
-    tasks = [one for one in approval.tasks if one.name != CONTROLLER] if approval else []
-    several = sum(task is None or (one.sweep is not None and one.sweep.name == task) for one in tasks) > 1
-    with common.live_view(name_tasks=several, one_rank=rank is not None) as view:
-        common.finish(workflow.logs(stack, job, follow=follow, tail=tail, rank=rank, emit=view), view, Format.TEXT)
+    tasks = [task for task in approval.tasks if task.name != CONTROLLER] if approval else []
+    has_several_tasks = sum(name is None or (task.sweep is not None and task.sweep.name == name) for task in tasks) > 1
+    with common.live_view(name_tasks=has_several_tasks, one_rank=rank is not None) as view:
+        common.finish(logs(stack, job, follow=follow, tail=tail, rank=rank, emit=view), view, Format.TEXT)
 
 
 @app.command("exec")
 @with_task_flags
 def execute(
     task: common.TaskReference,
-    words: Annotated[list[str], typer.Argument(metavar="FILE | -- COMMAND...", help="One word is a shell script.")],
+    words: Annotated[
+        list[str], typer.Argument(metavar="FILE | -- COMMAND...", help="A single argument runs as a shell script.")
+    ],
     *,
     overrides: Any,
     detach: Detach = False,
     form: FormatOption = Format.TEXT,
     stack: StackOption = None,
-    yes: NeverAsks = False,
+    yes: IgnoredYes = False,
 ) -> None:
     """Sync the workdir and run a new job on nodes that are up."""
     from skyiac.commands.exec import exec_job
@@ -76,7 +78,7 @@ def execute(
 @app.command()
 def queue(
     stack: StackReference,
-    skip_finished: Annotated[bool, typer.Option("--skip-finished", "-s", help="Only jobs under way.")] = False,
+    skip_finished: Annotated[bool, typer.Option("--skip-finished", "-s", help="List only unfinished jobs.")] = False,
     form: FormatOption = Format.TEXT,
 ) -> None:
     """List jobs, oldest first."""
@@ -88,10 +90,10 @@ def queue(
 @app.command()
 def cancel(
     stack: StackReference,
-    jobs: Annotated[list[int] | None, typer.Argument(metavar="[JOB]...", help="By default, the one under way.")] = None,
-    all_jobs: Annotated[bool, typer.Option("--all", "-a", help="Every job that is queued or running.")] = False,
+    jobs: Annotated[list[int] | None, typer.Argument(metavar="[JOB]...", help="By default, the active job.")] = None,
+    all_jobs: Annotated[bool, typer.Option("--all", "-a", help="Cancel every queued or running job.")] = False,
     form: FormatOption = Format.TEXT,
-    yes: NeverAsks = False,
+    yes: IgnoredYes = False,
 ) -> None:
     """End jobs, with every process that they started."""
     from skyiac.commands.jobs import cancel

@@ -36,7 +36,8 @@ for group in (
 
 
 def _print_version(context: typer.Context, asked: bool) -> None:
-    if asked and not context.resilient_parsing:  # as it is while the shell completes
+    # Parsing is resilient while the shell completes a command.
+    if asked and not context.resilient_parsing:
         print(f"skyiac {__version__}")
         raise typer.Exit
 
@@ -45,18 +46,20 @@ def _print_version(context: typer.Context, asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
     debug: Annotated[
-        bool, typer.Option("--debug", help="Log each step to standard error, and show tracebacks. May stand anywhere.")
+        bool,
+        typer.Option("--debug", help="Log each step to standard error, and show tracebacks. Allowed in any position."),
     ] = False,
 ) -> None:
-    """Both are acted on before this runs."""
+    """Only declares the flags: `--version` has a callback, and `run_command_line` handles `--debug`."""
 
 
 def run_command_line() -> None:
     arguments = sys.argv[1:]
-    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    debug = "--debug" in own
-    arguments = [word for word in own if word != "--debug"] + arguments[len(own) :]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8 whatever the locale
+    own_arguments = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    debug = "--debug" in own_arguments
+    arguments = [word for word in own_arguments if word != "--debug"] + arguments[len(own_arguments) :]
+    # JSON must be UTF-8 whatever the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -65,13 +68,14 @@ def run_command_line() -> None:
 
         enable_debug_log()
     try:
-        _remember_secret_files(own)
-        _refuse_repeated_files(own)
+        _remember_secret_files(own_arguments)
+        _refuse_repeated_files(own_arguments)
         sys.exit(_run(arguments))
-    except BrokenPipeError:  # as with `skyiac logs ... | head`
+    # The reader has gone, as with `skyiac logs ... | head`.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Exception, KeyboardInterrupt) as error:
-        code = report_failure(error, as_json=_values_of("--format", own)[-1:] == ["json"])
+        code = report_failure(error, as_json=_values_of("--format", own_arguments)[-1:] == ["json"])
         if debug:
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(code)
@@ -85,7 +89,7 @@ def _values_of(flag: str, arguments: list[str]) -> list[str]:
 
 
 def _remember_secret_files(arguments: list[str]) -> None:
-    """Comes before the parser, so that a mistyped command has still been given the file."""
+    """Runs before the parser, so that a secret file stays out of later uploads even if this command is mistyped."""
     for file in _values_of("--secret-file", arguments):
         from skyiac.spec.secret_files import remember_secret_file
 
@@ -93,14 +97,14 @@ def _remember_secret_files(arguments: list[str]) -> None:
 
 
 def _refuse_repeated_files(arguments: list[str]) -> None:
-    """Otherwise all but the last would go unread."""
+    """The parser would silently ignore every file but the last."""
     for flag in ("--env-file", "--secret-file"):
         if len(set(_values_of(flag, arguments))) > 1:
             raise SkyiacError(f"{flag} takes one file, and was given several. Join them into one.")
 
 
 def _run(arguments: list[str]) -> int:
-    """Typer's own runner exits 2 on wrong usage and 130 on Ctrl-C, and 2 has another meaning here."""
+    """Replaces Typer's runner, which exits 130 on Ctrl-C and 2 on wrong usage. Here 2 means that a plan has work."""
     command = typer.main.get_command(app)
     if "_SKYIAC_COMPLETE" in os.environ:
         command.main(prog_name="skyiac")

@@ -1,4 +1,4 @@
-"""reconcile, and the job of a controller."""
+"""The reconcile command, and the hidden command that a controller runs as its job."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +15,10 @@ app = typer.Typer()
 @app.command()
 def reconcile(
     stack: Annotated[str, typer.Argument(metavar="STACK", autocompletion=completion.stacks)],
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Stay until nothing is left to do.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep going until nothing is left to do.")] = False,
     secret: Annotated[
-        list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="For a job that is to start. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAME[=VALUE]", help="A secret for the jobs that start. May be repeated."),
     ] = None,
     secret_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Secrets, as NAME=VALUE lines.")] = None,
     form: FormatOption = Format.TEXT,

@@ -1,4 +1,4 @@
-"""init, show, comment and ci."""
+"""The commands for reviewing plans on pull requests: init, show, comment and ci."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,10 +16,13 @@ app = typer.Typer()
 @app.command()
 def init(
     name: Annotated[str | None, typer.Option(help="The project's name. By default, this folder's.")] = None,
-    state: Annotated[str | None, typer.Option(metavar="URL", help="Shared state, as s3://BUCKET.")] = None,
-    infra: Annotated[str | None, typer.Option(help="Where the first task runs. By default, the cheapest.")] = None,
+    state: Annotated[str | None, typer.Option(metavar="URL", help="A shared state, such as s3://BUCKET.")] = None,
+    infra: Annotated[
+        str | None, typer.Option(help="Where the first task runs. By default, wherever is cheapest.")
+    ] = None,
     action: Annotated[
-        str | None, typer.Option(metavar="OWNER/REPO@REF", help="Where GitHub finds skyiac, and its action.")
+        str | None,
+        typer.Option(metavar="OWNER/REPO@REF", help="The GitHub repository that holds skyiac and its action."),
     ] = None,
 ) -> None:
     """Start a project here: a stack, a task and a GitHub workflow."""
@@ -32,7 +35,7 @@ def init(
 
 @app.command()
 def show(
-    file: Annotated[str, typer.Argument(metavar="PLANFILE", help="From `plan --out`.")],
+    file: Annotated[str, typer.Argument(metavar="PLANFILE", help="A file that `plan --out` wrote.")],
     form: PlanFormatOption = PlanFormat.TEXT,
 ) -> None:
     """Print a saved plan."""
@@ -44,8 +47,10 @@ def show(
 
 @app.command()
 def comment(
-    files: Annotated[list[str], typer.Argument(metavar="PLANFILE...", help="From `plan --out`.")],
-    number: Annotated[int | None, typer.Option("--pr", min=1, help="By default, that of this CI run.")] = None,
+    files: Annotated[list[str], typer.Argument(metavar="PLANFILE...", help="A file that `plan --out` wrote.")],
+    number: Annotated[
+        int | None, typer.Option("--pr", min=1, help="The request's number. By default, that of this CI run.")
+    ] = None,
 ) -> None:
     """Post saved plans on a pull request or a merge request."""
     from skyiac.ci.comments import comment
@@ -57,8 +62,10 @@ def comment(
 @app.command()
 def ci(
     step: Annotated[Literal["plan", "apply", "drift", "schedule", "up", "destroy"], typer.Argument()],
-    stack: Annotated[str, typer.Option(help="For up and destroy.", autocompletion=completion.stacks)] = "",
-    plans: Annotated[Path, typer.Option(help="The folder that plan saves to.")] = Path("plans"),
+    stack: Annotated[
+        str, typer.Option(help="The stack that the up or destroy step acts on.", autocompletion=completion.stacks)
+    ] = "",
+    plans: Annotated[Path, typer.Option(help="The folder where the plan step saves its plans.")] = Path("plans"),
     secret_file: Annotated[Path | None, typer.Option(help="NAME=VALUE lines, for the tasks that declare them.")] = None,
 ) -> None:
     """Run one step of the GitHub workflow."""
@@ -66,13 +73,13 @@ def ci(
     from skyiac.commands.destroy import destroy
 
     if (step in ("up", "destroy")) != bool(stack):
-        raise SkyiacError("--stack goes with up and destroy, which need it.")
+        raise SkyiacError("--stack is required for up and destroy, and not allowed for the other steps.")
     with common.live_view() as view:
         actions: dict[str, Callable[[], ExitCode]] = {
             "plan": lambda: steps.plan_pull_request(plans, view),
             "apply": lambda: steps.apply_merged(secret_file, view),
             "drift": lambda: steps.check_drift(view),
-            "schedule": lambda: steps.run_what_is_due(secret_file, view),
+            "schedule": lambda: steps.run_scheduled(secret_file, view),
             "up": lambda: steps.apply_now(stack, secret_file, view),
             "destroy": lambda: destroy(stack, yes=True, emit=view).exit_code,
         }

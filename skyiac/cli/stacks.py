@@ -1,4 +1,4 @@
-"""plan, up, destroy, status and cost."""
+"""The commands that work on whole stacks: plan, up, destroy, status and cost."""
 
 import shlex
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ from skyiac.cli.common import (
     PlanFormat,
     PlanFormatOption,
     StackOption,
-    Target,
+    StackOrFile,
     Yes,
 )
 from skyiac.cli.task_flags import with_plan_flags
@@ -28,18 +28,19 @@ app = typer.Typer()
 @app.command()
 @with_plan_flags
 def plan(
-    target: Target,
+    target: StackOrFile,
     *,
     options: Any,
     offline: Annotated[bool, typer.Option("--offline", help="Use no engine, credentials or network.")] = False,
     detailed_exitcode: Annotated[bool, typer.Option("--detailed-exitcode", help="Exit 2 if there is work.")] = False,
     destroy: Annotated[bool, typer.Option("--destroy", help="Show what `destroy` would do.")] = False,
     delete_data: Annotated[
-        bool, typer.Option("--delete-data", help="With --destroy: buckets and volumes too.")
+        bool, typer.Option("--delete-data", help="With --destroy, also delete buckets and volumes.")
     ] = False,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Save the plan, for `skyiac up FILE`.")] = None,
     base: Annotated[
-        str | None, typer.Option(metavar="GIT_REF", help="Enforce that revision's policy. Offline, compare with it.")
+        str | None,
+        typer.Option(metavar="GIT_REF", help="Enforce this revision's policy. With --offline, also compare with it."),
     ] = None,
     form: PlanFormatOption = PlanFormat.TEXT,
 ) -> None:
@@ -75,7 +76,7 @@ def up(
     yes: Yes = False,
     detach: Detach = False,
     retry_until_up: Annotated[
-        bool, typer.Option("--retry-until-up", "-r", help="Keep asking while no cloud has the machines.")
+        bool, typer.Option("--retry-until-up", "-r", help="Keep retrying while no cloud has capacity.")
     ] = False,
     form: FormatOption = Format.TEXT,
     lock_timeout: LockTimeout = LOCK_TIMEOUT_SECONDS,
@@ -90,7 +91,7 @@ def up(
             yes=yes,
             detach=detach,
             retry_until_up=retry_until_up,
-            confirm=common.terminal(),
+            confirm=common.terminal_prompt(),
             emit=view,
             lock_timeout=lock_timeout,
         )
@@ -101,18 +102,19 @@ def up(
 
 @app.command()
 def destroy(
-    target: Target,
+    target: StackOrFile,
     yes: Yes = False,
     delete_data: Annotated[
         bool, typer.Option("--delete-data", help="Also delete persistent buckets and volumes.")
     ] = False,
     forget: Annotated[
-        bool, typer.Option("--forget", help="Delete nothing; only drop a stack whose cluster is gone.")
+        bool,
+        typer.Option("--forget", help="Delete nothing, and drop the stack from the state. For a cluster that is gone."),
     ] = False,
     form: FormatOption = Format.TEXT,
     stack: StackOption = None,
-    targets: Annotated[
-        list[str] | None, typer.Option("--target", metavar="TASK", help="Only this task. May be repeated.")
+    only_tasks: Annotated[
+        list[str] | None, typer.Option("--target", metavar="TASK", help="Destroy only this task. May be repeated.")
     ] = None,
     lock_timeout: LockTimeout = LOCK_TIMEOUT_SECONDS,
 ) -> None:
@@ -123,11 +125,11 @@ def destroy(
         result = destroy(
             target,
             stack=stack,
-            targets=targets or (),
+            targets=only_tasks or (),
             yes=yes,
             delete_data=delete_data,
             forget=forget,
-            confirm=common.terminal(),
+            confirm=common.terminal_prompt(),
             emit=view,
             lock_timeout=lock_timeout,
         )
@@ -140,7 +142,9 @@ def status(
         str | None,
         typer.Argument(metavar="[STACK]", help="By default, every stack.", autocompletion=completion.stacks_and_tasks),
     ] = None,
-    refresh: Annotated[bool, typer.Option("--refresh", "-r", help="Ask the nodes, as is always done.")] = False,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", "-r", help="Has no effect: status always asks the nodes.")
+    ] = False,
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Show stacks, their nodes and their latest jobs."""
@@ -166,7 +170,7 @@ def cost(
     ] = None,
     form: FormatOption = Format.TEXT,
 ) -> None:
-    """Show what each stack has run up."""
+    """Show what each stack has cost so far."""
     from skyiac.commands.cost import cost
     from skyiac.events import Warned
     from skyiac.views.reports import cost_text

@@ -1,20 +1,20 @@
-"""unlock and state."""
+"""The commands that maintain the state: unlock and state move."""
 
 from typing import Annotated
 
 import typer
 
 from skyiac.cli import common
-from skyiac.cli.common import LockTimeout, StackOption, Target, Yes
+from skyiac.cli.common import LockTimeout, StackOption, StackOrFile, Yes
 from skyiac.state import LOCK_TIMEOUT_SECONDS
 
 app = typer.Typer()
-state_app = typer.Typer(help="Look after the state as a whole.", no_args_is_help=True)
+state_app = typer.Typer(help="Manage the state as a whole.", no_args_is_help=True)
 app.add_typer(state_app, name="state")
 
 
 @app.command()
-def unlock(target: Target, stack: StackOption = None) -> None:
+def unlock(target: StackOrFile, stack: StackOption = None) -> None:
     """Clear the locks that a dead command has left."""
     from skyiac.commands.state import unlock
 
@@ -32,4 +32,4 @@ def move(
     from skyiac.commands.state import move_state
 
     with common.live_view() as view:
-        move_state(url, yes=yes, confirm=common.terminal(), emit=view, lock_timeout=lock_timeout)
+        move_state(url, yes=yes, confirm=common.terminal_prompt(), emit=view, lock_timeout=lock_timeout)

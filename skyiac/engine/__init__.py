@@ -1,1 +1,4 @@
-"""Drives Pulumi. No Pulumi type leaves this package."""
+"""Drives Pulumi: installs its CLI, runs previews and updates, and turns its events into skyiac's.
+
+No Pulumi type leaves this package.
+"""

@@ -16,19 +16,19 @@ from pulumi.automation import CommandError, CommandResult, EngineEvent, PulumiCo
 from semver import VersionInfo
 
 from skyiac.engine.install import Cli
-from skyiac.engine.session import kill_session
+from skyiac.engine.stale_lock import kill_session
 from skyiac.events import timed
-from skyiac.scratch import holding
+from skyiac.scratch import in_use_marker
 from skyiac.state.errors import LockLostError
 
 _log = logging.getLogger(__name__)
 
-# The user's other Pulumi settings could pick another stack, or turn checkpoints off.
+# Only these of the user's Pulumi variables are passed on. Others could select another stack or turn checkpoints off.
 _KEPT_SETTINGS = ("PULUMI_DEBUG_", "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "PULUMI_PLUGIN_DOWNLOAD_")
 
 
 class EventLog:
-    """The file that the engine writes its events to, a line each."""
+    """The file to which the engine writes its events, as one line of JSON each."""
 
     def __init__(self, path: Path, on_event: Callable[[EngineEvent], object]) -> None:
         path.write_bytes(b"")
@@ -70,26 +70,29 @@ class Command(PulumiCommand):
         }
         own = {"PULUMI_AUTOMATION_API": "true", "SKYIAC_PYTHON": sys.executable}
         _log.debug("Starting `pulumi %s`", args[0])
-        # Files, not pipes: should this process be killed, the engine can still finish and free its lock.
+        # Output goes to files, not pipes, so that the engine can finish and release its lock if this process is killed.
         with (
             timed(_log, "`pulumi %s`", args[0]),
             tempfile.TemporaryFile(dir=cwd) as stdout,
             tempfile.TemporaryFile(dir=cwd) as stderr,
-            holding(Path(cwd)) as hold,
+            in_use_marker(Path(cwd)) as marker,
         ):
             with subprocess.Popen(
                 [self.command, "--non-interactive", *args],
                 cwd=cwd,
                 env={**inherited, **additional_env, **own},
-                stdin=hold,  # an empty file, whose lock keeps the folder for as long as the engine lives
+                # The marker is empty, and its lock protects the folder for as long as the engine lives.
+                stdin=marker,
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
             ) as process:
                 try:
-                    self._see_out(process)
+                    self._supervise(process)
                 except LockLostError:
-                    process.kill()  # asked to stop, it would first write its state
+                    # An engine that was asked to stop would first write its state, which it must not do without the
+                    # lock.
+                    process.kill()
                     kill_session(process.pid)
                     raise
             if process.returncode < 0:
@@ -101,8 +104,11 @@ class Command(PulumiCommand):
             raise CommandError(result)
         return result
 
-    def _see_out(self, process: subprocess.Popen[bytes]) -> None:
-        """The engine takes one SIGINT as "finish the running steps", and a second as "stop now"."""
+    def _supervise(self, process: subprocess.Popen[bytes]) -> None:
+        """Waits for the engine, delivering its events and forwarding interrupts.
+
+        The engine takes one SIGINT as "finish the running steps", and a second as "stop now".
+        """
         forwarded, has_ended = 0, False
         while not has_ended:
             with suppress(subprocess.TimeoutExpired):
@@ -126,7 +132,8 @@ class Command(PulumiCommand):
         before = {
             number: signal.signal(number, count)
             for number in numbers
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
+            # Under nohup, SIGHUP stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
         }
         try:
             yield

@@ -1,4 +1,4 @@
-"""A failed operation. Apart from the driver, so that it can be caught without loading Pulumi."""
+"""The error for a failed engine run. It has its own module so that it can be caught without loading Pulumi."""
 
 from collections.abc import Mapping
 
@@ -10,4 +10,4 @@ class EngineError(SkyiacError):
     def __init__(self, details: str, error_texts: Mapping[Key, str]) -> None:
         super().__init__(f"{details}\nWhat it finished is recorded; the same command will go on from there.")
         self.details, self.error_texts = details, error_texts
-        """What the providers said, by resource."""
+        """The providers' error messages, by resource."""

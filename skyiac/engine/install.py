@@ -1,4 +1,4 @@
-"""Finds the Pulumi CLI or installs it, and puts skyiac's plugin where it looks."""
+"""Finds or installs the Pulumi CLI, and installs skyiac's own provider plugin for it."""
 
 import json
 import logging
@@ -37,13 +37,16 @@ class Cli:
 
 
 def find_cli(announce: Callable[[str], object], *, for_plain_use: bool = False) -> Cli:
-    """Plain `pulumi` needs its Python language host too. An inline program does not."""
+    """Returns a recent enough CLI from the PATH, or else one from conda-forge, which is installed on first use.
+
+    `for_plain_use` also installs the Python language host, which `pulumi` needs when the user runs it directly.
+    """
     if (on_path := shutil.which("pulumi")) and (version := _version(on_path)) >= OLDEST:
         return _chosen(on_path, version)
     prefix = folders.cache() / ("pulumi-with-python" if for_plain_use else "pulumi")
     specs = ["pulumi-core>={}.{}".format(*OLDEST), *(["pulumi-sdk-python"] if for_plain_use else [])]
     try:
-        # Without the filter a second Python comes along, and shadows the user's.
+        # Without `only`, a second Python would be installed, and would shadow the user's.
         conda_forge.ensure(prefix, specs, announce, only="pulumi")
     except SkyiacError as error:
         raise SkyiacError(
@@ -62,7 +65,10 @@ def _chosen(path: str, version: tuple[int, ...]) -> Cli:
 
 
 def check_postgres_support() -> None:
-    """Of the engine that `find_cli` would pick, without fetching one. An older one would ask for a Pulumi account."""
+    """Raises unless the CLI that `find_cli` would choose supports PostgreSQL. Downloads nothing.
+
+    An older CLI would ask for a Pulumi account instead of reporting the problem.
+    """
     found = (_version(path) for path in (shutil.which("pulumi"), str(folders.cache() / "pulumi/bin/pulumi")) if path)
     version = next((version for version in found if version >= OLDEST), ())
     if version < _OLDEST_WITH_POSTGRES:
@@ -75,7 +81,10 @@ def check_postgres_support() -> None:
 
 
 def _version(path: str) -> tuple[int, ...]:
-    """Remembered for each binary, because asking takes as long as a whole `status`."""
+    """Returns the CLI's version, or () if it does not run.
+
+    The version is cached for each binary, because running `pulumi version` takes as long as a whole `status`.
+    """
     cache = FileStore(folders.cache() / "pulumi-versions")
     try:
         status = os.stat(path)
@@ -83,17 +92,17 @@ def _version(path: str) -> tuple[int, ...]:
         if known := cache.read(key):
             return tuple(json.loads(known))
         environment = {**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true", "PULUMI_HOME": str(pulumi_home())}
-        answer = subprocess.run([path, "version"], capture_output=True, text=True, env=environment, check=True)
+        result = subprocess.run([path, "version"], capture_output=True, text=True, env=environment, check=True)
     except (OSError, subprocess.CalledProcessError):
         return ()
-    version = tuple(map(int, re.findall(r"\d+", answer.stdout)[:3]))
+    version = tuple(map(int, re.findall(r"\d+", result.stdout)[:3]))
     with suppress(OSError):
         cache.write(key, json.dumps(version).encode())
     return version
 
 
 def pulumi_home() -> Path:
-    """skyiac's own, so that the user's Pulumi logins and plugins play no part."""
+    """skyiac has a PULUMI_HOME of its own, so that the user's Pulumi logins and plugins play no part."""
     return folders.cache() / "pulumi-home"
 
 

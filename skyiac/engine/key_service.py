@@ -1,4 +1,7 @@
-"""Encrypts one short value with a key service. The engine has the clients, and uses them for secret config."""
+"""Encrypts one short value with a key service such as a cloud's KMS.
+
+The Pulumi CLI already has a client for each service, so the value is stored as secret config of a temporary stack.
+"""
 
 import json
 import logging
@@ -35,18 +38,21 @@ def decrypt_with(key_url: str, encrypted: str) -> str:
 
 @contextmanager
 def _empty_stack(key_url: str) -> Iterator[tuple[Callable[[list[str], str], str], Path]]:
-    """It lies in a temporary state, so that the user's state is not written."""
+    """Yields a function that runs `pulumi` on a new stack, and the stack's settings file.
+
+    The stack is in a temporary state, so that the user's state is not written.
+    """
     cli = find_cli(lambda _: None).path
     with scratch_folder() as folder:
         (folder / "state").mkdir()
         (folder / "Pulumi.yaml").write_text(json.dumps({"name": _NAME, "runtime": "python"}))
         environment = os.environ | engine_environment(Backend(folder / "state"))
 
-        def pulumi(arguments: list[str], given: str) -> str:
+        def pulumi(arguments: list[str], stdin: str) -> str:
             argv = [cli, *arguments, "--stack", _NAME, "--non-interactive"]
             with timed(_log, "`pulumi %s %s` with the key service", *arguments[:2]):
                 done = subprocess.run(
-                    argv, cwd=folder, env=environment, input=given, capture_output=True, text=True, check=False
+                    argv, cwd=folder, env=environment, input=stdin, capture_output=True, text=True, check=False
                 )
             if done.returncode:
                 raise SkyiacError(

@@ -24,8 +24,8 @@ class EventReader:
         self.errors: list[str] = []
         self.error_texts: dict[Key, str] = {}
         self._emit = emit
-        # An event's own copy of the inputs has long values cut short.
-        self._wanted = {resource.key: resource for resources in graph.values() for resource in resources}
+        # An event's copy of the inputs has long values cut short, so steps take their resource from the graph.
+        self._desired = {resource.key: resource for resources in graph.values() for resource in resources}
         self._started: dict[Key, float] = {}
 
     def __call__(self, event: EngineEvent) -> None:
@@ -54,6 +54,6 @@ class EventReader:
         return Step(
             operation=operation,
             task=name_in(state.parent),
-            resource=resource if operation == "delete" else self._wanted[resource.key],
+            resource=resource if operation == "delete" else self._desired[resource.key],
             changed=tuple(sorted((metadata.keys if operation == "replace" else metadata.diffs) or ())),
         )

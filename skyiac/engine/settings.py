@@ -1,4 +1,4 @@
-"""The environment and the settings with which a Pulumi CLI sees skyiac's state."""
+"""The environment and the stack settings that a Pulumi CLI needs to open skyiac's state."""
 
 from skyiac.engine.install import pulumi_home
 from skyiac.state.backend import Backend
@@ -9,7 +9,11 @@ def engine_environment(backend: Backend) -> dict[str, str]:
     return backend.store.for_engine() | {"PULUMI_HOME": str(pulumi_home()), "PULUMI_SKIP_UPDATE_CHECK": "true"}
 
 
-def stack_settings(seal: SecretsProvider) -> dict[str, str]:
-    """For Pulumi.STACK.yaml. Without them the engine would seal the stack anew."""
-    settings = {"encryptionsalt": seal.salt, "secretsprovider": seal.key_url, "encryptedkey": seal.encrypted_key}
+def stack_settings(provider: SecretsProvider) -> dict[str, str]:
+    """Returns the content of Pulumi.STACK.yaml. Without it, the engine would give the stack a new salt or key."""
+    settings = {
+        "encryptionsalt": provider.salt,
+        "secretsprovider": provider.key_url,
+        "encryptedkey": provider.encrypted_key,
+    }
     return {name: value for name, value in settings.items() if value}

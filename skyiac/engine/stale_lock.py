@@ -1,8 +1,9 @@
-"""Pulumi's own lock, which a killed engine leaves behind."""
+"""Deals with an engine that outlived its client, and with the lock and plugins that a killed engine leaves behind."""
 
 import json
 import logging
 import os
+import signal
 import socket
 import time
 from contextlib import suppress
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skyiac.agent.node.waiting import backoff
-from skyiac.engine.session import kill_session
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress
 from skyiac.names import digest
@@ -27,23 +27,23 @@ class _EngineLock:
     host: str | None
 
     @property
-    def is_here(self) -> bool:
+    def is_on_this_host(self) -> bool:
         return self.host == socket.gethostname()
 
     @property
     def is_known_alive(self) -> bool:
-        return self.is_here and self.pid is not None and _is_engine(self.pid)
+        return self.is_on_this_host and self.pid is not None and _is_engine(self.pid)
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}" if self.host else "an unknown process"
 
 
 def wait_for_engine(stack: StackState, emit: Emit, timeout: float) -> None:
-    """For the holder of skyiac's lock: waits for an engine that outlived its client, and clears a dead one's lock."""
+    """Waits for an engine that outlived its client, and clears a dead engine's lock. The caller holds skyiac's lock."""
     if _is_engine_alive(stack):
-        _see_out(stack, emit, timeout)
+        _wait_for_exit(stack, emit, timeout)
     for lock in _locks(stack):
-        if not lock.is_here:
+        if not lock.is_on_this_host:
             raise SkyiacError(
                 f"Pulumi's own lock is held by {lock}, whose command has ended. An engine can outlive its command, so "
                 f"make sure that this one has ended too. Then run `skyiac unlock {stack.name}`."
@@ -51,19 +51,26 @@ def wait_for_engine(stack: StackState, emit: Emit, timeout: float) -> None:
         if lock.pid:
             kill_session(lock.pid, only=b"pulumi-resource-")
         _clear(stack, lock)
-    for name in stack.store.names(_folder(stack)) if stack.backend.folder else ():
-        if name.endswith(".tmp"):  # a lock that was never put in place, which Pulumi would heed all the same
-            stack.store.delete(f"{_folder(stack)}/{name}")
+    for name in stack.store.names(_locks_prefix(stack)) if stack.backend.folder else ():
+        # Pulumi also treats a lock file that was never renamed into place as a lock.
+        if name.endswith(".tmp"):
+            stack.store.delete(f"{_locks_prefix(stack)}/{name}")
 
 
 def wait_for_orphan(stack: StackState, emit: Emit, timeout: float) -> None:
-    """Before a plan is made, since an engine that outlived its client is still changing the stack."""
+    """Waits for an engine that outlived its client.
+
+    Call it before planning, as that engine is still changing the stack.
+    """
     if _is_engine_alive(stack) and stack.lock_holder() is None:
-        _see_out(stack, emit, timeout)
+        _wait_for_exit(stack, emit, timeout)
 
 
 def engine_label(stack: StackState) -> str:
-    """For its scratch folder, which an engine holds from its very start. Its lock comes later."""
+    """Returns the label of the scratch folder of this stack's engine.
+
+    The folder is in use from the moment that the engine starts, whereas Pulumi takes its own lock only later.
+    """
     return digest(stack.owner)[:8]
 
 
@@ -71,31 +78,45 @@ def _is_engine_alive(stack: StackState) -> bool:
     return is_in_use(engine_label(stack)) or any(lock.is_known_alive for lock in _locks(stack))
 
 
-def _see_out(stack: StackState, emit: Emit, timeout: float) -> None:
+def _wait_for_exit(stack: StackState, emit: Emit, timeout: float) -> None:
     deadline, delays = time.monotonic() + timeout, backoff()
     emit(Progress("Waiting for the engine of an earlier run to finish"))
     while _is_engine_alive(stack):
         if time.monotonic() > deadline:
-            raise _still_at_work(stack)
+            raise _still_running_error(stack)
         time.sleep(next(delays))
 
 
 def clear_engine_locks(stack: StackState) -> list[str]:
-    """For the holder of skyiac's lock: clears even those of other machines, and returns whose they were."""
+    """Clears Pulumi's locks, even those of other machines, and returns their holders.
+
+    The caller holds skyiac's lock.
+    """
     if _is_engine_alive(stack):
-        raise _still_at_work(stack)
+        raise _still_running_error(stack)
     locks = _locks(stack)
     for lock in locks:
         _clear(stack, lock)
     return list(map(str, locks))
 
 
-def _folder(stack: StackState) -> str:
+def kill_session(engine_pid: int, *, only: bytes = b"") -> None:
+    """Kills every process in the engine's session. Each plugin has its own process group, and outlives a killed engine.
+
+    Pass `only`, a required part of the command line, if the process id may belong to another program by now.
+    """
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())):
+        with suppress(OSError):
+            if os.getsid(pid) == engine_pid and only in Path(f"/proc/{pid}/cmdline").read_bytes():
+                os.kill(pid, signal.SIGKILL)
+
+
+def _locks_prefix(stack: StackState) -> str:
     return "/".join([".pulumi/locks/organization", *stack.pulumi_names])
 
 
 def _locks(stack: StackState) -> list[_EngineLock]:
-    prefix, locks = _folder(stack), []
+    prefix, locks = _locks_prefix(stack), []
     for key in (f"{prefix}/{name}" for name in stack.store.names(prefix) if name.endswith(".json")):
         if (raw := stack.store.read(key)) is not None:
             try:
@@ -112,7 +133,7 @@ def _clear(stack: StackState, lock: _EngineLock) -> None:
     stack.store.delete(f"{lock.key}.attrs")
 
 
-def _still_at_work(stack: StackState) -> SkyiacError:
+def _still_running_error(stack: StackState) -> SkyiacError:
     which = "".join(f" (process {lock.pid})" for lock in _locks(stack) if lock.is_known_alive)
     return SkyiacError(f"An engine{which} is still at work on this stack. Try again.")
 
@@ -124,6 +145,7 @@ def _is_engine(pid: int) -> bool:
         return False
     except PermissionError:
         pass
-    with suppress(OSError):  # a zombie has no command line, and after a reboot the id is another program's
+    # A zombie has no command line, and after a reboot the process id may belong to another program.
+    with suppress(OSError):
         return b"pulumi" in Path(f"/proc/{pid}/cmdline").read_bytes()
     return True

@@ -1,4 +1,4 @@
-"""The URL of a remote state, taken apart. No message repeats a URL as it was given, since it may hold a password."""
+"""Parses the URL of a remote state. No message repeats the URL as it was given, since it may hold a password."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ FORMS = "file://FOLDER, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or postgres://USE
 class Address:
     scheme: str
     host: str
-    """A bucket, or a server with its port."""
+    """The bucket's name, or the server with its port."""
     path: str
     options: Mapping[str, str] = field(hash=False)
     user: str = ""
@@ -22,7 +22,7 @@ class Address:
 
     @classmethod
     def parse(cls, url: str, origin: str) -> "Address":
-        """`origin` says where the URL came from."""
+        """`origin` names the setting that the URL came from, for error messages."""
         malformed = SkyiacError(
             f"{origin} is not a well-formed URL. Use {FORMS}, and percent-encode any / ? # or @ in a password."
         )
@@ -36,7 +36,7 @@ class Address:
             raise SkyiacError(f"{origin} names a backend {kind}, where skyiac cannot keep state. Use {FORMS}.")
         scheme, options = SCHEMES[parts.scheme], dict(parse_qsl(parts.query))
         password = options.pop("password", None if parts.password is None else unquote(parts.password))
-        # What follows a bare / ? or # in a password would pass for the path or an option, and be shown.
+        # Whatever follows an unescaped / ? or # in a password would be parsed as the path or an option, and be shown.
         if "@" in parts.path + parts.query or parts.fragment:
             raise malformed
         if not (parts.path.strip("/") if scheme == "postgres" else parts.netloc):
@@ -50,11 +50,11 @@ class Address:
 
     @property
     def prefix(self) -> str:
-        """Of every key. Pulumi takes a database's name for one too."""
+        """The prefix of every key. In a database it is the database's name, because Pulumi uses that as its prefix."""
         return f"{self.path}/" if self.path else ""
 
     def url(self, options: Mapping[str, str]) -> str:
-        """Without the password."""
+        """Returns the URL with these options, and without the password."""
         user = f"{quote(self.user, safe='')}@" if self.user else ""
         query = f"?{urlencode(options, safe=':/', quote_via=quote)}" if options else ""
         return f"{self.scheme}://{user}{self.host}{'/' if self.path else ''}{quote(self.path)}{query}"

@@ -1,4 +1,4 @@
-"""Where a project's state lives."""
+"""Chooses and opens the backend that holds a project's state: a folder, a bucket or a database."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ _NOT_A_FOLDER = re.compile(rf"://|^({'|'.join(SCHEMES)}):|\bpassword=")
 
 @dataclass(unsafe_hash=True)
 class Backend:
-    """Making one touches neither disk nor network."""
+    """The location of a state. Constructing a `Backend` touches neither disk nor network."""
 
     location: Path | Address
     is_default: bool = False
@@ -43,7 +43,10 @@ class Backend:
 
     @classmethod
     def at(cls, url: str, start: Path, origin: str) -> "Backend":
-        """A relative folder starts at `start`. `origin` says where the URL came from."""
+        """A relative folder is resolved from `start`.
+
+        `origin` names the setting that gave the URL, for error messages.
+        """
         if url.startswith("file://"):
             url = url.removeprefix("file://").partition("?")[0]
         elif _NOT_A_FOLDER.search(url):
@@ -51,7 +54,7 @@ class Backend:
         return cls((start / os.path.expanduser(url)).resolve())
 
     def __str__(self) -> str:
-        """Never with a password."""
+        """The text never includes a password."""
         return str(self.location)
 
     @property
@@ -67,16 +70,17 @@ class Backend:
         return self.open_store()
 
     def open_store(self) -> Store:
-        """One with no locks, connection or local copies in common with any other."""
+        """Opens a new store, which shares no lock, connection or local copy with any other."""
         _log.debug("Opening the state in %s", self)
         if isinstance(self.location, Path):
             return FileStore(self.location)
-        from skyiac.state.remote.registry import open_store
-
-        return open_store(self.location)
+        return _open_remote_store(self.location)
 
     def id(self) -> str:
-        """Random, so that two people's stacks of one name never meet. A plan writes nothing, so may find none."""
+        """Returns the state's random id, which keeps two people's stacks of the same name apart.
+
+        A plan writes nothing, so before the first `up` this is `NO_ID_YET`.
+        """
         if self._id == NO_ID_YET:
             self._id = (self.store.read(ID_KEY) or NO_ID_YET.encode()).decode().strip()
         return self._id
@@ -97,7 +101,7 @@ class Backend:
             ) from error
 
     def claim(self, new_id: str) -> None:
-        """Gives it this id, unless it has one."""
+        """Gives the state this id, unless it has one. Creating the key twice checks that conditional writes work."""
         if self.store.create(ID_KEY, new_id.encode()) and self.store.create(ID_KEY, new_id.encode()):
             self.store.delete(ID_KEY)
             raise SkyiacError(
@@ -106,7 +110,7 @@ class Backend:
             )
 
     def check_not_moved(self, *, to_change: bool = False) -> None:
-        """A state that is only just being copied away can still be read."""
+        """Raises if the state has moved or is still arriving. A state that is being copied away can still be read."""
         if (marker := read_marker(self.store)) and (to_change or marker.phase != "leaving"):
             raise marker.refusal(str(self))
 
@@ -117,7 +121,10 @@ class Backend:
 
     @property
     def passphrase_file(self) -> Path | None:
-        """Where a generated one is kept. Beside a remote state it would open the secrets to every reader."""
+        """The file for a generated passphrase.
+
+        A remote state has none, as every reader could then decrypt its secrets.
+        """
         return self.folder / PASSPHRASE_KEY if self.folder else None
 
     def generated_passphrase(self) -> str | None:
@@ -125,15 +132,19 @@ class Backend:
         return raw.decode().strip() if raw else None
 
     def passphrase(self) -> str:
-        """A folder has a generated one, unless it was started with the user's own."""
+        """Returns the state's passphrase.
+
+        A folder gets a generated one, unless it was first used with the user's own.
+        """
         if generated := self.generated_passphrase():
             return generated
-        is_users = not self.folder or bool(self.store.names(".pulumi/stacks"))
-        if is_users and (generated := self.generated_passphrase()):  # another process has just started it
+        needs_given = not self.folder or bool(self.store.names(".pulumi/stacks"))
+        # Another process may have just generated the passphrase and created the first stack.
+        if needs_given and (generated := self.generated_passphrase()):
             return generated
-        if (is_users or not self.is_default) and (given := given_passphrase()):
+        if (needs_given or not self.is_default) and (given := given_passphrase()):
             return given
-        if is_users:
+        if needs_given:
             raise SkyiacError(
                 f"The state in {self} needs a passphrase. Set PULUMI_CONFIG_PASSPHRASE or "
                 "PULUMI_CONFIG_PASSPHRASE_FILE, to the same for all who use it. A new stack can take a key instead, "
@@ -150,5 +161,22 @@ class Backend:
         return [name for name in self.store.names(f"skyiac/projects/{project}") if self._has_ledger(project, name)]
 
     def _has_ledger(self, project: str, stack: str) -> bool:
-        """Or had one, as its approvals show."""
+        """Also true if the ledger is missing but approvals show that the stack had one."""
         return bool({"ledger", "approvals"}.intersection(self.store.names(f"skyiac/projects/{project}/{stack}")))
+
+
+def _open_remote_store(address: Address) -> Store:
+    """Imports only the client library of the backend in use, since each is slow to load."""
+    if address.scheme == "postgres":
+        from skyiac.state.remote.postgres import PostgresStore
+
+        return PostgresStore(address)
+    from skyiac.state.remote.bucket import BucketStore
+
+    if address.scheme == "s3":
+        from skyiac.state.remote.s3 import S3
+
+        return BucketStore(address, S3(address))
+    from skyiac.state.remote.gcs import Gcs
+
+    return BucketStore(address, Gcs(address))

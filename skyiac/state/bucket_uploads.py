@@ -1,6 +1,6 @@
-"""What was last uploaded to each bucket. A file replaces an object only if it has changed here since then.
+"""Records what was last uploaded to each bucket, so that a file overwrites an object only if it changed locally.
 
-Otherwise each `up` would put a first checkpoint back in the place of what the job has made of it.
+Otherwise each `up` would replace a checkpoint that the job has updated with the initial one.
 """
 
 import json
@@ -12,7 +12,7 @@ from skyiac.state.stack import StackState
 
 
 def last_uploaded(stack: StackState, bucket: str) -> dict[str, str]:
-    """The content of each, by its path in the bucket."""
+    """Maps the path of each uploaded file in the bucket to the hash of its content."""
     raw = stack.store.read(key := _key(stack, bucket))
     return {} if raw is None else dict(parse_stored(lambda raw: json.loads(raw)["files"], raw, key))
 

@@ -1,4 +1,4 @@
-"""Encrypts what the state keeps of uploads. It uses the `cryptography` package's authenticated stream cipher."""
+"""Encrypts the files that the state stores, with the authenticated stream cipher of the `cryptography` package."""
 
 import hashlib
 import io
@@ -10,30 +10,30 @@ _BLOCK_BYTES = 1 << 20
 
 
 class DecryptionError(Exception):
-    """The key is another one, or the data has been changed."""
+    """The key is wrong, or the data has been changed."""
 
 
-def encrypt(key: bytes, name: str, source: IO[bytes], target: IO[bytes]) -> str:
-    """Returns the SHA-256 of what it read. The result can be decrypted only under the same `name`."""
+def encrypt(key: bytes, name: str, source: IO[bytes], destination: IO[bytes]) -> str:
+    """Returns the SHA-256 of the plain text. The result can be decrypted only with the same `name`."""
     from cryptography.cobblestone import Cobblestone256Encryptor
 
     cipher, content = Cobblestone256Encryptor(key, name.encode()), hashlib.sha256()
     while data := source.read(_BLOCK_BYTES):
         content.update(data)
-        target.write(cipher.update(data))
-    target.write(cipher.finalize())
+        destination.write(cipher.update(data))
+    destination.write(cipher.finalize())
     return content.hexdigest()
 
 
-def decrypt(key: bytes, name: str, source: IO[bytes], target: IO[bytes]) -> None:
+def decrypt(key: bytes, name: str, source: IO[bytes], destination: IO[bytes]) -> None:
     from cryptography.cobblestone import Cobblestone256Decryptor
     from cryptography.exceptions import InvalidTag
 
     cipher = Cobblestone256Decryptor(key, name.encode())
     try:
         while data := source.read(_BLOCK_BYTES):
-            target.write(cipher.update(data))
-        target.write(cipher.finalize())
+            destination.write(cipher.update(data))
+        destination.write(cipher.finalize())
     except InvalidTag:
         raise DecryptionError from None
 

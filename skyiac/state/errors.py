@@ -1,14 +1,17 @@
-"""The ways in which a state fails."""
+"""The errors that reading or writing a state can raise."""
 
 from skyiac.errors import SkyiacError
 
 
 class StateError(SkyiacError):
-    """The state could not be reached or read. This says nothing about what it holds."""
+    """The state could not be reached or read. Callers must not conclude that it is empty."""
 
 
 class UnwritableError(StateError, OSError):
-    """An OSError, as a folder would raise, so that a write that is optional is passed over in the same way."""
+    """A write to a remote state failed.
+
+    This is an OSError, so that callers handle it like a failed write to a folder.
+    """
 
 
 class LockLostError(SkyiacError):
@@ -24,12 +27,12 @@ class UnreadableError(SkyiacError):
 
     def __init__(self, cause: str, *, is_newer: bool = False, stack: str | None = None) -> None:
         advice = "Upgrade" if is_newer else "Restore it from a backup"
-        way_out = f" `skyiac destroy {stack}` works without it, and frees the stack's name." if stack else ""
-        super().__init__(f"{cause}. {advice}; nothing was changed.{way_out}")
+        destroy_advice = f" `skyiac destroy {stack}` works without it, and frees the stack's name." if stack else ""
+        super().__init__(f"{cause}. {advice}; nothing was changed.{destroy_advice}")
         self.cause, self.is_newer = cause, is_newer
 
     def of_stack(self, stack: str) -> "UnreadableError":
-        """The same error for an object that `destroy` can do without."""
+        """Returns the same error with the advice to run `destroy`, for an object that `destroy` does not need."""
         return UnreadableError(self.cause, is_newer=self.is_newer, stack=stack)
 
 

@@ -1,7 +1,7 @@
-"""The job logs that are kept with the state, within their limits.
+"""Stores job logs in the state, and drops old ones to stay within the retention limits.
 
-Each has an entry whose name holds its size and age. So one listing is all that it takes to apply the limits, and
-several writers need no lock.
+Each log has an index entry whose name holds the log's size and time. One listing is therefore enough to apply the
+limits, and concurrent writers need no lock.
 """
 
 from __future__ import annotations
@@ -26,17 +26,17 @@ if TYPE_CHECKING:
     from skyiac.state.history import Job
     from skyiac.state.stack import StackState
 
-_ENTRY = re.compile(r".*/([^/]+)/(\d+)-(\d+)-(\d+)")  # task, job, bytes, time
+_ENTRY = re.compile(r".*/(?P<task>[^/]+)/(?P<job>\d+)-(?P<bytes>\d+)-(?P<time>\d+)")
 
 
 @contextmanager
 def keep(stack: StackState, job: Job) -> Iterator[Path]:
-    """A folder to fill. Older logs then make room for it."""
+    """Yields a folder to write the job's log into. Once that is stored, older logs are dropped to make room."""
     approval = stack.approval()
     with stack.store.new_folder(stack.key("logs", job.task, job.id)) as folder:
         yield folder
         size = _cut_to_size(folder, _limits(approval, job.task))
-        # Before the log itself, which nothing would ever drop if it had no entry.
+        # The index entry is written before the log is stored, because a log without an entry would never be dropped.
         name = f"{job.id}-{size}-{int(job.ended_at or time.time())}"
         stack.store.write(stack.key("log-sizes", job.task, name), b"\n")
     trim(stack, approval)
@@ -44,13 +44,15 @@ def keep(stack: StackState, job: Job) -> Iterator[Path]:
 
 def trim(stack: StackState, approval: Approval | None) -> None:
     entries: dict[str, dict[str, OldLog]] = {}
-    with suppress(OSError, SkyiacError):  # the next time will do
+    # If trimming fails, the next call makes up for it.
+    with suppress(OSError, SkyiacError):
         for match in filter(None, map(_ENTRY.fullmatch, stack.store.keys(stack.key("log-sizes")))):
-            entries.setdefault(match[1], {})[match[0]] = OldLog(int(match[2]), int(match[3]), int(match[4]))
+            log = OldLog(int(match["job"]), int(match["bytes"]), int(match["time"]))
+            entries.setdefault(match["task"], {})[match[0]] = log
         for task, logs in entries.items():
-            once_each = {log.job: log for log in logs.values()}.values()
-            for job_id, why in over_the_limits(once_each, _limits(approval, task), time.time()).items():
-                note = f"its output was dropped on {time.strftime('%Y-%m-%d')}, because {why}."
+            distinct = {log.job: log for log in logs.values()}.values()
+            for job_id, reason in over_the_limits(distinct, _limits(approval, task), time.time()).items():
+                note = f"its output was dropped on {time.strftime('%Y-%m-%d')}, because {reason}."
                 stack.store.write(stack.key("logs-dropped", task, job_id), note.encode())
                 stack.store.delete(stack.key("logs", task, job_id))
                 for key in (key for key, log in logs.items() if log.job == job_id):
@@ -63,21 +65,24 @@ def why_dropped(stack: StackState, job: Job) -> str | None:
 
 
 def _limits(approval: Approval | None, name: str) -> Limits:
-    """A task that has left the stack has the widest of those that remain."""
+    """A task that is no longer in the stack gets the most generous limits among the remaining tasks."""
     tasks = approval.tasks if approval else ()
     limits = [Limits(**task.log_limits) for task in [task for task in tasks if task.name == name] or tasks]
     return Limits(*map(max, zip(*limits, strict=True)))
 
 
 def _cut_to_size(folder: Path, limits: Limits) -> int:
-    """Of a log that is over the limit by itself, the end is kept. Returns what it counts as."""
+    """Cuts a log that exceeds the size limit by itself, keeping its end.
+
+    Returns the size that counts against the limit.
+    """
     source = str(folder)
     if (size := folder_bytes(source)) <= limits.max_bytes:
         return size
     total, shifts = joblog.total_bytes(source), joblog.shifts(source) or {}
     skip = max(0, total - limits.max_bytes)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as aside:
-        copy, to_skip = joblog.Copy(aside), skip
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
+        copy, to_skip = joblog.Copy(staging), skip
         for chunk in joblog.read(source, 0, joblog.end_offset(source)):
             data, to_skip = chunk.data[to_skip:], max(0, to_skip - len(chunk.data))
             if data:
@@ -86,9 +91,9 @@ def _cut_to_size(folder: Path, limits: Limits) -> int:
         copy.finish()
         if skip:
             note = f"the first {skip:,} bytes of its output were dropped, to keep within {limits.size_rule()}."
-            write_json(os.path.join(aside, NOTE), note)
+            write_json(os.path.join(staging, NOTE), note)
         for path in folder.iterdir():
             path.unlink()
-        for path in Path(aside).iterdir():
+        for path in Path(staging).iterdir():
             shutil.move(path, folder)
     return min(folder_bytes(source), limits.max_bytes)

@@ -1,4 +1,4 @@
-"""Makes one store hold the state that another does."""
+"""Copies a whole state from one backend to another."""
 
 import re
 import shutil
@@ -9,28 +9,31 @@ from skyiac.state.backend import Backend
 from skyiac.state.store import Store
 from skyiac.uploads.hashes import hash_file
 
-# Named one by one: a state may be kept in a home folder, whose .pulumi also holds logins and plugins.
+# The trees are listed explicitly, because a state may be in a home folder whose .pulumi also holds logins and plugins.
 _TREES = (".pulumi/stacks", ".pulumi/history", ".pulumi/backups", "skyiac/projects")
 _LAYOUT = ".pulumi/meta.yaml"
 _NOT_PLAIN_OBJECTS = re.compile(r"skyiac/projects/[^/]+/[^/]+/(lock$|logs/|outputs/|uploads/)|.*\.attrs$")
-_AT_ONCE = 8
+_MAX_CONCURRENT_COPIES = 8
 
 
 def mirror(source: Backend, destination: Backend) -> int:
-    """Reads all on both sides, and returns how many things it had to change. So 0 is proof of a true copy."""
-    here, there = source.store, destination.store
+    """Makes the destination equal to the source, and returns the number of objects and folders that it changed.
+
+    It reads everything on both sides, so a result of 0 proves that the copy is exact.
+    """
+    source_store, destination_store = source.store, destination.store
 
     def copy_object(key: str) -> bool:
-        if (data := here.read(key)) is None or data == there.read(key):
+        if (data := source_store.read(key)) is None or data == destination_store.read(key):
             return False
-        there.write(key, data)
+        destination_store.write(key, data)
         return True
 
-    objects, folders = _objects(here), _folders(here)
-    stale = (_objects(there) - objects) | (_folders(there) - folders)
+    objects, folders = _objects(source_store), _folders(source_store)
+    stale = (_objects(destination_store) - objects) | (_folders(destination_store) - folders)
     for key in stale:
-        there.delete(key)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        destination_store.delete(key)
+    with ThreadPoolExecutor(_MAX_CONCURRENT_COPIES) as pool:
         copied = sum(pool.map(copy_object, objects))
     # A store keeps its local copy of a folder for as long as it lives, so each folder gets stores of its own.
     return (
@@ -39,7 +42,7 @@ def mirror(source: Backend, destination: Backend) -> int:
 
 
 def stack_keys(store: Store) -> list[str]:
-    """Of every stack that has as much as a lock."""
+    """Returns the key of every stack that has anything stored, even just a lock."""
     return _children(store, _children(store, ["skyiac/projects"]))
 
 
@@ -57,12 +60,12 @@ def _folders(store: Store) -> set[str]:
     return set(filter(store.has_folder, _children(store, [*tasks, *(f"{stack}/uploads" for stack in stacks)])))
 
 
-def _copy_folder(key: str, here: Store, there: Store) -> bool:
-    original, copy = here.folder(key), there.folder(key)
+def _copy_folder(key: str, source_store: Store, destination_store: Store) -> bool:
+    original, copy = source_store.folder(key), destination_store.folder(key)
     if original is None or (copy and _hashes(copy) == _hashes(original)):
         return False
-    there.delete(key)
-    with there.new_folder(key) as new:
+    destination_store.delete(key)
+    with destination_store.new_folder(key) as new:
         shutil.copytree(original, new, dirs_exist_ok=True)
     return True
 

@@ -1,4 +1,4 @@
-"""The note that a move leaves at both of its ends, so that only one copy of a state is ever in use."""
+"""The marker that `state move` writes to both backends, so that only one copy of a state is ever in use."""
 
 import time
 from typing import Literal
@@ -21,13 +21,13 @@ class MoveMarker(Record):
     at: float = Field(default_factory=time.time)
     by: str = Field(default_factory=who)
 
-    def refusal(self, here: str) -> SkyiacError:
+    def refusal(self, location: str) -> SkyiacError:
         if self.phase == "left":
             return SkyiacError(
-                f"The state in {here} was moved by {self.by}. Set backend.url in Pulumi.yaml, or SKYIAC_STATE, to "
+                f"The state in {location} was moved by {self.by}. Set backend.url in Pulumi.yaml, or SKYIAC_STATE, to "
                 f"{self.other_end}"
             )
-        source, destination = (here, self.other_end) if self.phase == "leaving" else (self.other_end, here)
+        source, destination = (location, self.other_end) if self.phase == "leaving" else (self.other_end, location)
         return SkyiacError(
             f"{self.by} has begun to move the state from {source} to {destination}. Wait for that or, if it was cut "
             f"short, finish it: SKYIAC_STATE='{source}' skyiac state move '{destination}'"

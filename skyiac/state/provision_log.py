@@ -1,4 +1,4 @@
-"""What was done to a stack's nodes, line by line, for `logs --provision`."""
+"""The provisioning log: what was done to a stack's nodes, line by line, for `logs --provision`."""
 
 import threading
 import time
@@ -13,7 +13,8 @@ from skyiac.state.stack import StackState
 
 _KEY = "provision.json"
 _KEPT_LINES = 2000
-_PAUSE_SECONDS = 1.0  # Cloud Storage takes one write a second to an object
+# Some object stores accept only one write a second to the same object.
+_PAUSE_SECONDS = 1.0
 
 
 class Line(Record):
@@ -35,24 +36,27 @@ def read_lines(stack: StackState) -> list[Line]:
 
 
 class ProvisionLog:
-    """For the holder of the stack's lock. It is written in the background, so that no step waits for a round trip."""
+    """Appends to the log in the background, so that no step waits for a write. The caller holds the stack's lock."""
 
     def __init__(self, stack: StackState) -> None:
         self._stack = stack
         self._lines: list[Line] | None = None
-        self._adding = threading.Lock()
-        self._has_news, self._is_closed = threading.Event(), threading.Event()
+        self._lines_lock = threading.Lock()
+        self._has_new_lines, self._is_closed = threading.Event(), threading.Event()
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
 
     def add(self, task: str | None, text: str) -> None:
-        with self._adding:
+        with self._lines_lock:
             lines = self._earlier_lines() if self._lines is None else self._lines
             line = Line(number=lines[-1].number + 1 if lines else 1, at=time.time(), task=task, text=text)
             self._lines = [*lines[1 - _KEPT_LINES :], line]
-        self._has_news.set()
+        self._has_new_lines.set()
 
     def _earlier_lines(self) -> list[Line]:
-        """A log that cannot be read is set aside, so that it stops no command."""
+        """Reads the stored lines.
+
+        An unreadable log is copied to another key and restarted, so that it stops no command.
+        """
         try:
             return read_lines(self._stack)
         except UnreadableError:
@@ -68,17 +72,18 @@ class ProvisionLog:
     def __exit__(self, *_: object) -> None:
         """Returns once the last line is written."""
         self._is_closed.set()
-        self._has_news.set()
+        self._has_new_lines.set()
         self._writer.join()
 
     def _keep_writing(self) -> None:
         written = None
         while not (self._is_closed.is_set() and self._lines is written):
             if not self._is_closed.is_set():
-                self._has_news.wait()
-                self._has_news.clear()
+                self._has_new_lines.wait()
+                self._has_new_lines.clear()
             if (lines := self._lines) is not None and lines is not written:
-                with suppress(OSError, SkyiacError):  # a log that cannot be written must not stop an apply halfway
+                # A log that cannot be written must not stop an apply halfway.
+                with suppress(OSError, SkyiacError):
                     self._stack.store.write(self._stack.key(_KEY), _Log(lines=lines).model_dump_json().encode())
                 written = lines
                 self._is_closed.wait(_PAUSE_SECONDS)

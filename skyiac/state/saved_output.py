@@ -1,6 +1,7 @@
-"""What jobs wrote in their workdirs, saved before skyiac deleted their nodes. Only `destroy --delete-data` drops it.
+"""The files that jobs wrote in their workdirs, saved before skyiac deleted their nodes.
 
-Nodes on this machine save it in a folder here, as plain files. That of all others is kept in the state, encrypted.
+A node on this machine saves them as plain files in a local folder. The files of all other nodes are stored in the
+state, encrypted. Only `destroy --delete-data` deletes them.
 """
 
 import re
@@ -16,14 +17,14 @@ _NAME = re.compile(r"(\d+)-(\d+)-(\d+)-\w+")
 
 @dataclass(frozen=True, order=True)
 class KeptOutput:
-    """Of one node, as it was after a job. Its paths start in the node's home folder."""
+    """The output that one node had after a job. Its paths are relative to the node's home folder."""
 
     saved_ns: int
     job: int
     rank: int
     name: str
     folder: Path | None
-    """None if it is in the state."""
+    """The local folder that holds the output, or None if the output is in the state."""
 
 
 def folder_here(stack: StackState, task: str = "") -> Path:
@@ -35,11 +36,13 @@ def key_of(stack: StackState, task: str, name: str = "") -> str:
 
 
 def of_task(stack: StackState, task: str) -> list[KeptOutput]:
-    """Oldest first."""
+    """Lists the task's saved outputs, oldest first."""
     places: dict[str, Path | None] = dict.fromkeys(stack.store.names(key_of(stack, task)))
     places |= {path.name: path for path in folder_here(stack, task).glob("*")}
-    named = filter(None, map(_NAME.fullmatch, places))
-    return sorted(KeptOutput(int(one[1]), int(one[2]), int(one[3]), one[0], places[one[0]]) for one in named)
+    matches = filter(None, map(_NAME.fullmatch, places))
+    return sorted(
+        KeptOutput(int(match[1]), int(match[2]), int(match[3]), match[0], places[match[0]]) for match in matches
+    )
 
 
 def tasks_with_any(stack: StackState) -> list[str]:

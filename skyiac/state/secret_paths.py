@@ -1,4 +1,4 @@
-"""Where a project's secret files lie in a checkout, so that other stacks, checkouts and machines leave them out too."""
+"""Records where a project's secret files are, so that other stacks, checkouts and machines do not upload them."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _NAME = "secret-files.json"
 
 
 def secret_paths(stack: StackState) -> list[Path]:
-    """Those of all the stacks of this stack's project."""
+    """Returns the paths of the secret files of every stack in this stack's project."""
     projects = {stack.project, replace(stack.project, stored_as=None)} if stack.project.is_declared else {stack.project}
     stacks = [
         StackState(project, name, stack.backend)
@@ -30,10 +30,11 @@ def secret_paths(stack: StackState) -> list[Path]:
 
 
 def note_secret_paths(stack: StackState, known: Iterable[str]) -> None:
-    """Adds those of the absolute paths that lie in the project. It takes the stack's lock to be held."""
+    """Records those of the absolute paths in `known` that are inside the project. The caller holds the stack's lock."""
     root = stack.project.root
     inside = (str(Path(path).relative_to(root)) for path in known if Path(path).is_relative_to(root))
-    # A stack that was started outside a project is stored beside stacks of other folders, which these paths do not fit.
+    # A stack that was started outside a project is stored with the stacks of other folders, where these paths do not
+    # apply.
     is_in_its_project = stack.project.is_declared and stack.project.stored_name == stack.project.name
     paths = {*_paths_of(stack), *(inside if is_in_its_project else ())}
     raw = json.dumps({"format_version": 1, "paths": sorted(paths)}).encode()
@@ -44,7 +45,7 @@ def note_secret_paths(stack: StackState, known: Iterable[str]) -> None:
 def _paths_of(stack: StackState) -> list[str]:
     if (raw := stack.store.read(key := stack.key(_NAME))) is not None:
         return parse_stored(lambda raw: list(map(str, json.loads(raw)["paths"])), raw, key)
-    # Without that record, the latest approval lists the stack's secret files among its env files.
+    # A stack without that record has its secret files listed with the env files of its latest approval.
     serials = [name.removesuffix(".json") for name in stack.store.names(stack.key("approvals"))]
     latest = max(filter(str.isdigit, serials), key=int, default=None)
     if latest is None or (raw := stack.store.read(key := stack.key("approvals", f"{latest}.json"))) is None:

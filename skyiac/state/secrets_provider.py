@@ -1,4 +1,4 @@
-"""What the secrets in a stack's checkpoint are encrypted with: a passphrase, or a key in a key service."""
+"""The secrets provider, which encrypts the secrets in a stack's checkpoint with a passphrase or a key service's key."""
 
 import base64
 import os
@@ -21,7 +21,7 @@ ITERATIONS = 1_000_000
 class SecretsProvider:
     salt: str | None = None
     key_url: str | None = None
-    """None where a passphrase is used."""
+    """The URL of the key, or None if a passphrase is used."""
     encrypted_key: str | None = None
 
     @classmethod
@@ -33,7 +33,10 @@ class SecretsProvider:
 
 
 def given_passphrase() -> str | None:
-    """An empty one counts as none: it is what a CI job gets for a secret that it may not see."""
+    """Returns the user's passphrase.
+
+    An empty one counts as none, as CI gives that to a job that may not see the secret.
+    """
     if given := os.environ.get("PULUMI_CONFIG_PASSPHRASE"):
         return given
     if not (file := os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE")):
@@ -41,12 +44,15 @@ def given_passphrase() -> str | None:
     try:
         return Path(file).read_text().strip() or None
     except OSError as error:
-        raise SkyiacError(f"Cannot read {file}: {error.strerror}. Mend PULUMI_CONFIG_PASSPHRASE_FILE.") from error
+        raise SkyiacError(f"Cannot read {file}: {error.strerror}. Correct PULUMI_CONFIG_PASSPHRASE_FILE.") from error
 
 
 @cache
 def opens(passphrase: str, salt: str) -> bool:
-    """Pulumi stores `v1:SALT:v1:NONCE:CIPHERTEXT`, a known word under the derived key, for just this question."""
+    """True unless the passphrase is known to be wrong for the stack with this `salt`.
+
+    Pulumi stores `v1:SALT:v1:NONCE:CIPHERTEXT`, a known word encrypted with the derived key, for exactly this check.
+    """
     from cryptography.exceptions import InvalidTag
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -57,4 +63,5 @@ def opens(passphrase: str, salt: str) -> bool:
                 AESGCM(key).decrypt(base64.b64decode(nonce), base64.b64decode(ciphertext), None)
             except (InvalidTag, ValueError):
                 return False
-    return True  # of any other form, the engine is the judge
+    # A salt of any other form is left for the engine to check.
+    return True

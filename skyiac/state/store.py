@@ -1,4 +1,4 @@
-"""The one small protocol that a state backend must meet, and its form on a file system."""
+"""The `Store` protocol that every state backend implements, and its implementation for a local folder."""
 
 import fcntl
 import logging
@@ -15,50 +15,53 @@ _log = logging.getLogger(__name__)
 
 
 class Store(Protocol):
-    """Objects under keys with slashes. A reader sees an object whole or not at all.
+    """Stores objects under keys that are separated by slashes. A reader sees an object whole or not at all.
 
-    None and an empty list mean that nothing is there, never that the store did not answer. A write that fails raises
-    an OSError.
+    None and an empty list mean that nothing is there, never that the store did not answer. A failed write raises
+    OSError.
     """
 
     def read(self, key: str) -> bytes | None: ...
 
     def read_all(self, prefix: str) -> dict[str, bytes]:
-        """The objects directly under a key, by name, in as few round trips as can be."""
+        """Returns the objects directly under a key, by name, in as few round trips as possible."""
 
     def write(self, key: str, data: bytes) -> None: ...
 
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
-        """Writes unless the key exists. Of several writers at once, exactly one gets True."""
+        """Writes the object unless the key exists. Of several concurrent writers, exactly one gets True."""
 
     def names(self, prefix: str) -> list[str]:
-        """What lies directly under a key."""
+        """Lists the names of the objects and folders directly under a key."""
 
     def keys(self, prefix: str) -> list[str]:
-        """The whole keys of all objects under a key, at any depth."""
+        """Lists the full keys of all objects under a key, at any depth."""
 
     def delete(self, key: str) -> None:
-        """An object, or a key with all that is under it."""
+        """Deletes an object, or a key and everything under it."""
 
     def has_folder(self, key: str) -> bool: ...
 
     def folder(self, key: str) -> Path | None:
-        """What `new_folder` stored, as local files that last at least as long as this store."""
+        """Returns a folder that `new_folder` stored, as local files that last at least as long as this store."""
 
     def new_folder(self, key: str) -> AbstractContextManager[Path]:
-        """A folder to fill. It is stored whole when the block ends well, unless the key exists by then."""
+        """Yields a folder to fill. If the block succeeds the folder is stored whole, unless the key exists by then."""
 
     def try_lock(self, key: str, note: bytes) -> AbstractContextManager[bool]:
-        """Yields whether the lock was free. It ends with its holder, however that ends."""
+        """Takes the lock if it is free, and yields whether it was.
+
+        The lock is released even if its holder is killed.
+        """
 
     def lock_note(self, key: str) -> bytes | None:
-        """The holder's note, or None if the lock is free."""
+        """Returns the note that the lock's holder gave, or None if the lock is free."""
 
     def check_locks(self) -> None:
-        """Raises LockLostError if a lock that was taken here has been lost. So does every write from then on."""
+        """Raises LockLostError if a lock that this store took has been lost. Every later write raises it too."""
 
     def for_engine(self) -> dict[str, str]:
-        """The variables that lead Pulumi to the same place."""
+        """Returns the environment variables that point Pulumi at the same state."""
 
 
 def log_lock_attempt(key: str, was_free: bool) -> None:
@@ -86,12 +89,12 @@ class FileStore:
         return found
 
     def write(self, key: str, data: bytes, *, mode: int = 0o666) -> None:
-        with self._written_aside(key, data, mode) as aside:
-            aside.replace(self.root / key)
+        with self._temporary_file(key, data, mode) as temporary:
+            temporary.replace(self.root / key)
 
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
-        with self._written_aside(key, data, 0o600 if private else 0o666) as aside, suppress(FileExistsError):
-            os.link(aside, self.root / key)
+        with self._temporary_file(key, data, 0o600 if private else 0o666) as temporary, suppress(FileExistsError):
+            os.link(temporary, self.root / key)
             return True
         return False
 
@@ -116,11 +119,11 @@ class FileStore:
 
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
-        with self._aside(key) as aside:
-            aside.mkdir()
-            yield aside
+        with self._temporary_path(key) as temporary:
+            temporary.mkdir()
+            yield temporary
             try:
-                aside.rename(self.root / key)
+                temporary.rename(self.root / key)
             except OSError:
                 if not self.folder(key):
                     raise
@@ -133,7 +136,8 @@ class FileStore:
             log_lock_attempt(key, is_free)
             if is_free:
                 file.truncate(0)
-                with suppress(OSError):  # a full disk must not keep `destroy` out
+                # A full disk must not prevent `destroy` from taking the lock.
+                with suppress(OSError):
                     file.write(note)
             yield is_free
 
@@ -145,14 +149,14 @@ class FileStore:
             return None
 
     def check_locks(self) -> None:
-        """The kernel takes no lock away."""
+        """A file lock cannot be lost while its holder lives."""
 
     def for_engine(self) -> dict[str, str]:
-        # Pulumi writes a file's metadata beside it in place. Cut short, that would keep it from reading the file.
+        # Pulumi does not write its metadata files atomically, and a truncated one would make the state unreadable.
         return {"PULUMI_BACKEND_URL": f"{self.root.as_uri()}?metadata=skip"}
 
     @contextmanager
-    def _aside(self, key: str) -> Iterator[Path]:
+    def _temporary_path(self, key: str) -> Iterator[Path]:
         path = (self.root / key).with_name(f".{os.urandom(8).hex()}")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -161,8 +165,8 @@ class FileStore:
             _delete(path)
 
     @contextmanager
-    def _written_aside(self, key: str, data: bytes, mode: int) -> Iterator[Path]:
-        with timed(_log, "Writing %d bytes to %s", len(data), key), self._aside(key) as path:
+    def _temporary_file(self, key: str, data: bytes, mode: int) -> Iterator[Path]:
+        with timed(_log, "Writing %d bytes to %s", len(data), key), self._temporary_path(key) as path:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)
                 file.flush()

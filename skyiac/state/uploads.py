@@ -1,6 +1,6 @@
-"""Uploads beside the ledger: the manifests, and the content that a task's later turn or attempt will need.
+"""Stores uploads in the state: the manifests, and the content that a task needs if it starts later or is retried.
 
-Content and commits are encrypted with the stack's upload key. Each name starts with the digest of its manifest.
+Content and commits are encrypted with the stack's upload key. Each object's name starts with its manifest's digest.
 """
 
 import json
@@ -33,7 +33,7 @@ def kept_manifest(stack: StackState, digest: str) -> Manifest | None:
 
 
 def keep_content(stack: StackState, manifest: Manifest, upload_key: bytes) -> None:
-    """Copies the files by content hash."""
+    """Stores an encrypted copy of each file under the hash of its content, and the manifest's commits."""
     files = {entry.content: entry for entry in manifest.own_entries if entry.kind == FILE}
     if not stack.store.has_folder(key := _encrypted_folder(stack, manifest)):
         with stack.store.new_folder(key) as new:
@@ -53,7 +53,7 @@ def has_content(stack: StackState, manifest: Manifest) -> bool:
 
 
 def from_copies(stack: StackState, manifest: Manifest, upload_key: Callable[[], bytes], scratch: str) -> Manifest:
-    """A manifest that reads from the kept content, which is decrypted into the folder `scratch`."""
+    """Returns a manifest that reads its files from the stored content, which is decrypted into the folder `scratch`."""
     files = [entry for entry in manifest.own_entries if entry.kind == FILE]
 
     def reading_from(folder: object) -> Manifest:
@@ -64,14 +64,14 @@ def from_copies(stack: StackState, manifest: Manifest, upload_key: Callable[[], 
         if (clear := stack.store.folder(_clear_folder(stack, manifest))) is None:
             raise damaged(key)
         return with_commits(reading_from(clear), manifest.commits)
-    opener, stored = upload_key(), stack.store.read(_commits_key(stack, manifest))
+    cipher_key, stored = upload_key(), stack.store.read(_commits_key(stack, manifest))
     try:
         for content in {entry.content for entry in files}:
             if not (folder / content).is_file():
                 raise damaged(key)
             with (folder / content).open("rb") as copy, open(f"{scratch}/{content}", "wb") as plain:
-                decrypt(opener, content, copy, plain)
-        commits = json.loads(decrypted(opener, _COMMITS, stored)) if stored else {}
+                decrypt(cipher_key, content, copy, plain)
+        commits = json.loads(decrypted(cipher_key, _COMMITS, stored)) if stored else {}
     except DecryptionError:
         raise damaged(key) from None
     except OSError as error:
@@ -86,7 +86,7 @@ def drop_clear_content(stack: StackState, manifest: Manifest) -> None:
 
 
 def drop_encrypted(stack: StackState) -> None:
-    """For when the key that they were encrypted with is replaced."""
+    """Deletes all encrypted content and commits. Call it when the upload key is replaced."""
     for kind in ("manifests", "uploads"):
         for name in stack.store.names(stack.key(kind)):
             if "." in name.removesuffix(".json"):
@@ -94,7 +94,7 @@ def drop_encrypted(stack: StackState) -> None:
 
 
 def drop_unused(stack: StackState, manifests: Collection[str], content: Collection[str]) -> None:
-    """The retention limit: nothing is kept but what the approval and the latest runs refer to."""
+    """Deletes every manifest and all content except those with the given digests."""
     for kind, wanted in (("manifests", manifests), ("uploads", content)):
         for name in stack.store.names(stack.key(kind)):
             if name.partition(".")[0] not in wanted:
@@ -102,12 +102,12 @@ def drop_unused(stack: StackState, manifests: Collection[str], content: Collecti
 
 
 def _encrypted_folder(stack: StackState, manifest: Manifest) -> str:
-    """Manifests with one digest may differ in which of their files are sent, so the name tells those apart."""
+    """Two manifests with the same digest may send different files, so the key also has a digest of the files sent."""
     return stack.key("uploads", f"{manifest.digest}.{digest_of(manifest.own_entries)[:8]}")
 
 
 def _clear_folder(stack: StackState, manifest: Manifest) -> str:
-    """Where release 0.1.0 kept the content, which it did not encrypt."""
+    """Returns the key under which release 0.1.0 stored the content, unencrypted."""
     return stack.key("uploads", manifest.digest)
 
 

@@ -1,4 +1,4 @@
-"""A workdir that the nodes fetch from git. The plan pins its commit, so they get what was reviewed."""
+"""A workdir that the nodes fetch from git. The plan pins its commit, so that the nodes get what was reviewed."""
 
 import logging
 import os
@@ -14,20 +14,24 @@ _log = logging.getLogger(__name__)
 
 TOKEN = "GIT_TOKEN"
 _URL = re.compile(r"(https?|ssh|git|file)://\S+|\w[\w.-]*@\w[\w.-]*:\S+")
-_ANSWER_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 class Checkout(Record):
     url: str
     ref: str | None = None
     commit: str | None = None
-    """None only in an offline plan."""
+    """The commit is None only in an offline plan."""
 
     def __str__(self) -> str:
         return f"{self.url} at {self.ref or 'its default branch'} ({(self.commit or 'not looked up')[:13]})"
 
 
 def pinned(url: str, ref: str | None, token: str | None, *, offline: bool, before: Checkout | None) -> Checkout:
+    """Resolves `ref` to a commit. An offline plan reuses `before`, the last approved checkout, if that still applies.
+
+    Error messages are worded to follow the name of the field.
+    """
     if not _URL.fullmatch(url):
         raise SkyiacError("is not a git URL. Write https://HOST/PATH or git@HOST:PATH.")
     if re.match(r"https?://[^/]*@", url):
@@ -36,36 +40,38 @@ def pinned(url: str, ref: str | None, token: str | None, *, offline: bool, befor
         return Checkout(url=url, ref=ref, commit=ref)
     if offline:
         return before if before and (before.url, before.ref) == (url, ref) else Checkout(url=url, ref=ref)
-    # An annotated tag's own id is not its commit's, which is listed with ^{}.
+    # An annotated tag has an id of its own. Git lists the tag's commit under the name that ends in ^{}.
     names = [f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"{ref}^{{}}", ref] if ref else ["HEAD"]
     with timed(_log, "`git ls-remote` for %s", ref or "HEAD"):
-        listed = _list(url, names, token)
+        listed = _list_remote(url, names, token)
     if not (commit := next((listed[name] for name in names if name in listed), None)):
         raise SkyiacError(f"{url} has no branch or tag '{ref or 'HEAD'}'. Name one, or a commit by all 40 digits.")
     return Checkout(url=url, ref=ref, commit=commit)
 
 
-def _list(url: str, names: list[str], token: str | None) -> dict[str, str]:
+def _list_remote(url: str, names: list[str], token: str | None) -> dict[str, str]:
     helpers = ["-c", "credential.helper=", "-c", f"credential.helper={CREDENTIAL_HELPER}"] if token else []
     try:
-        # From outside the project, whose own git settings could name a command to run.
-        answer = subprocess.run(
+        # Git runs outside the project, because the project's own git settings could name a command to run.
+        result = subprocess.run(
             ["git", *helpers, "ls-remote", "--", url, *names],
             cwd="/",
             env={**os.environ, "GIT_TERMINAL_PROMPT": "0", TOKEN: token or ""},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=_ANSWER_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             check=False,
         )
     except FileNotFoundError:
         raise SkyiacError(
-            "takes git, which is not on the PATH. Install it, or give `ref` as a full commit id."
+            "needs git, which is not on the PATH. Install it, or give `ref` as a full commit id."
         ) from None
     except subprocess.TimeoutExpired:
         raise SkyiacError(f"{url} does not answer. Check the address and the network.") from None
-    if answer.returncode:
-        said = answer.stderr.strip().partition("\n")[0].removeprefix("fatal: ")
-        raise SkyiacError(f"git cannot read {url}: {said}. Check the address; a private one takes the secret {TOKEN}.")
-    return {name: commit for commit, _, name in (line.partition("\t") for line in answer.stdout.splitlines())}
+    if result.returncode:
+        error_text = result.stderr.strip().partition("\n")[0].removeprefix("fatal: ")
+        raise SkyiacError(
+            f"git cannot read {url}: {error_text}. Check the address; a private repository takes the secret {TOKEN}."
+        )
+    return {name: commit for commit, _, name in (line.partition("\t") for line in result.stdout.splitlines())}

@@ -1,7 +1,7 @@
-"""A small `.git` for each uploaded checkout, from which a job can read the commit that it came from.
+"""A minimal `.git` for each uploaded checkout, from which a job can read the commit that its files came from.
 
-It holds that one commit object and the branch's name: no history, file content, remote, hook or credential. It is
-marked bare, so that `git status`, `diff` and `clean` refuse to run instead of judging files that git knows nothing of.
+The folder holds one commit object and the branch's name, and no history, file content, remote, hook or credential. It
+is marked bare, so that `git status`, `diff` and `clean` refuse to run instead of treating every file as untracked.
 """
 
 import hashlib
@@ -21,7 +21,10 @@ _SHA256_CONFIG = "[core]\n\trepositoryformatversion = 1\n\tbare = true\n[extensi
 
 
 def with_commits(manifest: Manifest, commits: Mapping[str, Commit]) -> Manifest:
-    """`commits` are by the path of their `.git` on the node."""
+    """Adds a minimal `.git` folder for each commit.
+
+    The keys of `commits` are the paths of those folders on the node.
+    """
     if not commits:
         return manifest
     entries, sources = {entry.path: entry for entry in manifest.entries}, dict(manifest.sources)

@@ -1,4 +1,4 @@
-"""Remembers file hashes between runs, so that an unchanged workdir is not read again."""
+"""Caches file hashes between commands, so that an unchanged workdir is not read again."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from skyiac import folders
 from skyiac.agent.node.paths import write_json
 from skyiac.names import digest
 
-# A file written this recently could be written again without its times changing.
+# A file written this recently could be written again without its timestamps changing, so its hash is not cached.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 _BLOCK_BYTES = 1 << 16
@@ -29,7 +29,10 @@ def hash_file(path: str) -> str:
 
 
 def _hash_unless_a_plan(path: str) -> str:
-    """Without Python's file objects, which take longer to make than a small file does to read."""
+    """Returns the file's SHA-256, or an empty string for a plan file.
+
+    It avoids Python's file objects, because creating one takes longer than reading a small file.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         if (data := os.read(descriptor, _BLOCK_BYTES)).startswith(PLAN_FILE_START):
@@ -50,11 +53,15 @@ class HashCache:
         self._old: dict[str, list[int | str]] = {}
         self._new: dict[str, list[int | str]] = {}
         self.misses = 0
+        """The number of files that had to be read."""
         with suppress(OSError, ValueError):
             self._old = json.loads(self._file.read_bytes())
 
     def of(self, path: str, status: os.stat_result) -> str:
-        """Empty for a plan file, whatever its name. To upload one would change the plan that it holds."""
+        """Returns the file's SHA-256, or an empty string for a plan file of any name.
+
+        A plan file is never uploaded, because uploading it would change the plan that it holds.
+        """
         known = self._old.get(path)
         if known and tuple(known[:-1]) == stamp(status):
             content = str(known[-1])
@@ -67,6 +74,7 @@ class HashCache:
 
     def save(self) -> None:
         if self._new != self._old:
-            with suppress(OSError):  # a cache that cannot be written costs only time
+            # A cache that cannot be written costs only time.
+            with suppress(OSError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 write_json(str(self._file), self._new)

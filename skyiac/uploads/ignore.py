@@ -1,4 +1,4 @@
-"""Ignore files, with git's rules."""
+"""Parses ignore files and matches paths against them, following git's rules."""
 
 import os
 import re
@@ -10,13 +10,13 @@ from functools import cache
 @dataclass(frozen=True)
 class Rule:
     folder: str
-    """Where the rule holds: empty, or ending in a slash."""
+    """The folder that the rule applies in: an empty string, or a path that ends in a slash."""
     pattern: re.Pattern[str]
     ignores: bool
     folders_only: bool
     file: str
 
-    def names(self, path: str, is_folder: bool) -> bool:
+    def matches(self, path: str, is_folder: bool) -> bool:
         if (self.folders_only and not is_folder) or not path.startswith(self.folder):
             return False
         return self.pattern.match(path[len(self.folder) :]) is not None
@@ -29,20 +29,22 @@ class Rules:
     def extended(self, lines: Iterable[str], folder: str = "", file: str = "") -> "Rules":
         return Rules((*self.rules, *filter(None, (_parse(line, folder, file) for line in lines))))
 
-    def deciding(self, path: str, *, is_folder: bool) -> Rule | None:
-        """The last rule that names this very path. Its parents are the caller's business."""
+    def last_match(self, path: str, *, is_folder: bool) -> Rule | None:
+        """Returns the last rule that matches this exact path. The caller must check the path's parent folders."""
         for rule in reversed(self.rules):
-            if rule.names(path, is_folder):
+            if rule.matches(path, is_folder):
                 return rule
         return None
 
     def verdict(self, path: str, *, is_folder: bool) -> bool | None:
-        """Whether the deciding rule ignores the path. None if no rule names it."""
-        rule = self.deciding(path, is_folder=is_folder)
+        """Returns whether the last matching rule ignores the path, or None if no rule matches."""
+        rule = self.last_match(path, is_folder=is_folder)
         return rule.ignores if rule else None
 
     def selects(self, path: str) -> bool:
-        """For patterns that pick files out: the verdict on the file, else on its nearest folder."""
+        """For patterns that select files: true if the file matches or, failing a match, its nearest matching folder
+        does.
+        """
         verdict = self.verdict(path, is_folder=False)
         while verdict is None and (path := os.path.dirname(path)):
             verdict = self.verdict(path, is_folder=True)
@@ -65,8 +67,9 @@ def _parse(line: str, folder: str, file: str) -> Rule | None:
 def _compiled(pattern: str) -> re.Pattern[str]:
     from wcmatch import glob
 
-    # Runs of stars mean no more than one does, but would make matching take exponential time.
+    # A run of stars means the same as one star, but would make matching take exponential time.
     parts = ["**" if re.fullmatch(r"\*{2,}", part) else re.sub(r"(?<!\\)\*+", "*", part) for part in pattern.split("/")]
-    if parts[-1] == "**":  # what is inside a folder, not the folder
+    # A trailing ** matches what is inside a folder, but not the folder itself.
+    if parts[-1] == "**":
         parts.append("*")
     return re.compile(glob.translate("/".join(parts), flags=glob.GLOBSTAR | glob.DOTGLOB | glob.CASE)[0][0])

@@ -1,4 +1,4 @@
-"""The list of what goes to the nodes, by content."""
+"""The manifest: the files that go to a task's nodes, each identified by the hash of its content."""
 
 import hashlib
 import json
@@ -22,18 +22,18 @@ _BLOCK_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Manifest:
     entries: Sequence[Entry] = ()
-    """By their path on the node, each folder before its content."""
+    """The entries, sorted by their path on the node, so that each folder comes before its content."""
     uploads: Sequence[Upload] = ()
     sources: dict[str, str] = field(default_factory=dict)
-    """For each file's path on the node, where to read it."""
+    """Maps each file's path on the node to the local path that it is read from."""
     stamps: dict[str, Stamp] = field(default_factory=dict)
     format_version: int = 1
     replacing: Sequence[str] = ()
-    """The entries that may take the place of a file in storage."""
+    """The paths of the entries that may overwrite an existing file in storage."""
     commits: Mapping[str, Commit] = field(default_factory=dict)
-    """By the path of the `.git` that `entries` has for each. Those entries are sent, but are in no digest."""
+    """Maps the path of each generated `.git` folder to its commit. Those folders are sent, but are in no digest."""
     unsent: Sequence[Entry] = ()
-    """Entries that are in the digest but are not sent. See `continuing`."""
+    """Entries that count towards the digest but are not sent. See `continuing`."""
     logs: Collection[str] = ()
     """The paths that were left out because they hold skyiac's own output."""
     withheld: Collection[str] = ()
@@ -43,9 +43,13 @@ class Manifest:
 
     @cached_property
     def own_entries(self) -> Sequence[Entry]:
-        """The user's files, without those that stand for a commit."""
-        made = tuple(f"{folder}/" for folder in self.commits)
-        return [entry for entry in self.entries if not f"{entry.path}/".startswith(made)] if made else self.entries
+        """The user's files, without the generated `.git` folders."""
+        generated = tuple(f"{folder}/" for folder in self.commits)
+        return (
+            [entry for entry in self.entries if not f"{entry.path}/".startswith(generated)]
+            if generated
+            else self.entries
+        )
 
     @cached_property
     def facts(self) -> dict[str, tuple[str, bool, str]]:
@@ -63,9 +67,9 @@ class Manifest:
         return [entry for entry in entries if rules.selects(short_path(entry.path).lstrip("~/"))]
 
     def continuing(self, before: "Manifest", patterns: Sequence[str] | None) -> "Manifest":
-        """Keeps an earlier manifest's fingerprint if the only difference is that skyiac now leaves some files out.
+        """Keeps the fingerprint of `before` if the only difference is that skyiac now leaves some files out.
 
-        That happens when a file turns out to be a log, and after an upgrade. Neither may run a job again.
+        That happens when a file turns out to be a log, and after an upgrade. Neither may cause a job to run again.
         """
         gone = {*self.logs, *(self.withheld if before.withheld_nothing else ())}
 
@@ -83,13 +87,13 @@ class Manifest:
         return replace(self, entries=[entry for entry in self.entries if not f"{entry.path}/".startswith(inside)])
 
     def changed_on_disk(self) -> list[str]:
-        """The files that no longer hold what the manifest says."""
+        """Lists the local files whose content no longer matches the manifest."""
         return [self.sources[entry.path] for entry in self.entries if entry.kind == FILE and self._changed(entry)]
 
     def freeze_grown(self) -> tuple[list[str], list[str]]:
-        """Has each file that was only appended to, as a log is, read from a copy of the bytes that were planned.
+        """Redirects each file that has only been appended to, such as a log, to a copy of the bytes that were planned.
 
-        Returns those files, and the ones that have changed in any other way.
+        Returns those files, and then the files that have changed in any other way.
         """
         grown: list[str] = []
         changed: list[str] = []
@@ -108,7 +112,7 @@ class Manifest:
             return True
 
     def encoded(self) -> bytes:
-        # Not pydantic, which refuses file names that are not UTF-8.
+        # This uses json because pydantic refuses file names that are not UTF-8.
         stored = {"format_version": self.format_version, "entries": self.own_entries, "unsent": self.unsent}
         return json.dumps(stored).encode()
 
@@ -124,22 +128,25 @@ class Manifest:
 
 
 def _copy_of_start(source: str, entry: Entry) -> str | None:
-    """None unless the file still starts with all that the entry describes."""
-    content, left = hashlib.sha256(), entry.size
+    """Copies the part of a grown file that the entry describes. Returns None if the file has changed in another way."""
+    content, remaining = hashlib.sha256(), entry.size
     try:
         if os.path.getsize(source) <= entry.size:
             return None
         with open(source, "rb") as file, open(copy := f"{folder_until_exit()}/start", "wb") as start:
-            while data := file.read(min(left, _BLOCK_BYTES)):
+            while data := file.read(min(remaining, _BLOCK_BYTES)):
                 content.update(data)
-                left -= start.write(data)
+                remaining -= start.write(data)
     except OSError:
         return None
     return copy if content.hexdigest() == entry.content else None
 
 
 def facts_of(entries: Iterable[Entry]) -> dict[str, tuple[str, bool, str]]:
-    """What two checkouts of a commit agree on. Git keeps no folders, and of a mode only one bit."""
+    """Returns what two checkouts of one commit agree on.
+
+    Git stores no folders, and of a mode only the executable bit.
+    """
     return {
         entry.path: (entry.kind, bool(entry.mode & 0o100), entry.content) for entry in entries if entry.kind != FOLDER
     }

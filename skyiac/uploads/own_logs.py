@@ -1,7 +1,7 @@
 """Finds the files that hold skyiac's own output, as after `up > up.log`, `up | tee up.log` or `nohup up`.
 
-Such a file grows while it would be uploaded, and differs at every run. It is remembered on this machine, and counts as
-a log until something else overwrites its first bytes.
+Such a file would grow during the upload, and would differ at every run. This machine remembers the file, and treats it
+as a log until something else overwrites its first bytes.
 """
 
 import atexit
@@ -29,27 +29,27 @@ class OwnLogs:
         self._records = folders.home() / "own-logs"
         outputs = list(_statuses(1, 2))
         self._direct = {_id(status) for status in outputs if stat.S_ISREG(status.st_mode)}
-        self._piped = _written_by_filters({_id(status) for status in outputs if stat.S_ISFIFO(status.st_mode)})
+        self._piped = _written_by_pipeline({_id(status) for status in outputs if stat.S_ISFIFO(status.st_mode)})
 
-    def claims(self, path: str, status: os.stat_result) -> bool:
-        """Whether this command's output goes to the file. If so, the file is remembered."""
+    def is_current_log(self, path: str, status: os.stat_result) -> bool:
+        """True if this command's output goes to the file, which is then remembered for later commands."""
         if (file := _id(status)) not in self._direct and file not in self._piped:
             return False
         record = self._record_of(path, status)
         _write(record, {})
-        # A filter may write its first line only after this process has ended.
-        atexit.register(_note_start, record, path, may_be_empty=file in self._direct)
+        # A program later in the pipeline may write its first line only after this process has ended.
+        atexit.register(_record_start, record, path, may_be_empty=file in self._direct)
         return True
 
-    def remembers(self, path: str, status: os.stat_result) -> bool:
-        """Whether the file holds the output of an earlier command, or of one that is still running."""
+    def is_earlier_log(self, path: str, status: os.stat_result) -> bool:
+        """True if the file holds the output of an earlier command, or of one that is still running."""
         if str(status.st_ino) not in self._known_inodes:
             return False
         record = self._record_of(path, status)
         try:
             known = json.loads(record.read_bytes())
             if not known:
-                _note_start(record, path, may_be_empty=False)
+                _record_start(record, path, may_be_empty=False)
             return not known or known == _start_of(path, known["bytes"] or 1)
         except (OSError, ValueError, LookupError, TypeError):
             return False
@@ -62,7 +62,7 @@ class OwnLogs:
             return set()
 
     def _record_of(self, path: str, status: os.stat_result) -> Path:
-        """By inode and name, which stay the same when the project's folder is moved."""
+        """A record is named after the file's inode and name, which stay the same when the project's folder is moved."""
         return self._records / f"{status.st_ino}-{digest(os.path.basename(path))[:16]}.json"
 
 
@@ -72,7 +72,7 @@ def _start_of(path: str, length: int) -> dict[str, object]:
     return {"bytes": len(start), "sha256": hashlib.sha256(start).hexdigest()}
 
 
-def _note_start(record: Path, path: str, *, may_be_empty: bool) -> None:
+def _record_start(record: Path, path: str, *, may_be_empty: bool) -> None:
     with suppress(OSError, ValueError):
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
@@ -82,8 +82,9 @@ def _note_start(record: Path, path: str, *, may_be_empty: bool) -> None:
 
 
 def _write(record: Path, start: dict[str, object]) -> None:
-    with suppress(OSError):  # a log that is not remembered is uploaded later, like any other file
-        record.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # A log that is not remembered is uploaded later, like any other file.
+    with suppress(OSError):
+        folders.ensure_home()
         record.parent.mkdir(exist_ok=True)
         write_json(str(record), start)
 
@@ -98,10 +99,10 @@ def _statuses(*files: int | str) -> Iterator[os.stat_result]:
             yield os.stat(file)
 
 
-def _written_by_filters(pipes: set[FileId]) -> set[FileId]:
-    """The files that the rest of a pipeline has open for writing. It takes Linux's /proc.
+def _written_by_pipeline(pipes: set[FileId]) -> set[FileId]:
+    """Returns the files that the later programs of a pipeline have open for writing. This needs Linux's /proc.
 
-    Only a process whose standard input is the pipe counts, and not a program that has run skyiac to read its output.
+    Only a process whose standard input is the pipe counts, which excludes a program that ran skyiac to read its output.
     """
     readers: dict[FileId, list[str]] = {}
     for pid in filter(str.isdigit, os.listdir("/proc") if pipes and os.path.isdir("/proc") else ()):
@@ -122,5 +123,6 @@ def _outputs_of(pid: str) -> Iterator[os.stat_result]:
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
         for descriptor in descriptors:
             with suppress(OSError):
-                if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:  # the link's mode is the access mode
+                # The link's mode shows whether the descriptor was opened for writing.
+                if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
                     yield descriptor.stat()

@@ -1,4 +1,4 @@
-"""Which of a task's uploads go to its nodes, and which straight to a bucket."""
+"""Decides which of a task's uploads go to its nodes, and which go straight to a bucket."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,23 +14,24 @@ def within(manifest: Manifest, mount: Mount) -> list[Entry]:
 
 
 def for_bucket(manifest: Manifest, mount: Mount) -> dict[str, Entry]:
-    """By their path in it."""
+    """Returns the files and links that go to the mount's bucket, by their path in the bucket."""
     return {
         entry.path[len(mount.destination) + 1 :]: entry for entry in within(manifest, mount) if entry.kind != FOLDER
     }
 
 
 def to_nodes(manifest: Manifest, mounts: Sequence[Mount], edited: Collection[str] = ()) -> Manifest:
-    """Where a folder or a claim stands in for a bucket, the nodes put its uploads there.
+    """Returns the part of the manifest that goes to the nodes.
 
-    Of those, only the `edited` ones may replace a file.
+    If a folder or a volume stands in for a bucket, that bucket's uploads go to the nodes too, with their paths moved
+    into it. Of those uploads, only the `edited` paths may overwrite a file.
     """
-    covering = [one for one in mounts if one.destination and (one.mode != "COPY" or one.has_uploads)]
+    covering = [mount for mount in mounts if mount.destination and (mount.mode != "COPY" or mount.has_uploads)]
     if not covering:
         return manifest
 
-    def moved(path: str) -> str | None:
-        mount = next((one for one in covering if f"{path}/".startswith(f"{one.destination}/")), None)
+    def path_on_node(path: str) -> str | None:
+        mount = next((mount for mount in covering if f"{path}/".startswith(f"{mount.destination}/")), None)
         if mount is None:
             return path
         is_a_stand_in = mount.has_uploads and not mount.remote
@@ -38,10 +39,12 @@ def to_nodes(manifest: Manifest, mounts: Sequence[Mount], edited: Collection[str
 
     return replace(
         manifest,
-        entries=[entry._replace(path=path) for entry in manifest.entries if (path := moved(entry.path))],
+        entries=[entry._replace(path=path) for entry in manifest.entries if (path := path_on_node(entry.path))],
         uploads=[
-            one.model_copy(update={"destination": to}) for one in manifest.uploads if (to := moved(one.destination))
+            upload.model_copy(update={"destination": to})
+            for upload in manifest.uploads
+            if (to := path_on_node(upload.destination))
         ],
-        replacing=tuple(filter(None, map(moved, edited))),
-        sources={to: source for path, source in manifest.sources.items() if (to := moved(path))},
+        replacing=tuple(filter(None, map(path_on_node, edited))),
+        sources={to: source for path, source in manifest.sources.items() if (to := path_on_node(path))},
     )

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Scanner:
-    """Each source is read once, however many tasks upload it."""
+    """Builds the manifests of a stack's tasks. Each source is read once, however many tasks upload it."""
 
     def __init__(
         self,
@@ -37,7 +37,10 @@ class Scanner:
         findings: Findings,
         secret_files: SecretFiles | None = None,
     ) -> None:
-        """`left_out` are passed over in a folder, whereas `secret_files` are not sent even where they are named."""
+        """`left_out` paths are skipped when found in a folder.
+
+        `secret_files` are not sent even if a task names them.
+        """
         self._base, self._project_root, self._findings = base, project_root, findings
         self._walker = Walker(left_out, secret_files or SecretFiles(), findings.warnings)
         self._head_of = cache(Repository.head)
@@ -45,7 +48,7 @@ class Scanner:
         self._manifests: dict[tuple[tuple[str, str], ...], Manifest] = {}
 
     def scan(self, task: Node) -> Manifest:
-        """Takes the task's tree, not its model, so that missing files are reported beside other errors."""
+        """Takes the task's YAML tree, not its model, so that missing files are reported along with other errors."""
         wanted = self._local_sources(task)
         key = tuple((destination, source) for destination, source, _ in wanted)
         if key not in self._manifests:
@@ -53,14 +56,15 @@ class Scanner:
         return self._manifests[key]
 
     def _local_sources(self, task: Node) -> list[tuple[str, str, tuple[str, ...]]]:
+        """Returns the destination, the source and the path of the YAML field for each local upload."""
         written: list[tuple[tuple[str, ...], str, Node | None]] = [(("workdir",), mounts.WORKDIR, task.get("workdir"))]
         for key, entry in (task.get("file_mounts") or task.holding({})).fields.items():
-            written += self._for_a_bucket(key, entry) if entry.is_map else [(("file_mounts", key), key, entry)]
+            written += self._bucket_sources(key, entry) if entry.is_map else [(("file_mounts", key), key, entry)]
         declared = {name for key in ("envs", "secrets") if (values := task.get(key)) for name in values.fields}
         wanted = []
         for path, destination, node in written:
             source = str(node.value) if node and node.is_scalar else ""
-            # A variable that is still there, and a destination that is wrong, are reported elsewhere.
+            # An unsubstituted variable and an invalid destination are both reported when the task is validated.
             if source and not mounts.is_url(source) and declared.isdisjoint(variables_in(source)):
                 try:
                     wanted.append((mounts.destination(destination), source, path))
@@ -68,15 +72,18 @@ class Scanner:
                     continue
         return sorted(wanted)
 
-    def _for_a_bucket(self, key: str, entry: Node) -> list[tuple[tuple[str, ...], str, Node | None]]:
-        """One folder fills the bucket. Files, and the items of a list, go into it under their names."""
+    def _bucket_sources(self, key: str, entry: Node) -> list[tuple[tuple[str, ...], str, Node | None]]:
+        """A single folder becomes the bucket's content.
+
+        A file, or each item of a list, goes into it under its own name.
+        """
         source, where = entry.get("source"), ("file_mounts", key, "source")
         if source is None or entry.get("name") is None:
             return []
         if source.is_scalar and not os.path.isfile(self._base / os.path.expanduser(source.text.replace("\0", ""))):
             return [(where, key, source)]
-        named = ((os.path.basename(os.path.normpath(one.text)), one) for one in source.items or [source])
-        return [(where, key if name in (".", "..") else f"{key}/{name}", one) for name, one in named]
+        named = ((os.path.basename(os.path.normpath(item.text)), item) for item in source.items or [source])
+        return [(where, key if name in (".", "..") else f"{key}/{name}", item) for name, item in named]
 
     def _assemble(self, task: Node, wanted: list[tuple[str, str, tuple[str, ...]]]) -> Manifest:
         entries: dict[str, Entry] = {}
@@ -110,13 +117,15 @@ class Scanner:
                 )
             )
         listed = [entries[path] for path in sorted(entries)]
-        # A task that mounts a `.git` of its own, or a part of one, gets just that.
+        # A task that mounts its own `.git`, or a part of one, gets no generated `.git` at that path.
         taken = [f"{destination}/" for destination in _mount_destinations(task)]
-        commits = {path: one for path, one in commits.items() if not any(to.startswith(f"{path}/") for to in taken)}
+        commits = {
+            path: commit for path, commit in commits.items() if not any(to.startswith(f"{path}/") for to in taken)
+        }
         return with_commits(Manifest(listed, uploads, sources, stamps, logs=logs, withheld=withheld), commits)
 
     def _commits(self, tree: Tree, destination: str, where: tuple[str, ...]) -> dict[str, Commit]:
-        """A workdir has its commit wherever it lies in a checkout. A file mount must hold the checkout's top."""
+        """A workdir gets its commit wherever it lies in a checkout. A file mount gets it only if it holds the top."""
         commits = {}
         for path, repository in tree.repositories.items() if len(where) <= 2 else ():
             is_wanted = where == ("workdir",) or repository.top == tree.root + path
@@ -127,7 +136,10 @@ class Scanner:
     def _collides(
         self, task: Node, where: tuple[str, ...], tree: Tree, destination: str, entries: dict[str, Entry]
     ) -> bool:
-        """Writing below an uploaded link would write to wherever it leads."""
+        """Reports an upload that conflicts with earlier entries.
+
+        For example, writing below an uploaded link would write to wherever the link leads.
+        """
         if len(where) > 2 and (inner := next((path for path in entries if path.startswith(f"{destination}/")), None)):
             message = (
                 f"would hide {printable(inner)}, which is uploaded too. Move the mount, or add that to .skyignore."
@@ -160,7 +172,7 @@ class Scanner:
             try:
                 with timed(_log, "Scanning %s", root):
                     self._trees[root] = self._walker.walk(root)
-                self._warn_of_oddities(task, where, self._trees[root])
+                self._warn_of_omissions(task, where, self._trees[root])
             except OSError as error:
                 problem = f"{error.filename} cannot be read: {error.strerror}. Fix that, or add it to .skyignore."
             except InputError as error:
@@ -176,7 +188,7 @@ class Scanner:
             return None
         return self._trees[root]
 
-    def _warn_of_oddities(self, task: Node, where: tuple[str, ...], tree: Tree) -> None:
+    def _warn_of_omissions(self, task: Node, where: tuple[str, ...], tree: Tree) -> None:
         def warn(paths: list[str], noun: str, message: str) -> None:
             if paths:
                 names = printable(first_few(sorted(path[1:] or tree.root for path in paths)))
@@ -194,5 +206,6 @@ class Scanner:
 
 def _mount_destinations(task: Node) -> Iterator[str]:
     for written in (task.get("file_mounts") or task.holding({})).fields:
-        with suppress(ValueError):  # it is reported elsewhere
+        # An invalid destination is reported when the task is validated.
+        with suppress(ValueError):
             yield mounts.destination(written)

@@ -1,4 +1,4 @@
-"""One workdir or file mount, in sum, as plans show it and approvals keep it."""
+"""The summary of one workdir or file mount, which plans show and approvals store."""
 
 from skyiac.record import Record
 
@@ -11,4 +11,4 @@ class Upload(Record):
     ignore_files: tuple[str, ...] = ()
     outside_project: bool = False
     to_bucket: bool = False
-    """It goes to the bucket that the task has at this destination."""
+    """True if the upload goes to the bucket that the task mounts at this destination."""

@@ -1,4 +1,4 @@
-"""Lists what one source holds, less all that must stay on this machine."""
+"""Lists the files of one upload source, leaving out everything that must stay on this machine."""
 
 import logging
 import os
@@ -21,13 +21,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Tree:
-    """One source, with paths relative to it: empty for itself, else starting with a slash."""
+    """The result of walking one source. Paths are relative to it: empty for the source, else starting with a slash."""
 
     root: str
     found: list[tuple[Entry, os.stat_result]] = field(default_factory=list)
     ignore_files: set[str] = field(default_factory=set)
     repositories: dict[str, Repository] = field(default_factory=dict)
-    """By folder. That of the source itself may have its top further up."""
+    """The git repositories by folder. The repository of the source itself may have its top further up."""
     special: list[str] = field(default_factory=list)
     outward_links: list[str] = field(default_factory=list)
     ignored_from_outside: list[str] = field(default_factory=list)
@@ -77,9 +77,9 @@ class Walker:
         elif entry.kind != FILE:
             tree.outward_links += [path] if entry.kind == LINK and _leads_out(entry) else []
             return entry
-        elif path and self._logs.claims(source, status):
+        elif path and self._logs.is_current_log(source, status):
             tree.logs.append(path)
-        elif path and self._logs.remembers(source, status):
+        elif path and self._logs.is_earlier_log(source, status):
             tree.earlier_logs.append(path)
         elif (content := hashes.of(source, status)) in self._secret_files.contents:
             tree.secret_files.append(path)
@@ -105,7 +105,7 @@ class Walker:
             if child.path in self._left_out:
                 tree.left_out.append(f"{path}/{name}")
                 continue
-            below = inherited.judge(child.path, is_folder=is_folder, is_included=verdict is False)
+            below = inherited.for_child(child.path, is_folder=is_folder, is_included=verdict is False)
             if isinstance(below, Rule):
                 tree.ignored_from_outside.append(f"{path}/{name}")
                 tree.ignore_files.add(_shown(below.file, tree))
@@ -129,5 +129,5 @@ def _shown(ignore_file: str, tree: Tree) -> str:
 
 
 def _leads_out(link: Entry) -> bool:
-    target = os.path.normpath(os.path.join(os.path.dirname(link.path[1:]), link.content))
-    return target.startswith("/") or target.split("/")[0] == ".."
+    destination = os.path.normpath(os.path.join(os.path.dirname(link.path[1:]), link.content))
+    return destination.startswith("/") or destination.split("/")[0] == ".."

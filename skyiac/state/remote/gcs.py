@@ -1,4 +1,4 @@
-"""Google Cloud Storage, through its JSON API."""
+"""The object client for Google Cloud Storage, which uses its JSON API."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ from urllib3.util import Retry
 from skyiac.events import timed
 from skyiac.state.address import Address
 from skyiac.state.errors import StateError, UnwritableError
-from skyiac.state.remote.objects import ABSENT, AT_ONCE, Found, age_of
+from skyiac.state.remote.objects import ABSENT, MAX_CONCURRENT_REQUESTS, StoredObject, age_of
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def _emulator() -> str:
 
 
 def _credentials() -> Any:
-    """In the order in which the engine looks for them when it opens a state."""
+    """Looks for credentials in the same order as the engine does when it opens a state."""
     with warnings.catch_warnings(action="ignore"):
         if given := os.environ.get("GOOGLE_CREDENTIALS"):
             try:
@@ -50,11 +50,11 @@ def _credentials() -> Any:
 @cache
 def _session(emulator: str) -> requests.Session:
     session = requests.Session() if emulator else AuthorizedSession(_credentials())
-    # Every write here may be repeated: it is conditional, or it writes the same again.
-    passing = (408, 429, 500, 502, 503, 504)
-    retry = Retry(4, backoff_factor=0.3, status_forcelist=passing, allowed_methods=None, raise_on_status=False)
+    # Every write is safe to retry, because it is either conditional or idempotent.
+    transient = (408, 429, 500, 502, 503, 504)
+    retry = Retry(4, backoff_factor=0.3, status_forcelist=transient, allowed_methods=None, raise_on_status=False)
     for scheme in ("http://", "https://"):
-        session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=AT_ONCE))
+        session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=MAX_CONCURRENT_REQUESTS))
     return session
 
 
@@ -64,43 +64,45 @@ class Gcs:
         self._address, self._objects = address, f"storage/v1/b/{address.host}/o"
         self._has_seen_bucket = False
 
-    def get(self, key: str) -> Found | None:
-        answer = self._request("GET", self._path(key), {"alt": "media"}, also_fine=404)
-        if answer.status_code == 404:
-            if not self._has_seen_bucket:  # a missing bucket gives the same answer, and is no empty state
-                self.versions(key, deep=False)
+    def get(self, key: str) -> StoredObject | None:
+        response = self._request("GET", self._path(key), {"alt": "media"}, allowed_status=404)
+        if response.status_code == 404:
+            # A missing bucket also gives 404, and must not pass for an empty state. Listing the bucket raises.
+            if not self._has_seen_bucket:
+                self.list_versions(key, deep=False)
             return None
-        age = age_of(answer.headers.get("Last-Modified"), answer.headers.get("Date"))
-        return Found(answer.content, answer.headers["X-Goog-Generation"], age)
+        age = age_of(response.headers.get("Last-Modified"), response.headers.get("Date"))
+        return StoredObject(response.content, response.headers["X-Goog-Generation"], age)
 
-    def put(self, key: str, data: bytes, *, only_over: str | None = None) -> str | None:
+    def put(self, key: str, data: bytes, *, if_version: str | None = None) -> str | None:
         query = {"uploadType": "media", "name": key}
-        if only_over is not None:
-            query["ifGenerationMatch"] = "0" if only_over == ABSENT else only_over
-        answer = self._request("POST", f"upload/{self._objects}", query, data, also_fine=412)
-        return None if answer.status_code == 412 else str(answer.json()["generation"])
+        if if_version is not None:
+            query["ifGenerationMatch"] = "0" if if_version == ABSENT else if_version
+        response = self._request("POST", f"upload/{self._objects}", query, data, allowed_status=412)
+        return None if response.status_code == 412 else str(response.json()["generation"])
 
-    def versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
+    def list_versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
         query = {"prefix": prefix, "fields": "items(name,generation),prefixes,nextPageToken"}
         query |= {} if deep else {"delimiter": "/"}
         found: dict[str, str] = {}
         while True:
             page = self._request("GET", self._objects, query).json()
-            found |= {one["name"]: str(one["generation"]) for one in page.get("items") or ()}
+            found |= {item["name"]: str(item["generation"]) for item in page.get("items") or ()}
             found |= dict.fromkeys(page.get("prefixes") or (), ABSENT)
             if not page.get("nextPageToken"):
                 return found
             query["pageToken"] = page["nextPageToken"]
 
     def remove(self, keys: Sequence[str]) -> None:
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            list(pool.map(lambda key: self._request("DELETE", self._path(key), {}, also_fine=404), keys))
+        with ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS) as pool:
+            list(pool.map(lambda key: self._request("DELETE", self._path(key), {}, allowed_status=404), keys))
 
     def for_engine(self) -> dict[str, str]:
         environment = {"PULUMI_BACKEND_URL": self._address.url({})}
         if emulator := _emulator():
             environment["STORAGE_EMULATOR_HOST"] = emulator
-            if not any(map(os.environ.get, _LOGINS)):  # the engine insists on a login that it then does not use
+            # The engine requires a login even for an emulator, but does not use it.
+            if not any(map(os.environ.get, _LOGINS)):
                 environment["GOOGLE_OAUTH_ACCESS_TOKEN"] = "unused"
         return environment
 
@@ -108,38 +110,38 @@ class Gcs:
         return f"{self._objects}/{quote(key, safe='')}"
 
     def _request(
-        self, method: str, path: str, query: dict[str, str], data: bytes | None = None, *, also_fine: int = 200
+        self, method: str, path: str, query: dict[str, str], data: bytes | None = None, *, allowed_status: int = 200
     ) -> requests.Response:
         root = f"http://{emulator}" if (emulator := _emulator()) else "https://storage.googleapis.com"
         headers = {} if data is None else {"Content-Type": "application/octet-stream"}
         subject = query.get("name") or query.get("prefix") or unquote(path.removeprefix(f"{self._objects}/"))
-        with self._explained(to_write=method != "GET"), timed(_log, "%s %s", method, subject):
+        with self._translating_errors(to_write=method != "GET"), timed(_log, "%s %s", method, subject):
             session = _session(emulator)
-            answer = session.request(method, f"{root}/{path}", query, data, headers, timeout=(10, 30))
-            if answer.status_code != also_fine:
-                answer.raise_for_status()
-        self._has_seen_bucket |= answer.ok
-        return answer
+            response = session.request(method, f"{root}/{path}", query, data, headers, timeout=(10, 30))
+            if response.status_code != allowed_status:
+                response.raise_for_status()
+        self._has_seen_bucket |= response.ok
+        return response
 
     @contextmanager
-    def _explained(self, *, to_write: bool) -> Iterator[None]:
+    def _translating_errors(self, *, to_write: bool) -> Iterator[None]:
         try:
             yield
             return
         except requests.HTTPError as error:
-            why = _refusal(error.response)
+            reason = _explain_response(error.response)
         except (requests.RequestException, exceptions.TransportError) as error:
-            why = f"there is no answer ({type(error).__name__}). Check the network and proxy settings."
+            reason = f"there is no answer ({type(error).__name__}). Check the network and proxy settings."
         except exceptions.GoogleAuthError as error:
-            why = f"{str(error.args[0]).rstrip('.')}. Log in with `gcloud auth application-default login`."
-        failure, verb = (UnwritableError, "write to") if to_write else (StateError, "read")
-        raise failure(f"Cannot {verb} the state in {self._address}: {why}")
+            reason = f"{str(error.args[0]).rstrip('.')}. Log in with `gcloud auth application-default login`."
+        error_type, verb = (UnwritableError, "write to") if to_write else (StateError, "read")
+        raise error_type(f"Cannot {verb} the state in {self._address}: {reason}")
 
 
-def _refusal(answer: Any) -> str:
-    if answer.status_code == 404:
-        return "there is no such bucket. Create it, or mend the URL."
-    message = f"HTTP {answer.status_code}"
+def _explain_response(response: Any) -> str:
+    if response.status_code == 404:
+        return "there is no such bucket. Create it, or correct the URL."
+    message = f"HTTP {response.status_code}"
     with suppress(ValueError, LookupError, TypeError):
-        message = answer.json()["error"]["message"].rstrip(".")
-    return f"{message}. Check your Google credentials, and what they may do with the bucket."
+        message = response.json()["error"]["message"].rstrip(".")
+    return f"{message}. Check your Google credentials, and their permissions on the bucket."

@@ -1,4 +1,4 @@
-"""What a state needs of an object store."""
+"""The operations that a state needs from an object store."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,34 +7,37 @@ from typing import Protocol
 
 ABSENT = ""
 """The version of an object that does not exist."""
-AT_ONCE = 16
+MAX_CONCURRENT_REQUESTS = 16
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredObject:
     data: bytes
     version: str
     age: float
-    """Seconds since it was written, by the server's clock alone."""
+    """The seconds since the object was written, measured by the server's clock alone."""
 
 
-class Objects(Protocol):
-    """Keys are whole, with the state's prefix. Any failure is a StateError, and never a None."""
+class ObjectClient(Protocol):
+    """Keys include the state's prefix. A failed request raises StateError, and is never reported as None."""
 
-    def get(self, key: str) -> Found | None: ...
+    def get(self, key: str) -> StoredObject | None: ...
 
-    def put(self, key: str, data: bytes, *, only_over: str | None = None) -> str | None:
-        """The new version, or None if the object is not at the version `only_over`."""
+    def put(self, key: str, data: bytes, *, if_version: str | None = None) -> str | None:
+        """Returns the new version.
 
-    def versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
-        """By key. Unless `deep`, all that is further down counts as one key, which ends in a slash."""
+        With `if_version`, writes nothing and returns None unless the object has that version.
+        """
+
+    def list_versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
+        """Maps each key under the prefix to its version. Unless `deep`, a subfolder is one key that ends in a slash."""
 
     def remove(self, keys: Sequence[str]) -> None: ...
 
     def for_engine(self) -> dict[str, str]:
-        """As `Store.for_engine`."""
+        """See `Store.for_engine`."""
 
 
 def age_of(modified: str | None, now: str | None) -> float:
-    """From two HTTP dates. Without them an object counts as new, so that no lock is taken away on a guess."""
+    """Subtracts two HTTP dates. If one is missing the object counts as new, so that no lock is broken on a guess."""
     return (parsedate_to_datetime(now) - parsedate_to_datetime(modified)).total_seconds() if modified and now else 0

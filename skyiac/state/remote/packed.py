@@ -1,6 +1,6 @@
-"""Folders in a store that has only objects: a compressed archive in parts, and a label that is written last.
+"""Stores a folder as objects: a compressed archive in parts, and an index that is written last.
 
-So any number of files takes few requests, no more than one part is in memory, and a folder is whole or absent.
+Any number of files then takes few requests, at most one part is in memory, and a folder is either whole or absent.
 """
 
 import gzip
@@ -24,15 +24,15 @@ from skyiac.state.errors import damaged
 from skyiac.state.ledger import parse_stored
 
 PART_BYTES = 8 << 20
-_LABEL = "folder.json"
+_INDEX = "folder.json"
 
 
-class _Label(Record):
+class _Index(Record):
     format_version: int = 1
     id: str
-    """Keeps apart the parts of several writers at once."""
+    """Separates the parts of writers that store the same folder at the same time."""
     parts: list[str]
-    """The SHA-256 of each."""
+    """The SHA-256 of each part."""
 
 
 class _PartWriter(io.RawIOBase):
@@ -53,7 +53,7 @@ class _PartWriter(io.RawIOBase):
 
 
 class PackedFolders(ABC):
-    """The part of `Store` that deals with folders. The local copies go when the store does."""
+    """Implements the folder methods of `Store`. Local copies of folders are removed along with this object."""
 
     def __init__(self) -> None:
         self._copying = threading.Lock()
@@ -71,19 +71,19 @@ class PackedFolders(ABC):
     def _delete_tree(self, key: str) -> None: ...
 
     def delete(self, key: str) -> None:
-        # The label goes first, so that a deletion that is cut short leaves no folder with parts missing.
-        self._delete_tree(f"{key}/{_LABEL}")
+        # The index is deleted first, so that an interrupted deletion leaves no folder with missing parts.
+        self._delete_tree(f"{key}/{_INDEX}")
         self._delete_tree(key)
 
     def has_folder(self, key: str) -> bool:
-        return self._label(key) is not None
+        return self._index(key) is not None
 
     def folder(self, key: str) -> Path | None:
-        if (label := self._label(key)) is None:
+        if (index := self._index(key)) is None:
             return None
         with self._copying:
-            if not (copy := Path(self._copies.name, label.id)).exists():
-                self._fetch(key, label, copy)
+            if not (copy := Path(self._copies.name, index.id)).exists():
+                self._download(key, index, copy)
         return copy
 
     @contextmanager
@@ -94,7 +94,7 @@ class PackedFolders(ABC):
         is_stored = False
         try:
             yield copy
-            is_stored = not self.has_folder(key) and self._send(key, copy)
+            is_stored = not self.has_folder(key) and self._upload(key, copy)
         finally:
             if not is_stored:
                 shutil.rmtree(copy, ignore_errors=True)
@@ -103,16 +103,17 @@ class PackedFolders(ABC):
     def _copies(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="skyiac-state-")
 
-    def _label(self, key: str) -> _Label | None:
-        raw = self.read(f"{key}/{_LABEL}")
-        label = None if raw is None else parse_stored(_Label.model_validate_json, raw, f"{key}/{_LABEL}")
-        if label and not label.id.isalnum():  # it becomes a path
+    def _index(self, key: str) -> _Index | None:
+        raw = self.read(f"{key}/{_INDEX}")
+        index = None if raw is None else parse_stored(_Index.model_validate_json, raw, f"{key}/{_INDEX}")
+        # The id becomes part of a local path.
+        if index and not index.id.isalnum():
             raise damaged(key)
-        return label
+        return index
 
-    def _send(self, key: str, folder: Path) -> bool:
-        own = f"{key}/{folder.name}"
-        parts = _PartWriter(lambda number, part: self.write(f"{own}/{number}", part))
+    def _upload(self, key: str, folder: Path) -> bool:
+        parts_key = f"{key}/{folder.name}"
+        parts = _PartWriter(lambda number, part: self.write(f"{parts_key}/{number}", part))
         try:
             with (
                 gzip.GzipFile(fileobj=parts, mode="wb", compresslevel=1) as packed,
@@ -123,31 +124,31 @@ class PackedFolders(ABC):
             parts.end_part()
         except BaseException:
             with suppress(SkyiacError):
-                self._delete_tree(own)
+                self._delete_tree(parts_key)
             raise
-        label = _Label(id=folder.name, parts=parts.digests)
-        # A request whose answer was lost is repeated, and then finds its own label in the way.
-        if self.create(f"{key}/{_LABEL}", label.model_dump_json().encode()) or self._label(key) == label:
+        index = _Index(id=folder.name, parts=parts.digests)
+        # If a response is lost the request is retried, and then conflicts with the index that it wrote itself.
+        if self.create(f"{key}/{_INDEX}", index.model_dump_json().encode()) or self._index(key) == index:
             return True
-        self._delete_tree(own)
+        self._delete_tree(parts_key)
         return False
 
-    def _fetch(self, key: str, label: _Label, copy: Path) -> None:
+    def _download(self, key: str, index: _Index, copy: Path) -> None:
         with tempfile.TemporaryFile(dir=copy.parent) as packed:
-            for number, digest in enumerate(label.parts):
-                part = self.read(f"{key}/{label.id}/{number}")
+            for number, digest in enumerate(index.parts):
+                part = self.read(f"{key}/{index.id}/{number}")
                 if part is None or hashlib.sha256(part).hexdigest() != digest:
                     raise damaged(key)
                 packed.write(part)
             packed.seek(0)
-            aside = Path(tempfile.mkdtemp(dir=copy.parent))
+            staging = Path(tempfile.mkdtemp(dir=copy.parent))
             with tarfile.open(fileobj=packed, mode="r:gz") as archive:
                 for member in archive:
-                    path = Path(os.path.normpath(aside / member.name))
-                    if not (member.isfile() and aside in path.parents and (content := archive.extractfile(member))):
+                    path = Path(os.path.normpath(staging / member.name))
+                    if not (member.isfile() and staging in path.parents and (content := archive.extractfile(member))):
                         raise damaged(key)
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.touch(mode=member.mode & 0o777 | 0o600)
                     with path.open("wb") as file:
                         shutil.copyfileobj(content, file)
-        aside.rename(copy)
+        staging.rename(copy)

@@ -1,4 +1,4 @@
-"""A state in PostgreSQL, in the table that Pulumi keeps its own in.
+"""The `Store` for a state in PostgreSQL, which shares the table that Pulumi keeps its own state in.
 
 One connection holds the advisory locks and carries every write, so no write can outlive its lock.
 """
@@ -35,7 +35,7 @@ _CLIENT_DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "30000",
 }
-# So that the server frees the lock of a client that has vanished. Older servers lack the first.
+# These settings make the server release the locks of a client that has vanished. Older servers lack the first.
 _SESSION = """SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES ('idle_session_timeout', %s),
     ('tcp_keepalives_idle', '30'), ('tcp_keepalives_interval', '10'), ('tcp_keepalives_count', '3'))
     AS own (name, wanted) USING (name)"""
@@ -59,15 +59,15 @@ class PostgresStore(PackedFolders):
         if not re.fullmatch(r"([a-z_]\w*\.)?[a-z_]\w*", self._table, re.ASCII | re.IGNORECASE):
             raise SkyiacError(f"The table in {address} must be a plain name, as in table=skyiac_state.")
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
-        self._using = threading.RLock()
-        self._held: dict[str, heartbeat.Heartbeat] = {}
+        self._connection_lock = threading.RLock()
+        self._locks: dict[str, heartbeat.Heartbeat] = {}
 
     def read(self, key: str) -> bytes | None:
         rows = self._select("SELECT data->>'data' FROM {table} WHERE key = %s", self._prefix + key)
         return _decoded(rows[0][0], key) if rows else None
 
     def read_all(self, prefix: str) -> dict[str, bytes]:
-        under = self._under(prefix)
+        under = self._like_pattern(prefix)
         rows = self._select(
             "SELECT key, data->>'data' FROM {table} WHERE key LIKE %s AND key NOT LIKE %s", under, f"{under}/%"
         )
@@ -83,24 +83,25 @@ class PostgresStore(PackedFolders):
     def names(self, prefix: str) -> list[str]:
         statement = "SELECT DISTINCT split_part(key, '/', %s::int) FROM {table} WHERE key LIKE %s"
         depth = (self._prefix + prefix).count("/") + 2
-        return sorted(name for (name,) in self._select(statement, depth, self._under(prefix)))
+        return sorted(name for (name,) in self._select(statement, depth, self._like_pattern(prefix)))
 
     def keys(self, prefix: str) -> list[str]:
-        rows = self._select("SELECT key FROM {table} WHERE key LIKE %s", self._under(prefix))
+        rows = self._select("SELECT key FROM {table} WHERE key LIKE %s", self._like_pattern(prefix))
         return sorted(key.removeprefix(self._prefix) for (key,) in rows)
 
     def _delete_tree(self, key: str) -> None:
-        self._change("DELETE FROM {table} WHERE key = %s OR key LIKE %s", self._prefix + key, self._under(key))
+        self._change("DELETE FROM {table} WHERE key = %s OR key LIKE %s", self._prefix + key, self._like_pattern(key))
 
     @contextmanager
     def try_lock(self, key: str, note: bytes) -> Iterator[bool]:
-        with self._using:
-            # A session may take its own lock any number of times.
+        with self._connection_lock:
+            # PostgreSQL lets a session take the same lock again, so a lock that this store has counts as busy.
             is_free = (
-                key not in self._held and self._change(f"SELECT pg_try_advisory_lock({_LOCK_ID})", _number(key))[0][0]
+                key not in self._locks
+                and self._change(f"SELECT pg_try_advisory_lock({_LOCK_ID})", _lock_number(key))[0][0]
             )
             if is_free:
-                self._held[key] = heartbeat.Heartbeat(self._is_connected)
+                self._locks[key] = heartbeat.Heartbeat(self._is_connected)
         log_lock_attempt(key, is_free)
         if not is_free:
             yield False
@@ -112,11 +113,11 @@ class PostgresStore(PackedFolders):
             self._release(key)
 
     def lock_note(self, key: str) -> bytes | None:
-        rows = self._select(_NOTE, self._prefix + key, _number(key))
+        rows = self._select(_NOTE, self._prefix + key, _lock_number(key))
         return _decoded(rows[0][0] or "", key) if rows else None
 
     def check_locks(self) -> None:
-        if any(one.is_lost for one in self._held.copy().values()):
+        if any(beat.is_lost for beat in self._locks.copy().values()):
             raise LockLostError
 
     def for_engine(self) -> dict[str, str]:
@@ -124,31 +125,31 @@ class PostgresStore(PackedFolders):
         return {"PULUMI_BACKEND_URL": self._address.url(self._address.options), **password}
 
     def _release(self, key: str) -> None:
-        self._held[key].stop()
-        with self._using:
+        self._locks[key].stop()
+        with self._connection_lock:
             with suppress(SkyiacError):
                 self._delete_tree(key)
-            if len(self._held) > 1:
+            if len(self._locks) > 1:
                 with suppress(SkyiacError):
-                    self._select(f"SELECT pg_advisory_unlock({_LOCK_ID})", _number(key))
+                    self._select(f"SELECT pg_advisory_unlock({_LOCK_ID})", _lock_number(key))
             elif self._connection:
                 try:
                     self._connection.execute("SELECT pg_advisory_unlock_all()")
                 except psycopg.Error:
                     self._connection.close()
-            del self._held[key]
+            del self._locks[key]
 
     def _is_connected(self) -> bool:
         with suppress(LockLostError):
             return bool(self._select("SELECT 1"))
         return False
 
-    def _under(self, prefix: str) -> str:
+    def _like_pattern(self, prefix: str) -> str:
         return re.sub(r"[\\%_]", r"\\\g<0>", f"{self._prefix}{prefix}/") + "%"
 
     def _select(self, statement: str, *values: object) -> Rows:
-        """The first write makes the table, so that a plan changes nothing."""
-        with self._explained(StateError, "read"):
+        """Treats a missing table as empty. The first write creates the table, so that a plan changes nothing."""
+        with self._translating_errors(StateError, "read"):
             try:
                 return self._execute(statement, values)
             except errors.UndefinedTable:
@@ -158,40 +159,40 @@ class PostgresStore(PackedFolders):
 
     def _change(self, statement: str, *values: object) -> Rows:
         self.check_locks()
-        with self._explained(UnwritableError, "write to"):
+        with self._translating_errors(UnwritableError, "write to"):
             try:
                 return self._execute(statement, values)
             except errors.UndefinedTable:
-                with suppress(
-                    errors.DuplicateTable, errors.DuplicateObject, errors.UniqueViolation
-                ):  # another was first
+                # Another client may create the table first.
+                with suppress(errors.DuplicateTable, errors.DuplicateObject, errors.UniqueViolation):
                     self._execute(_CREATE, ())
                 return self._execute(statement, values)
 
     def _execute(self, statement: str, values: Any) -> Rows:
         query = statement.format(table=self._table).encode()
         # The first value is a key or a number. A later one may be an object's content.
-        with timed(_log, "%s %s", statement.split()[0], values[0] if values else "with no key"), self._using:
+        with timed(_log, "%s %s", statement.split()[0], values[0] if values else "with no key"), self._connection_lock:
             if self._connection:
                 try:
                     return _rows(self._connection.execute(query, values or None))
                 except psycopg.Error:
                     if not self._connection.closed:
                         raise
-                    if self._held:
+                    if self._locks:
                         raise LockLostError from None
-            # Without a lock, a connection that has ended, as an idle one does, is simply made again.
+            # If no lock depends on it, a closed connection, such as an idle one, is simply opened again.
             self._connection = self._connect()
             return _rows(self._connection.execute(query, values or None))
 
     def _connect(self) -> psycopg.Connection[tuple[Any, ...]]:
         address = self._address
-        # The engine's driver insists on TLS unless told otherwise, and both must fail or succeed alike.
+        # The engine's driver requires TLS by default, and this client must succeed or fail as the engine would.
         options = (
             _CLIENT_DEFAULTS | ({} if "PGSSLMODE" in os.environ else {"sslmode": "require"}) | dict(address.options)
         )
         options.pop("table", None)
-        search_path = options.pop("search_path", None)  # the engine's driver takes it in a URL; libpq does not
+        # The engine's driver accepts search_path in a URL, but libpq does not.
+        search_path = options.pop("search_path", None)
         with timed(_log, "Connecting to %s", address):
             connection = psycopg.connect(address.url(options), password=address.password, autocommit=True)
         weakref.finalize(self, connection.close)
@@ -201,7 +202,7 @@ class PostgresStore(PackedFolders):
         return connection
 
     @contextmanager
-    def _explained(self, failure: type[StateError], verb: str) -> Iterator[None]:
+    def _translating_errors(self, error_type: type[StateError], verb: str) -> Iterator[None]:
         try:
             yield
         except psycopg.Error as error:
@@ -209,17 +210,17 @@ class PostgresStore(PackedFolders):
             if "SSL was required" in cause:
                 advice = "If the server has no TLS, add ?sslmode=disable to the URL."
             elif isinstance(error, errors.InsufficientPrivilege):
-                advice = "Use a role that may, or grant it."
+                advice = "Use a role that has this privilege, or grant it."
             else:
                 advice = "Check the URL, the password (PGPASSWORD), and that the server runs."
-            raise failure(f"Cannot {verb} the state in {self._address}: {cause}. {advice}") from None
+            raise error_type(f"Cannot {verb} the state in {self._address}: {cause}. {advice}") from None
 
 
 def _rows(cursor: psycopg.Cursor[tuple[Any, ...]]) -> Rows:
     return cursor.fetchall() if cursor.description else []
 
 
-def _number(key: str) -> int:
+def _lock_number(key: str) -> int:
     return zlib.crc32(key.encode()) >> 1
 
 
