@@ -4,12 +4,11 @@ import fcntl
 import logging
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
-
-from skyiac.events import timed
 
 _log = logging.getLogger(__name__)
 
@@ -80,12 +79,12 @@ class FileStore:
             return None
 
     def read_all(self, prefix: str) -> dict[str, bytes]:
-        found = {}
-        with timed(_log, "Reading all of %s", prefix):
-            for name in self.names(prefix):
-                with suppress(IsADirectoryError):
-                    if (data := self.read(f"{prefix}/{name}")) is not None:
-                        found[name] = data
+        found, started = {}, time.monotonic()
+        for name in self.names(prefix):
+            with suppress(IsADirectoryError):
+                if (data := self.read(f"{prefix}/{name}")) is not None:
+                    found[name] = data
+        _log.debug("Reading %d objects under %s took %.3f s", len(found), prefix, time.monotonic() - started)
         return found
 
     def write(self, key: str, data: bytes, *, mode: int = 0o666) -> None:
@@ -166,11 +165,13 @@ class FileStore:
 
     @contextmanager
     def _temporary_file(self, key: str, data: bytes, mode: int) -> Iterator[Path]:
-        with timed(_log, "Writing %d bytes to %s", len(data), key), self._temporary_path(key) as path:
+        started = time.monotonic()
+        with self._temporary_path(key) as path:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
+            _log.debug("Writing %d bytes to %s took %.3f s", len(data), key, time.monotonic() - started)
             yield path
 
 
