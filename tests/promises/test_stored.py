@@ -27,7 +27,7 @@ def test_the_ledger_the_approval_and_the_plan_file_open(stored):
     assert history.length == sum("/ledger/" in name for name in stored["state"])
     assert {task: jobs[1].is_active for task, jobs in history.jobs.items()} == {"done": False, "running": True}
     assert [task.name for task in stack.approval().tasks] == ["done", "running", "waiting"]
-    assert [(one.action, one.task) for one in skyiac.show("s.plan").changes][:1] == [("delete", "running")]
+    assert [(change.action, change.task) for change in skyiac.show("s.plan").changes][:1] == [("delete", "running")]
     folder = str(stack.kept_logs(history.jobs["done"][1]))
     kept = b"".join(chunk.data for chunk in joblog.read(folder, 0, joblog.end_offset(folder)))
     assert kept == b"uploaded\n***\n"
@@ -40,4 +40,6 @@ def test_the_same_files_plan_no_change_to_what_has_run_or_is_running(stored):
         assert actions["done"] == "none"
     else:
         assert actions == {"done": "none", "running": "attach", "waiting": "run"}
-        assert {(one.task, one.action, one.when) for one in plan.changes} == {("waiting", "create", "later")}
+        assert {(change.task, change.action, change.when) for change in plan.changes} == {
+            ("waiting", "create", "later")
+        }

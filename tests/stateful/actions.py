@@ -1,6 +1,6 @@
 """The kinds of step that a user takes. Each acts, tells the model, and checks what its commands answered.
 
-What an action chooses depends only on the seed and the model, and never on timing, so a seed replays its story.
+What an action chooses depends only on the seed and the model, and never on timing, so a seed replays its scenario.
 """
 
 import json
@@ -351,7 +351,7 @@ def destroy(user):
 
 
 def clean_up(user):
-    """Ends each story: after `destroy --delete-data` nothing is left."""
+    """Ends each scenario: after `destroy --delete-data` nothing is left."""
     has_pipeline = any(job.command == "pipeline" for job in user.model.jobs)
     for stack in ("train.yaml", "chain.yaml") if has_pipeline else ("train.yaml",):
         exits_with(user.run("destroy", stack, "--yes", "--delete-data"), 0, rule=NO_HIDDEN_BILL)

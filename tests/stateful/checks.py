@@ -1,4 +1,4 @@
-"""Holds the disk, the jobs' journal and skyiac's answers to the model. Each check names the rule that it guards."""
+"""Checks the disk, the jobs' journal and skyiac's answers against the model. Each check names its rule."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tests.stateful.model import SECRET, UPLOAD, is_output
-from tests.stateful.user import PATIENCE, read_files
+from tests.stateful.user import TIMEOUT_SECONDS, read_files
 from tests.support import is_alive
 
 AS_SHOWN = "Rule 1, what was shown is what happens"
@@ -62,7 +62,7 @@ def take_in(user, entries):
 
 
 def wait_for(user, job, has_got_there):
-    """Waits for the journal. While that is silent it asks skyiac now and then, in case the job never ran."""
+    """Waits for the job's entry in the journal, and asks skyiac now and then in case the job never ran."""
     start = last_asked = time.monotonic()
     reported = None
     while True:
@@ -72,7 +72,7 @@ def wait_for(user, job, has_got_there):
         require(reported != "SUCCEEDED", TRUE_SUCCESS, f"{job} is reported as a success, but its script did not run")
         has_ended = reported in ("FAILED", "FAILED_SETUP", "CANCELLED", "LOST")
         require(not has_ended, AS_APPROVED, f"{job} is {reported}, though nothing should have ended it")
-        require(time.monotonic() < start + PATIENCE, AS_APPROVED, f"{job} makes no progress, and is {reported}")
+        require(time.monotonic() < start + TIMEOUT_SECONDS, AS_APPROVED, f"{job} makes no progress, and is {reported}")
         if time.monotonic() > last_asked + 5:
             reported = reported_states(status(user), job.node.task).get(job.id)
             last_asked = time.monotonic()

@@ -1,4 +1,4 @@
-"""The program that every job of a story runs on its node: `job.py MARKS [RESULTS_FOLDER]`.
+"""The program that every job of a scenario runs on its node: `job.py MARKS [RESULTS_FOLDER]`.
 
 It writes output, waits until the test opens the gate, and writes again. Both times it adds what it saw and wrote to a
 journal outside the node, so that the test learns what happened without asking skyiac.

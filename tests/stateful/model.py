@@ -42,26 +42,26 @@ class Node:
 class Job:
     id: int
     task_id: str
-    """A job that resumes a failed or cancelled one has the same."""
+    """A job that resumes a failed or cancelled job has the same value."""
     submitted_at: float
     command: str
     """`up`, `exec`, or `pipeline` for a step of one."""
     node: Node
     files: dict[str, str]
-    """The uploads that it was approved or submitted with."""
+    """The uploads that the job was approved or submitted with."""
     settings: Settings | None
     has_secret: bool
     state: str = "active"
     """`active` until it has `succeeded` or `failed` by its own account, or the user has `cancelled` it."""
     pid: int | None = None
-    """None until it has begun."""
+    """None until the job has begun."""
     first_saw: dict[str, str] = field(default_factory=dict)
     peers: list["Job"] = field(default_factory=list)
     """The jobs with the same sources that were active at the same time. Only those may run beside it."""
     writes: list[tuple[str, str]] = field(default_factory=list)
-    """Each path that it has written, with the content, in order."""
+    """Each path that the job has written, with the content, in order."""
     has_unread_log: bool = False
-    """It was submitted behind another job, and no command has shown its log since."""
+    """The job was submitted behind another job, and no command has shown its log since."""
     is_forgotten: bool = False
     """The state was restored from a backup that is older than the job."""
 
@@ -70,7 +70,7 @@ class Job:
 
     @property
     def sources(self):
-        """Its files without the copies of a job's output, which the node may have already."""
+        """The job's files without the copies of a job's output, which the node may have already."""
         return {path: content for path, content in self.files.items() if not is_output(content)}
 
     @property
@@ -81,7 +81,7 @@ class Job:
 
     @property
     def exit_code(self):
-        """That of a command which has followed the job to its end."""
+        """The exit code of a command that has followed the job to its end."""
         return {"succeeded": 0, "failed": 100, "cancelled": 103}.get(self.state)
 
     def may_have_saved(self, path):
@@ -94,7 +94,7 @@ class Job:
         if self.pid is not None:
             return {dict(self.writes).get(path, self.first_saw[path]), *written_by(self.peers, path)}
         # A peer that has finished with another version of the file was one that this job had to wait for.
-        peers = [one for one in self.peers if one.state in ("active", "cancelled") or one.files.get(path) == approved]
+        peers = [job for job in self.peers if job.state in ("active", "cancelled") or job.files.get(path) == approved]
         beside, left = written_by(peers, path), self.node.files.get(path)
         if self.command != "exec" or not is_output(left):
             return {approved, *beside}
@@ -137,7 +137,7 @@ class Model:
     earlier: dict[str, str] = field(default_factory=dict)
     """What an edited file held before, for an undo."""
     node: Node | None = None
-    """That of the stack `train`."""
+    """The node of the stack `train`."""
     jobs: list[Job] = field(default_factory=list)
     latest: list[Job | None] = field(default_factory=lambda: [None])
     """The last job of `up train`. After a restore it is the backup's or the node's, whichever skyiac goes by."""
@@ -176,7 +176,7 @@ class Model:
         return job if job and (job.node is self.node or job.submitted_at == reported["submitted_at"]) else None
 
     def done_or_under_way(self, files, settings):
-        """Those of the latest jobs that leave `up` nothing to start."""
+        """The latest jobs that leave `up` nothing to start."""
         same = (job for job in self.latest if job and (job.files, job.settings) == (files, settings))
         return [job for job in same if job.state in ("active", "succeeded")]
 

@@ -1,4 +1,4 @@
-"""The user's hands and eyes: a folder with task files, the real command, and the disk as it is."""
+"""The simulated user, who has a folder with task files, runs the real command and reads the disk."""
 
 import fcntl
 import json
@@ -14,8 +14,8 @@ from tests.stateful.model import SECRET, UPLOAD, Model, Settings
 from tests.support import CACHE
 
 HERE = Path(__file__).parent
-PATIENCE = 150
-"""Seconds. The limit only keeps a broken run from hanging."""
+TIMEOUT_SECONDS = 150
+"""The limit only keeps a broken run from hanging."""
 
 SETUP = """
 bash install.sh
@@ -28,12 +28,12 @@ class User:
     def __init__(self, machine, random):
         self.machine, self.random = machine, random
         self.model = Model(Settings(rate="0", has_artifacts=random.random() < 0.7, python="python-a"))
-        self.diary = []
+        self.transcript = []
         """The steps so far, for the report of a failure."""
         self.printed = []
         """All that each command has printed."""
         self.commands = set()
-        """The names of those that this step has run."""
+        """The names of the commands that this step has run."""
         self._count = self._entries_read = 0
         machine.env["TOKEN"] = SECRET
         for name in ("python-a", "python-b"):
@@ -66,7 +66,7 @@ class User:
         return self.machine.scratch / f"copy-{self.number()}"
 
     def note(self, text):
-        self.diary.append(f"    {text}")
+        self.transcript.append(f"    {text}")
 
     def script(self, *arguments):
         return shlex.join([sys.executable, "-IS", str(HERE / "job.py"), str(self.machine.marks), *arguments])
@@ -98,16 +98,16 @@ class User:
             self.commands.add(arguments[0])
             self.note(f"$ skyiac {shlex.join(map(str, arguments))}")
         try:
-            running.process.wait(PATIENCE)
+            running.process.wait(TIMEOUT_SECONDS)
         finally:
             self.printed.append(running.printed())
         result = running.finish(code=None)
         if result.code and not is_a_check:
-            self.diary[-1] += f"  # exit {result.code}"
+            self.transcript[-1] += f"  # exit {result.code}"
         return result
 
     def apply_own_pulumi_program(self):
-        """With the engine that skyiac uses, into the same state."""
+        """Applies the user's own Pulumi program with skyiac's engine, into the same state."""
         state = self.machine.data / "state"
         env = self.machine.env | {
             "PATH": f"{self.machine.env['PATH']}{os.pathsep}{CACHE / 'pulumi/bin'}",
