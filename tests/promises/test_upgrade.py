@@ -200,3 +200,20 @@ def test_stopped_nodes_start_with_their_files(machine, release):
     assert machine.run("exec", "t", "--num-nodes", 2, "--", "cat file").out.count("kept") == 2
     assert node_ids(machine) == nodes and assert_plans_nothing(machine) == ["none"]
     destroy(machine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["running", "new"])
+def test_python_pip_and_uv_work_on_an_old_node(machine, release, job):
+    """The node has not used uv yet, so its shim has to call the upgraded skyiac to fetch it."""
+    tools = "set -e; python -V; pip -V; uv --version"
+    machine.task(run=f"{until('go')}; {tools}" if job == "running" else "true")
+    machine.up("t.yaml", *(["--detach"] if job == "running" else []))
+    release.upgrade()
+
+    if job == "running":
+        assert machine.job_states() in (["PENDING"], ["SETTING_UP"], ["RUNNING"])
+        machine.mark("go")
+    lines = machine.run(*(("logs", "t") if job == "running" else ("exec", "t", "--", tools))).lines
+    assert {"Python", "pip", "uv"} <= {line.partition(" ")[0] for line in lines}
+    destroy(machine)
