@@ -28,7 +28,9 @@ def node_ids(machine):
 
 def builds(machine, role):
     """Names the copies of the agent's code that processes of this role run."""
-    return {Path(word).name for process in machine.processes(role) for word in process.cmdline() if "/code-" in word}
+    found = {Path(word).name for process in machine.processes(role) for word in process.cmdline() if "/code-" in word}
+    assert found
+    return found
 
 
 def start_counting(machine):
