@@ -28,7 +28,7 @@ app = typer.Typer()
 @app.command()
 @with_plan_flags
 def plan(
-    target: StackOrFile,
+    stack_ref: StackOrFile,
     *,
     options: Any,
     offline: Annotated[bool, typer.Option("--offline", help="Use no engine, credentials or network.")] = False,
@@ -49,7 +49,7 @@ def plan(
 
     with common.live_view() as view:
         result = plan(
-            target, options, offline=offline, destroy=destroy, delete_data=delete_data, out=out, base=base, emit=view
+            stack_ref, options, offline=offline, destroy=destroy, delete_data=delete_data, out=out, base=base, emit=view
         )
         common.print_plan(result, form, view)
         if out and not (result.offline or result.violations):
@@ -63,7 +63,7 @@ def plan(
 @app.command()
 @with_plan_flags
 def up(
-    target: Annotated[
+    stack_ref: Annotated[
         str,
         typer.Argument(
             metavar="TARGET|PLANFILE",
@@ -86,7 +86,7 @@ def up(
 
     with common.live_view(form) as view:
         result = up(
-            target,
+            stack_ref,
             options,
             yes=yes,
             detach=detach,
@@ -102,7 +102,7 @@ def up(
 
 @app.command()
 def destroy(
-    target: StackOrFile,
+    stack_ref: StackOrFile,
     yes: Yes = False,
     delete_data: Annotated[
         bool, typer.Option("--delete-data", help="Also delete persistent buckets and volumes.")
@@ -123,7 +123,7 @@ def destroy(
 
     with common.live_view(form) as view:
         result = destroy(
-            target,
+            stack_ref,
             stack=stack,
             targets=only_tasks or (),
             yes=yes,

@@ -14,12 +14,12 @@ app.add_typer(state_app, name="state")
 
 
 @app.command()
-def unlock(target: StackOrFile, stack: StackOption = None) -> None:
+def unlock(stack_ref: StackOrFile, stack: StackOption = None) -> None:
     """Clear the locks that a dead command has left."""
     from skyiac.commands.state import unlock
 
     with common.live_view() as view:
-        unlock(target, stack=stack, emit=view)
+        unlock(stack_ref, stack=stack, emit=view)
 
 
 @state_app.command()
