@@ -7,7 +7,6 @@ import subprocess
 
 from skyiac.agent.workdir.checkout import CREDENTIAL_HELPER
 from skyiac.errors import SkyiacError
-from skyiac.events import timed
 from skyiac.record import Record
 
 _log = logging.getLogger(__name__)
@@ -42,8 +41,9 @@ def pinned(url: str, ref: str | None, token: str | None, *, offline: bool, befor
         return before if before and (before.url, before.ref) == (url, ref) else Checkout(url=url, ref=ref)
     # An annotated tag has an id of its own. Git lists the tag's commit under the name that ends in ^{}.
     names = [f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"{ref}^{{}}", ref] if ref else ["HEAD"]
-    with timed(_log, "`git ls-remote` for %s", ref or "HEAD"):
-        listed = _list_remote(url, names, token)
+    _log.debug("Starting `git ls-remote` for %s", ref or "HEAD")
+    listed = _list_remote(url, names, token)
+    _log.debug("`git ls-remote` listed %d refs", len(listed))
     if not (commit := next((listed[name] for name in names if name in listed), None)):
         raise SkyiacError(f"{url} has no branch or tag '{ref or 'HEAD'}'. Name one, or a commit by all 40 digits.")
     return Checkout(url=url, ref=ref, commit=commit)
