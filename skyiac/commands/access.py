@@ -13,9 +13,9 @@ from skyiac.executor.connection import Connection
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted
 from skyiac.observe.forward import forwarding
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe_nodes
 from skyiac.planner.lookup import Reference, only_task, open_stack, task_names, usable_cluster
-from skyiac.reconciler.locked_stack import logins_for
+from skyiac.reconciler.submit import storage_logins
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState
 from skyiac.targets.api.nodes import Node
@@ -27,7 +27,7 @@ _ON_A_NODE = re.compile(r"(?P<task>[^/:.~][^/:]*(?:/[^/:]+)?):(?P<path>.*)", re.
 
 def _look_at(reference: Reference) -> tuple[StackState, StackSnapshot, str]:
     stack, task = open_stack(reference)
-    snapshot = survey(stack, record=False, only=())
+    snapshot = observe_nodes(stack)
     return stack, snapshot, only_task(stack, task_names(stack, snapshot, task))
 
 
@@ -44,7 +44,7 @@ def _node_of(cluster: Cluster, rank: int) -> tuple[Target, Node]:
 
 def _why_storage_is_missing(connection: Connection, task: ApprovedTask, cluster: Cluster) -> str | None:
     """A node that has restarted gets its mounts back."""
-    answer = connection.call("restore", logins=logins_for(task, cluster)) if task.pin.mounts else {}
+    answer = connection.call("restore", logins=storage_logins(task, cluster)) if task.pin.mounts else {}
     return answer.get("failure") and answer["failure"].removeprefix("skyiac: ")
 
 

@@ -4,9 +4,10 @@ import time
 
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.cost import total
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe_nodes
 from skyiac.planner.folder_stacks import stacks_of
 from skyiac.planner.lookup import Reference, open_stack
+from skyiac.reconciler.record import record_node_changes
 from skyiac.record import Record
 from skyiac.spec.project import find_project
 from skyiac.state.backend import Backend
@@ -61,7 +62,9 @@ def cost(stack: Reference | None = None) -> CostReport:
 
 def _stack_cost(state: StackState, only: str | None, warnings: list[str]) -> StackCost:
     try:
-        survey(state, record=True)
+        # A target may not say when a node went. The time is fixed here, or the node's cost would grow with each call.
+        if (snapshot := observe_nodes(state)).was_unlocked:
+            record_node_changes(state, snapshot)
     except SkyiacError as error:
         warnings.append(f"The nodes of {state.name} are counted as they were last seen. {error}")
     history, now = state.ledger.read(), time.time()

@@ -16,10 +16,8 @@ from skyiac.lifecycle.diff import settled
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, who
 from skyiac.observe.follow import Followers
-from skyiac.observe.jobs import record_end
-from skyiac.observe.orphans import remove_orphans
 from skyiac.observe.reports import JobReport, Result
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe
 from skyiac.planner.destroy import is_over, plan_removal, removal_draft, tell_what_is_kept
 from skyiac.planner.folder_stacks import standing_namesakes
 from skyiac.planner.inputs import Inputs, check_engine_can_open
@@ -28,12 +26,14 @@ from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
 from skyiac.planning.describe_storage import kept_for_others
 from skyiac.plans.model import Plan
-from skyiac.reconciler.apply import apply, approved_to_go, sweep
+from skyiac.reconciler.apply import apply, approved_to_go, collect_garbage, remove_orphans
 from skyiac.reconciler.approve import approve
 from skyiac.reconciler.cancel import cancel_jobs
 from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.locked_stack import LockedStack, lock_stack
-from skyiac.reconciler.loop import Loop
+from skyiac.reconciler.loop import Reconciler
+from skyiac.reconciler.nodes import wind_down
+from skyiac.reconciler.record import record_end, refresh
 from skyiac.state import LOCK_TIMEOUT_SECONDS, job_logs, saved_output, uploads
 from skyiac.state.entries import Destroyed, DestroyRequested
 from skyiac.state.history import History, Job
@@ -79,7 +79,7 @@ def destroy(
                 salvage(stored)
 
     try:
-        before = survey(state, record=not (forget or damage), offline=forget)
+        before = observe(state, offline=forget) if forget or damage else refresh(state)
     except UnreachableError as error:
         advice = f"If it is gone for good, `skyiac destroy {state.name} --forget` drops the stack."
         raise UnreachableError(f"{error}\nNothing was deleted. {advice}") from error
@@ -126,35 +126,35 @@ def carry_out(
         _make_room(state, before, emit)
     with lock_stack(state, "destroy", emit, lock_timeout) as locked:
         cancelled = _end_jobs(locked)
-        snapshot = locked.survey()
+        snapshot = locked.refresh()
         doomed, used = _data_to_delete(shown, snapshot)
-        kept: Graph = {name: snapshot.clusters[name].existing for name in snapshot.held.keys() - doomed}
+        kept: Graph = {name: snapshot.clusters[name].existing for name in snapshot.storage.keys() - doomed}
         if snapshot.in_use:
             _destroy_all_but_what_is_in_use(locked, snapshot, kept)
         for cluster in snapshot.clusters.values():
-            locked.wind_down(cluster, cluster.nodes, "down", snapshot)
+            wind_down(locked, cluster, cluster.nodes, "down", snapshot)
         remove_orphans(snapshot, locked.emit)
         checkpoint = state.checkpoint()
         if doomed & snapshot.lasting.keys():
             _run_engine(locked, snapshot, _unprotected({**kept, **snapshot.lasting}, doomed))
-            _run_engine(locked, locked.survey(), kept)
+            _run_engine(locked, locked.refresh(), kept)
         elif checkpoint.resources or (not checkpoint.foreign and (checkpoint.entries or checkpoint.was_interrupted)):
             _run_engine(locked, snapshot, kept)
-        sweep(locked, snapshot, keep=())
-        after = locked.survey()
+        collect_garbage(locked, snapshot, keep=())
+        after = locked.refresh()
         _remove_staging_objects(locked, after)
         keyring.forget(state.owner)
         uploads.drop_unused(state, (), ())
         if shown.delete_data:
             saved_output.drop_all(state)
-        state.ledger.append(Destroyed(keeps_data=bool(after.held)))
+        state.ledger.append(Destroyed(keeps_data=bool(after.storage)))
         locked.emit(Progress(f"Destroyed stack {state.name}."))
         if checkpoint.foreign:
             locked.emit(Progress(f"Left {first_few(checkpoint.foreign)}, which skyiac did not make."))
         tell_what_is_kept(state, after, locked.emit)
     job_logs.trim(state, state.approval())
     if used and shown.delete_data:
-        reasons = " ".join(kept_for_others(snapshot.held[name], users) for name, users in used.items())
+        reasons = " ".join(kept_for_others(snapshot.storage[name], users) for name, users in used.items())
         raise SkyiacError(f"{reasons} Run the command again once that has been destroyed, or no longer uses it.")
     jobs = state.ledger.read().jobs
     return Result(stack=state.name, jobs=[JobReport.of(jobs[job.task][job.id]) for job in cancelled])
@@ -165,7 +165,7 @@ def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[str], dic
 
     Data that another `up` has made since the plan was shown stays too, unless it comes and goes with a task's nodes.
     """
-    at_stake = snapshot.held.keys() - (() if shown.delete_data else snapshot.lasting.keys())
+    at_stake = snapshot.storage.keys() - (() if shown.delete_data else snapshot.lasting.keys())
     used = snapshot.used_by_others(at_stake)
     shared = snapshot.last_approval.shared if snapshot.last_approval else ()
     listed = {change.task for change in shown.changes} | {one.name for one in shared if one.goes_with}
@@ -193,14 +193,17 @@ def _destroy_tasks(
     """As an `up` of the stack without them."""
     inputs, options = Inputs(state, before, removal_draft(state, before, targets), {}, {}, {}), PlanOptions()
     shown = propose(inputs.draft, before, options)
-    with Followers(state, emit) as followers, lock_stack(state, "destroy", followers.emit, lock_timeout) as locked:
+    with (
+        Followers(state, emit, refresh) as followers,
+        lock_stack(state, "destroy", followers.emit, lock_timeout) as locked,
+    ):
         check(history := state.ledger.read())
         if history.serial != before.history.serial:
             raise SkyiacError("The stack has been applied since the plan was made. Nothing was changed. Run it again.")
-        loop = Loop(state, shown.approval, before, JobInputs(state), followers, "up")
-        loop.adopt(approve(locked, inputs, shown, options))
-        loop.converge(locked)
-        after = locked.survey()
+        reconciler = Reconciler(state, shown.approval, before, JobInputs(state), followers, "up")
+        reconciler.adopt(approve(locked, inputs, shown, options))
+        reconciler.converge(locked)
+        after = locked.refresh()
     if left := [name for name in targets if name in after.clusters]:
         raise SkyiacError(f"{first_few(left)} is still there, as a job has not ended yet. Run the command again.")
     emit(Progress(f"Destroyed {', '.join(targets)}. The next `up` without --target makes it again."))
@@ -234,7 +237,7 @@ def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None
         may_go = approved_to_go(locked.stack, _deletions(before, kept), before)
         driver.apply(locked.stack, kept, settled(kept, ()), may_go, locked.emit, refresh=has_gaps, is_destroy=True)
     except EngineError as error:
-        snapshot = locked.survey()
+        snapshot = locked.refresh()
         nodes = [node for one in snapshot.clusters.values() for node in one.nodes_left]
         if not (rate := hourly_now(snapshot)) and not any(one.target.bills for one in snapshot.clusters.values()):
             raise
@@ -271,10 +274,10 @@ def _forget(
     ask(f"Forget stack {state.name}?")
     with lock_stack(state, "destroy", emit, lock_timeout) as locked:
         state.ledger.append(DestroyRequested())
-        for job in (job for jobs in state.ledger.snapshot().jobs.values() for job in jobs.values() if job.is_active):
+        for job in (job for jobs in state.ledger.read_copy().jobs.values() for job in jobs.values() if job.is_active):
             record_end(state, replace(job, status="LOST", detail=f"the stack was forgotten by {who()}"))
         state.set_checkpoint_aside()
-        locked.survey()
+        locked.refresh()
         keyring.forget(state.owner)
         uploads.drop_unused(state, (), ())
         state.ledger.append(Destroyed())
@@ -294,7 +297,7 @@ def _make_room(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
 
 
 def _end_jobs(locked: LockedStack) -> list[Job]:
-    snapshot, reason = locked.survey(), f"the stack was destroyed by {who()}"
+    snapshot, reason = locked.refresh(), f"the stack was destroyed by {who()}"
     cancelled = []
     for task, cluster in snapshot.clusters.items():
         if jobs := snapshot.active(task):
@@ -304,9 +307,9 @@ def _end_jobs(locked: LockedStack) -> list[Job]:
                 with_second_try(partial(cancel_jobs, locked.stack, cluster, jobs, reason))
             except SkyiacError as error:
                 locked.emit(Warned(f"Could not stop the jobs of {task} gently: {error}"))
-    snapshot = locked.survey()
+    snapshot = locked.refresh()
     if any(map(snapshot.active, snapshot.clusters)):  # one broken connection must not cost a job its logs
-        snapshot = locked.survey()
+        snapshot = locked.refresh()
     for job in (job for task in snapshot.clusters for job in snapshot.active(task)):
         record_end(locked.stack, replace(job, status="CANCELLED", detail=reason))
     return cancelled

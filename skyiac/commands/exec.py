@@ -9,15 +9,16 @@ from skyiac.events import Emit, Warned, ignore
 from skyiac.executor.connection import connected
 from skyiac.executor.launch import SyncScope
 from skyiac.lifecycle.saving import is_save_due, keeps_output
-from skyiac.names import CONTROLLER, printable
+from skyiac.lifecycle.workloads import workload_of
+from skyiac.names import printable
 from skyiac.observe.follow import follow_to_the_end
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import survey
 from skyiac.planner.inputs import own_files_of, scanner_for
 from skyiac.planner.lookup import Reference, only_task, open_stack, task_names, usable_cluster
 from skyiac.planner.policy import enforce
 from skyiac.planner.variables import check_variables, missing_secrets, overridden_matrix_envs, secrets_of
 from skyiac.reconciler.locked_stack import lock_stack
+from skyiac.reconciler.record import refresh
 from skyiac.reconciler.submit import Submission
 from skyiac.spec.load import Loaded, LoadedTask, load, load_command
 from skyiac.spec.mounts import WORKDIR, is_url
@@ -43,7 +44,7 @@ def exec_job(
 ) -> Result:
     """Syncs the task's uploads, and runs a script, an argument list or a task file's `run` as a new job."""
     stack, name = open_stack(task)
-    snapshot = survey(stack, record=True)
+    snapshot = refresh(stack)
     approved, cluster = usable_cluster(stack, snapshot, only_task(stack, task_names(stack, snapshot, name)))
     enforce(stack, snapshot, [approved])
     script = command if command is None or isinstance(command, str) else shlex.join(command)
@@ -82,7 +83,7 @@ def exec_job(
         job = submission.submit(spec, secrets_of(loaded.tasks[0]), job_kind="exec", name=label)
     if detach:
         return Result.of(stack.name, [job], detached=True)
-    result = follow_to_the_end(stack, job, emit)
+    result = follow_to_the_end(stack, job, emit, refresh)
     if keeps_output(approved) and approved.autostop and approved.autostop.down and not result.interrupted:
         _save_output(stack, approved.name, emit)
     return result
@@ -101,14 +102,14 @@ def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded
 
 def _save_output(stack: StackState, name: str, emit: Emit) -> None:
     """Until then, the timer cannot delete the nodes."""
-    from skyiac.reconciler.save_output import save_or_hold, warning_of_held
+    from skyiac.reconciler.save_output import save_or_stop, warning_of_unsaved_output
 
     with lock_stack(stack, "exec", emit) as locked:
-        snapshot = locked.survey()
+        snapshot = locked.refresh()
         task, cluster = snapshot.approved_task(name), snapshot.clusters.get(name)
         if task and cluster and not snapshot.active(name) and is_save_due(task, cluster, snapshot):
-            save_or_hold(locked, task, cluster, snapshot)
-            if warning := warning_of_held(stack.name, name, locked.survey()):
+            save_or_stop(locked, task, cluster, snapshot)
+            if warning := warning_of_unsaved_output(stack.name, name, locked.refresh()):
                 emit(Warned(warning))
 
 
@@ -120,7 +121,7 @@ def _uploads(loaded: Loaded, stack: StackState, approval: Approval, task: Approv
     workdir, mounts = source.get("workdir"), {}
     if workdir and (workdir.is_map or is_url(workdir.text)):
         loaded.findings.errors.append(source.says("`exec` cannot clone a workdir. Add --workdir FOLDER.", "workdir"))
-    for upload in (one for one in task.uploads if not one.to_bucket and task.name != CONTROLLER):
+    for upload in (one for one in task.uploads if not one.to_bucket and not workload_of(task).is_system):
         path, is_workdir = (
             stack.project.root / approval.base / Path(upload.source).expanduser(),
             upload.destination == WORKDIR,

@@ -144,7 +144,7 @@ class Fetch:
         return copied
 
     def _require_not_deleted(self, mount: Mount, title: str) -> None:
-        if mount.data and mount.data.is_own and mount.data.group not in self._snapshot.held:
+        if mount.data and mount.data.is_own and mount.data.group not in self._snapshot.storage:
             raise NotFoundError(f"{title[0].upper()}{title[1:]} have been deleted, with the stack's data.")
 
     def _copy(self, mount: Mount, top: str, path: str) -> Copied | None:

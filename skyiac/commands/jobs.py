@@ -9,9 +9,10 @@ from skyiac.lifecycle.recovery import end_of
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, who
 from skyiac.observe.reports import EventReport, JobReport, Result
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe
 from skyiac.planner.lookup import Reference, find_job, only_task, open_stack, task_names
 from skyiac.reconciler.cancel import cancel_jobs
+from skyiac.reconciler.record import refresh
 from skyiac.state.entries import GaveUp
 from skyiac.state.stack import StackState
 
@@ -19,12 +20,14 @@ from skyiac.state.stack import StackState
 def queue(stack: Reference, *, active_only: bool = False) -> Result:
     """The jobs of a stack or a task, oldest first, and what was decided between them."""
     state, task = open_stack(stack)
-    snapshot = survey(state, record=True)
+    snapshot = observe(state)
     names = task_names(state, snapshot, task, with_controller=True)
-    jobs = [job for name in names for job in snapshot.jobs_of(name) if job.is_active or not active_only]
+    history = snapshot.history if active_only else state.ledger.read_whole()
+    known = ({**history.jobs.get(name, {}), **snapshot.jobs.get(name, {})} for name in names)
+    jobs = [job for by_id in known for job in by_id.values() if job.is_active or not active_only]
     events = [
         EventReport(at=note.at, by=note.by, task=note.task, kind=note.kind, reason=note.text)
-        for note in snapshot.history.notes
+        for note in history.notes
         if note.task in names
     ]
     for name, phase in in_force(snapshot).items():
@@ -51,7 +54,7 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
     A cancelled job is not recovered. A task that waits for its turn is cancelled if it is named, or with `all_jobs`.
     """
     state, task = open_stack(stack)
-    snapshot = survey(state, record=True)
+    snapshot = refresh(state)
     names, now = task_names(state, snapshot, task), in_force(snapshot)
     pending = [name for name in names if name in now and now[name].is_pending]
     between = [run for name in pending if (run := now[name].run) and now[name].state == "RECOVERING"]
@@ -70,5 +73,5 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
     for name in names:
         if active := [job for job in jobs if job.task == name and job.is_active]:
             cancel_jobs(state, snapshot.clusters[name], active, f"cancelled by {who()}")
-    after = survey(state, record=True)
-    return Result(stack=state.name, jobs=[JobReport.of(after.jobs[job.task][job.id]) for job in jobs])
+    after = refresh(state)
+    return Result(stack=state.name, jobs=[JobReport.of(after.jobs[job.task].get(job.id, job)) for job in jobs])

@@ -11,12 +11,13 @@ from skyiac.errors import ExitCode, NotFoundError, SkyiacError, worst
 from skyiac.events import Emit, Event, Output, Progress, Warned, ignore
 from skyiac.lifecycle.phase import in_force
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, counted, first_few
+from skyiac.names import counted, first_few
 from skyiac.observe.follow import Followers, follow_to_the_end
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import Look, observe, observe_nodes
 from skyiac.observe.wait import slowing
 from skyiac.planner.lookup import Reference, find_job, only_task, open_stack, task_names
+from skyiac.reconciler.record import refresh
 from skyiac.state.history import Job
 from skyiac.state.provision_log import read_lines
 from skyiac.state.stack import StackState
@@ -26,12 +27,17 @@ _UNATTENDED_SECONDS = 10
 """How long a move may be due before it is clear that nobody makes it."""
 
 
+def _look(*, follow: bool) -> Look:
+    """Whoever follows a job to its end records that end, so that a node that is lost later cannot repeat the job."""
+    return refresh if follow else observe
+
+
 class Runs:
     def __init__(self, stack: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
         self._stack, self._names, self._emit = stack, names, emit
         self._snapshot, self._now = snapshot, in_force(snapshot)
         self._latest: dict[str, Job] = {}
-        self._known = {name: len(snapshot.jobs_of(name)) for name in names}
+        self._known = {name: snapshot.history.last_job_id(name) for name in names}
 
     def read(self, *, follow: bool, tail: int | None, rank: int | None) -> Result:
         """A task that is about to run anew is waited for, rather than shown as it was."""
@@ -39,7 +45,7 @@ class Runs:
         jobs = {name: self._snapshot.jobs_of(name) for name in self._names if name not in coming}
         self._latest = {name: some[-1] for name, some in jobs.items() if some}
         attempts = [job for name, last in self._latest.items() for job in jobs[name] if job.run == last.run]
-        with Followers(self._stack, self._emit) as followers:
+        with Followers(self._stack, self._emit, _look(follow=follow)) as followers:
             try:
                 for job in sorted(attempts if tail is None else self._latest.values(), key=lambda job: job.is_active):
                     followers.add(job, follow=follow, tail=tail, rank=rank)
@@ -54,6 +60,10 @@ class Runs:
     def _pending(self) -> list[str]:
         return [name for name in self._names if name in self._now and self._now[name].is_pending]
 
+    def _has_controller(self) -> bool:
+        controller = self._snapshot.approval.controller if self._snapshot.approval else None
+        return controller is not None and bool(self._snapshot.active(controller.name))
+
     def _take(self, ended: Job | None) -> None:
         if ended and ended.id >= self._latest[ended.task].id:
             self._latest[ended.task] = ended
@@ -62,7 +72,7 @@ class Runs:
         attended = time.time()
         while followers.running or self._pending():
             is_busy = any(not one.is_over and not one.is_pending and one.state != "READY" for one in self._now.values())
-            if followers.running or is_busy or self._snapshot.active(CONTROLLER) or self._stack.lock_holder():
+            if followers.running or is_busy or self._has_controller() or self._stack.lock_holder():
                 attended = time.time()
             elif time.time() > max(attended, *(one.not_before for one in self._now.values())) + _UNATTENDED_SECONDS:
                 return
@@ -72,11 +82,11 @@ class Runs:
                 is_fresh = followers.running or time.time() - self._snapshot.at < _SURVEY_SECONDS
                 if is_fresh and self._stack.ledger.read().length == self._snapshot.history.length:
                     continue
-            self._snapshot = survey(self._stack, record=True)
+            self._snapshot = refresh(self._stack)
             self._now = in_force(self._snapshot)
             for name in self._names:
-                new = self._snapshot.jobs_of(name)[self._known[name] :]
-                self._known[name] += len(new)
+                new = [job for job in self._snapshot.jobs_of(name) if job.id > self._known[name]]
+                self._known[name] = self._snapshot.history.last_job_id(name)
                 for job in (job for job in new if job.created.job_kind != "exec"):
                     self._latest[name] = job
                     followers.add(job, rank=rank)
@@ -109,7 +119,7 @@ def logs(
 ) -> Result:
     """Emits the output of one job, by default the latest of each task with its attempts. It works after `destroy`."""
     state, task = open_stack(stack)
-    snapshot = survey(state, record=True)
+    snapshot = _look(follow=follow)(state)
     names = task_names(state, snapshot, task)
     if job_id is not None:
         jobs = [find_job(state, snapshot, only_task(state, names), job_id)]
@@ -123,7 +133,7 @@ def logs(
     if rank is not None and not 0 <= rank < ranks:
         raise SkyiacError(f"There is no rank {rank}: the job has {counted(ranks, 'rank')}, counted from 0.")
     if job_id is not None:
-        return follow_to_the_end(state, jobs[0], emit, follow=follow, tail=tail, rank=rank)
+        return follow_to_the_end(state, jobs[0], emit, _look(follow=follow), follow=follow, tail=tail, rank=rank)
     return Runs(state, snapshot, names, emit).read(follow=follow, tail=tail, rank=rank)
 
 
@@ -152,7 +162,7 @@ def download_logs(
 def provision_logs(stack: Reference, *, follow: bool = True, tail: int | None = None, emit: Emit = ignore) -> Result:
     """Emits what has been done to the nodes. Following ends when provisioning does, whatever the jobs do."""
     state, task = open_stack(stack)
-    names = task_names(state, survey(state, record=False, only=()), task)
+    names = task_names(state, observe_nodes(state), task)
     seen, delays, told = 0, slowing(), dict[str, str]()
     while True:
         is_busy = state.lock_holder() is not None  # asked first, so that no line can follow the last read
@@ -162,7 +172,7 @@ def provision_logs(stack: Reference, *, follow: bool = True, tail: int | None = 
             emit(Progress(f"{stamp}  {line.task + ': ' if line.task else ''}{line.text}"))
         if lines:
             seen, delays = lines[-1].number, slowing()
-        clusters = {} if is_busy else survey(state, record=False, only=()).clusters
+        clusters = {} if is_busy else observe_nodes(state).clusters
         for name, wait in ((name, clusters[name].wait) for name in names if name in clusters):
             if wait and wait.reason != told.get(name):
                 told[name] = wait.reason

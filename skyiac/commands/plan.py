@@ -6,7 +6,7 @@ from functools import partial
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, ignore
 from skyiac.git import Revision
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe
 from skyiac.planner.base_revision import Base, open_base
 from skyiac.planner.destroy import plan_removal
 from skyiac.planner.folder_stacks import stack_named
@@ -76,7 +76,7 @@ def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> Sav
         snapshot, manifests = base.as_if_applied(options)
         drafter = replace(drafter_for(reading, options, snapshot, offline=True), earlier_manifest=manifests.get)
     else:
-        drafter = drafter_for(reading, options, survey(reading.stack, record=False), offline=False)
+        drafter = drafter_for(reading, options, observe(reading.stack), offline=False)
     inputs = inputs_of(reading, replace(drafter, base_policies=base.policies()))
     inputs = replace(inputs, draft=replace(inputs.draft, revision=base.revision.name, notices=tuple(base.notices)))
     return saved_plan(_proposed(inputs, options, offline, emit), written, inputs, options, commands)
@@ -98,7 +98,7 @@ def _to_destroy(
     else:
         name = (base.old or load(base.path, base.project, name=base.name)).name
         stack = without_state(base.project, name) if offline else stack_named(base.project, name)
-    snapshot = base.as_if_applied(options)[0] if base and offline else survey(stack, record=False, offline=offline)
+    snapshot = base.as_if_applied(options)[0] if base and offline else observe(stack, offline=offline)
     policies = base.policies() if base else {}
     shown = plan_removal(
         stack, source_of(target, stack), snapshot, options.targets, policies, offline=offline, delete_data=delete_data

@@ -8,12 +8,13 @@ from skyiac.lifecycle.phase import in_force
 from skyiac.lifecycle.saving import is_save_due
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted, who
-from skyiac.observe.snapshot import survey
 from skyiac.planner.lookup import Reference, open_stack, task_names, usable_cluster
 from skyiac.planner.policy import enforce, policies_of
 from skyiac.planning.policy import protects
 from skyiac.reconciler.cancel import cancel_jobs
 from skyiac.reconciler.locked_stack import lock_stack
+from skyiac.reconciler.nodes import configure, start_stopped_nodes, wind_down
+from skyiac.reconciler.record import refresh
 from skyiac.spec.model import validated
 from skyiac.spec.resources import Autostop
 from skyiac.spec.tree import Findings, Node
@@ -25,7 +26,7 @@ from skyiac.targets.cluster import Cluster
 def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None, emit: Emit = ignore) -> None:
     """Needs consent only where it would cancel a job."""
     state, task = open_stack(stack)
-    before = survey(state, record=True)
+    before = refresh(state)
     for cluster in _clusters(state, before, task):
         _require_stoppable(cluster, f"`skyiac destroy {state.name}` deletes them.")
     agreed = [(job.task, job.id) for one in _clusters(state, before, task) for job in before.active(one.task)]
@@ -34,7 +35,7 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
         emit(Progress(f"Stopping cancels {listed}."))
         require_consent("Stop the nodes?", yes=yes, confirm=confirm)
     with lock_stack(state, "stop", emit) as locked:
-        snapshot = locked.survey()
+        snapshot = locked.refresh()
         clusters = _clusters(state, snapshot, task)
         if not yes and any((job.task, job.id) not in agreed for one in clusters for job in snapshot.active(one.task)):
             raise SkyiacError("A job has just been submitted, so nothing was stopped. Run the command again.")
@@ -49,35 +50,35 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
         for cluster in clusters:
             running = cluster.nodes_that_are("up")
             cancel_jobs(state, cluster, snapshot.active(cluster.task), f"its nodes were stopped by {who()}")
-            ended, approved = locked.survey(), snapshot.approved_task(cluster.task)
+            ended, approved = locked.refresh(), snapshot.approved_task(cluster.task)
             if running and approved and approved.intent.release and is_save_due(approved, cluster, ended):
                 from skyiac.reconciler.save_output import save
 
                 save(locked, cluster, ended)  # which could not be done once they have stopped
-            locked.wind_down(cluster, running, "stop", ended)
+            wind_down(locked, cluster, running, "stop", ended)
             cluster.power.stop(running)
             done = f"stopped {counted(len(running), 'node')}" if running else "is stopped already"
             locked.emit(Progress(done, cluster.task))
-        locked.survey()
+        locked.refresh()
 
 
 def start(stack: Reference, *, emit: Emit = ignore) -> None:
     """Runs no job. The task's own or default autostop is armed again; one that was set by hand is not."""
     state, task = open_stack(stack)
     with lock_stack(state, "start", emit) as locked:
-        clusters = _clusters(state, snapshot := locked.survey(), task)
+        clusters = _clusters(state, snapshot := locked.refresh(), task)
         starting = [one.task for one in clusters if one.nodes_that_are("stopped")]
         enforce(state, snapshot, list(filter(None, map(snapshot.approved_task, starting))), starting)
         for stopped in clusters:
             if not stopped.nodes_that_are("stopped"):
                 emit(Progress("is not stopped", stopped.task))
                 continue
-            locked.start(stopped)
-            approved, cluster = usable_cluster(state, locked.survey(), stopped.task)
+            start_stopped_nodes(locked, stopped)
+            approved, cluster = usable_cluster(state, locked.refresh(), stopped.task)
             if approved.autostop and approved.autostop.by_hand:
                 approved = approved.model_copy(update={"autostop": None})
                 approved = approved.with_default_timer(can_stop=True)
-            locked.configure(approved, cluster)
+            configure(locked, approved, cluster)
 
 
 def autostop(
@@ -98,7 +99,7 @@ def autostop(
         rule = AutostopRule(idle_minutes=timer.idle_minutes, down=down, wait_for=timer.wait_for, by_hand=True)
     state, task = open_stack(stack)
     with lock_stack(state, "autostop", emit) as locked:
-        snapshot = locked.survey()
+        snapshot = locked.refresh()
         clusters = _clusters(state, snapshot, task)
         for name in [one.task for one in clusters if one.status == "UP"] or [clusters[0].task]:
             approved, cluster = usable_cluster(state, snapshot, name)
@@ -112,7 +113,7 @@ def autostop(
                 raise SkyiacError(f"policy.protected_tasks has {name}, so its nodes are not deleted. Leave --down out.")
             if cluster.has_deferred_job:
                 raise SkyiacError(f"The nodes of {name} are only just starting. Run the command again.")
-            locked.configure(approved.model_copy(update={"autostop": rule}), cluster)
+            configure(locked, approved.model_copy(update={"autostop": rule}), cluster)
             locked.emit(Progress(f"nodes {rule.describe()}" if rule else "autostop is off", name))
     return rule
 

@@ -6,16 +6,15 @@ from pathlib import Path
 
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, ignore
-from skyiac.names import CONTROLLER
 from skyiac.observe.follow import Followers
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import survey
 from skyiac.planner.inputs import check_engine_can_open
 from skyiac.planner.lookup import Reference, open_stack
 from skyiac.reconciler.controller import VARIABLE
 from skyiac.reconciler.job_inputs import JobInputs
-from skyiac.reconciler.loop import Loop, Role
+from skyiac.reconciler.loop import Reconciler, Role
 from skyiac.reconciler.outcome import GivenUpError, detach, follow
+from skyiac.reconciler.record import refresh
 from skyiac.spec.overrides import Overrides, secrets_in
 from skyiac.spec.project import Project
 from skyiac.state.entries import FailedAttempt, Watching
@@ -37,21 +36,25 @@ def reconcile(
 
 
 def _reconcile(state: StackState, secrets: dict[str, str], role: Role, emit: Emit, *, watch: bool) -> Result:
-    before = survey(state, record=True)
+    before = refresh(state)
     if before.approval is None:
         emit(Progress(f"Stack {state.name} has been destroyed, so there is nothing to do."))
         return Result(stack=state.name)
     check_engine_can_open(state, emit)
-    with Followers(state, emit) as followers:
-        loop = Loop(state, before.approval, before, JobInputs(state, secrets_for_all=secrets), followers, role)
+    with Followers(state, emit, refresh) as followers:
+        reconciler = Reconciler(
+            state, before.approval, before, JobInputs(state, secrets_for_all=secrets), followers, role
+        )
         if role == "controller":
             state.ledger.append(Watching(job=int(os.environ["SKYPILOT_INTERNAL_JOB_ID"])))
         if not watch:
-            loop.step()
-            return detach(loop)
-        loop.actions.wait_until(before.at)
-        result = follow(loop, before.history)
-        for name, lack in loop.lacking.items() if role == "controller" else ():  # where `status` and `queue` show it
+            reconciler.step()
+            return detach(reconciler)
+        reconciler.actions.wait_until(before.at)
+        result = follow(reconciler, before.history)
+        for name, lack in (
+            reconciler.missing_inputs.items() if role == "controller" else ()
+        ):  # where `status` and `queue` show it
             state.ledger.append(
                 FailedAttempt(task=name, reason=f"The controller could not start it: {lack}.", lacks_machines=False)
             )
@@ -66,7 +69,7 @@ def run_controller(emit: Emit) -> None:
     marks = {name: own[name] for name in ("SKYIAC_NODE", "SKYIAC_STEP")}
     os.environ.update(given["environment"] | marks)
     state = StackState(Project(given["project"], Path(given["root"])), given["stack"])
-    if not (approval := state.approval()) or not (task := approval.task(CONTROLLER)):
+    if not (approval := state.approval()) or not (task := approval.controller):
         raise SkyiacError(f"The state in {state.backend} has no controller for stack {state.name}.")
     if identity := TARGETS[task.pin.placement.infra].identity:
         os.environ.update(identity.host_controller(task.pin))

@@ -1,19 +1,23 @@
-"""How stacks stand. It does not load the engine, and waits for no lock."""
+"""Reports how stacks stand. It writes nothing to the state, waits for no lock, and returns within a time limit."""
 
+import time
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from skyiac.commands.other_projects import OtherStack, other_stacks
 from skyiac.errors import SkyiacError
 from skyiac.graph import is_data, is_shared
 from skyiac.lifecycle.phase import State, TaskPhase, in_force
-from skyiac.lifecycle.saving import why_held
+from skyiac.lifecycle.saving import why_nodes_stay
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import printable
+from skyiac.names import first_few, printable
+from skyiac.observe.background import in_background, results_by
 from skyiac.observe.reports import JobReport, endpoints_of
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe
 from skyiac.planner.folder_stacks import goes_by_its_name, stacks_of
 from skyiac.planner.lookup import Reference, open_stack, task_names
 from skyiac.record import Record
@@ -23,7 +27,12 @@ from skyiac.state.entries import AFTER_THE_JOB, AutostopRule
 from skyiac.state.stack import StackState
 from skyiac.storage.model import StorageStatus
 from skyiac.targets.api.target import Placement
+from skyiac.targets.cluster import ClusterStatus
 from skyiac.targets.storage_drivers import core_of, driver_for
+
+TIMEOUT_SECONDS = 15
+_STATE_SECONDS = 5
+"""How long the state itself may still take to answer, once the nodes' time is up."""
 
 
 class NodeStatus(Record):
@@ -35,7 +44,7 @@ class NodeStatus(Record):
 
 class TaskStatus(Record):
     name: str
-    status: Literal["UP", "STOPPED", "INIT", "DOWN", "PENDING"]
+    status: ClusterStatus
     """Of its nodes. PENDING: they have not been made yet, or are queued or starting."""
     detail: str
     """Why they are not up."""
@@ -53,7 +62,9 @@ class TaskStatus(Record):
     """Those of `ports` that have no address outside the stack."""
     autostop: AutostopRule | None
     jobs: list[JobReport]
-    """Oldest first."""
+    """The jobs that are under way, the attempts of the latest run and the most recent others, oldest first."""
+    older_jobs: int = 0
+    """How many more jobs the task has had. `queue` lists them all."""
 
 
 class StackStatus(Record):
@@ -80,46 +91,77 @@ class Status(Record):
     """The stacks of other projects that still have nodes or data. Empty if a stack was named."""
 
 
-def status(stack: Reference | None = None) -> Status:
-    """One stack or task, or every stack of the project that has not been destroyed or still holds data."""
+def status(stack: Reference | None = None, *, timeout: float = TIMEOUT_SECONDS) -> Status:
+    """One stack or task, or every stack of the project that has not been destroyed or still holds data.
+
+    What does not answer within `timeout` seconds is shown as it was last recorded, and is named in `errors`.
+    """
+    if timeout <= 0:
+        raise SkyiacError(f"The timeout is {timeout:g}, but must be more than 0 seconds.")
     if stack is not None:
         state, task = open_stack(stack)
-        return Status(project=state.project.name, stacks=[_stack_status(state, task)])
-    project = find_project()
-    backend = Backend.of(project)
-    stacks, errors, states = [], [], stacks_of(project, backend)
-    names = Counter(state.name for state in states)
-    states = [state for state in states if names[state.name] == 1 or goes_by_its_name(state, project, backend)]
-    for state in states:
-        try:
-            if state.exists and ((history := state.ledger.read()).keeps_data or not history.is_destroyed):
-                stacks.append(_stack_status(state, None))
-        except SkyiacError as error:
-            errors.append(str(error))
-    return Status(project=project.name, stacks=stacks, errors=errors, elsewhere=other_stacks(backend, states))
+        project, calls = state.project, {state: partial(_stack_status, state, task, timeout)}
+        find_others: Callable[[], list[OtherStack]] = list
+    else:
+        project = find_project()
+        backend = Backend.of(project)
+        states = stacks_of(project, backend)
+        names = Counter(state.name for state in states)
+        states = [state for state in states if names[state.name] == 1 or goes_by_its_name(state, project, backend)]
+        calls = {state: partial(_status_if_live, state, timeout) for state in states}
+        find_others = partial(other_stacks, backend, states)
+    deadline = time.monotonic() + timeout
+    others = in_background(find_others)
+    answers = results_by(deadline + _STATE_SECONDS, {state: partial(call, deadline) for state, call in calls.items()})
+    errors = [error for _, own in answers.values() for error in own]
+    late = [f"The state of {state.name}" for state in calls if state not in answers]
+    if wait([others], max(0, deadline + _STATE_SECONDS - time.monotonic())).not_done:
+        late.append("The states of other projects")
+    errors += [f"{what} did not answer within {timeout:g} s. Raise --timeout to wait longer." for what in late]
+    stacks = [found for found, _ in answers.values() if found]
+    return Status(
+        project=project.name, stacks=stacks, errors=errors, elsewhere=others.result() if others.done() else []
+    )
 
 
-def _stack_status(state: StackState, task: str | None) -> StackStatus:
-    snapshot = survey(state, record=True)
+def _status_if_live(state: StackState, timeout: float, deadline: float) -> tuple[StackStatus | None, list[str]]:
+    try:
+        if state.exists and ((history := state.ledger.read()).keeps_data or not history.is_destroyed):
+            return _stack_status(state, None, timeout, deadline)
+    except SkyiacError as error:
+        return None, [str(error)]
+    return None, []
+
+
+def _stack_status(
+    state: StackState, task: str | None, timeout: float, deadline: float
+) -> tuple[StackStatus | None, list[str]]:
+    snapshot = observe(state, deadline=deadline)
+    names = task_names(state, snapshot, task, with_controller=True)
+    silent = [name for name in names if name in snapshot.unanswered]
+    late = (
+        f"The nodes of {first_few(silent)} in {state.name} did not answer within {timeout:g} s, and are shown as they "
+        "were last recorded. Raise --timeout to wait longer."
+    )
+    storage = snapshot.storage
+    storage |= results_by(deadline, {name: partial(_measured, name, one, snapshot) for name, one in storage.items()})
     now = in_force(snapshot)
     folder = None if state.project.is_declared else state.project.stack_folder
-    return StackStatus(
+    found = StackStatus(
         name=state.name,
         source=snapshot.last_approval.source if snapshot.last_approval else None,
         folder=printable(str(folder)) if folder and folder != Path.cwd() else None,
         destroyed=snapshot.history.is_destroyed,
         locked_by=state.lock_holder(),
-        tasks=[
-            _task_status(name, now.get(name), snapshot)
-            for name in task_names(state, snapshot, task, with_controller=True)
-        ],
+        tasks=[_task_status(name, now.get(name), snapshot) for name in names],
         shared=[
             name
             for name, cluster in snapshot.clusters.items()
             if is_shared(name) and not is_data(name) and cluster.existing
         ],
-        storage=[_measured(name, holding, snapshot) for name, holding in snapshot.held.items()],
+        storage=list(storage.values()),
     )
+    return found, [late] if silent else []
 
 
 def _measured(group: str, holding: StorageStatus, snapshot: StackSnapshot) -> StorageStatus:
@@ -140,13 +182,16 @@ def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) ->
     told = snapshot.history.configured.get(name)
     is_pending = phase is not None and phase.is_pending and not nodes
     is_up = cluster is not None and cluster.status == "UP"
-    held_because = why_held(name, snapshot)
+    held_because = why_nodes_stay(name, snapshot)
     timer = told.autostop if told and is_up else None
     if held_because and timer and (timer.is_default or timer == AFTER_THE_JOB):
         timer = None  # skyiac's own timers never delete held nodes
     endpoints = endpoints_of(approved, cluster) if approved and cluster and is_up else []
     if approved and approved.is_dev_box and phase and phase.state == "SUCCEEDED":
         phase = None  # there is no job to speak of
+    jobs, last_run = snapshot.jobs_of(name), snapshot.latest_run(name)
+    recent = {job.id for job in jobs[-snapshot.history.recent_job_count :]}
+    shown = [job for job in jobs if job.id in recent or job.is_active or (last_run and job.run == last_run.run)]
     return TaskStatus(
         name=name,
         status="PENDING" if is_pending else cluster.status if cluster else "DOWN",
@@ -164,5 +209,6 @@ def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) ->
         ports=list(approved.ports) if approved else [],
         private_ports=list(approved.pin.private_ports) if approved else [],
         autostop=timer,
-        jobs=list(map(JobReport.of, snapshot.jobs_of(name))),
+        jobs=list(map(JobReport.of, shown)),
+        older_jobs=len(jobs) - len(shown) + snapshot.history.dropped_jobs.get(name, 0),
     )

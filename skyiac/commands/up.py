@@ -1,4 +1,4 @@
-"""Plans, asks, and then starts the loop."""
+"""Plans, asks, and then starts the reconciler."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -8,11 +8,10 @@ from skyiac.commands.confirm import require_consent, require_no_violations
 from skyiac.commands.plan import with_engine_steps
 from skyiac.errors import InputError, SkyiacError
 from skyiac.events import Confirm, Emit, Planned, Progress, ignore
-from skyiac.lifecycle.phase import needs_job
+from skyiac.lifecycle.workloads import needs_job
 from skyiac.names import first_few
 from skyiac.observe.follow import Followers
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import survey
 from skyiac.planner.destroy import is_over, plan_removal
 from skyiac.planner.folder_stacks import folder_stacks, stack_named
 from skyiac.planner.inputs import Inputs, check_engine_can_open, read_inputs
@@ -26,7 +25,8 @@ from skyiac.reconciler import outcome
 from skyiac.reconciler.approve import approve, same_input
 from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.locked_stack import lock_stack
-from skyiac.reconciler.loop import Loop
+from skyiac.reconciler.loop import Reconciler
+from skyiac.reconciler.record import refresh
 from skyiac.state import LOCK_TIMEOUT_SECONDS
 from skyiac.state.backend import Backend
 from skyiac.state.stack import StackState
@@ -49,9 +49,9 @@ def up(
         require_appliable(saved, options)
         if saved.plan.destroy:
             return _destroy(saved, emit, lock_timeout)
-        inputs, options = inputs_for(saved, options.overrides)
+        inputs, options = inputs_for(saved, options.overrides, refresh)
     else:
-        inputs = read_inputs(target, options, to_apply=True, emit=emit, lock_timeout=lock_timeout)
+        inputs = read_inputs(target, options, to_apply=True, emit=emit, lock_timeout=lock_timeout, look=refresh)
     shown = propose(inputs.draft, inputs.snapshot, options)
     to_run = [task.name for task in shown.approval.tasks if task.intent.pending and needs_job(task)]
     if missing := [found for name in to_run for found in inputs.missing_secrets[name]]:
@@ -70,17 +70,17 @@ def up(
     if (last := inputs.snapshot.last_approval) and inputs.stack.project.stack_folder:
         with suppress(OSError):  # the folder may have been moved, though there is nothing to approve
             inputs.stack.note_folder(last)
-    with Followers(inputs.stack, emit) as followers:
+    with Followers(inputs.stack, emit, refresh) as followers:
         job_inputs = JobInputs(inputs.stack, inputs.manifests, inputs.secrets)
-        loop = Loop(inputs.stack, shown.approval, inputs.snapshot, job_inputs, followers, "up")
-        loop.is_leaving = detach
+        reconciler = Reconciler(inputs.stack, shown.approval, inputs.snapshot, job_inputs, followers, "up")
+        reconciler.is_detaching = detach
         if shown.plan.has_work or ((yes or saved) and not same_input(shown.approval, inputs.snapshot.approval)):
             with lock_stack(inputs.stack, "up", followers.emit, lock_timeout) as locked:
                 if saved:
                     require_fresh(saved, inputs.stack, inputs.stack.ledger.read())
-                loop.adopt(approve(locked, inputs, shown, options, retry_until_up=retry_until_up))
-                loop.converge(locked, is_watched=True)
-        return outcome.detach(loop) if detach else outcome.follow(loop, inputs.snapshot.history)
+                reconciler.adopt(approve(locked, inputs, shown, options, retry_until_up=retry_until_up))
+                reconciler.converge(locked, is_attended=True)
+        return outcome.detach(reconciler) if detach else outcome.follow(reconciler, inputs.snapshot.history)
 
 
 def _require_within(saved: SavedPlan, fresh: Plan, stack: StackState) -> None:
@@ -99,7 +99,7 @@ def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
 
     stack = _stack_to_destroy(saved)
     require_fresh(saved, stack, stack.ledger.read())
-    before = survey(stack, record=True)
+    before = refresh(stack)
     if is_over(stack, before, delete_data=saved.plan.delete_data):
         emit(Progress(f"Stack {stack.name} has nothing to destroy."))
         return Result(stack=stack.name)

@@ -1,7 +1,7 @@
 """Preview, apply and destroy, through the Automation API with an inline program."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -70,6 +70,7 @@ def apply(
     refresh: bool,
     keys: Mapping[str, str] | None = None,
     is_destroy: bool = False,
+    on_interrupt: Callable[[], object] = lambda: None,
 ) -> None:
     """The only function that changes resources. It refuses to delete or replace any but those in `may_go`.
 
@@ -79,7 +80,7 @@ def apply(
     reader, checkpoint = EventReader(graph, emit), state.checkpoint()
     check_run(state, checkpoint, graph, settled, may_go)
     options: dict[str, Any] = {"refresh": refresh, "on_event": reader, "continue_on_error": is_destroy or None}
-    with _engine(state, checkpoint, graph, reader, emit) as stack:
+    with _engine(state, checkpoint, graph, reader, emit, on_interrupt=on_interrupt) as stack:
         if not is_destroy:
             stack.workspace.env_vars = {**stack.workspace.env_vars, KEYS_VARIABLE: json.dumps(keys or {})}
         if checkpoint.foreign:
@@ -131,13 +132,15 @@ def _engine(
     *,
     read_only: bool = False,
     with_real_seal: bool = False,
+    on_interrupt: Callable[[], object] = lambda: None,
 ) -> Iterator[_Stack]:
-    def on_interrupt(count: int) -> None:
+    def interrupted(count: int) -> None:
+        on_interrupt()
         emit(Progress("Stopping now" if count > 1 else "Finishing the steps under way; Ctrl-C again stops at once"))
 
     if state.backend.is_database:
         check_postgres_support()
-    command = Command(find_cli(lambda message: emit(Progress(message))), on_interrupt, state.store.check_locks)
+    command = Command(find_cli(lambda message: emit(Progress(message))), interrupted, state.store.check_locks)
     install_plugin(pulumi_home())
     project, name = state.pulumi_names
     types = {one.type for resources in (*graph.values(), *checkpoint.resources.values()) for one in resources}

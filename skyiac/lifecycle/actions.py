@@ -1,49 +1,51 @@
-"""One pass of `up`, as a pure function of the approval, the ledger and what was observed."""
+"""The reconciler's next actions, as a pure function of the approval, the ledger and what was observed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from skyiac.graph import Graph, Key, Resource, Step
+from skyiac.graph import Key, Resource, Step
+from skyiac.lifecycle.desired import desired_graph, shared_groups
 from skyiac.lifecycle.diff import disrupts, keeps_the_nodes, steps_for
 from skyiac.lifecycle.log_settings import log_settings
 from skyiac.lifecycle.peers import members_with, peers_of
 from skyiac.lifecycle.phase import TaskPhase, phases
-from skyiac.lifecycle.saving import has_left_files, is_save_due, why_held
+from skyiac.lifecycle.saving import has_left_files, is_save_due
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import digest
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.history import Job
-from skyiac.targets.api.target import Shared
 from skyiac.targets.cluster import Cluster
-from skyiac.targets.registry import is_node, target_of
+from skyiac.targets.registry import target_of
 
 
 @dataclass
 class Actions:
-    """In the order in which they are made. Each kind waits for a pass in which none before it is left."""
+    """The fields are in the order in which they are taken. A kind waits for a pass in which none before it is due."""
 
     cancel: list[Job] = field(default_factory=list)
-    """They are in the way of other jobs."""
+    """Jobs that are in the way of other jobs, and that the plan said would be cancelled."""
     end: list[Job] = field(default_factory=list)
-    """Their group has ended, or their task has been given up."""
+    """Jobs whose group has ended, or whose task has been given up."""
     recover: list[ApprovedTask] = field(default_factory=list)
-    """Their last attempt must be seen to have stopped everywhere."""
+    """Tasks whose last attempt must be seen to have stopped on every node."""
     save: list[ApprovedTask] = field(default_factory=list)
-    """What their jobs wrote must be saved before their nodes may go."""
+    """Tasks whose jobs' output must be saved before their nodes may go."""
     steps: list[Step] = field(default_factory=list)
     start: list[ApprovedTask] = field(default_factory=list)
+    """Tasks whose stopped nodes are to be started."""
     launch: list[ApprovedTask] = field(default_factory=list)
-    """On nodes that are up, or else in a parcel for them."""
+    """Tasks that are to get their job: directly if their nodes are up, and otherwise as a deferred job."""
     configure: list[ApprovedTask] = field(default_factory=list)
-    graph: dict[str, list[Resource]] = field(default_factory=dict)
-    """All that should exist now. `steps` lead there."""
+    """Tasks whose nodes lack the latest settings."""
+    graph: dict[str, Sequence[Resource]] = field(default_factory=dict)
+    """All that should exist after this pass. `steps` lead there."""
     blockers: list[Job] = field(default_factory=list)
-    """Running jobs whose end will let something happen."""
+    """Running jobs whose end will let another action happen."""
     starting: list[ApprovedTask] = field(default_factory=list)
-    """Nodes must first start: their own, to open an older parcel, or those of their whole group."""
+    """Tasks that wait for nodes to start: their own, which have an older deferred job, or their whole group's."""
     due_at: float | None = None
-    """When time alone will bring another move."""
+    """When time alone will bring another action."""
     phases: dict[str, TaskPhase] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -51,23 +53,30 @@ class Actions:
             (self.cancel, self.end, self.recover, self.save, self.steps, self.start, self.launch, self.configure)
         )
 
+    def __str__(self) -> str:
+        """Names the actions, and none of the values that they carry."""
+        named = {kind: [f"{job.task} {job.id}" for job in getattr(self, kind)] for kind in ("cancel", "end")}
+        named["steps"] = [f"{step.operation} {step.resource.name}" for step in self.steps]
+        for kind in ("recover", "save", "start", "launch", "configure"):
+            named[kind] = [task.name for task in getattr(self, kind)]
+        return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items() if names) or "none"
+
     def wait_until(self, moment: float) -> None:
         self.due_at = min(moment, self.due_at or moment)
 
 
-def desired(approval: Approval, snapshot: StackSnapshot, left_alone: Collection[str] = ()) -> Actions:
-    graph: dict[str, list[Resource]] = {name: list(cluster.existing) for name, cluster in snapshot.clusters.items()}
-    actions = Actions(graph=graph, phases=phases(approval, snapshot))
+def next_actions(approval: Approval, snapshot: StackSnapshot, left_alone: Collection[str] = ()) -> Actions:
+    """Moves each group towards `desired_graph`, as far as running jobs, unsaved output and turns allow."""
+    actions = Actions(graph=snapshot.existing, phases=phases(approval, snapshot))
+    goal = desired_graph(approval, snapshot, actions.phases, left_alone)
     for task in (task for task in approval.tasks if task.name not in left_alone):
-        _move_task(task, approval, snapshot, actions)
-    for shared in approval.shared:
-        is_awaited = any(task.name == shared.goes_with for task in (*actions.launch, *actions.start))
-        is_wanted = is_awaited or is_needed(shared, actions.graph)
-        if shared.goes_with not in left_alone:
-            _converge(shared.name, shared.resources if is_wanted else (), snapshot, actions)
-    kept = {task.name for task in approval.tasks} | {shared.name for shared in approval.shared}
-    kept |= snapshot.in_use.keys() | snapshot.lasting.keys() | set(left_alone)
-    for name in snapshot.clusters.keys() - kept:
+        _advance_task(task, goal[task.name], approval, snapshot, actions)
+    # What goes with a task's nodes is created when they are, and is deleted when they are.
+    coming = {task.name: goal[task.name] for task in (*actions.launch, *actions.start)}
+    shared_now = shared_groups(approval, snapshot, actions.graph | coming)
+    for shared in (shared for shared in approval.shared if shared.goes_with not in left_alone):
+        _converge(shared.name, shared_now.get(shared.name, ()), snapshot, actions)
+    for name in snapshot.clusters.keys() - goal.keys() - {shared.name for shared in approval.shared}:
         cancels = approval.removed[name].cancels if name in approval.removed else ()
         if _is_clear(snapshot.active(name), cancels, actions):
             _converge(name, (), snapshot, actions)
@@ -75,15 +84,11 @@ def desired(approval: Approval, snapshot: StackSnapshot, left_alone: Collection[
     return actions
 
 
-def is_needed(shared: Shared, graph: Graph) -> bool:
-    return shared.goes_with is None or any(map(is_node, graph.get(shared.goes_with, ())))
-
-
 def node_settings(task: ApprovedTask) -> dict[str, Any]:
-    """What reaches the nodes over the transport, and so can change without touching a resource."""
+    """The settings that are sent to the nodes' agents. They can change without touching a resource."""
     mounts = task.pin.mounts
     places = [*(upload.destination for upload in task.uploads), *(mount.destination for mount in mounts)]
-    # A false `is_default` is left out, so that the digest of nodes that were told a timer without it stays the same.
+    # A false `is_default` is left out, so that the digest of a timer from release 0.1.0 stays the same.
     left_out = set() if task.autostop and task.autostop.is_default else {"is_default"}
     return {
         "autostop": task.autostop.model_dump(exclude=left_out) if task.autostop else None,
@@ -93,7 +98,7 @@ def node_settings(task: ApprovedTask) -> dict[str, Any]:
         "mounts": [place for place in places if place.startswith("/")],
         "storage": [mount.for_the_agent() for mount in mounts],
         "drain_seconds": task.drain_minutes * 60,
-        # A node is furnished whenever it is told anything, and then finds that a disk has grown.
+        # A node is bootstrapped whenever its settings change, and then finds that a disk has grown.
         "disk_sizes": [mount.data.gigabytes for mount in mounts if mount.is_disk and mount.data],
         **log_settings(task),
     }
@@ -103,120 +108,128 @@ def settings_digest(task: ApprovedTask, cluster: Cluster) -> str:
     return digest([node_settings(task), [(node.id, node.cpus, node.gpus) for node in cluster.nodes]])[:16]
 
 
-def _move_task(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, actions: Actions) -> None:
-    cluster, phase = snapshot.clusters.get(task.name), actions.phases[task.name]
+def _advance_task(
+    task: ApprovedTask, goal: Sequence[Resource], approval: Approval, snapshot: StackSnapshot, actions: Actions
+) -> None:
+    cluster, phase, active = snapshot.clusters.get(task.name), actions.phases[task.name], snapshot.active(task.name)
     if phase.is_pending:
-        return _bring_up(task, approval, snapshot, actions)
+        _bring_up(task, goal, approval, snapshot, actions)
+        return
     if phase.run and phase.ends_at is not None:
         if phase.ends_at > snapshot.at:
             actions.wait_until(phase.ends_at)
         else:
             (actions.blockers if phase.run.is_ending else actions.end).append(phase.run)
     if cluster is None:
-        return None
-    is_ephemeral, is_idle = phase.is_over and task.intent.release, not snapshot.active(task.name)
-    timer_deletes = bool(task.autostop and task.autostop.down)
-    if (is_ephemeral or timer_deletes or has_left_files(cluster)) and is_idle and is_save_due(task, cluster, snapshot):
+        return
+    is_released = phase.is_over and task.intent.release
+    may_be_deleted = is_released or bool(task.autostop and task.autostop.down) or has_left_files(cluster)
+    if may_be_deleted and not active and is_save_due(task, cluster, snapshot):
         actions.save.append(task)
-    elif is_ephemeral:
-        if _is_clear(snapshot.active(task.name), task.intent.cancels, actions) and not why_held(task.name, snapshot):
-            _converge(task.name, (), snapshot, actions)
+    elif is_released:
+        if _is_clear(active, task.intent.cancels, actions) and not goal:
+            _converge(task.name, goal, snapshot, actions)
     elif cluster.status in ("UP", "PENDING") and phase.state != "BLOCKED":
-        _keep_current(task, cluster, peers_of(task, approval, snapshot), approval.serial, snapshot, actions)
-    return None
+        if goal is task.pin.resources:
+            _converge(task.name, goal, snapshot, actions)
+        if _lacks_settings(task, cluster, approval, snapshot):
+            actions.configure.append(task)
 
 
-def _bring_up(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, actions: Actions) -> None:
-    cluster, phase = snapshot.clusters.get(task.name), actions.phases[task.name]
-    steps = steps_for(task.name, task.pin.resources, cluster) if cluster else []
+def _bring_up(
+    task: ApprovedTask, goal: Sequence[Resource], approval: Approval, snapshot: StackSnapshot, actions: Actions
+) -> None:
+    cluster, phase, active = snapshot.clusters.get(task.name), actions.phases[task.name], snapshot.active(task.name)
+    steps = steps_for(task.name, goal, cluster) if cluster else []
     if (
         cluster
         and cluster.may_have_read_deferred_job
         and cluster.status in ("PENDING", "UP")
         and keeps_the_nodes(steps)
     ):
-        return actions.starting.append(task)
-    active, run = snapshot.active(task.name), phase.run
-    in_the_way = [job for job in active if disrupts(steps) or (job.created.job_kind != "exec" and job != run)]
+        actions.starting.append(task)
+        return
+    in_the_way = jobs_in_the_way(active, steps, phase.run.id if phase.run else None)
     if not _is_clear(in_the_way, task.intent.cancels, actions) or not phase.has_turn:
-        return None
+        return
     if earlier := to_fence(task, phase, snapshot):
         fence = snapshot.history.recovering.get(task.name)
         if fence is None or fence.job != earlier.id:
-            return actions.recover.append(task)
-        if cluster and (doomed := [one for one in cluster.nodes_left if one.id in fence.discard]):
-            return _discard({node.resource.key for node in doomed}, cluster, actions)
+            actions.recover.append(task)
+            return
+        if cluster and (doomed := {node.resource.key for node in cluster.nodes_left if node.id in fence.discard}):
+            _delete({*doomed, *(part.key for part in cluster.existing if doomed & set(part.after))}, cluster, actions)
+            return
     if phase.not_before > snapshot.at:
         if cluster and phase.lacks_machines and task.intent.release and not active:
-            _converge(task.name, (), snapshot, actions)
-        return actions.wait_until(phase.not_before)
+            _converge(task.name, (), snapshot, actions)  # the nodes that it has would bill while it waits for the rest
+        actions.wait_until(phase.not_before)
+        return
     steps_before = len(actions.steps)
-    _converge(task.name, task.pin.resources, snapshot, actions)
+    _converge(task.name, goal, snapshot, actions)
     if cluster and cluster.nodes_that_are("stopped"):
-        return actions.start.append(task)
-    has_steps = len(actions.steps) > steps_before
-    return (
-        actions.launch if has_steps or _has_gathered(task, approval, snapshot, actions) else actions.starting
-    ).append(task)
+        actions.start.append(task)
+    elif len(actions.steps) > steps_before or _is_group_up(task, approval, snapshot, actions):
+        actions.launch.append(task)
+    else:
+        actions.starting.append(task)
+
+
+def jobs_in_the_way(active: Sequence[Job], steps: Sequence[Step], own_job: int | None) -> list[Job]:
+    """The jobs that must end before a task's next run. An `exec` job may stay unless the steps take its nodes."""
+    return [job for job in active if disrupts(steps) or (job.created.job_kind != "exec" and job.id != own_job)]
 
 
 def to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> Job | None:
-    """The job that must be known to have stopped. One that was lost may still run on the nodes that are left."""
+    """The job that must be known to have stopped first. A lost job may still be running on the nodes that are left."""
     if phase.state == "RECOVERING":
         return phase.run
     last, cluster = snapshot.latest_run(task.name), snapshot.clusters.get(task.name)
     left = {node.id for node in cluster.nodes_that_are("up")} if cluster else set()
-    return last if last and last.status == "LOST" and left.intersection(last.created.cluster.split("+")) else None
+    return last if last and last.status == "LOST" and left.intersection(last.node_ids) else None
 
 
-def _has_gathered(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, actions: Actions) -> bool:
-    """A group's jobs start once all of them have their nodes."""
-    awaited = (
-        one for one in members_with(task, approval) if one is task or actions.phases[one.name].state == "STARTING"
-    )
-    return all(one.name in snapshot.clusters and snapshot.clusters[one.name].status == "UP" for one in awaited)
+def _is_group_up(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, actions: Actions) -> bool:
+    """The jobs of a job group start only once all of them have their nodes."""
+    members = members_with(task, approval)
+    awaited = (member.name for member in members if member is task or actions.phases[member.name].state == "STARTING")
+    return all(name in snapshot.clusters and snapshot.clusters[name].status == "UP" for name in awaited)
 
 
-def _discard(nodes: Collection[Key], cluster: Cluster, actions: Actions) -> None:
-    going = [one for one in cluster.existing if one.key in nodes or any(key in nodes for key in one.after)]
-    actions.graph[cluster.task] = [one for one in cluster.existing if one not in going]
-    actions.steps += [Step(operation="delete", task=cluster.task, resource=one) for one in going]
-
-
-def _keep_current(
-    task: ApprovedTask, cluster: Cluster, peers: dict[str, str], serial: int, snapshot: StackSnapshot, actions: Actions
-) -> None:
-    """With nothing to run, nodes are never made, replaced or brought back."""
-    if keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster)):
-        _converge(task.name, task.pin.resources, snapshot, actions)
-    told = snapshot.history.configured.get(task.name)
-    # Something that was set by hand since the approval stands.
-    is_behind = told is None or (told.settings != settings_digest(task, cluster) and told.serial < serial)
-    is_behind |= told is not None and not peers.items() <= told.peers.items()
-    if is_behind and cluster.status == "UP" and not cluster.has_deferred_job:
-        actions.configure.append(task)
+def _lacks_settings(task: ApprovedTask, cluster: Cluster, approval: Approval, snapshot: StackSnapshot) -> bool:
+    if cluster.status != "UP" or cluster.has_deferred_job:
+        return False
+    if (configured := snapshot.history.configured.get(task.name)) is None:
+        return True
+    # A setting that was changed by hand since the approval stays.
+    is_outdated = configured.settings != settings_digest(task, cluster) and configured.serial < approval.serial
+    return is_outdated or not peers_of(task, approval, snapshot).items() <= configured.peers.items()
 
 
 def _is_clear(running: list[Job], may_cancel: tuple[int, ...], actions: Actions) -> bool:
+    """Returns whether no job is running. Otherwise each is cancelled if the plan allows that, or else waited for."""
     for job in running:
         (actions.cancel if job.id in may_cancel and not job.is_ending else actions.blockers).append(job)
     return not running
 
 
-def _converge(task: str, wanted: tuple[Resource, ...], snapshot: StackSnapshot, actions: Actions) -> None:
-    cluster = snapshot.clusters.get(task)
+def _converge(group: str, wanted: Sequence[Resource], snapshot: StackSnapshot, actions: Actions) -> None:
+    """Adds the steps that bring a group to `wanted`, or those that must have a pass of their own first."""
+    cluster = snapshot.clusters.get(group)
     if cluster and wanted and cluster.target is not target_of(wanted[0].type):
-        # In a pass of its own, so that no failure can leave a task on two targets at once.
-        actions.graph[task] = []
-        actions.steps += [Step(operation="delete", task=task, resource=one) for one in cluster.resources]
+        # No failure may leave a task on two targets at once.
+        actions.graph[group] = []
+        actions.steps += [Step(operation="delete", task=group, resource=resource) for resource in cluster.resources]
         return
-    steps = steps_for(task, wanted, cluster)
+    steps = steps_for(group, wanted, cluster)
     if cluster and cluster.target.deletes_before_replacing and any(step.operation == "replace" for step in steps):
-        going = {step.resource.key for step in steps if step.is_destructive}
-        actions.graph[task] = [one for one in cluster.existing if one.key not in going]
-        actions.steps += [
-            Step(operation="delete", task=task, resource=one) for one in cluster.existing if one.key in going
-        ]
+        _delete({step.resource.key for step in steps if step.is_destructive}, cluster, actions)
         return
-    actions.graph[task] = list(wanted)
+    actions.graph[group] = wanted
     actions.steps += steps
+
+
+def _delete(keys: Collection[Key], cluster: Cluster, actions: Actions) -> None:
+    actions.graph[cluster.task] = [resource for resource in cluster.existing if resource.key not in keys]
+    going = (resource for resource in cluster.existing if resource.key in keys)
+    actions.steps += [Step(operation="delete", task=cluster.task, resource=resource) for resource in going]

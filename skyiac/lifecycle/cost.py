@@ -7,6 +7,7 @@ from typing import TypeVar
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.spec.roles import Sweep
 from skyiac.state.approval import ApprovedTask
+from skyiac.state.entries import NodesChanged
 from skyiac.targets.api.target import Placement
 from skyiac.targets.cluster import Cluster
 
@@ -37,9 +38,15 @@ def hourly(placement: Placement | None, running: int, stopped: int = 0) -> float
 
 
 def at_most(task: ApprovedTask) -> float | None:
-    """Wherever failover may take it."""
+    """The price of the most replicas that the task may have, wherever failover may take them."""
     prices = [hourly(pin.placement, task.job.num_nodes) for pin in (task.pin, *task.pin.fallbacks)]
-    return None if None in prices else max(price or 0 for price in prices)
+    return None if None in prices else max(price or 0 for price in prices) * task.replicas.most
+
+
+def is_within_ceiling(task: ApprovedTask, replicas: int = 1) -> bool:
+    """Whether that many replicas, at the task's present placement, cost no more than was approved."""
+    price = hourly(task.pin.placement, task.job.num_nodes * replicas)
+    return task.max_hourly_usd is None or (price is not None and round(price - task.max_hourly_usd, 4) <= 0)
 
 
 def billed_nodes(cluster: Cluster | None, task: ApprovedTask | None) -> tuple[Placement | None, int, int]:
@@ -55,3 +62,20 @@ def as_it_stands(cluster: Cluster | None, task: ApprovedTask | None) -> float | 
 
 def hourly_now(snapshot: StackSnapshot) -> float | None:
     return total(as_it_stands(cluster, snapshot.approved_task(name)) for name, cluster in snapshot.clusters.items())
+
+
+def node_changes(snapshot: StackSnapshot) -> list[NodesChanged]:
+    """The ledger entries for the tasks that have more or fewer running or stopped nodes than it last recorded."""
+    meters, changes = snapshot.history.meters, []
+    for name in meters.keys() | snapshot.task_clusters.keys():
+        cluster, task = snapshot.clusters.get(name), snapshot.approved_task(name)
+        last, nodes = meters[name].latest if name in meters else None, cluster.nodes if cluster else ()
+        up, stopped = (sum(node.state == state for node in nodes) for state in ("up", "stopped"))
+        up_before, stopped_before = (last.up, last.stopped) if last else (0, 0)
+        if (up, stopped) == (up_before, stopped_before):
+            continue
+        place = task.placement_of(cluster.id if cluster else "") if task else last.placement if last else None
+        moments = [node.since for node in nodes if node.since and (node.state == "up") == (up > up_before)]
+        price, since = hourly(place, up, stopped), max(moments, default=None)
+        changes.append(NodesChanged(task=name, up=up, stopped=stopped, placement=place, hourly_usd=price, since=since))
+    return changes

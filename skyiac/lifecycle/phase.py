@@ -3,12 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 from skyiac.errors import ExitCode
-from skyiac.lifecycle.recovery import end_of, verdict_on
+from skyiac.lifecycle.recovery import (
+    LASTING_SECONDS,
+    MOST_QUICK_EXITS,
+    MOST_QUICK_LOSSES,
+    describe_failure,
+    end_of,
+    failure_of,
+    seconds_run,
+)
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, first_few
+from skyiac.lifecycle.workloads import needs_job, workload_named, workload_of
+from skyiac.names import counted, first_few
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.history import Job
 from skyiac.targets.registry import is_on_this_machine
@@ -32,6 +42,7 @@ State = Literal[
 ]
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 10, 300
+_LONGEST_RESTART_SECONDS = 60
 _OF_A_JOB: dict[str, State] = {"SUCCEEDED": "SUCCEEDED", "CANCELLED": "CANCELLED", "LOST": "LOST"}
 _EXIT_CODES = {
     **dict.fromkeys(("READY", "SUCCEEDED", "ENDED"), ExitCode.DONE),
@@ -63,8 +74,12 @@ class TaskPhase:
         return self.has_turn or self.state == "WAITING"
 
     @property
+    def is_running(self) -> bool:
+        return self.state in ("RUNNING", "READY")
+
+    @property
     def is_over(self) -> bool:
-        return not self.is_pending and self.state not in ("RUNNING", "READY")
+        return not self.is_pending and not self.is_running
 
     @property
     def outcome(self) -> ExitCode:
@@ -84,8 +99,8 @@ def phases(approval: Approval, snapshot: StackSnapshot) -> dict[str, TaskPhase]:
         found |= _in_their_sweep(tasks, found, snapshot)
     for tasks in groups.values():
         found |= _in_their_group(tasks, found)
-    if (own := found.get(CONTROLLER)) and own.state not in ("RUNNING", "READY") and not is_work_left(found):
-        found[CONTROLLER] = TaskPhase("ENDED", own.run, "there is nothing left for it to do")
+    if (controller := approval.controller) and not found[controller.name].is_running and not is_work_left(found):
+        found[controller.name] = TaskPhase("ENDED", found[controller.name].run, "there is nothing left for it to do")
     return found
 
 
@@ -94,17 +109,14 @@ def in_force(snapshot: StackSnapshot) -> dict[str, TaskPhase]:
 
 
 def is_work_left(found: Mapping[str, TaskPhase]) -> bool:
-    return not all(one.is_over for name, one in found.items() if name != CONTROLLER)
-
-
-def needs_job(task: ApprovedTask) -> bool:
-    return bool(task.job.run or (task.job.setup and task.intent.follows is None))
+    return not all(phase.is_over for name, phase in found.items() if not workload_named(name).is_system)
 
 
 def run_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) -> Job | None:
     """The latest attempt of the job that stands for the task under this approval, if there is one yet."""
     jobs = snapshot.jobs.get(task.name, {})
-    run = None if task.intent.follows is None else jobs[task.intent.follows].run
+    followed = jobs.get(task.intent.follows or 0)
+    run = followed.run if followed else task.intent.follows
     return next(
         (
             job
@@ -122,7 +134,7 @@ def _phase_of(
     is_in_force = history.serial == approval.serial  # or it is only being planned
     gave_up = history.gave_up.get(task.name) if is_in_force else None
     if run and run.is_active and not _is_unsynced(task, approval, snapshot):
-        is_ready = run.is_ready or (task.name == CONTROLLER and history.watching == run.id)
+        is_ready = workload_of(task).is_ready(run, history)
         return TaskPhase("READY" if is_ready else "RUNNING", run, ends_at=gave_up.at if gave_up else None)
     phase = _of_an_end(task, run, snapshot) if run and needs_job(task) else _before_a_job(task, run, approval, snapshot)
     if gave_up and (phase.is_pending or (run and not run.has_started)):
@@ -166,11 +178,38 @@ def _before_a_job(task: ApprovedTask, run: Job | None, approval: Approval, snaps
 
 
 def _of_an_end(task: ApprovedTask, run: Job, snapshot: StackSnapshot) -> TaskPhase:
-    if verdict := verdict_on(run, task, snapshot.jobs_of(task.name)):
-        return TaskPhase(verdict.state, run, verdict.reason, verdict.not_before)
+    if phase := _after_a_failure(task, run, snapshot.jobs_of(task.name)):
+        return phase
     if run.cancelled_by and run.status != "SUCCEEDED":
         return TaskPhase("CANCELLED", run, f"cancelled by {run.cancelled_by}")
     return TaskPhase(_OF_A_JOB.get(run.status, "FAILED"), run, run.detail)
+
+
+def _after_a_failure(task: ApprovedTask, last: Job, jobs: Sequence[Job]) -> TaskPhase | None:
+    """Whether another attempt follows. None means that the job's own status is final. `jobs` are all of the task's."""
+    if last.cause == "crash_loop":
+        return TaskPhase("CRASH_LOOP", last, last.detail)
+    if (failure := failure_of(last, task, jobs)) is None:
+        return None
+    attempts = [(job, failure_of(job, task, jobs)) for job in jobs if job.run == last.run]
+    what = f"job {last.id} {describe_failure(last, failure)}"
+    if task.recovery and failure in ("error", "time_limit"):
+        field, most = "max_restarts_on_errors", task.recovery.most_errors
+        if failure == "time_limit":
+            field, most = "max_restarts_on_time_limit", task.recovery.most_time_limits
+        if (count := sum(kind == failure for _, kind in attempts)) > most:
+            if failure == "error" and not most:
+                return None
+            return TaskPhase("BUDGET_SPENT", last, f"{what}, and job_recovery.{field} is {most}")
+        what += f" (restart {count} of {most})"
+    placed = [(job, kind) for job, kind in reversed(attempts) if kind != "unplaced"]
+    quick = [kind for _, kind in takewhile(lambda attempt: seconds_run(attempt[0]) < LASTING_SECONDS, placed)]
+    exits, losses = quick.count("listed"), quick.count("lost") + quick.count("unsent")
+    if exits >= MOST_QUICK_EXITS or losses >= MOST_QUICK_LOSSES:
+        return TaskPhase("CRASH_LOOP", last, f"{counted(len(quick), 'attempt')} in a row ended within a minute: {what}")
+    # Only a script that fails needs a pause before its next attempt. Making new nodes takes time anyway.
+    failures = exits + quick.count("error") if failure in ("listed", "error") else 0
+    return TaskPhase("RECOVERING", last, what, end_of(last) + min(2**failures // 2, _LONGEST_RESTART_SECONDS))
 
 
 def _in_their_sweep(
@@ -218,7 +257,7 @@ def _in_their_group(tasks: Sequence[ApprovedTask], found: Mapping[str, TaskPhase
     ended = max((end_of(one.run) for one in primaries if one.run), default=0)
     have_succeeded = all(one.state == "SUCCEEDED" for one in primaries)
     for name, member in ((name, member) for name, member in members.items() if not member.is_primary):
-        if now[name].state in ("RUNNING", "READY"):
+        if now[name].is_running:
             changed[name] = replace(now[name], ends_at=ended + member.delay_seconds * have_succeeded)
         elif now[name].state not in ("SUCCEEDED", "BLOCKED") and name not in unplaced:
             changed[name] = TaskPhase("ENDED", now[name].run, "its group's primary tasks have ended")

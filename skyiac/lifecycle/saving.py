@@ -1,7 +1,7 @@
 """Whether nodes hold output that exists nowhere else, and so must not be deleted yet."""
 
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER
+from skyiac.lifecycle.workloads import workload_of
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.history import Job
 from skyiac.targets.cluster import Cluster
@@ -12,7 +12,7 @@ _RETRY_SECONDS = 60
 def has_storage(task: ApprovedTask) -> bool:
     """Whether the task has said where its results go, with artifacts or a lasting mount that can be written."""
     lasting = (mount for mount in task.pin.mounts if not (mount.data and mount.data.goes_with))
-    return task.name == CONTROLLER or any(mount.writes for mount in lasting)
+    return workload_of(task).is_system or any(mount.writes for mount in lasting)
 
 
 def keeps_output(task: ApprovedTask) -> bool:
@@ -25,7 +25,7 @@ def jobs_on(cluster: Cluster, snapshot: StackSnapshot) -> list[Job]:
     """Those that have run on any of the nodes whose files are still there."""
     left = {node.id for node in cluster.nodes_with_files}
     started = (job for job in snapshot.jobs_of(cluster.task) if job.has_started and job.created.job_kind != "setup")
-    return [job for job in started if left.intersection(job.created.cluster.split("+"))]
+    return [job for job in started if left.intersection(job.node_ids)]
 
 
 def failed_save(jobs: list[Job]) -> str | None:
@@ -36,7 +36,7 @@ def failed_save(jobs: list[Job]) -> str | None:
 
 def fell_short(jobs: list[Job]) -> bool:
     """Whether the task's own storage may lack what one of these jobs made."""
-    return any(job.unsaved or job.unmatched or job.links_out for job in jobs)
+    return any(job.fell_short for job in jobs)
 
 
 def has_left_files(cluster: Cluster) -> bool:
@@ -58,7 +58,7 @@ def is_save_due(task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -
     return bool(last.problem) and may_work_now and snapshot.at - last.at > _RETRY_SECONDS
 
 
-def why_held(task: str, snapshot: StackSnapshot) -> str | None:
+def why_nodes_stay(task: str, snapshot: StackSnapshot) -> str | None:
     """Why the task's nodes are not deleted, though their time has come."""
     cluster, last = snapshot.clusters.get(task), snapshot.history.saves.get(task)
     jobs = jobs_on(cluster, snapshot) if cluster else []

@@ -1,7 +1,7 @@
 """All that is known of a stack at one moment."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from skyiac.graph import Resource, is_data, is_shared
@@ -17,20 +17,32 @@ from skyiac.targets.storage_drivers import storage_status_of
 class StackSnapshot:
     history: History = field(default_factory=History)
     last_approval: Approval | None = None
-    clusters: Mapping[str, Cluster] = field(default_factory=dict)
-    jobs: Mapping[str, Mapping[int, Job]] = field(default_factory=dict)
-    """The ledger's, with what the nodes say of those that it has no end for."""
+    """The latest approval, even if `destroy` has ended it."""
+    clusters: dict[str, Cluster] = field(default_factory=dict)
+    jobs: dict[str, dict[int, Job]] = field(default_factory=dict)
+    """By task and id: the history's jobs, with what the nodes say of those that the ledger has no end for."""
     revision: str | None = None
-    """Set if nothing was observed, and all is as that git revision would have made it."""
+    """Set if nothing was observed, and everything is as that git revision would have made it."""
     adopted: Sequence[JobCreated] = ()
-    """Jobs that only their nodes knew until this moment."""
+    """The jobs that only their nodes knew until this moment."""
+    was_unlocked: bool = True
+    """Nobody else held the stack's lock. Jobs are submitted under the lock, so none was on its way to a node."""
+    unanswered: frozenset[str] = frozenset()
+    """The groups that did not answer in time. They are shown as they were last recorded."""
     at: float = field(default_factory=time.time)
     users_of: Callable[[StorageStatus], Sequence[str]] = field(default=lambda _: (), compare=False, repr=False)
-    """The other stacks that use a bucket or a volume. It reads them all, so ask only of data that would go."""
+    """Names the other stacks that use a bucket or a volume. It reads every stack, so ask only of data that would go."""
+
+    def update(self, task: str, cluster: Cluster | None, jobs: Iterable[Job] = ()) -> None:
+        """Adds what has been learnt of a task. Only the code that takes the snapshot may call this."""
+        if cluster:
+            self.clusters[task] = cluster
+        for job in jobs:
+            self.jobs[task][job.id] = job
 
     @property
     def approval(self) -> Approval | None:
-        """The one in force."""
+        """The approval in force."""
         return self.last_approval if self.history.is_live else None
 
     @property
@@ -38,38 +50,44 @@ class StackSnapshot:
         return {name: cluster for name, cluster in self.clusters.items() if not is_shared(name)}
 
     @property
+    def existing(self) -> dict[str, Sequence[Resource]]:
+        """The graph that would leave everything as it is."""
+        return {name: resources for name, cluster in self.clusters.items() if (resources := cluster.existing)}
+
+    @property
     def in_use(self) -> dict[str, Sequence[Resource]]:
-        """What tasks share and others still use. It is kept, whatever the stack says."""
+        """The shared resources that other people's work still uses. They are kept, whatever the stack says."""
         return {name: cluster.existing for name, cluster in self.clusters.items() if cluster.seen.used_by}
 
     @property
-    def held(self) -> dict[str, StorageStatus]:
+    def storage(self) -> dict[str, StorageStatus]:
         """The stack's buckets and volumes."""
         groups = ((name, cluster.existing) for name, cluster in self.clusters.items() if is_data(name))
-        return {name: holding for name, resources in groups if (holding := storage_status_of(name, resources))}
+        return {name: status for name, resources in groups if (status := storage_status_of(name, resources))}
 
     @property
     def lasting(self) -> dict[str, Sequence[Resource]]:
-        """The data that only --delete-data removes."""
-        return {name: self.clusters[name].existing for name, holding in self.held.items() if holding.persistent}
+        """The buckets and volumes that only --delete-data removes."""
+        return {name: self.clusters[name].existing for name, status in self.storage.items() if status.persistent}
 
     def used_by_others(self, groups: Iterable[str]) -> dict[str, Sequence[str]]:
         """Of these buckets and volumes, those that other stacks use, with their users. They must not be deleted."""
-        own = {one.name for one in self.last_approval.shared if one.goes_with} if self.last_approval else set()
-        held = self.held
-        found = {name: self.users_of(held[name]) for name in groups if name in held and name not in own}
+        declared = self.last_approval.shared if self.last_approval else ()
+        candidates = self.storage.keys() - {shared.name for shared in declared if shared.goes_with}
+        found = {name: self.users_of(self.storage[name]) for name in groups if name in candidates}
         return {name: users for name, users in found.items() if users}
 
     def approved_task(self, name: str) -> ApprovedTask | None:
         return self.last_approval.task(name) if self.last_approval else None
 
     def jobs_of(self, task: str) -> list[Job]:
+        """Oldest first. Of a long history, this has only the jobs that `History.compacted` keeps."""
         return list(self.jobs.get(task, {}).values())
 
     def active(self, task: str) -> list[Job]:
         return [job for job in self.jobs_of(task) if job.is_active]
 
     def latest_run(self, task: str) -> Job | None:
-        """The last job that `up` made, since the task's story began."""
+        """The last job that `up` submitted, unless it ended before the task was last destroyed or removed."""
         job = next((job for job in reversed(self.jobs_of(task)) if job.created.job_kind != "exec"), None)
         return job if job and (job.is_active or job.id > self.history.forgotten.get(task, 0)) else None

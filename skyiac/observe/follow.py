@@ -18,7 +18,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.observe.forward import TaskForwards
 from skyiac.observe.jobs import head_of, with_record
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import Look, observe
 from skyiac.observe.wait import RECONNECT_SECONDS, NodeWatcher, slowing
 from skyiac.state.history import Job
 from skyiac.state.job_logs import why_dropped
@@ -44,6 +44,7 @@ class _Follower:
     def __init__(
         self,
         stack: StackState,
+        look: Look,
         job: Job,
         cursor: LogCursor,
         emit: Emit,
@@ -52,7 +53,7 @@ class _Follower:
         until_ready: bool,
         forward: Callable[[Job, StackSnapshot], None],
     ) -> None:
-        self._until_ready, self._forward = until_ready, forward
+        self._look, self._until_ready, self._forward = look, until_ready, forward
         self._stack, self._job, self._cursor, self._emit, self._follow = stack, job, cursor, emit, follow
         self._connection: Connection | None = None
         self._told: tuple[str, str] | None = None
@@ -83,8 +84,8 @@ class _Follower:
 
     def _read(self) -> bool:
         """Whether it got to the end. Only the job's own record says so, never the end of a stream."""
-        snapshot = survey(self._stack, record=True, only=[self._job.task])
-        job, cluster = snapshot.jobs[self._job.task][self._job.id], snapshot.clusters.get(self._job.task)
+        snapshot = self._look(self._stack, only=[self._job.task])
+        job, cluster = snapshot.jobs[self._job.task].get(self._job.id, self._job), snapshot.clusters.get(self._job.task)
         head = head_of(job, cluster)
         self._forward(job, snapshot)
         if folder := self._stack.kept_logs(job):
@@ -130,7 +131,7 @@ class _Follower:
             record = self._cursor.read_node(self._connection, on_record, follow=self._follow)
         if record and job.is_active and record["status"] in ("LOST", "FAILED", "FAILED_SETUP"):
             # Only a survey can tell whether a node is to blame.
-            job = survey(self._stack, record=True, only=[job.task]).jobs[job.task][job.id]
+            job = self._look(self._stack, only=[job.task]).jobs[job.task][job.id]
         return with_record(job, record) if record and job.is_active else job
 
     def _note(self, job: Job, *, is_last: bool = False) -> None:
@@ -146,8 +147,8 @@ class _Follower:
 class Followers:
     """Follows any number of jobs at once. Leaving the block detaches from them, and they go on."""
 
-    def __init__(self, stack: StackState, emit: Emit) -> None:
-        self._stack, self._emit = stack, emit
+    def __init__(self, stack: StackState, emit: Emit, look: Look = observe) -> None:
+        self._stack, self._emit, self._look = stack, emit, look
         self._emitting = threading.RLock()
         self._followers: dict[tuple[str, int, bool], _Follower] = {}
         self._ends: queue.SimpleQueue[tuple[Job | BaseException | None, bool]] = queue.SimpleQueue()
@@ -156,8 +157,12 @@ class Followers:
         self._forwarding = threading.Lock()
         self._is_open = True
         self.running = 0
-        self.on_the_side = 0
-        """Those of them that are no reason to stay."""
+        self.in_background = 0
+        """How many of the running followers are no reason for a command to stay."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self.running > self.in_background
 
     def emit(self, event: Event) -> None:
         """Safe from any thread."""
@@ -174,18 +179,20 @@ class Followers:
         rank: int | None = None,
         quiet: bool = False,
         until_ready: bool = False,
-        on_the_side: bool = False,
+        in_background: bool = False,
     ) -> bool:
         """False if the job was added before. `quiet` waits for its end without its output."""
         if (key := (job.task, job.id, until_ready)) in self._followers:
             return False
         cursor = LogCursor(job.id, partial(self._on_output, job), _NO_RANK if quiet else rank, 0 if quiet else tail)
-        emit = ignore if on_the_side else self.emit
+        emit = ignore if in_background else self.emit
         # A ready server is followed on the side of `up`. All other quiet following has no user who waits for it.
-        forward = self._forward if follow and (on_the_side or not quiet) else lambda *_: None
-        follower = _Follower(self._stack, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward)
+        forward = self._forward if follow and (in_background or not quiet) else lambda *_: None
+        follower = _Follower(
+            self._stack, self._look, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward
+        )
         self._followers[key] = follower
-        self._start(follower.run, partial(self._followers.pop, key), on_the_side=on_the_side)
+        self._start(follower.run, partial(self._followers.pop, key), in_background=in_background)
         return True
 
     def await_nodes(self, task: str, timeouts: Mapping[str, int]) -> None:
@@ -194,7 +201,7 @@ class Followers:
             del self._watchers[task]
 
         if task not in self._watchers:
-            watcher = self._watchers[task] = NodeWatcher(self._stack, task, timeouts, self.emit)
+            watcher = self._watchers[task] = NodeWatcher(self._stack, self._look, task, timeouts, self.emit)
             self._start(watch, partial(self._watchers.pop, task))
 
     def next_end(self, timeout: float | None = None) -> Job | None:
@@ -202,12 +209,12 @@ class Followers:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             try:
-                ended, on_the_side = self._ends.get(timeout=max(0, min(deadline - time.monotonic(), _WAKE_SECONDS)))
+                ended, in_background = self._ends.get(timeout=max(0, min(deadline - time.monotonic(), _WAKE_SECONDS)))
                 break
             except queue.Empty:
                 if time.monotonic() >= deadline:
                     raise TimeoutError from None
-        self.running, self.on_the_side = self.running - 1, self.on_the_side - on_the_side
+        self.running, self.in_background = self.running - 1, self.in_background - in_background
         if isinstance(ended, BaseException):
             raise ended
         if ended and not ended.is_active:
@@ -236,16 +243,16 @@ class Followers:
         self.emit(Output(job, phase, rank, data))
 
     def _start(
-        self, follow: Callable[[], Job | None], forget: Callable[[], object], *, on_the_side: bool = False
+        self, follow: Callable[[], Job | None], forget: Callable[[], object], *, in_background: bool = False
     ) -> None:
         def run() -> None:
             try:
-                self._ends.put((follow(), on_the_side))
+                self._ends.put((follow(), in_background))
             except BaseException as error:  # raised again in the caller's thread, which may add it anew
                 forget()
-                self._ends.put((error, on_the_side))
+                self._ends.put((error, in_background))
 
-        self.running, self.on_the_side = self.running + 1, self.on_the_side + on_the_side
+        self.running, self.in_background = self.running + 1, self.in_background + in_background
         threading.Thread(target=run, daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -261,16 +268,23 @@ class Followers:
 
 
 def follow_to_the_end(
-    stack: StackState, job: Job, emit: Emit, *, follow: bool = True, tail: int | None = None, rank: int | None = None
+    stack: StackState,
+    job: Job,
+    emit: Emit,
+    look: Look,
+    *,
+    follow: bool = True,
+    tail: int | None = None,
+    rank: int | None = None,
 ) -> Result:
-    with Followers(stack, emit) as followers:
+    with Followers(stack, emit, look) as followers:
         try:
             followers.add(job, follow=follow, tail=tail, rank=rank)
             ended = followers.next_end() or job
         except KeyboardInterrupt:
             return Result.of(stack.name, [job], interrupted=True)
-    if job.is_active:
-        survey(stack, record=True)
+    if job.is_active and follow:
+        look(stack)
     return Result.of(stack.name, [ended])
 
 

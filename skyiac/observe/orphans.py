@@ -1,13 +1,12 @@
 """What an interrupted apply made in a cloud and never recorded."""
 
-from skyiac.events import Emit, Warned
 from skyiac.graph import Resource
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.targets.registry import target_of
 
 
-def find_orphans(snapshot: StackSnapshot, *, with_remains: bool = False) -> dict[str, list[Resource]]:
-    """By task. `with_remains` adds nodes that have gone, but still hold their names."""
+def find_orphans(snapshot: StackSnapshot, *, with_gone: bool = False) -> dict[str, list[Resource]]:
+    """By task. `with_gone` adds nodes that have gone, but still hold their names."""
     found = {}
     for name, cluster in snapshot.task_clusters.items():
         task, finder = snapshot.approved_task(name), cluster.target.orphans
@@ -16,15 +15,6 @@ def find_orphans(snapshot: StackSnapshot, *, with_remains: bool = False) -> dict
         if finder and (
             not task or cluster.has_gaps or {one.key for one in pinned} - {one.key for one in cluster.resources}
         ):
-            keep = cluster.existing if with_remains else cluster.resources
+            keep = cluster.existing if with_gone else cluster.resources
             found[name] = finder.find_orphans([*cluster.resources, *pinned], keep)
     return {name: orphans for name, orphans in found.items() if orphans}
-
-
-def remove_orphans(snapshot: StackSnapshot, emit: Emit) -> None:
-    unrecorded = {(name, one.key) for name, orphans in find_orphans(snapshot).items() for one in orphans}
-    for name, orphans in find_orphans(snapshot, with_remains=True).items():
-        if finder := snapshot.clusters[name].target.orphans:
-            finder.delete_orphans(orphans)
-        for orphan in (one for one in orphans if (name, one.key) in unrecorded):
-            emit(Warned(f"Removed {orphan.type} {orphan.name}, which an interrupted run had left."))

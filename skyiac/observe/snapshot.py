@@ -1,105 +1,115 @@
-"""Observes a stack: its nodes, and how the jobs stand that the ledger has no end for."""
+"""Takes a snapshot of a stack: its ledger, its nodes, and the jobs whose end the ledger lacks. It writes nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Protocol
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import Key
-from skyiac.lifecycle.cost import hourly
+from skyiac.graph import Deployed, Key
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.observe.jobs import Probe
-from skyiac.observe.unknown_jobs import look_for
-from skyiac.state.entries import NodesChanged
+from skyiac.observe.background import results_by
+from skyiac.observe.jobs import HeadConnection, JobObserver, unknown_jobs
+from skyiac.state.history import Job
 from skyiac.state.neighbours import users_of
 from skyiac.state.stack import StackState
 from skyiac.targets.cluster import Cluster
 
+_log = logging.getLogger(__name__)
 
-def survey(
-    stack: StackState,
-    *,
-    record: bool,
-    holds_lock: bool = False,
-    only: Collection[str] | None = None,
-    offline: bool = False,
+
+class Look(Protocol):
+    """`observe`, or the reconciler's `refresh`, which also records what it finds."""
+
+    def __call__(self, stack: StackState, *, only: Collection[str] | None = None) -> StackSnapshot: ...
+
+
+def observe(
+    stack: StackState, *, only: Collection[str] | None = None, offline: bool = False, deadline: float | None = None
 ) -> StackSnapshot:
-    """With `record`, the ends that are found go into the ledger.
+    """`only` limits which tasks are looked at. `offline` asks nothing beyond this machine.
 
-    `only` limits which tasks are looked at; an empty one observes all nodes and asks no agent.
+    Whatever has not answered by `deadline`, a `time.monotonic` value, is taken to be as it was last recorded, and is
+    listed in the snapshot's `unanswered`.
     """
-    history = stack.ledger.snapshot()
+    snapshot = observe_nodes(stack, only=only, offline=offline, deadline=deadline)
+    if not offline:
+        snapshot = with_unknown_jobs(stack, snapshot, deadline)
+
+    def look_at(task: str) -> tuple[Cluster | None, list[Job]]:
+        with HeadConnection() as head:
+            observer = JobObserver(stack, snapshot.clusters.get(task), head, was_unlocked=snapshot.was_unlocked)
+            jobs = [report.presumed for report in observer.look_at(snapshot.active(task))]
+        return observer.cluster, jobs
+
+    tasks = tasks_to_ask(snapshot, only, offline=offline)
+    answers = results_by(deadline, {task: partial(look_at, task) for task in tasks})
+    for task, (cluster, jobs) in answers.items():
+        snapshot.update(task, cluster, jobs)
+    return replace(snapshot, unanswered=snapshot.unanswered | (set(tasks) - answers.keys()))
+
+
+def observe_nodes(
+    stack: StackState, *, only: Collection[str] | None = None, offline: bool = False, deadline: float | None = None
+) -> StackSnapshot:
+    """Asks the targets, but no agent. The snapshot's jobs are as the ledger has them."""
+    history = stack.ledger.read_copy()
     approval = stack.approval(history)
-    # Jobs are numbered and submitted under the lock, so with the lock free no job is on its way.
-    is_quiet = holds_lock or stack.lock_holder() is None
+    was_unlocked = stack.lock_holder() is None
     recorded = stack.checkpoint().resources
-    stored = {task: found for task, found in recorded.items() if not only or task in only}
-    clusters = {task: Cluster.observe(task, found, offline=offline) for task, found in stored.items()}
-    for target in () if offline else {cluster.target for cluster in clusters.values() if cluster.nodes}:
-        with suppress(SkyiacError, OSError):  # only a connection needs them, and it says so
-            target.load_credentials(stack.owner, list(chain(*recorded.values())), partial(_reveal, stack))
-    for task in (task for task, one in clusters.items() if record and one.status == "UP" and one.has_deferred_job):
-        from skyiac.observe.deferred import hand_over
-
-        with suppress(SkyiacError):  # the next survey tries again
-            clusters[task] = hand_over(clusters[task])
-    for created in (adopted := [] if offline or only == () else look_for(stack, clusters)):
-        history.add(created)
-        if record:
-            stack.ledger.append(created)
-    jobs = history.jobs
-    for task in jobs if only is None else jobs.keys() & only:
-        is_out_of_bounds = offline and task in clusters and not clusters[task].target.runs_on_this_machine
-        if not is_out_of_bounds and (unfinished := [job for job in jobs[task].values() if job.is_active]):
-            probe = Probe(stack, clusters.get(task), record=record, is_quiet=is_quiet)
-            jobs[task] |= {job.id: job for job in probe.look_at(unfinished)}
-            if probe.cluster:
-                clusters[task] = probe.cluster
-    for cluster in (one for one in clusters.values() if record and one.has_deferred_job and one.nodes_that_are("gone")):
-        with suppress(SkyiacError):  # nobody will open it now, and it holds secrets
-            if cluster.target.deferred_jobs:
-                cluster.target.deferred_jobs.take_back(cluster.nodes)
-    snapshot = StackSnapshot(history, approval, clusters, jobs, adopted=adopted, users_of=partial(users_of, stack))
-    if record and is_quiet and only is None and not offline:
-        _read_meters(stack, snapshot)
-    return snapshot
+    wanted = {name: resources for name, resources in recorded.items() if only is None or name in only}
+    calls = {name: partial(Cluster.observe, name, resources, offline=offline) for name, resources in wanted.items()}
+    answers = results_by(deadline, calls)
+    clusters = {name: answers.get(name) or call(offline=True) for name, call in calls.items()}
+    _log.debug("Observed %s: %s", stack.name, {name: cluster.status for name, cluster in clusters.items()})
+    if not offline:
+        results_by(deadline, {None: partial(_load_credentials, stack, clusters.values(), recorded)})
+    return StackSnapshot(
+        history,
+        approval,
+        clusters,
+        history.jobs,
+        was_unlocked=was_unlocked,
+        unanswered=frozenset(calls.keys() - answers.keys()),
+        users_of=partial(users_of, stack),
+    )
 
 
-def _reveal(stack: StackState, key: Key, output: str) -> str:
-    if not (seal := stack.seal()).key_url:
-        stack.passphrase(seal)  # without it, the engine need not be loaded, let alone fetched
-    from skyiac.engine import driver
+def with_unknown_jobs(stack: StackState, snapshot: StackSnapshot, deadline: float | None = None) -> StackSnapshot:
+    """Adds to the snapshot the jobs that only their nodes know, as after the state was restored from a backup."""
+    found = results_by(deadline, {None: partial(unknown_jobs, stack, snapshot.clusters)}).get(None, [])
+    for created in found:
+        snapshot.history.add(created)
+    return replace(snapshot, adopted=found)
 
-    return driver.reveal(stack, key, output)
+
+def tasks_to_ask(snapshot: StackSnapshot, only: Collection[str] | None, *, offline: bool = False) -> list[str]:
+    """The tasks that have a job whose end the ledger lacks."""
+
+    def may_ask(task: str) -> bool:
+        cluster = snapshot.clusters.get(task)
+        return not offline or cluster is None or cluster.target.runs_on_this_machine
+
+    return [
+        task for task in snapshot.jobs if (only is None or task in only) and snapshot.active(task) and may_ask(task)
+    ]
 
 
-def _read_meters(stack: StackState, snapshot: StackSnapshot) -> None:
-    meters = snapshot.history.meters
-    for name in meters.keys() | snapshot.clusters.keys():
-        cluster, task = snapshot.clusters.get(name), snapshot.approved_task(name)
-        nodes = cluster.nodes if cluster else ()
-        up, stopped = (sum(node.state == state for node in nodes) for state in ("up", "stopped"))
-        before = (meters[name].latest.up, meters[name].latest.stopped) if name in meters else (0, 0)
-        if (up, stopped) == before:
-            continue
-        place = (
-            task.placement_of(cluster.id if cluster else "")
-            if task
-            else meters[name].latest.placement
-            if name in meters
-            else None
-        )
-        moments = [node.since for node in nodes if node.since and (node.state == "up") == (up > before[0])]
-        entry = NodesChanged(
-            task=name,
-            up=up,
-            stopped=stopped,
-            placement=place,
-            hourly_usd=hourly(place, up, stopped),
-            since=max(moments, default=None),
-        )
-        with suppress(OSError):  # the next survey records it
-            stack.ledger.append(entry)
+def _load_credentials(
+    stack: StackState, clusters: Collection[Cluster], recorded: Mapping[str, Sequence[Deployed]]
+) -> None:
+    def reveal(key: Key, output: str) -> str:
+        if not (provider := stack.seal()).key_url:
+            stack.passphrase(provider)  # without the passphrase, the engine need not be loaded, let alone fetched
+        from skyiac.engine import driver
+
+        return driver.reveal(stack, key, output)
+
+    for target in {cluster.target for cluster in clusters if cluster.nodes}:
+        with suppress(SkyiacError, OSError):  # only a connection needs the credentials, and it says what is missing
+            target.load_credentials(stack.owner, list(chain(*recorded.values())), reveal)

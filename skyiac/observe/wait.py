@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from skyiac.agent.node.waiting import backoff
 from skyiac.events import Emit, Progress
 from skyiac.lifecycle.phase import TaskPhase
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import Look
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState
 from skyiac.targets.cluster import Cluster
@@ -31,7 +31,7 @@ def is_awaited(cluster: Cluster | None) -> bool:
     )
 
 
-def why_give_up(cluster: Cluster | None, timeouts: Mapping[str, int], *, is_pending: bool = False) -> str | None:
+def why_stop_waiting(cluster: Cluster | None, timeouts: Mapping[str, int], *, is_pending: bool = False) -> str | None:
     """Nodes that go while their task `is_pending` its job would otherwise be made again, perhaps for ever."""
     for node in cluster.nodes if cluster else ():
         if node.ending and (is_pending or node.ending.cause == "failed_to_start"):
@@ -48,13 +48,14 @@ def why_nodes_failed(task: ApprovedTask, phase: TaskPhase, cluster: Cluster | No
     are_new = cluster is not None and not (phase.run and phase.run.created.cluster == cluster.id)
     if phase.is_over or (phase.state == "RECOVERING" and not are_new):
         is_broken = phase.run is not None and phase.run.cause == "failed_to_start" and not are_new
-        return why_give_up(cluster, {}) if is_broken else None
-    return why_give_up(cluster, task.pin.timeouts, is_pending=phase.is_pending and are_new)
+        return why_stop_waiting(cluster, {}) if is_broken else None
+    return why_stop_waiting(cluster, task.pin.timeouts, is_pending=phase.is_pending and are_new)
 
 
 class NodeWatcher:
-    def __init__(self, stack: StackState, task: str, timeouts: Mapping[str, int], emit: Emit) -> None:
+    def __init__(self, stack: StackState, look: Look, task: str, timeouts: Mapping[str, int], emit: Emit) -> None:
         self._stack, self._task, self._timeouts, self._emit = stack, task, timeouts, emit
+        self._look = look
         self._stopped = threading.Event()
 
     def stop(self) -> None:
@@ -64,12 +65,12 @@ class NodeWatcher:
         told, delays, reached = None, slowing(), time.monotonic()
         while not self._stopped.is_set():
             try:
-                cluster = survey(self._stack, record=True, only=[self._task]).clusters.get(self._task)
+                cluster = self._look(self._stack, only=[self._task]).clusters.get(self._task)
             except UnreachableError:
                 if time.monotonic() - reached > RECONNECT_SECONDS:
                     raise
             else:
-                if not (cluster and is_awaited(cluster)) or why_give_up(cluster, self._timeouts):
+                if not (cluster and is_awaited(cluster)) or why_stop_waiting(cluster, self._timeouts):
                     return
                 if cluster.wait and cluster.wait.reason != told:
                     told, delays = cluster.wait.reason, slowing()

@@ -58,7 +58,7 @@ def removal_draft(
         raise SkyiacError(f"Stack {stack.name} has been destroyed, or is being. Leave --target out to finish that.")
     others = tuple(task for task in last.tasks if task.name not in names)
     used = {mount.data.group for task in others for mount in task.pin.mounts if mount.data}
-    used |= snapshot.used_by_others(snapshot.held.keys() - snapshot.lasting.keys() - used).keys()
+    used |= snapshot.used_by_others(snapshot.storage.keys() - snapshot.lasting.keys() - used).keys()
     return Draft(
         project=stack.project.name,
         stack=stack.name,
@@ -88,9 +88,9 @@ def is_over(stack: StackState, snapshot: StackSnapshot, *, delete_data: bool) ->
 
 
 def tell_what_is_kept(stack: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
-    for one in snapshot.held.values():
+    for one in snapshot.storage.values():
         emit(Progress(f"Kept the {one.title}: {one.location}, {price_text(one)}."))
-    if snapshot.held:
+    if snapshot.storage:
         emit(Progress(f"The next `up` finds that again. `skyiac destroy {stack.name} --delete-data` deletes it."))
     if stack.exists and (tasks := saved_output.tasks_with_any(stack)):
         how = f"`skyiac cp` reads it, and `skyiac destroy {stack.name} --delete-data` deletes it"

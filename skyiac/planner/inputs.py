@@ -13,7 +13,7 @@ from skyiac.errors import Diagnostic, SkyiacError
 from skyiac.events import Emit, ignore
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.observe.orphans import find_orphans
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import Look, observe
 from skyiac.planner.draft import Drafter
 from skyiac.planner.lookup import Reference, open_target
 from skyiac.planner.node_settings import key_files, missing_key
@@ -71,12 +71,13 @@ def read_inputs(
     offline: bool = False,
     emit: Emit = ignore,
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+    look: Look | None = None,
 ) -> Inputs:
     """Raises every error in the input at once. Unless it is `to_apply`, it writes nothing and needs no secret."""
     reading = read_files(*open_target(target, options.stack, options.overrides, offline=offline), offline=offline)
     if to_apply and not reading.loaded.findings.errors:
         wait_for_orphan(reading.stack, emit, lock_timeout)
-    return observed(reading, options, to_apply=to_apply, offline=offline)
+    return observed(reading, options, to_apply=to_apply, offline=offline, look=look)
 
 
 def read_files(
@@ -145,7 +146,13 @@ def drafter_for(reading: Reading, options: PlanOptions, snapshot: StackSnapshot,
 
 
 def observed(
-    reading: Reading, options: PlanOptions, *, to_apply: bool, offline: bool = False, choices: Choices | None = None
+    reading: Reading,
+    options: PlanOptions,
+    *,
+    to_apply: bool,
+    offline: bool = False,
+    choices: Choices | None = None,
+    look: Look | None = None,
 ) -> Inputs:
     stack, findings = reading.stack, reading.loaded.findings
     missing = [found for source in reading.loaded.sources for found in missing_secrets(source)]
@@ -157,7 +164,7 @@ def observed(
     if to_apply and not findings.errors:
         check_engine_can_open(stack)
         stack.backend.initialise()
-    snapshot = survey(stack, record=to_apply, offline=offline)
+    snapshot = look(stack) if look else observe(stack, offline=offline)
     drafter = drafter_for(reading, options, snapshot, offline=offline)
     return inputs_of(reading, replace(drafter, to_apply=to_apply, choices=choices))
 

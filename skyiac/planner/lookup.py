@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from skyiac.engine.guard import require_own
 from skyiac.errors import Diagnostic, NotFoundError, SkyiacError, did_you_mean
-from skyiac.names import CONTROLLER, printable, safe_name
+from skyiac.lifecycle.workloads import workload_named
+from skyiac.names import printable, safe_name
 from skyiac.planner.folder_stacks import is_standing, project_for, stack_named, stacks_of, standing_namesakes
 from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, find_project, root_around
 from skyiac.state.backend import Backend
@@ -141,7 +142,7 @@ def task_names(
     approved = [one.name for one in snapshot.last_approval.tasks] if snapshot.last_approval else []
     current = list(dict.fromkeys([*approved, *(name for name, one in snapshot.task_clusters.items() if one.existing)]))
     if task is None:
-        return [name for name in current if with_controller or name != CONTROLLER]
+        return [name for name in current if with_controller or not workload_named(name).is_system]
     tasks = snapshot.last_approval.tasks if snapshot.last_approval else ()
     if swept := [one.name for one in tasks if one.sweep and one.sweep.name == task]:
         return swept
@@ -200,6 +201,9 @@ def _no_such_stack(name: str, project: Project) -> NotFoundError:
 
 
 def find_job(stack: StackState, snapshot: StackSnapshot, task: str, job_id: int) -> Job:
-    if job_id not in snapshot.jobs.get(task, {}):
+    job = snapshot.jobs.get(task, {}).get(job_id)
+    if job is None and job_id < snapshot.history.last_job_id(task):
+        job = stack.all_jobs(task).get(job_id)
+    if job is None:
         raise NotFoundError(f"{task} has no job {job_id}. `skyiac queue {stack.name}` lists the jobs.")
-    return snapshot.jobs[task][job_id]
+    return job

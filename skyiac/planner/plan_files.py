@@ -11,6 +11,7 @@ from typing import Any
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import digest, printable, who
+from skyiac.observe.snapshot import Look
 from skyiac.planner.inputs import Inputs, Reading, observed, read_files
 from skyiac.planner.lookup import Reference, project_to_plan
 from skyiac.planner.options import PlanOptions
@@ -203,7 +204,7 @@ def require_fresh(saved: SavedPlan, stack: StackState, history: History, changes
         raise SkyiacError(f"The plan is stale: {'; '.join(reasons)}. Nothing was changed. Make a new plan.")
 
 
-def inputs_for(saved: SavedPlan, given: Overrides) -> tuple[Inputs, PlanOptions]:
+def inputs_for(saved: SavedPlan, given: Overrides, look: Look) -> tuple[Inputs, PlanOptions]:
     """`given` has the secrets."""
     project, flags = project_of(saved), saved.flags
 
@@ -232,4 +233,4 @@ def inputs_for(saved: SavedPlan, given: Overrides) -> tuple[Inputs, PlanOptions]
         raise SkyiacError(f"{lines}\nThe plan is stale, or was made in another checkout. Nothing was changed.")
     require_fresh(saved, reading.stack, reading.stack.ledger.read(), differences(saved.digests, _digests(reading)))
     reading = replace(reading, loaded=with_commands(loaded, saved.choices.commands))
-    return observed(reading, options, to_apply=True, choices=saved.choices), options
+    return observed(reading, options, to_apply=True, choices=saved.choices, look=look), options

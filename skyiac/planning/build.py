@@ -6,12 +6,12 @@ from functools import partial
 
 from skyiac.graph import Resource, Step
 from skyiac.lifecycle import peers
-from skyiac.lifecycle.actions import is_needed
-from skyiac.lifecycle.diff import by_name, keeps_the_nodes, settled, steps_for, steps_to
+from skyiac.lifecycle.cost import at_most
+from skyiac.lifecycle.desired import desired_graph
+from skyiac.lifecycle.diff import by_name, settled, steps_to
 from skyiac.lifecycle.phase import in_force, phases
-from skyiac.lifecycle.saving import is_save_due, why_held
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER
+from skyiac.lifecycle.workloads import workload_named, workload_of
 from skyiac.planning.decide import Decision, RunOptions, as_a_group, decide, decide_removal, for_the_controller, held
 from skyiac.planning.describe import (
     change_for,
@@ -110,17 +110,16 @@ def propose(
             for name, one in removals.items()
         }
     approval = approval_of(draft, snapshot.history.serial + 1, tasks, removals)
-    graph: dict[str, Sequence[Resource]] = {task.name: _final_resources(task, snapshot) for task in tasks}
-    graph |= snapshot.in_use | snapshot.lasting
-    graph |= {one.name: one.resources for one in draft.shared if is_needed(one, graph)}
+    now = phases(approval, snapshot)
+    graph = desired_graph(approval, snapshot, now, left_alone=draft.held)
     steps = _with_engine_steps(steps_to(graph, snapshot), engine_steps or ())
     steps_by_task: dict[str, list[Step]] = {}
     steps = [step for step in steps if step.task not in draft.held]
     for step in by_name(steps):
         steps_by_task.setdefault(step.task, []).append(step)
-    later = {name for name, phase in phases(approval, snapshot).items() if phase.state == "WAITING"}
+    later = {name for name, phase in now.items() if phase.state == "WAITING"}
     later |= {name for name, decision in (decisions | removals).items() if decision.action == "wait"}
-    later |= {task.name for task in tasks if not graph[task.name] and snapshot.active(task.name)}
+    later |= {task.name for task in tasks if not graph.get(task.name) and snapshot.active(task.name)}
     plans = [
         task_plan(
             task, decisions[task.name], steps_by_task.get(task.name, []), snapshot, draft.files.get(task.name, ())
@@ -192,7 +191,7 @@ def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str
         options = replace(options_for(task.name), **more)
         return decide(task, snapshot, found, options, draft.changed_files.get(task.name, ()))
 
-    others = [task for task in draft.tasks if task.name != CONTROLLER or task.name in draft.held]
+    others = [task for task in draft.tasks if not workload_of(task).is_system or task.name in draft.held]
     for task in others:
         if task.name in draft.held:
             found[task.name] = held(task, so_far.get(task.name), was_given_up=task.name in snapshot.history.gave_up)
@@ -209,11 +208,12 @@ def _with_intent(task: ApprovedTask, intent: Intent, snapshot: StackSnapshot, op
         return task.model_copy(update={"intent": intent})
     cluster, before = snapshot.clusters.get(task.name), snapshot.approved_task(task.name)
     made_with = {cluster.id: before.placement_of(cluster.id)} if before and cluster and cluster.status != "DOWN" else {}
-    release = task.is_ephemeral or (options.down and not task.is_dev_box)
+    release = task.is_ephemeral or (options.down and not workload_of(task).keeps_nodes_for_exec)
     return task.model_copy(
         update={
             "outdated": {key: one for key, one in made_with.items() if not one.is_same_machine(task.pin.placement)},
             "intent": intent.model_copy(update={"release": release, "discards_output": options.down}),
+            "max_hourly_usd": at_most(task),
             "job": task.job.model_copy(update={"force_setup": options.rerun_setup}),
         }
     )
@@ -238,24 +238,7 @@ def _with_engine_steps(own: list[Step], engines: Sequence[Step]) -> list[Step]:
 
 def _removal(name: str, snapshot: StackSnapshot, options: RunOptions) -> Decision:
     before = snapshot.approved_task(name)
-    on_change = "restart" if name == CONTROLLER else before.on_change if before else "refuse"
-    return decide_removal(name, on_change, snapshot, options)
-
-
-def _final_resources(task: ApprovedTask, snapshot: StackSnapshot) -> Sequence[Resource]:
-    """Must agree with `desired`, which gets there one pass at a time."""
-    cluster = snapshot.clusters.get(task.name)
-    if task.intent.pending:
-        return task.pin.resources
-    if task.intent.excluded:
-        return cluster.existing if cluster else ()
-    is_running = any(job.id == task.intent.follows for job in snapshot.active(task.name))
-    if cluster is None:
-        return ()
-    if task.intent.release and not is_running and not snapshot.revision:
-        return cluster.existing if why_held(task.name, snapshot) and not is_save_due(task, cluster, snapshot) else ()
-    is_kept = cluster.status in ("UP", "PENDING") and keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
-    return task.pin.resources if is_kept else cluster.existing
+    return decide_removal(name, workload_named(name).on_removal(before), snapshot, options)
 
 
 def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], offline: bool) -> list[str]:

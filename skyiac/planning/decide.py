@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from skyiac.graph import Step
+from skyiac.lifecycle.actions import jobs_in_the_way
 from skyiac.lifecycle.diff import disrupts, keeps_the_nodes, steps_for
 from skyiac.lifecycle.phase import TaskPhase
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, first_few
+from skyiac.names import first_few
 from skyiac.plans.model import RUNS, Action
 from skyiac.state.approval import ApprovedTask, Intent, OnChange
 from skyiac.state.history import Job
@@ -56,11 +57,7 @@ def decide(
             decision = _since(snapshot.revision, decision, changed, steps)
     if not decision.intent.pending:
         return decision
-    in_the_way = [
-        job
-        for job in snapshot.active(task.name)
-        if disrupts(steps) or (job.created.job_kind != "exec" and job.id != decision.intent.follows)
-    ]
+    in_the_way = jobs_in_the_way(snapshot.active(task.name), steps, decision.intent.follows)
     return _past(in_the_way, decision, task.on_change, options)
 
 
@@ -222,12 +219,12 @@ def for_the_controller(
     task: ApprovedTask, others: Sequence[ApprovedTask], decisions: Mapping[str, Decision], snapshot: StackSnapshot
 ) -> Decision:
     """New work gets a new job of the controller's, which so has its secrets, and cannot be just about to exit."""
-    last, active = snapshot.latest_run(CONTROLLER), snapshot.active(CONTROLLER)
+    last, active = snapshot.latest_run(task.name), snapshot.active(task.name)
     theirs = [decisions[one.name] for one in others if not one.is_dev_box or one.after]
     is_new = any(one.intent.pending for one in theirs)
     is_under_way = any(one.action == "attach" or one.intent.still_pending for one in theirs)
     is_under_way |= any(snapshot.active(one.name) for one in others if decisions[one.name].intent.excluded)
-    steps = steps_for(CONTROLLER, task.pin.resources, snapshot.clusters.get(CONTROLLER))
+    steps = steps_for(task.name, task.pin.resources, snapshot.clusters.get(task.name))
     is_current = last is not None and last.created.fingerprint == task.fingerprint and not disrupts(steps)
     if last and last.is_active and not is_new and (is_current or not is_under_way):
         return Decision("attach", f"job {last.id} is under way", Intent(follows=last.id))

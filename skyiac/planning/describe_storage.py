@@ -52,7 +52,7 @@ def _source(mount: Mount) -> str:
 def data_plans(after: Mapping[str, StorageStatus], used: set[str], snapshot: StackSnapshot) -> list[SharedPlan]:
     """`used` are those that a task asks for."""
     found = []
-    for name, one in (snapshot.held | dict(after)).items():
+    for name, one in (snapshot.storage | dict(after)).items():
         fate = "kept after `destroy`" if one.persistent else "deleted by `destroy` at the latest"
         if name not in used:
             fate = (
@@ -71,7 +71,7 @@ def data_risks(
     snapshot: StackSnapshot,
 ) -> list[str]:
     found, busy = [], {change.task for change in changes}
-    for name, one in snapshot.held.items():
+    for name, one in snapshot.storage.items():
         if name not in after:
             found.append(f"The {one.title} ({one.location}) will be deleted, with all that it holds.")
         elif one.persistent and not after[name].persistent:

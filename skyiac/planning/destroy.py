@@ -28,7 +28,7 @@ def propose_destroy(
 ) -> Plan:
     """`source` is the file by which the stack was named, if it was."""
     kept = {} if delete_data else snapshot.lasting
-    used = snapshot.used_by_others(snapshot.held.keys() - kept.keys())
+    used = snapshot.used_by_others(snapshot.storage.keys() - kept.keys())
     kept |= {name: snapshot.clusters[name].existing for name in used}
     stored, plans = holdings(kept), []
     for name in snapshot.task_clusters:

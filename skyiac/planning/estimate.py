@@ -29,7 +29,7 @@ def footprints_after(
         now = found[task.name] = footprint_now(task.name, snapshot)
         if task.intent.pending:
             places = [plan.placement, *(plan.fallbacks if _gets_nodes(plan) else ())]
-            found[task.name] = Footprint(places, task.job.num_nodes, sweep=task.limiting_sweep)
+            found[task.name] = Footprint(places, task.job.num_nodes * task.replicas.most, sweep=task.limiting_sweep)
         elif asks_for_other_machines(task, snapshot):  # this is the only review that they will get
             found[task.name] = Footprint([plan.placement, *(now.places if now.running else ())], task.job.num_nodes)
     return found

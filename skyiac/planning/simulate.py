@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from skyiac.graph import Deployed, Resource
 from skyiac.lifecycle.actions import settings_digest
 from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.lifecycle.workloads import workload_of
 from skyiac.planning.build import Draft, approval_of
 from skyiac.state import entries
 from skyiac.state.history import History
@@ -26,7 +27,7 @@ def as_if_applied(draft: Draft, revision: str) -> StackSnapshot:
         runs = {name: 1 for name in task.after if name in history.jobs}
         job: dict[str, object] = {
             "job": 1,
-            "job_kind": "setup" if task.is_dev_box else "run",
+            "job_kind": workload_of(task).job_kind,
             "name": task.name,
             "task_id": "",
         }

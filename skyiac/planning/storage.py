@@ -13,7 +13,7 @@ from skyiac.targets.storage_drivers import Purpose, bucket_driver_for, core_of, 
 
 class Stock:
     def __init__(self, snapshot: StackSnapshot) -> None:
-        self._snapshot, self._before = snapshot, snapshot.held
+        self._snapshot, self._before = snapshot, snapshot.storage
         self._declared: dict[str, Shared] = {}
         self._users: dict[tuple[str, str], tuple[str, StorageSpec]] = {}
         """By kind and label: the first task that asked for it, and how."""

@@ -7,13 +7,13 @@ from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Warned
 from skyiac.lifecycle.phase import phases
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, first_few, printable
-from skyiac.observe.orphans import remove_orphans
+from skyiac.names import first_few, printable
 from skyiac.planner.inputs import Inputs
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.stack_keys import ensure_upload_key
 from skyiac.planning.build import Proposal, propose
 from skyiac.plans.file import beyond
+from skyiac.reconciler.apply import remove_orphans
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.spec.secret_files import SecretFiles
 from skyiac.state import job_logs, uploads
@@ -24,7 +24,12 @@ from skyiac.uploads.manifest import Manifest
 
 
 def same_input(one: Approval, other: Approval | None) -> bool:
-    leave_out = {"serial": True, "removed": True, "retries_until_up": True, "tasks": {"__all__": {"intent"}}}
+    leave_out = {
+        "serial": True,
+        "removed": True,
+        "retries_until_up": True,
+        "tasks": {"__all__": {"intent", "max_hourly_usd"}},
+    }
     return other is not None and one.model_dump(exclude=leave_out) == other.model_dump(exclude=leave_out)  # type: ignore[arg-type]
 
 
@@ -32,7 +37,7 @@ def approve(
     locked: LockedStack, inputs: Inputs, shown: Proposal, options: PlanOptions, *, retry_until_up: bool = False
 ) -> Approval:
     """Plans again under the lock, and stores the result if it stays within what was shown."""
-    stack, snapshot = inputs.stack, locked.survey()
+    stack, snapshot = inputs.stack, locked.refresh()
     request = snapshot.history.destroy
     if request and request != inputs.snapshot.history.destroy:
         raise SkyiacError(f"{request.by} has destroyed the stack since the plan was made. Nothing was changed.")
@@ -67,7 +72,7 @@ def _keep_uploads(inputs: Inputs, proposal: Proposal, snapshot: StackSnapshot, e
     stack, now, checked, listed, kept = inputs.stack, phases(approval, snapshot), set(), set(), set()
     upload_key = cache(partial(ensure_upload_key, stack))
     unfinished = [task for task in approval.tasks if not now[task.name].is_over]
-    has_controller = approval.task(CONTROLLER) is not None
+    has_controller = approval.controller is not None
     for task in (task for task in unfinished if not task.intent.excluded and (task.intent.pending or task.recovery)):
         manifest = inputs.manifests[task.name]
         if id(manifest.sources) not in checked:  # tasks with the same uploads share it

@@ -37,7 +37,7 @@ class BucketUpload:
     def _fill(self, mount: Mount, remote: Remote, secrets: Mapping[str, str]) -> None:
         from skyiac.storage.transfer import Bucket
 
-        say, entries = self._locked.teller(self._task.name), for_bucket(self._manifest, mount)
+        say, entries = self._locked.progress_of(self._task.name), for_bucket(self._manifest, mount)
         files = {name: self._manifest.sources[entry.path] for name, entry in entries.items() if entry.kind == FILE}
         if odd := next((name for name in files if not name.isprintable()), None):
             raise SkyiacError(

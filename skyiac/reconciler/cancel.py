@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from skyiac.executor.connection import Connection
-from skyiac.observe.deferred import withdraw
-from skyiac.observe.jobs import record_end
+from skyiac.reconciler.deferred_jobs import withdraw
+from skyiac.reconciler.record import record_end
 from skyiac.state import entries
 from skyiac.state.history import Job
 from skyiac.state.stack import StackState

@@ -8,8 +8,9 @@ from skyiac.engine.failure import EngineError
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.graph import Step
+from skyiac.lifecycle.cost import is_within_ceiling
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.reconciler.apply import take_back
+from skyiac.reconciler.apply import roll_back
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.entries import Moved
@@ -54,13 +55,11 @@ class Failover:
     def __init__(self, locked: LockedStack) -> None:
         self._locked = locked
         self._rounds: dict[str, _Round] = {}
-        self.exhausted: dict[str, str] = {}
-        """The tasks that no place would take, and why."""
 
     def leave_region(self, task: ApprovedTask, serial: int) -> None:
         attempts = self._rounds[task.name] = _Round(task.pin, shunned=task.pin.placement)
         if any(not attempts.is_shunned(one.placement) for one in task.pin.fallbacks):
-            pin = self._next(attempts, task.pin)
+            pin = self._next(attempts, task)
             if pin and not attempts.is_shunned(pin.placement):
                 self._move(task, pin, serial, f"its nodes were lost in {task.pin.placement.where}")
 
@@ -68,11 +67,16 @@ class Failover:
         self._locked.stack.ledger.append(Moved(task=task.name, serial=serial, pin=pin, reason=reason))
         self._locked.emit(Progress(f"trying {pin.placement.instance_type} in {pin.placement.where}", task.name))
 
-    def after(self, error: EngineError, approval: Approval, steps: Sequence[Step], before: StackSnapshot) -> None:
-        """Raises unless all that went wrong was a lack of machines."""
+    def after(
+        self, error: EngineError, approval: Approval, steps: Sequence[Step], before: StackSnapshot
+    ) -> dict[str, str]:
+        """Moves each task that got no machines to its next placement. Returns the tasks that have none left, and why.
+
+        It raises if anything else went wrong, once the new machines that have no job are removed.
+        """
         made = (step for step in steps if step.operation in ("create", "replace") and is_node(step.resource))
         nodes = {step.resource.key: step.task for step in made}
-        rented = {task for key, task in nodes.items() if target_of(key[0]).bills}
+        rented = {task for key, task in nodes.items() if target_of(key[0]).bills} & self._locked.without_work
         refusals: dict[str, CapacityFailure] = {}
         for key, error_text in error.error_texts.items():
             if key in nodes and (refusal := target_of(key[0]).refusal(error_text)):
@@ -83,15 +87,19 @@ class Failover:
                 self._give_up(error, rented, before)
         if not refusals:
             self._give_up(error, rented, before)
-        for task in (task for task in approval.tasks if task.name in refusals):
-            self._move_on(task, refusals[task.name], approval.serial, before)
+        refused = (task for task in approval.tasks if task.name in refusals)
+        return {
+            task.name: why
+            for task in refused
+            if (why := self._move_on(task, refusals[task.name], approval.serial, before))
+        }
 
     def _give_up(self, error: EngineError, tasks: Collection[str], before: StackSnapshot) -> NoReturn:
         if not tasks:
             raise error
         details = error.details
         try:
-            take_back(self._locked, tasks, before)
+            roll_back(self._locked, tasks, before)
         except SkyiacError as other:
             raise SkyiacError(
                 f"{details}\nWhat was made could not be removed, and may be billing: {other}\n"
@@ -99,7 +107,7 @@ class Failover:
             ) from error
         raise SkyiacError(f"{details}\nAnother place would not mend that. What was made has been removed.") from error
 
-    def _move_on(self, task: ApprovedTask, refusal: CapacityFailure, serial: int, before: StackSnapshot) -> None:
+    def _move_on(self, task: ApprovedTask, refusal: CapacityFailure, serial: int, before: StackSnapshot) -> str | None:
         locked, here = self._locked, task.pin.placement
         attempts = self._rounds.setdefault(task.name, _Round(task.pin))
         attempts.refused.append((here, refusal))
@@ -110,21 +118,21 @@ class Failover:
         is_anchored = cluster is not None and any(map(is_node, cluster.existing))
         fence, last = before.history.recovering.get(task.name), before.latest_run(task.name)
         is_anchored &= not (fence and last and fence.job == last.id and task.intent.release)
-        if not is_anchored and (pin := self._next(attempts, task.pin)):
+        if not is_anchored and (pin := self._next(attempts, task)):
             self._move(task, pin, serial, refusal.reason)
-            return
-        take_back(locked, [task.name], before)
+            return None
+        roll_back(locked, [task.name], before)
         if task.pin != attempts.first:  # the next round starts with the best again
             locked.stack.ledger.append(Moved(task=task.name, serial=serial, pin=attempts.first, reason=refusal.reason))
         left = "Its other nodes stay, so it cannot move." if is_anchored else "Nothing of it is left running."
         del self._rounds[task.name]
-        self.exhausted[task.name] = f"There are no machines for {task.name}: {attempts.summary()}. {left}"
+        return f"There are no machines for {task.name}: {attempts.summary()}. {left}"
 
-    def _next(self, attempts: _Round, current: PinnedPlacement) -> PinnedPlacement | None:
-        first = attempts.first
+    def _next(self, attempts: _Round, task: ApprovedTask) -> PinnedPlacement | None:
+        first, current = attempts.first, task.pin
         listed = [first.model_copy(update={"resources": (), "found": {}, "fallbacks": ()}), *first.fallbacks]
         in_order = sorted(listed, key=lambda one: attempts.is_shunned(one.placement))
-        for pin in (one for one in in_order if attempts.is_open(one.placement)):
+        for pin in (one for one in in_order if attempts.is_open(one.placement) and is_within_ceiling(task.at(one))):
             capacity = TARGETS[pin.placement.infra].capacity
             assert capacity
             try:

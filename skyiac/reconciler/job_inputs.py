@@ -8,7 +8,7 @@ from functools import partial
 
 from skyiac.agent.node.files import FILE
 from skyiac.errors import SkyiacError
-from skyiac.names import CONTROLLER
+from skyiac.lifecycle.workloads import workload_of
 from skyiac.planner.stack_keys import upload_key
 from skyiac.scratch import folder_until_exit
 from skyiac.spec.secret_files import SecretFiles
@@ -38,8 +38,12 @@ class JobInputs:
         given = {**self._for_all, **self._secrets.get(task.name, {})}
         return {name: given[name] for name in task.job.secret_names if name in given}
 
+    def variables(self, task: ApprovedTask) -> dict[str, str]:
+        """The task's envs and secrets together."""
+        return task.job.envs | self.secrets(task)
+
     def manifest(self, task: ApprovedTask) -> Manifest:
-        if task.name == CONTROLLER:
+        if workload_of(task).is_system:
             from skyiac.reconciler.controller import own_code
 
             return own_code(task)
@@ -76,7 +80,7 @@ class JobInputs:
             self._available.add(task.manifest)
         return task.manifest in self._available
 
-    def lack_of(self, task: ApprovedTask) -> str | None:
+    def why_missing(self, task: ApprovedTask) -> str | None:
         """Why its job cannot be started from here, with the remedy."""
         if missing := [name for name in task.job.secret_names if name not in self.secrets(task)]:
             flags = " ".join(f"--secret {name}" for name in missing)

@@ -1,38 +1,78 @@
-"""The loop of `up` and `reconcile`: observe, converge under the lock, and follow without it."""
+"""The reconciler: it observes a stack, takes the actions that are due, and waits until more can be.
 
+`up`, `reconcile` and the controller all run this loop. It holds the stack's lock only while it takes actions.
+"""
+
+import logging
 import math
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from skyiac.agent.node.waiting import backoff
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
-from skyiac.lifecycle.actions import Actions, desired
+from skyiac.graph import Step, is_shared
+from skyiac.lifecycle.actions import Actions, next_actions
 from skyiac.lifecycle.phase import phases
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, size
+from skyiac.lifecycle.workloads import workload_named, workload_of
+from skyiac.names import size, who
+from skyiac.observe.background import in_background
 from skyiac.observe.follow import Followers
-from skyiac.observe.jobs import record_end
-from skyiac.observe.snapshot import survey
-from skyiac.observe.wait import is_awaited, why_nodes_failed
-from skyiac.reconciler.actions import Convergence
+from skyiac.observe.wait import is_awaited, why_nodes_failed, why_stop_waiting
+from skyiac.reconciler import nodes, retry
 from skyiac.reconciler.approve import same_input
+from skyiac.reconciler.cancel import cancel_jobs
+from skyiac.reconciler.deferred_jobs import withdraw
 from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.locked_stack import LockedStack, lock_stack
+from skyiac.reconciler.provision import Provisioner
+from skyiac.reconciler.record import record_end, refresh
+from skyiac.reconciler.recover import recover
+from skyiac.reconciler.submit import Submitter, unknown_to_the_plan
 from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.state.entries import GROUP_ENDED
 from skyiac.state.history import Job
 from skyiac.state.stack import StackState
+from skyiac.targets.cluster import Cluster
+from skyiac.transport import UnreachableError
+
+_log = logging.getLogger(__name__)
 
 Role = Literal["up", "reconcile", "controller"]
-"""`up` keeps to the plan that it showed. The others go by whichever approval is in force."""
+"""`up` keeps to the plan that it showed. The other roles go by whichever approval is in force."""
 
-_LEDGER_SECONDS = 2
-_WORTH_A_WARNING = ("CRASH_LOOP", "BUDGET_SPENT")
+_LEDGER_POLL_SECONDS = 2
+_SLOW_POLL_SECONDS = (3, 15)
+"""The first and the longest pause between looks at the other tasks, while one task's nodes are slow to come."""
+# Nodes that are up this soon get their job directly, which is quicker than deferring it and stores no secret.
+_GRACE_SECONDS = {"admission": 2, "scheduling": 3, "start": 10}
+_TO_REPORT_AN_END_SECONDS = 5
 
 
-class Loop:
+@dataclass
+class _Turn:
+    """What the reconciler remembers for as long as it holds the lock."""
+
+    locked: LockedStack
+    provisioner: Provisioner
+    is_attended: bool
+    """Someone has only just approved the plan, so an error ends the command. Otherwise the task is tried again."""
+    last_steps: list[Step] = field(default_factory=list)
+    """The steps that the previous pass applied."""
+    undeferrable: set[str] = field(default_factory=set)
+    """The tasks whose nodes are not up yet, and whose uploads are too large to be left for them."""
+    bootstraps: dict[tuple[str, str], Future[None]] = field(default_factory=dict)
+    """The bootstraps that run in the background, by task and cluster id."""
+
+
+class Reconciler:
     def __init__(
         self,
         stack: StackState,
@@ -44,188 +84,411 @@ class Loop:
     ) -> None:
         self.stack, self.approval, self.snapshot, self.followers = stack, approval, before, followers
         self._job_inputs, self._role = job_inputs, role
-        self.steers = False
-        """Whether the approval is stored and in force. Otherwise this loop only follows."""
-        self.is_leaving = False
-        """A controller that has its job is then left to make the moves."""
-        self.lacking: dict[str, str] = {}
+        self.is_in_charge = False
+        """Whether `approval` is stored and in force. Otherwise this reconciler only follows the jobs."""
+        self.is_detaching = False
+        """Set if the command returns once the jobs that have their turn are submitted, or a controller has begun."""
+        self.missing_inputs: dict[str, str] = {}
         """By task: why its job cannot be started from here."""
         self.finished_before = {
             (job.task, job.id) for jobs in before.jobs.values() for job in jobs.values() if not job.is_active
         }
         self._awaited: dict[str, str] = {}
-        """By task: the nodes that this loop has waited for."""
-        held = {task.name for task in approval.tasks if task.intent.excluded}
-        self._not_its_own = {"up": held, "reconcile": set(), "controller": {CONTROLLER}}[role]
-        self._jobs_before = sum(map(len, before.jobs.values()))
+        """By task: the id of the cluster that this reconciler has waited for."""
+        self._not_its_own = {
+            "up": {task.name for task in approval.tasks if task.intent.excluded},
+            "reconcile": set(),
+            "controller": {task.name for task in approval.tasks if workload_of(task).is_system},
+        }[role]
+        self._jobs_before = before.history.job_count
         self._for_later: set[str] = set()
-        """Tasks that were waiting when a loop that is leaving began to submit. Short jobs must not keep it."""
-        self._said: set[str] = set()
-        self._error_delays = backoff(2, 60)
+        """The tasks that were waiting when a detaching command began to submit. Short jobs must not keep it there."""
+        self._warnings: set[str] = set()
         self.actions = Actions()
-        self.take_in(before, is_first=True)
+        self._decide(before, warn=False)
 
-    def take_in(self, snapshot: StackSnapshot, *, is_first: bool = False) -> None:
-        """Another person's `up` or `destroy` may have taken over."""
-        self.snapshot, current = snapshot, snapshot.approval
-        is_own = current is not None and self.steers and current.serial == self.approval.serial
-        if current and (is_own or self._role != "up" or (same_input(current, self.approval) and self._agrees(current))):
-            self.approval, self.steers = current, True  # failover may have moved a task
-        elif self.steers:
-            self.steers = False
-            if current and snapshot.history.approved:
-                self.warn(
-                    f"{snapshot.history.approved.by} has applied a newer plan, so this `up` will start nothing more."
-                )
-        if self.steers:
-            self.actions = desired(self.approval, snapshot, self._left_alone(self.approval, snapshot))
-        else:
-            self.actions = Actions(phases=phases(self.approval, snapshot))
-        for name, phase in () if is_first else self.actions.phases.items():
-            if phase.state in _WORTH_A_WARNING:
-                self.warn(f"{name} has been given up: {phase.reason}.")
-
-    def _agrees(self, current: Approval) -> bool:
-        """One from before this `up` must have nothing due that the plan did not show, but the end of a group."""
-        if current.serial >= self.approval.serial:
-            return True
-        is_idle = not any(task.intent.pending for task in self.approval.tasks)
-        return is_idle and not replace(desired(current, self.snapshot), end=[])
+    def tasks(self) -> list[ApprovedTask]:
+        """The tasks that this reconciler looks after."""
+        return [task for task in self.approval.tasks if task.name not in self._not_its_own]
 
     def adopt(self, approval: Approval) -> None:
-        """One that has just been planned under the lock, and stored if there was a need."""
-        self.approval, self.steers = approval, approval.serial == self.stack.ledger.read().serial
+        """Takes an approval that has just been planned under the lock, and stored if there was a need."""
+        self.approval, self.is_in_charge = approval, approval.serial == self.stack.ledger.read().serial
 
     def warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        """Says each message once."""
+        if message not in self._warnings:
+            self._warnings.add(message)
             self.followers.emit(Warned(message))
 
-    def _left_alone(self, approval: Approval, snapshot: StackSnapshot) -> set[str]:
-        now = phases(approval, snapshot)
-        if self.is_leaving and sum(map(len, snapshot.jobs.values())) == self._jobs_before:
-            self._for_later = {name for name, one in now.items() if one.state == "WAITING"}
-        alone = self._not_its_own | self._for_later
-        due = (task for task in approval.tasks if now[task.name].has_turn and task.name not in alone)
-        self.lacking = {task.name: lack for task in due if (lack := self._job_inputs.lack_of(task))}
-        for name, lack in self.lacking.items():
-            self.warn(f"{name} cannot be started: {lack}.")
-        return alone | self.lacking.keys()
+    # Deciding
 
-    def converge(self, locked: LockedStack, *, is_watched: bool = False) -> None:
-        self.take_in(locked.survey())
-        approval = self.approval if self.steers else self.snapshot.approval
-        if approval and (self.steers or self._hopeless()):
-            everything = {task.name for task in approval.tasks} | self.snapshot.clusters.keys()
-            left_alone = self._left_alone if self.steers else lambda *_: everything
-            convergence = Convergence(locked, approval, self._job_inputs, left_alone, is_watched=is_watched)
-            self.take_in(convergence.run(self._hopeless()))
+    def _decide(self, snapshot: StackSnapshot, *, warn: bool = True) -> None:
+        """Works out the next actions from a new snapshot. Another person's `up` or `destroy` may have taken over."""
+        self.snapshot, current = snapshot, snapshot.approval
+        if current and self._may_act_on(current):
+            self.approval, self.is_in_charge = current, True  # failover may have moved a task
+        elif self.is_in_charge:
+            self.is_in_charge = False
+            if current and (newer := snapshot.history.approved):
+                self.warn(f"{newer.by} has applied a newer plan, so this `up` will start nothing more.")
+        if self.is_in_charge:
+            self.actions = next_actions(self.approval, snapshot, self._left_alone())
+        else:
+            self.actions = Actions(phases=phases(self.approval, snapshot))
+        _log.debug("Next actions for %s: %s", self.stack.name, self.actions)
+        for name, phase in self.actions.phases.items() if warn else ():
+            if phase.state in ("CRASH_LOOP", "BUDGET_SPENT"):
+                self.warn(f"{name} has been given up: {phase.reason}.")
+
+    def _may_act_on(self, current: Approval) -> bool:
+        if self._role != "up" or (self.is_in_charge and current.serial == self.approval.serial):
+            return True
+        if not same_input(current, self.approval):
+            return False
+        if current.serial >= self.approval.serial:
+            return True
+        # An approval from before this `up` must have nothing due that the plan did not show, but the end of a group.
+        has_planned_work = any(task.intent.pending for task in self.approval.tasks)
+        return not has_planned_work and not replace(next_actions(current, self.snapshot), end=[])
+
+    def _left_alone(self) -> set[str]:
+        now = phases(self.approval, self.snapshot)
+        if self.is_detaching and self.snapshot.history.job_count == self._jobs_before:
+            self._for_later = {name for name, phase in now.items() if phase.state == "WAITING"}
+        left_alone = self._not_its_own | self._for_later
+        due = (task for task in self.approval.tasks if now[task.name].has_turn and task.name not in left_alone)
+        self.missing_inputs = {task.name: why for task in due if (why := self._job_inputs.why_missing(task))}
+        for name, why in self.missing_inputs.items():
+            self.warn(f"{name} cannot be started: {why}.")
+        return left_alone | self.missing_inputs.keys()
+
+    def _failed_nodes(self, new: Sequence[str] = ()) -> tuple[ApprovedTask, str] | None:
+        """A task whose nodes will never come up, and why. Only nodes that are `new` or were waited for count."""
+        approval, clusters = self.snapshot.approval, self.snapshot.clusters
+        names = {*new, *(name for name, cluster in clusters.items() if cluster.id == self._awaited.get(name))}
+        if not (approval and names):
+            return None
+        now = phases(approval, self.snapshot)
+        for task in (task for task in approval.tasks if task.name in names):
+            if why := why_nodes_failed(task, now[task.name], clusters.get(task.name)):
+                return task, why
+        return None
+
+    def _is_in_force(self, approval: Approval, task: ApprovedTask | None = None) -> bool:
+        """`destroy` and `cancel` record their intent without the lock, so the answer can change at any time."""
+        history = self.stack.ledger.read()
+        return history.is_live and history.serial == approval.serial and not (task and task.name in history.gave_up)
+
+    # Acting, under the lock
 
     def step(self) -> None:
-        """Makes whatever moves are due."""
-        if (self.actions or self._hopeless()) and not (self.is_leaving and self._controller_has_begun()):
+        """Takes the lock and converges, if any action is due."""
+        controller = self.approval.controller
+        has_controller_begun = controller and any(job.started_at for job in self.snapshot.active(controller.name))
+        if (self.actions or self._failed_nodes()) and not (self.is_detaching and has_controller_begun):
             purpose = "up" if self._role == "up" else "reconcile"
             with lock_stack(self.stack, purpose, self.followers.emit, math.inf) as locked:
                 self.converge(locked)
 
-    def _controller_has_begun(self) -> bool:
-        return any(job.started_at for job in self.snapshot.active(CONTROLLER))
+    def converge(self, locked: LockedStack, *, is_attended: bool = False) -> None:
+        """Observes and acts, pass after pass, until no action is due."""
+        turn = _Turn(locked, Provisioner(locked, self._job_inputs, is_attended=is_attended), is_attended)
+        try:
+            while self._pass(turn):
+                pass
+        except KeyboardInterrupt:
+            turn.provisioner.after_interrupt(self.approval)
+            raise
+
+    def _pass(self, turn: _Turn) -> bool:
+        """Returns whether another pass is needed."""
+        self._decide(turn.locked.refresh())
+        snapshot, approval = self.snapshot, self.snapshot.approval
+        if approval is None or not self._is_in_force(approval):
+            return False
+        for created in snapshot.adopted if turn.is_attended and self.is_in_charge else ():
+            if snapshot.jobs[created.task][created.job].is_active:
+                raise unknown_to_the_plan(created.task, created.job)
+        last_steps, turn.last_steps = turn.last_steps, []
+        if failed := self._failed_nodes(list(turn.provisioner.created_at)):
+            task, why = failed
+            turn.provisioner.remove_failed_nodes(approval, task, why, phases(approval, snapshot)[task.name], snapshot)
+            return True
+        actions, booting = self._due_now(turn)
+        if not actions:
+            if booting:
+                self._follow_meanwhile()
+                wait(booting, _SLOW_POLL_SECONDS[1], FIRST_COMPLETED)
+            return bool(booting)
+        try:
+            self._act(turn, actions, last_steps)
+        except retry.StartError as failure:
+            if turn.is_attended:
+                raise failure.error from failure.error.__cause__
+            self.stack.store.check_locks()
+            for task in failure.tasks:
+                retry.after_error(turn.locked, approval, task, str(failure.error))
+        return True
+
+    def _due_now(self, turn: _Turn) -> tuple[Actions, list[Future[None]]]:
+        """The actions without the tasks that must wait for their nodes, and the bootstraps that those wait for."""
+        actions, booting, waiting = self.actions, [], set()
+        for task in (*actions.launch, *actions.configure):
+            if (cluster := self.snapshot.clusters.get(task.name)) is None:
+                continue
+            if (bootstrap := turn.bootstraps.get((task.name, cluster.id))) and not bootstrap.done():
+                booting.append(bootstrap)
+                waiting.add(task.name)
+            elif task.name in turn.undeferrable and cluster.status == "PENDING":
+                waiting.add(task.name)
+        launch = [task for task in actions.launch if task.name not in waiting]
+        configure = [task for task in actions.configure if task.name not in waiting]
+        return replace(actions, launch=launch, configure=configure), booting
+
+    def _act(self, turn: _Turn, actions: Actions, last_steps: list[Step]) -> None:
+        """Takes the first kind of action that is due. The next pass sees its effect before any other kind is taken."""
+        locked, provisioner, approval, snapshot = turn.locked, turn.provisioner, self.approval, self.snapshot
+        if actions.cancel or actions.end:
+            self._cancel(locked, actions.cancel, f"replaced by the `up` of {who()}")
+            for job in actions.end:
+                gave_up = snapshot.history.gave_up.get(job.task)
+                reason = gave_up.reason if gave_up else "its group's primary tasks have ended"
+                self._cancel(locked, [job], reason, None if gave_up else GROUP_ENDED)
+        elif actions.recover:
+            for task in actions.recover:
+                with retry.starting(task):
+                    recover(locked, task, actions.phases[task.name], snapshot, provisioner.failover)
+        elif actions.save:
+            from skyiac.reconciler.save_output import save_or_stop
+
+            for task in actions.save:
+                save_or_stop(locked, task, snapshot.clusters[task.name], snapshot)
+        elif provisioner.fill_buckets(approval, actions, snapshot):
+            pass
+        elif actions.steps == last_steps != []:
+            changing = {step.task for step in actions.steps if step.operation != "delete"}
+            names = ", ".join(step.resource.name for step in actions.steps)
+            with retry.starting(*(task for task in (*actions.launch, *actions.start) if task.name in changing)):
+                raise SkyiacError(f"{names} went away again as soon as it was made. See `skyiac logs --provision`.")
+        elif actions.steps:
+            if provisioner.apply(approval, actions, snapshot, partial(self._submitting_meanwhile, turn, actions.steps)):
+                turn.last_steps = actions.steps
+        elif actions.start:
+            for task in actions.start:
+                with retry.starting(task):
+                    nodes.start_stopped_nodes(locked, snapshot.clusters[task.name])
+        else:
+            self._submit_all(turn, [*actions.launch, *actions.configure])
+
+    def _cancel(self, locked: LockedStack, jobs: Sequence[Job], reason: str, cause: str | None = None) -> None:
+        for name in dict.fromkeys(job.task for job in jobs):
+            own = [job for job in jobs if job.task == name]
+            locked.emit(Progress(f"cancelling job {', '.join(str(job.id) for job in own)}", name))
+            cancel_jobs(self.stack, self.snapshot.clusters[name], own, reason, keep_place=True, cause=cause)
+
+    def _submit_all(self, turn: _Turn, tasks: Sequence[ApprovedTask]) -> None:
+        created_at = turn.provisioner.created_at
+        for task in tasks:
+            cluster = _after_grace(self.snapshot.clusters[task.name], created_at.get(task.name))
+            if not self._is_in_force(self.approval) or (task.name in created_at and why_stop_waiting(cluster, {})):
+                return
+            with retry.starting(*([task] if self.actions.phases[task.name].is_pending else [])):
+                if cluster.has_deferred_job:
+                    withdraw(cluster, keep_place=True)
+                elif cluster.status == "PENDING" and not self._submitter(turn, task).defer(cluster):
+                    turn.undeferrable.add(task.name)
+                elif cluster.status == "UP":
+                    if not self._bootstrap(turn, task, cluster):
+                        continue
+                    self._submit(turn, task, cluster)
+            if cluster.status in ("PENDING", "UP"):
+                turn.locked.without_work.discard(task.name)
+
+    def _bootstrap(self, turn: _Turn, task: ApprovedTask, cluster: Cluster) -> bool:
+        """Returns whether the nodes are ready. Machines that are slow to boot do so while other tasks go on."""
+        key = task.name, cluster.id
+        if cluster.target.needs_bootstrap and len(self.approval.tasks) > 1:
+            self._bootstrap_in_background(turn, task, cluster)
+        if key in turn.bootstraps and not turn.bootstraps[key].done():
+            return False
+        with turn.provisioner.rolling_back_if_new(task):
+            if key in turn.bootstraps:
+                turn.bootstraps.pop(key).result()
+            else:
+                nodes.bootstrap(turn.locked, task, cluster, self._job_inputs.variables(task))
+        return True
+
+    def _bootstrap_in_background(self, turn: _Turn, task: ApprovedTask, cluster: Cluster) -> Future[None]:
+        key = task.name, cluster.id
+        if key not in turn.bootstraps:
+            variables = self._job_inputs.variables(task)
+            turn.bootstraps[key] = in_background(partial(nodes.bootstrap, turn.locked, task, cluster, variables))
+        return turn.bootstraps[key]
+
+    def _submitter(self, turn: _Turn, task: ApprovedTask) -> Submitter:
+        return Submitter(turn.locked, self._job_inputs, task, self.approval, self.snapshot)
+
+    def _submit(self, turn: _Turn, task: ApprovedTask, cluster: Cluster) -> None:
+        phase, is_new = self.actions.phases[task.name], task.name in turn.provisioner.created_at
+        is_still_wanted = partial(self._is_in_force, self.approval, task)
+        try:
+            self._submitter(turn, task).submit(cluster, is_still_wanted, with_job=phase.is_pending)
+        except UnreachableError:
+            # A target takes a moment to report a node that has ended. The next pass then removes it.
+            deadline = time.monotonic() + (0 if cluster.target.runs_on_this_machine else _TO_REPORT_AN_END_SECONDS)
+            while not (is_new and why_nodes_failed(task, phase, cluster.again())):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+
+    @contextmanager
+    def _submitting_meanwhile(self, turn: _Turn, steps: Sequence[Step]) -> Iterator[Callable[[], None]]:
+        """While the engine makes `steps`, gives each task its job as soon as the task's own nodes are up.
+
+        It yields a function that stops this. The engine keeps the main thread, because it must forward signals.
+        """
+        stop = threading.Event()
+
+        def submit_until_stopped() -> None:
+            delays, tried = backoff(*_SLOW_POLL_SECONDS), set[str]()
+            while not stop.wait(next(delays)):
+                try:
+                    self._submit_where_ready(turn, steps, tried, stop)
+                except SkyiacError as error:  # the pass after the engine's run meets it again, and can roll back
+                    _log.debug("Could not submit while the engine runs: %s", error)
+
+        thread = in_background(submit_until_stopped) if len(self.approval.tasks) > 1 else None
+        try:
+            yield stop.set
+        finally:
+            stop.set()
+            if thread:
+                thread.result()
+
+    def _submit_where_ready(self, turn: _Turn, steps: Sequence[Step], tried: set[str], stop: threading.Event) -> None:
+        self._decide(turn.locked.refresh())
+        # The checkpoint shows when a create is done. Any other step may be under way until the engine returns.
+        busy = {step.task for step in steps if step.operation != "create"} | {step.task for step in self.actions.steps}
+        if self.snapshot.adopted or any(
+            is_shared(step.task) and step.operation != "delete" for step in self.actions.steps
+        ):
+            return
+        for task in (task for task in self.actions.launch if task.name not in busy | tried):
+            cluster = self.snapshot.clusters[task.name]
+            if cluster.status != "UP" or cluster.has_deferred_job or turn.provisioner.has_buckets_to_fill(task):
+                continue
+            bootstrap = self._bootstrap_in_background(turn, task, cluster)
+            if not cluster.target.needs_bootstrap:
+                wait([bootstrap], _SLOW_POLL_SECONDS[0])
+            if (
+                bootstrap.done()
+                and not bootstrap.exception()
+                and not stop.is_set()
+                and self._is_in_force(self.approval)
+            ):
+                tried.add(task.name)
+                del turn.bootstraps[task.name, cluster.id]
+                self._submit(turn, task, cluster)
+                turn.locked.without_work.discard(task.name)
+        self._follow_meanwhile()
+
+    # Waiting, without the lock
 
     def run_while(self, is_busy: Callable[[], bool]) -> None:
-        """A stack that recovers outlasts a cloud that does not answer for a while."""
+        """A stack that recovers its jobs outlasts a cloud that does not answer for a while."""
+        delays = backoff(2, 60)
         while is_busy():
             try:
-                self._next_pass()
-                self._error_delays = backoff(2, 60)
+                self._wait_and_step()
+                delays = backoff(2, 60)
             except SkyiacError as error:
                 if self._role == "up" and not any(task.recovery for task in self.tasks()):
                     raise
                 self.followers.emit(Warned(f"{error} Trying again."))
-                time.sleep(next(self._error_delays))
+                time.sleep(next(delays))
                 self.actions.wait_until(time.time())
 
-    def _next_pass(self) -> None:
+    def _wait_and_step(self) -> None:
         ended = self._wait()
-        snapshot = survey(self.stack, record=True)
+        snapshot = refresh(self.stack)
         if ended and not ended.is_active and snapshot.jobs[ended.task][ended.id].is_active:
             record_end(self.stack, ended)  # the follower saw it end, and the head has since gone out of reach
-            snapshot = survey(self.stack, record=True)
-        self.take_in(snapshot)
+            snapshot = refresh(self.stack)
+        self._decide(snapshot)
         self.step()
 
     def _wait(self) -> Job | None:
-        """Until a job or a wait has ended, a move is due, or someone else has written to the ledger."""
-        is_pending = any(one.is_pending or one.state == "READY" for one in self.actions.phases.values())
-        only_follows = (
-            self._role == "up" and not self.is_leaving and self.followers.running > self.followers.on_the_side
-        )
-        polls = is_pending or self.actions.due_at is not None or not only_follows
+        """Returns when a job or a wait for nodes has ended, an action is due, or the ledger has a new entry."""
+        expects_more = any(phase.is_pending or phase.state == "READY" for phase in self.actions.phases.values())
+        only_follows = self._role == "up" and not self.is_detaching and self.followers.is_busy
+        polls = expects_more or self.actions.due_at is not None or not only_follows
         while True:
             left = (self.actions.due_at or math.inf) - time.time()
             try:
-                return self.followers.next_end(max(0, min(left, _LEDGER_SECONDS)) if polls else None)
+                return self.followers.next_end(max(0, min(left, _LEDGER_POLL_SECONDS)) if polls else None)
             except TimeoutError:
-                if left <= _LEDGER_SECONDS or self.stack.ledger.read().length != self.snapshot.history.length:
+                if left <= _LEDGER_POLL_SECONDS or self.stack.ledger.read().length != self.snapshot.history.length:
                     return None
 
-    def _hopeless(self) -> list[str]:
-        """By the approval in force, which is this loop's own or the one whose job it has attached to."""
-        snapshot, approval = self.snapshot, self.snapshot.approval
-        clusters = {name: one for name, one in snapshot.clusters.items() if one.id == self._awaited.get(name)}
-        if not (approval and clusters):
-            return []
-        now = phases(approval, snapshot)
-        return [one.name for one in approval.tasks if why_nodes_failed(one, now[one.name], clusters.get(one.name))]
-
-    def tasks(self) -> list[ApprovedTask]:
-        return [task for task in self.approval.tasks if task.name not in self._not_its_own]
-
     def watch(self) -> bool:
-        """Follows what is under way, and says whether anything is that this loop must see to."""
+        """Follows the nodes and jobs that are under way. Returns whether there is any reason to stay."""
         for task in (task for task in self.tasks() if is_awaited(self.snapshot.clusters.get(task.name))):
             self.await_nodes(task)
         for task in self.tasks():
             self._follow(task)
-        for job in (job for job in self.actions.blockers if job.task != CONTROLLER):
+        for job in (job for job in self.actions.blockers if not workload_named(job.task).is_system):
             if self.followers.add(job, quiet=True):
                 self.followers.emit(Progress(f"waiting for job {job.id} to end", job.task))
-        is_watching = self.followers.running > self.followers.on_the_side
-        return is_watching or self.actions.due_at is not None
+        return self.followers.is_busy or self.actions.due_at is not None
+
+    def _follow_meanwhile(self) -> None:
+        """Shows the output of the jobs that have started, while another task's nodes are slow to come."""
+        for task in self.tasks() if self._role == "up" and not self.is_detaching else ():
+            self._follow(task)
 
     def _follow(self, task: ApprovedTask) -> None:
-        """`up` shows every attempt, and a server until it is ready."""
-        phase, shows = self.actions.phases[task.name], self._role == "up" and task.name != CONTROLLER
-        if (run := phase.run) is None:
-            return
-        for job in (job for job in self.snapshot.jobs_of(task.name) if job.run == run.run and not job.is_deferred):
-            if (job.task, job.id) in self.finished_before or not (job.is_active or shows):
+        workload, run = workload_of(task), self.actions.phases[task.name].run
+        shows_output = self._role == "up" and not workload.is_system
+        for job in self.snapshot.jobs_of(task.name) if run else ():
+            is_old = (job.task, job.id) in self.finished_before or not (job.is_active or shows_output)
+            if run is None or job.run != run.run or job.is_deferred or is_old:
                 continue
-            if task.name == CONTROLLER:
-                self.followers.add(job, quiet=True, on_the_side=True)
-            elif task.job.server and job.is_ready:
-                self.followers.add(job, quiet=True, on_the_side=shows)
-            else:
-                self.followers.add(job, quiet=not shows, until_ready=task.job.server is not None)
-                if task.job.server and job.is_active:  # it may be restarting, after it was ready
-                    self.actions.wait_until(time.time() + _LEDGER_SECONDS)
+            how = workload.following(job)
+            if how == "in_the_background":
+                # `reconcile --watch` stays for a server that is ready, and `up` does not.
+                self.followers.add(job, quiet=True, in_background=shows_output or workload.is_system)
+                continue
+            self.followers.add(job, quiet=not shows_output, until_ready=how == "until_ready")
+            if how == "until_ready" and job.is_active:  # the server may be restarting after it was ready
+                self.actions.wait_until(time.time() + _LEDGER_POLL_SECONDS)
 
     def await_nodes(self, task: ApprovedTask) -> None:
         approved, cluster = self.snapshot.approved_task(task.name) or task, self.snapshot.clusters[task.name]
-        if self._awaited.get(task.name) != cluster.id and task in self.held_back() and self._role == "up":
-            self.followers.emit(Warned(f"{self.too_large(task)}, so this command must stay until they are up."))
+        if self._awaited.get(task.name) != cluster.id and task in self.undeferrable() and self._role == "up":
+            self.followers.emit(Warned(f"{self.why_undeferrable(task)}, so this command must stay until they are up."))
         self._awaited[task.name] = cluster.id
         self.followers.await_nodes(task.name, approved.pin.timeouts)
 
-    def held_back(self) -> list[ApprovedTask]:
-        """Their nodes are on their way, and nothing could be left for them."""
+    def undeferrable(self) -> list[ApprovedTask]:
+        """The tasks whose nodes are on their way, and whose job could not be left for those nodes."""
         clusters = self.snapshot.clusters
-        return [
-            task for task in self.actions.launch if task.name in clusters and clusters[task.name].status == "PENDING"
-        ]
+        launching = (task for task in self.actions.launch if task.name in clusters)
+        return [task for task in launching if clusters[task.name].status == "PENDING"]
 
-    def too_large(self, task: ApprovedTask) -> str:
+    def why_undeferrable(self, task: ApprovedTask) -> str:
         deferred_jobs = self.snapshot.clusters[task.name].target.deferred_jobs
         return (
             f"The uploads of {task.name} ({size(sum(upload.bytes for upload in task.uploads))}) are too large to wait "
             f"with its nodes, which can hold {size(deferred_jobs.limit if deferred_jobs else 0)} compressed"
         )
+
+
+def _after_grace(cluster: Cluster, created_at: float | None) -> Cluster:
+    """Gives nodes that have just been created a few seconds to come up, and returns them as they then are."""
+    while created_at and (waiting := cluster.wait) and not waiting.is_terminal and not cluster.ending:
+        if time.monotonic() - created_at > _GRACE_SECONDS[waiting.stage]:
+            break
+        time.sleep(0.1)
+        cluster = cluster.again()
+    return cluster

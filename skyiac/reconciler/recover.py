@@ -7,7 +7,7 @@ from skyiac.events import Progress
 from skyiac.executor.connection import Connection
 from skyiac.lifecycle.actions import to_fence
 from skyiac.lifecycle.phase import TaskPhase
-from skyiac.lifecycle.recovery import mishap_of
+from skyiac.lifecycle.recovery import failure_of
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.reconciler.failover import Failover
 from skyiac.reconciler.locked_stack import LockedStack
@@ -26,14 +26,14 @@ def recover(
     if cluster and phase.state != "RECOVERING":
         return _before_a_new_run(locked, cluster, job.id)
     locked.emit(Progress(f"recovering: {phase.reason}", task.name))
-    mishap = mishap_of(job, task, snapshot.jobs_of(task.name))
+    failure = failure_of(job, task, snapshot.jobs_of(task.name))
     nodes = cluster.nodes_left if cluster and job.has_started else []
-    discard = [node for node in nodes if mishap == "time_limit" or node.id in job.lost_nodes or node.ending]
+    discard = [node for node in nodes if failure == "time_limit" or node.id in job.lost_nodes or node.ending]
     if cluster and (asked := [node for node in nodes if node not in discard and node.state != "stopped"]):
         with ThreadPoolExecutor(16) as pool:
             answers = list(pool.map(lambda node: _is_fenced(cluster, node, job.id), asked))
         discard += [node for node, is_fenced in zip(asked, answers, strict=True) if not is_fenced]
-    has_lost_all = mishap == "lost" and job.has_started and len(discard) == len(nodes)
+    has_lost_all = failure == "lost" and job.has_started and len(discard) == len(nodes)
     # After a crash just here, the task has been moved already.
     if task.recovery and task.recovery.leaves_region and has_lost_all and job.created.where == task.pin.placement.where:
         failover.leave_region(task, snapshot.history.serial)

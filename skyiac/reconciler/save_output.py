@@ -12,11 +12,13 @@ from skyiac.agent.workdir import output
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.executor.connection import Connection, on_each
-from skyiac.lifecycle.saving import failed_save, fell_short, has_storage, jobs_on, why_held
+from skyiac.lifecycle.saving import failed_save, fell_short, has_storage, jobs_on, why_nodes_stay
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, counted, size
+from skyiac.lifecycle.workloads import workload_named
+from skyiac.names import counted, size
 from skyiac.planner.stack_keys import new_key, opened_key
 from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.reconciler.nodes import wind_down
 from skyiac.scratch import scratch_folder
 from skyiac.state import saved_output
 from skyiac.state.approval import ApprovedTask
@@ -42,21 +44,21 @@ def save(locked: LockedStack, cluster: Cluster, snapshot: StackSnapshot) -> str 
     return problem
 
 
-def save_or_hold(locked: LockedStack, task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -> None:
+def save_or_stop(locked: LockedStack, task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -> None:
     """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
-    was_held, problem = why_held(task.name, snapshot), save(locked, cluster, snapshot)
+    was_held, problem = why_nodes_stay(task.name, snapshot), save(locked, cluster, snapshot)
     running = cluster.nodes_that_are("up")
     # Only once, since whoever starts them again wants to fetch the output.
     if problem and running and task.intent.release and not was_held and can_stop(task.pin):
         for node in running:
             with suppress(SkyiacError), Connection(cluster.target, node) as connection:
                 connection.call("hold")
-        locked.wind_down(cluster, running, "stop", snapshot)
+        wind_down(locked, cluster, running, "stop", snapshot)
         cluster.power.stop(running)
 
 
-def warning_of_held(stack: str, task: str, snapshot: StackSnapshot) -> str | None:
-    if (why := why_held(task, snapshot)) is None:
+def warning_of_unsaved_output(stack: str, task: str, snapshot: StackSnapshot) -> str | None:
+    if (why := why_nodes_stay(task, snapshot)) is None:
         return None
     is_stopped = snapshot.clusters[task].status == "STOPPED"
     how = f"STOPPED, not deleted, because {why}. Run `skyiac start {stack}/{task}`, fetch"
@@ -79,7 +81,7 @@ def save_before_deleting(
     jobs, task, stack = jobs_on(cluster, snapshot), snapshot.approved_task(cluster.task), locked.stack.name
     is_loose = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
     is_at_stake = bool(jobs) and (is_loose or fell_short(jobs))
-    if not (is_at_stake or (jobs and not is_recovering and cluster.task != CONTROLLER)):
+    if not (is_at_stake or (jobs and not is_recovering and not workload_named(cluster.task).is_system)):
         return
     problem = _save(locked, cluster, [node for node in nodes if node.left_output or not node.ending], jobs[-1].id)
     if problem and is_at_stake and not is_recovering:

@@ -1,6 +1,11 @@
 """Gives a task's nodes their settings, their files and their job: directly, or in a parcel that waits for them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from skyiac.agent.protocol.wire import Message
@@ -10,26 +15,110 @@ from skyiac.executor import deferred_job, launch
 from skyiac.executor.connection import Connection, connected
 from skyiac.executor.launch import SyncScope, configure, job_order
 from skyiac.lifecycle.peers import peers_of
-from skyiac.lifecycle.phase import needs_job, run_of
+from skyiac.lifecycle.phase import run_of
+from skyiac.lifecycle.saving import has_storage
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.names import CONTROLLER, counted, size
-from skyiac.observe.unknown_jobs import entries_for, last_known, unknown_to_the_plan
+from skyiac.lifecycle.workloads import needs_job, workload_of
+from skyiac.names import counted, size
+from skyiac.observe.jobs import entries_for_unknown_jobs
 from skyiac.planner.node_settings import settings_to_deliver
 from skyiac.reconciler.bucket_upload import BucketUpload
 from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.reconciler.nodes import record_configured
+from skyiac.state import last_jobs
 from skyiac.state.approval import Approval, ApprovedTask, JobSpec
 from skyiac.state.entries import JobCreated, Synced
 from skyiac.state.history import Job
+from skyiac.state.stack import StackState
 from skyiac.storage.model import Remote
 from skyiac.targets.cluster import Cluster
 from skyiac.uploads.manifest import Manifest
 
 
+def unknown_to_the_plan(task: str, job_id: int) -> SkyiacError:
+    return SkyiacError(
+        f"Job {job_id} of {task} is under way, which the plan did not know, so no job was started. Run it again."
+    )
+
+
+def storage_logins(task: ApprovedTask, cluster: Cluster) -> dict[str, str]:
+    """On the user's own machine rclone acts as the user. Scripts never see these values, and no other node gets any."""
+    if not (cluster.target.runs_on_this_machine and any(mount.takes_rclone for mount in task.pin.mounts)):
+        return {}
+    from skyiac.storage.transfer import own_logins
+
+    return own_logins()
+
+
+def _next_job_id(stack: StackState, task: str) -> int:
+    """A ledger that was damaged or restored may lack jobs that have left other traces, and their ids are not reused."""
+    job_id = max(stack.ledger.read().last_job_id(task), last_jobs.of_task(stack, task)) + 1
+    if stack.ledger.has_skipped_entries or stack.store.has_folder(stack.key("logs", task, job_id)):
+        with_logs = filter(str.isdigit, stack.store.names(stack.key("logs", task)))
+        return max(job_id, max(map(int, with_logs), default=0) + 1)
+    return job_id
+
+
+@dataclass(frozen=True)
+class _NewJob:
+    job: Job
+    spec: JobSpec
+    variables: Mapping[str, str]
+    logins: Mapping[str, str]
+
+    def order(self, secrets: Mapping[str, str], generation: int = 0) -> dict[str, Any]:
+        """The nodes get the job's ledger entry too, in case the state is restored from a backup that lacks it."""
+        order, created = launch.job_order(self.job.id, self.spec, self.variables, secrets), self.job.created
+        order["spec"] |= {"uid": created.uid, "first_attempt": created.first_attempt, "generation": generation}
+        order["spec"]["created"] = created.model_dump(mode="json")
+        return {**order, "logins": self.logins}
+
+
+@contextmanager
+def _new_job(
+    locked: LockedStack, task: ApprovedTask, cluster: Cluster, spec: JobSpec, job_id: int, **facts: Any
+) -> Iterator[_NewJob]:
+    """Records the job in the ledger, for the block to submit. `facts` are further fields of that entry."""
+    stack, place, now = locked.stack, task.pin.placement, time.time()
+    cluster_name = task.name if task.name == stack.name else f"{stack.name}-{task.name}"
+    stamp = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(now)) + f"-{int(now % 1 * 1e6):06}"
+    created = JobCreated(
+        task=task.name,
+        job=job_id,
+        uid=os.urandom(4).hex(),
+        has_storage=has_storage(task),
+        head=cluster.nodes[0].id,
+        cluster=cluster.id,
+        num_nodes=spec.num_nodes,
+        gpus=spec.gpus,
+        priority=spec.priority,
+        artifacts=spec.artifacts,
+        where=place.where,
+        artifact_store=next((mount for mount in task.pin.mounts if spec.artifacts and mount.mode == "ARTIFACTS"), None),
+        **{**facts, "task_id": facts.get("task_id") or f"sky-{stamp}_{cluster_name}_{job_id}"},
+    )
+    stack.ledger.append(created)
+    last_jobs.note(stack, task.name, job_id)
+    approved = stack.ledger.read().approved  # a controller runs the job on behalf of whoever approved it
+    info = {"cluster_name": cluster_name, "cloud": place.infra, "region": place.region, "zone": place.zone}
+    variables = {
+        "SKYPILOT_TASK_ID": created.task_id,
+        "SKYPILOT_CLUSTER_INFO": json.dumps(info),
+        "SKYPILOT_USER": (approved.by if approved and created.serial else created.by).rpartition("@")[0],
+        "SKYIAC_ATTEMPT": str(created.attempt),
+        **({"SKYPILOT_JOBGROUP_NAME": task.membership.group} if task.membership else {}),
+    }
+    yield _NewJob(Job(created, status="PENDING"), spec, variables, storage_logins(task, cluster))
+    locked.without_work.discard(task.name)  # before the user hears of the job, and may press Ctrl-C to detach
+    when = ", which starts by itself once the nodes do" if created.was_deferred else ""
+    locked.emit_unlogged(Progress(f"submitted job {created.job}{when}", task.name))
+
+
 def read_queue(locked: LockedStack, cluster: Cluster, head: Connection) -> tuple[Message, list[JobCreated]]:
     """Adds to the ledger the jobs that only the nodes know, as after a restore from a backup, and returns those too."""
-    queue = head.call("queue", known=last_known(locked.stack.ledger.read(), cluster.task))
-    for created in (adopted := entries_for(cluster, queue)):
+    queue = head.call("queue", known=locked.stack.ledger.read().last_job_id(cluster.task))
+    for created in (adopted := entries_for_unknown_jobs(cluster, queue)):
         locked.stack.ledger.append(created)
         locked.emit(Warned(f"The nodes of {cluster.task} have job {created.job}, which the state did not know."))
     return queue, adopted
@@ -44,7 +133,7 @@ class Submission:
         self._locked, self._task, self._cluster, self._connections = locked, task, cluster, connections
         launch.renew_daemons(connections)
         queue, adopted = read_queue(locked, cluster, connections[0])
-        self._job_id, self._ahead = max(locked.next_job_id(task.name), queue["last"] + 1), queue["active"]
+        self._job_id, self._ahead = max(_next_job_id(locked.stack, task.name), queue["last"] + 1), queue["active"]
         self._generation = max((job["generation"] for job in self._ahead), default=0)
         runs = {created.job for created in adopted if created.job_kind == "run"}
         self.unknown_runs = [job["id"] for job in self._ahead if job["id"] in runs]
@@ -90,7 +179,7 @@ class Submission:
 
     def submit(self, spec: JobSpec, secrets: Mapping[str, str], **facts: Any) -> Job:
         """`facts` are further fields of the job's entry in the ledger."""
-        with self._locked.new_job(self._task, self._cluster, spec, self._job_id, **facts) as new:
+        with _new_job(self._locked, self._task, self._cluster, spec, self._job_id, **facts) as new:
             launch.submit(self._connections, new.order(secrets, self._generation))
         return new.job
 
@@ -107,28 +196,29 @@ class Submitter:
         self._locked, self._job_inputs, self._task = locked, job_inputs, task
         self._approval, self._snapshot = approval, snapshot
 
-    def direct(self, cluster: Cluster, is_still_wanted: Callable[[], bool], *, launch: bool) -> None:
+    def submit(self, cluster: Cluster, is_still_wanted: Callable[[], bool], *, with_job: bool) -> None:
+        """For nodes that are up. They get their settings and, `with_job`, their files and their job."""
         locked, task = self._locked, self._task
         peers = peers_of(task, self._approval, self._snapshot)
         with connected(cluster.target, cluster.nodes) as connections:
             settings = settings_to_deliver(locked.stack, task, locked.emit)
-            configure(connections, settings | {"starts_anew": launch and not task.is_dev_box, "peers": peers})
-            locked.note_configured(task, cluster, peers)
-            if not launch:
+            configure(connections, settings | {"starts_anew": with_job and not task.is_dev_box, "peers": peers})
+            record_configured(locked.stack, task, cluster, peers)
+            if not with_job:
                 return
             if any(mount.takes_rclone for mount in task.pin.mounts):
                 from skyiac.executor.storage import provide_rclone
 
-                provide_rclone(connections, locked.teller(task.name))
+                provide_rclone(connections, locked.progress_of(task.name))
             self._launch(Submission(locked, task, cluster, connections), cluster, is_still_wanted)
 
     def _launch(self, submission: Submission, cluster: Cluster, is_still_wanted: Callable[[], bool]) -> None:
         task = self._task
         if submission.unknown_runs:
             raise unknown_to_the_plan(task.name, submission.unknown_runs[0])
-        seeding = BucketUpload(self._locked, task, self._job_inputs.manifest(task))
-        submission.sync(seeding.for_nodes(), SyncScope(), task.job.checkout.commit if task.job.checkout else None)
-        self._note_synced(seeding, cluster, is_in_place=not submission.files_wait)
+        upload = BucketUpload(self._locked, task, self._job_inputs.manifest(task))
+        submission.sync(upload.for_nodes(), SyncScope(), task.job.checkout.commit if task.job.checkout else None)
+        self._note_synced(upload, cluster, is_in_place=not submission.files_wait)
         if needs_job(task) and is_still_wanted():
             submission.submit(task.job, self._secrets(), **self._facts())
         elif submission.files_wait and not needs_job(task):  # only a job has a turn
@@ -137,8 +227,8 @@ class Submitter:
     def defer(self, cluster: Cluster) -> bool:
         """False if the uploads fit in none."""
         locked, task, deferred_jobs = self._locked, self._task, cluster.target.deferred_jobs
-        seeding = BucketUpload(locked, task, self._job_inputs.manifest(task))
-        manifest, secrets, staging_object = seeding.for_nodes(), self._secrets(), None
+        upload = BucketUpload(locked, task, self._job_inputs.manifest(task))
+        manifest, secrets, staging_object = upload.for_nodes(), self._secrets(), None
         fits = deferred_jobs and deferred_job.fits(deferred_jobs, manifest, job_order(0, task.job, {}, secrets))
         if deferred_jobs is None or not (fits or task.staging_object):
             return False
@@ -147,40 +237,41 @@ class Submitter:
         if task.staging_object and not fits:
             from skyiac.executor.storage import send_through_staging
 
-            staging_object = send_through_staging(manifest, task.staging_object, secrets, locked.teller(task.name))
+            staging_object = send_through_staging(manifest, task.staging_object, secrets, locked.progress_of(task.name))
         if staging_object or any(mount.takes_rclone for mount in task.pin.mounts):
             from skyiac.storage.transfer import channel
 
             settings["channel"] = channel()
         if needs_job(task):
-            with locked.new_job(task, cluster, task.job, was_deferred=True, **self._facts()) as job:
+            job_id = _next_job_id(locked.stack, task.name)
+            with _new_job(locked, task, cluster, task.job, job_id, was_deferred=True, **self._facts()) as job:
                 deferred_job.leave(
                     deferred_jobs, cluster.nodes, settings, manifest, job.order(secrets), timeouts, staging_object
                 )
         else:
             deferred_job.leave(deferred_jobs, cluster.nodes, settings, manifest, None, timeouts, staging_object)
-        locked.note_configured(task, cluster)
-        self._note_synced(seeding, cluster, task.staging_object if staging_object else None)
+        record_configured(locked.stack, task, cluster)
+        self._note_synced(upload, cluster, task.staging_object if staging_object else None)
         return True
 
     def _secrets(self) -> dict[str, str]:
         own = self._job_inputs.secrets(self._task)
-        if self._task.name != CONTROLLER:
+        if not workload_of(self._task).is_system:
             return own
         from skyiac.reconciler.controller import handover
 
         return own | handover(self._locked.stack, self._task, self._approval)
 
     def _note_synced(
-        self, seeding: BucketUpload, cluster: Cluster, staging_object: Remote | None = None, *, is_in_place: bool = True
+        self, upload: BucketUpload, cluster: Cluster, staging_object: Remote | None = None, *, is_in_place: bool = True
     ) -> None:
         task, serial = self._task, self._approval.serial
-        seeding.note_synced()
+        upload.note_synced()
         entry = Synced(
             task=task.name,
             cluster=cluster.id,
             serial=serial,
-            manifest=task.manifest * is_in_place,
+            manifest=task.manifest if is_in_place else "",
             staging_object=staging_object,
         )
         self._locked.stack.ledger.append(entry)
@@ -189,8 +280,8 @@ class Submitter:
         task, approval, snapshot = self._task, self._approval, self._snapshot
         earlier = (run_of(other, approval, snapshot) for other in approval.tasks if other.name in task.after)
         facts = {
-            "job_kind": "setup" if task.is_dev_box else "run",
-            "name": "setup" if task.is_dev_box else task.name,
+            "job_kind": workload_of(task).job_kind,
+            "name": workload_of(task).job_name(task),
             "task_id": task.intent.task_id,
             "serial": approval.serial,
             "fingerprint": task.fingerprint,

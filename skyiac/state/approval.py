@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from skyiac.names import CONTROLLER
 from skyiac.record import Record, stored_as
 from skyiac.spec.limits import MAX_WAIT_SECONDS
 from skyiac.spec.roles import Membership, Sweep
@@ -83,6 +84,13 @@ class Intent(Record):
     """It is held, and has yet to get the job that an earlier approval owed it."""
 
 
+class Replicas(Record):
+    """How many copies of a task's nodes may exist at once. The reconciler may move within this range unasked."""
+
+    least: int = 1
+    most: int = 1
+
+
 class ApprovedTask(Record):
     name: str
     after: tuple[str, ...] = ()
@@ -116,6 +124,9 @@ class ApprovedTask(Record):
     """The keys that all of its alternatives give a value."""
     written: dict[str, str] = {}
     """Its fields by dotted path, for the next plan to compare with."""
+    replicas: Replicas = Replicas.model_construct()
+    max_hourly_usd: float | None = None
+    """The price ceiling: the most that the plan said all replicas together could cost. None means unknown."""
     intent: Intent = Intent.model_construct()
     outdated: dict[str, Placement] = {}
     """By their cluster's id: nodes that were made for an earlier pin, and stand until the task next runs."""
@@ -166,6 +177,14 @@ class Approval(Record):
     retries_until_up: bool = False
     removed: dict[str, Intent] = {}
     """Tasks that have left the stack, and whose nodes are to go."""
+
+    @property
+    def controller(self) -> ApprovedTask | None:
+        return self.task(CONTROLLER)
+
+    @property
+    def user_tasks(self) -> list[ApprovedTask]:
+        return [task for task in self.tasks if task.name != CONTROLLER]
 
     def task(self, name: str) -> ApprovedTask | None:
         return next((task for task in self.tasks if task.name == name), None)

@@ -1,7 +1,7 @@
 """The kinds of entry in the ledger."""
 
 import time
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -252,3 +252,5 @@ Entry = Annotated[
     | OutputSaved,
     Field(discriminator="kind"),
 ]
+
+ENTRY_KINDS = frozenset(model.model_fields["kind"].default for model in get_args(get_args(Entry)[0]))

@@ -1,5 +1,6 @@
 """What the ledger's entries add up to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from skyiac.errors import ExitCode
@@ -8,7 +9,9 @@ from skyiac.state.entries import Entry, JobCreated, JobStatus
 from skyiac.storage.model import Remote
 
 ACTIVE: tuple[JobStatus, ...] = ("INIT", "PENDING", "SETTING_UP", "RUNNING")
-OF_AN_END = (
+_MOST_RECENT_JOBS, _FEWEST_RECENT_JOBS, _RECENT_JOBS_IN_ALL = 100, 5, 1000
+_RECENT_NOTES = 100
+END_FIELDS = (
     "status",
     "exit_code",
     "detail",
@@ -72,6 +75,15 @@ class Job:
     def run(self) -> int:
         """The id that all attempts of one run have in common."""
         return self.created.first_attempt or self.id
+
+    @property
+    def node_ids(self) -> list[str]:
+        return self.created.cluster.split("+")
+
+    @property
+    def fell_short(self) -> bool:
+        """Whether the task's own storage may lack something that this job made."""
+        return bool(self.unsaved or self.unmatched or self.links_out)
 
     @property
     def is_active(self) -> bool:
@@ -153,11 +165,42 @@ class History:
     """The last of the controller's jobs to have begun its work."""
     notes: list[Note] = field(default_factory=list)
     length: int = 0
+    """The number of entries."""
+    dropped_jobs: dict[str, int] = field(default_factory=dict)
+    """By task: how many old jobs `compacted` has left out of `jobs`."""
+    is_compacted: bool = False
+    """Some old jobs or notes have been left out. `Ledger.read_whole` has them."""
 
     @property
     def is_live(self) -> bool:
         """Whether the latest approval still stands."""
         return self.approved is not None and self.destroy is None
+
+    @property
+    def job_count(self) -> int:
+        return sum(map(len, self.jobs.values())) + sum(self.dropped_jobs.values())
+
+    def last_job_id(self, task: str) -> int:
+        return max(self.jobs.get(task, ()), default=0)
+
+    @property
+    def recent_job_count(self) -> int:
+        """How many of each task's latest jobs a compacted history has at least. A stack of many tasks has fewer."""
+        share = _RECENT_JOBS_IN_ALL // max(1, len(self.jobs))
+        return max(_FEWEST_RECENT_JOBS, min(_MOST_RECENT_JOBS, share))
+
+    def compacted(self) -> "History":
+        """A copy without the old jobs and notes that no decision reads, so that its size does not grow with time."""
+        history = self.copy()
+        for task, jobs in self.jobs.items():
+            oldest_first = list(jobs.values())
+            kept = {job.id for job in (*oldest_first[-self.recent_job_count :], *_still_needed(oldest_first))}
+            if len(kept) < len(jobs):
+                history.jobs[task] = {job.id: job for job in oldest_first if job.id in kept}
+                history.dropped_jobs[task] = self.dropped_jobs.get(task, 0) + len(jobs) - len(kept)
+        history.notes = self.notes[-_RECENT_NOTES:]
+        history.is_compacted |= bool(history.dropped_jobs) or len(self.notes) > _RECENT_NOTES
+        return history
 
     def copy(self) -> "History":
         return replace(
@@ -174,6 +217,7 @@ class History:
             failed_attempts=dict(self.failed_attempts),
             recovering=dict(self.recovering),
             notes=list(self.notes),
+            dropped_jobs=dict(self.dropped_jobs),
         )
 
     def add(self, entry: Entry) -> None:
@@ -219,6 +263,8 @@ class History:
             case entries.Synced():
                 self.synced[entry.task] = entry
                 self.staging_objects |= {entry.staging_object} if entry.staging_object else set()
+            case entries.JobCreated() | entries.CancelRequested() | entries.JobEnded() if self._was_dropped(entry):
+                pass  # the job ended long ago, and its first end stands
             case entries.JobCreated() if entry.job not in self.jobs.get(entry.task, ()):  # two may adopt one job
                 self.jobs.setdefault(entry.task, {})[entry.job] = Job(entry)
                 if not entry.was_deferred:
@@ -227,12 +273,16 @@ class History:
                 # Also once it has ended, since no further attempt may follow.
                 self.jobs[entry.task][entry.job] = replace(self.jobs[entry.task][entry.job], cancelled_by=entry.by)
             case entries.JobEnded() if self.jobs[entry.task][entry.job].is_active:  # the first end stands
-                facts = {name: getattr(entry, name) for name in OF_AN_END}
+                facts = {name: getattr(entry, name) for name in END_FIELDS}
                 self.jobs[entry.task][entry.job] = job = replace(
                     self.jobs[entry.task][entry.job], recorded_at=entry.at, **facts
                 )
                 if job.has_started:
                     self.failed_attempts.pop(entry.task, None)
+
+    def _was_dropped(self, entry: entries.JobCreated | entries.CancelRequested | entries.JobEnded) -> bool:
+        is_absent = entry.task in self.dropped_jobs and entry.job not in self.jobs[entry.task]
+        return is_absent and entry.job < self.last_job_id(entry.task)
 
     def _note(
         self, entry: entries.Moved | entries.Recovering | entries.FailedAttempt | entries.GaveUp, text: str
@@ -242,3 +292,22 @@ class History:
     def _forget(self, *tasks: str) -> None:
         for task in tasks:
             self.forgotten[task] = max(self.jobs.get(task, ()), default=0)
+
+
+def _still_needed(jobs: list[Job]) -> Iterator[Job]:
+    """Of one task's jobs, oldest first, those that a decision may read however old they are."""
+    yield from (job for job in jobs if job.is_active)
+    # Recovery counts the attempts of the latest run, and dates a machine by the first job that ran on it.
+    runs = [job for job in jobs if job.created.job_kind != "exec"]
+    attempts = [job for job in runs if job.run == runs[-1].run]
+    yield from attempts
+    heads = {job.created.head for job in (*attempts, jobs[-1])}
+    yield from {job.created.head: job for job in reversed(jobs) if job.created.head in heads}.values()
+    # Saving output and `cp` each look for the last job of some kind, on the present nodes or on any.
+    nodes, last = set(jobs[-1].node_ids), dict[object, Job]()
+    for job in jobs:
+        created = job.created
+        place = created.cluster if nodes.intersection(job.node_ids) else None
+        storage = (created.has_storage, created.artifact_store is not None, job.saves, job.fell_short)
+        last[place, created.job_kind, job.has_started, storage] = job
+    yield from last.values()

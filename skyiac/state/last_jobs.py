@@ -14,6 +14,11 @@ def note(stack: StackState, task: str, job_id: int) -> None:
         FileStore(folders.home()).write(f"last-jobs/{stack.owner}/{task}", b"%d" % job_id)
 
 
+def of_task(stack: StackState, task: str) -> int:
+    text = FileStore(folders.home()).read(f"last-jobs/{stack.owner}/{task}") or b""
+    return int(text) if text.isdigit() else 0
+
+
 def by_task(stack: StackState) -> dict[str, int]:
     noted = FileStore(folders.home()).read_all(f"last-jobs/{stack.owner}")
     return {task: int(text) for task, text in noted.items() if text.isdigit()}
@@ -21,6 +26,6 @@ def by_task(stack: StackState) -> dict[str, int]:
 
 def any_since_destroy(stack: StackState, history: History) -> bool:
     """Whether the stack was started again after the `destroy` with which a restored ledger ends."""
-    unknown = (task for task, job_id in by_task(stack).items() if job_id not in history.jobs.get(task, ()))
+    unknown = (task for task, job_id in by_task(stack).items() if job_id > history.last_job_id(task))
     noted_at = ((folders.home() / "last-jobs" / stack.owner / task).stat().st_mtime for task in unknown)
     return history.destroy is not None and max(noted_at, default=0) > history.destroy.at

@@ -1,19 +1,25 @@
 """The append-only record of a stack: one immutable object for each entry, numbered without gaps."""
 
 import json
+import logging
 import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import TypeVar, get_args
+from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from skyiac.state.entries import Entry
+from skyiac import folders
+from skyiac.names import digest
+from skyiac.state import ledger_snapshot
+from skyiac.state.entries import ENTRY_KINDS, Entry
 from skyiac.state.errors import UnreadableError
 from skyiac.state.history import History
-from skyiac.state.store import Store
+from skyiac.state.store import FileStore, Store
+
+_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -43,12 +49,11 @@ def _newer(key: str) -> UnreadableError:
 
 def _is_of_unknown_kind(raw: bytes | None) -> bool:
     """A release may add a kind of entry and keep the format's version."""
-    known = {model.model_fields["kind"].default for model in get_args(get_args(Entry)[0])}
     try:
         kind = json.loads(raw or b"")["kind"]
     except (ValueError, LookupError, TypeError):
         return False
-    return isinstance(kind, str) and kind.isidentifier() and kind not in known
+    return isinstance(kind, str) and kind.isidentifier() and kind not in ENTRY_KINDS
 
 
 def _version_of(raw: bytes) -> int:
@@ -64,45 +69,99 @@ def _entries() -> TypeAdapter[Entry]:
 
 
 class Ledger:
-    def __init__(self, store: Store, prefix: str, stack: str, before_first_read: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        location: str,
+        prefix: str,
+        stack: str,
+        before_first_read: Callable[[], object],
+        *,
+        is_whole: bool = False,
+    ) -> None:
+        """`location` names the store. With `is_whole`, every entry is replayed, and no snapshot is used."""
         self._store, self._prefix, self._stack, self._before_first_read = store, prefix, stack, before_first_read
-        self._skipping_key = f"{prefix}-skipped.json"
+        self._location, self._is_whole = location, is_whole
+        self._skipping_key, self._snapshot_key = f"{prefix}-skipped.json", f"{prefix}-snapshot"
         self._skips_through = 0
         """Entries up to this number are passed over if they cannot be read. `destroy` has ended what they recorded."""
         self._history = History()
-        self._length = 0
-        self._listed = False
+        self._length, self._last_entry = 0, b""
+        self._snapshot_length = 0
+        """How many entries the snapshot in the state includes, as far as this reader knows."""
+        self._has_listed = False
         self._reading = threading.RLock()
 
     def read(self) -> History:
-        """The same object each time, brought up to date."""
+        """Returns the same object each time, brought up to date. Of a long ledger, it lacks the oldest jobs."""
         with self._reading:
-            listed = {} if self._listed else self._list()
-            # The last number is known first, so that an entry that is missing from the middle is noticed.
-            last = max(listed, default=0)
-            while (raw := self._next(listed)) is not None or self._length < last:
-                try:
-                    parse_stored(self._add, raw, self._next_key())
-                except UnreadableError as error:
-                    if not self._may_skip(self._length + 1):
-                        cause = _newer(self._next_key()) if _is_of_unknown_kind(raw) else error
-                        raise cause.of_stack(self._stack) from None
-                    if raw is None:  # a gap of any width is one step
-                        self._length = min(number for number in listed if number > self._length) - 1
-                        continue
-                self._length += 1
-            self._listed = True
+            if self._has_listed:
+                self._replay({})
+                return self._history
+            self._before_first_read()
+            if not (self._is_whole or self._length):
+                self._start_from_a_snapshot()
+            start = self._length
+            self._replay(self._list(after=start))
+            self._has_listed = True
+            _log.debug("Read entries %d to %d of the ledger of %s", start + 1, self._length, self._stack)
+            if self._length - start > ledger_snapshot.INTERVAL and not self._is_whole:
+                with suppress(OSError):  # a reader may not write to the state, so it keeps the snapshot for itself
+                    cache, key = self._cached_snapshot()
+                    cache.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    self._write_snapshot(cache, key)
             return self._history
+
+    def read_copy(self) -> History:
+        """Returns a copy, which later entries leave alone."""
+        with self._reading:
+            return self.read().copy()
+
+    def read_whole(self) -> History:
+        """Returns a copy with every job and note. Unlike `read`, it takes time in proportion to the ledger's length."""
+        if not self.read().is_compacted:
+            return self.read_copy()
+        whole = Ledger(self._store, self._location, self._prefix, self._stack, lambda: None, is_whole=True)
+        whole._skips_through = self._skips_through
+        return whole.read()
+
+    def append(self, entry: Entry) -> None:
+        self.append_from(lambda _: entry)
+
+    def append_from(self, make: Callable[[History], E]) -> E:
+        """Appends the entry that `make` derives from the history. If another writer is first, `make` runs again."""
+        with self._reading:
+            history = self._history if self._has_listed else self.read()
+            while True:
+                entry, key = make(history), self._key(self._length + 1)
+                raw = entry.model_dump_json().encode()
+                # A request whose answer was lost is repeated, and then finds its own entry in the way.
+                if self._store.create(key, raw) or self._store.read(key) == raw:
+                    break
+                history = self.read()
+            parse_stored(self._add, raw, key)
+            self._length += 1
+            if self._length - self._snapshot_length >= ledger_snapshot.INTERVAL:
+                self._snapshot_length = self._length
+                self._write_snapshot(self._store, self._snapshot_key)
+            return entry
+
+    @property
+    def has_skipped_entries(self) -> bool:
+        return self._skips_through > 0
 
     def skip_unreadable(self) -> None:
         """Makes this reader pass over every entry so far that it cannot read."""
-        self._skips_through = max(self._list(), default=0)
+        self._before_first_read()
+        self._skips_through = max(self._list(after=0), default=0)
 
     def record_skipping(self) -> None:
-        """Makes every reader pass over them too. The entries themselves stay as they are."""
+        """Makes every reader pass over the entries that this one does. The entries themselves stay as they are."""
         if self._skips_through:
-            note = {"format_version": FORMAT_VERSION, "through": self._skips_through}
-            self._store.write(self._skipping_key, json.dumps(note).encode())
+            self._store.write(self._skipping_key, self._skipping_note())
+
+    def _skipping_note(self) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION, "through": self._skips_through}).encode()
 
     def _may_skip(self, number: int) -> bool:
         if number > self._skips_through:
@@ -110,41 +169,56 @@ class Ledger:
                 self._skips_through = int(json.loads(self._store.read(self._skipping_key) or b"")["through"])
         return number <= self._skips_through
 
-    def snapshot(self) -> History:
-        """A copy that later entries leave alone."""
-        with self._reading:
-            return self.read().copy()
-
-    def append(self, entry: Entry) -> None:
-        self.append_from(lambda _: entry)
-
-    def append_from(self, make: Callable[[History], E]) -> E:
-        """Appends what `make` derives from the history. If another writer gets in first, it is asked again."""
-        with self._reading:
-            history = self._history if self._listed else self.read()
-            while True:
-                entry, key = make(history), self._next_key()
-                raw = entry.model_dump_json().encode()
-                # A request whose answer was lost is repeated, and then finds its own entry in the way.
-                if self._store.create(key, raw) or self._store.read(key) == raw:
-                    parse_stored(self._add, raw, key)
-                    self._length += 1
-                    return entry
-                history = self.read()
-
-    def _list(self) -> dict[int, bytes]:
-        self._before_first_read()
-        found = self._store.read_all(self._prefix)
-        return {int(name[:8]): raw for name, raw in found.items() if re.fullmatch(r"[0-9]{8}\.json", name)}
-
-    def _next(self, listed: dict[int, bytes]) -> bytes | None:
-        number = self._length + 1
-        return listed[number] if number in listed else self._store.read(self._next_key())
+    def _replay(self, listed: dict[int, bytes]) -> None:
+        """Adds the entries that follow those already read. `listed` shows when one is missing from the middle."""
+        last = max(listed, default=0)
+        while True:
+            number, key = self._length + 1, self._key(self._length + 1)
+            raw = listed[number] if number in listed else self._store.read(key)
+            if raw is None and number > last:
+                return
+            try:
+                parse_stored(self._add, raw, key)
+            except UnreadableError as error:
+                if not self._may_skip(number):
+                    raise (_newer(key) if _is_of_unknown_kind(raw) else error).of_stack(self._stack) from None
+                if raw is None:  # a gap of any width is one step
+                    number = min(later for later in listed if later > number) - 1
+                self._last_entry = b""
+            self._length = number
 
     def _add(self, raw: bytes) -> Entry:
         entry = _entries().validate_json(raw)
         self._history.add(entry)
+        self._last_entry = raw
         return entry
 
-    def _next_key(self) -> str:
-        return f"{self._prefix}/{self._length + 1:08}.json"
+    def _list(self, *, after: int) -> dict[int, bytes]:
+        found = self._store.read_all(self._prefix)
+        return {int(name[:8]): raw for name, raw in found.items() if re.fullmatch(r"[0-9]{8}\.json", name)}
+
+    def _key(self, number: int) -> str:
+        return f"{self._prefix}/{number:08}.json"
+
+    def _cached_snapshot(self) -> tuple[FileStore, str]:
+        """Where this machine keeps a snapshot of a ledger that has none in its state, or only an old one."""
+        return FileStore(folders.cache() / "ledger-snapshots"), digest([self._location, self._prefix])[:32]
+
+    def _start_from_a_snapshot(self) -> None:
+        def load(store: Store, key: str) -> ledger_snapshot.LedgerSnapshot | None:
+            return ledger_snapshot.decode(store.read(key), lambda number: self._store.read(self._key(number)))
+
+        snapshot = load(self._store, self._snapshot_key)
+        self._snapshot_length = snapshot.through if snapshot else 0
+        with suppress(OSError):
+            if (cached := load(*self._cached_snapshot())) and cached.through > self._snapshot_length:
+                snapshot = cached
+        if snapshot:
+            self._history, self._length = snapshot.history, snapshot.through
+
+    def _write_snapshot(self, store: Store, key: str) -> None:
+        """Entries that only this reader passes over must still stop the others, so no snapshot may hide them."""
+        with suppress(OSError):  # without a snapshot, reading only takes longer
+            is_agreed = not self._skips_through or self._store.read(self._skipping_key) == self._skipping_note()
+            if is_agreed and self._last_entry:
+                store.write(key, ledger_snapshot.encode(self._history, self._length, self._last_entry))

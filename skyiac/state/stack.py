@@ -40,7 +40,7 @@ class StackState:
         self.project, self.name = project, name
         self.backend = backend or Backend.of(project)
         self.store: Store = self.backend.store
-        self.ledger = Ledger(self.store, self.key("ledger"), name, self.backend.check_not_moved)
+        self.ledger = Ledger(self.store, str(self.backend), self.key("ledger"), name, self.backend.check_not_moved)
         self._approvals: dict[int, Approval] = {}
 
     def key(self, *parts: object) -> str:
@@ -178,6 +178,11 @@ class StackState:
         self.note_folder(approval)
         known_states.note(self.backend)
         self.store.write(self.key("approvals", f"{approval.serial}.json"), approval.model_dump_json().encode())
+
+    def all_jobs(self, task: str) -> dict[int, Job]:
+        """Every job of the task as the ledger has it, even those that are too old for the ledger's snapshot."""
+        history = self.ledger.read()
+        return (self.ledger.read_whole() if task in history.dropped_jobs else history).jobs.get(task, {}).copy()
 
     def has_kept_logs(self, job: Job) -> bool:
         """Without fetching them. Those that have been dropped since count too."""

@@ -10,7 +10,7 @@ import skyiac
 from skyiac.engine import driver
 from skyiac.events import ignore
 from skyiac.graph import Step
-from skyiac.observe.snapshot import survey
+from skyiac.observe.snapshot import observe
 from skyiac.planner.lookup import find_stack
 from skyiac.reconciler.apply import approved_to_go
 from skyiac.state.entries import Approved
@@ -78,7 +78,7 @@ def test_the_engine_removes_only_what_was_approved_and_is_skyiacs(machine):
     machine.task("dev", file_mounts={"~/c": {"name": "ckpt"}}, run="true")
     machine.up("dev.yaml")
     stack = find_stack("dev")
-    now, path = survey(stack, record=False), machine.data / "state/.pulumi/stacks/p/dev.json"
+    now, path = observe(stack), machine.data / "state/.pulumi/stacks/p/dev.json"
     graph = {name: cluster.existing for name, cluster in now.clusters.items()}
     [node] = graph["dev"]
     other = node.model_copy(update={"inputs": node.inputs | {"python": "another"}})

@@ -8,6 +8,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from skyiac.spec.roles import Membership, Sweep
 from skyiac.state import entries
 from skyiac.state.approval import Recovery
+from dataclasses import replace
+from unittest import mock
+from skyiac.lifecycle.actions import next_actions
+from skyiac.state.history import History
 from tests.planning.world import World, task
 
 recoveries = st.none() | st.builds(Recovery, most_errors=st.integers(0, 2), exit_codes=st.just((33,)))
@@ -33,13 +37,14 @@ def stacks(draw):
 class CheckedWorld(World):
     def started(self, one):
         *earlier, _ = self.history.jobs[one.name].values()
+        earlier = [job for job in earlier if job.created.job_kind == "run"]
         ran = [job for job in earlier if job.cause != entries.NEVER_ARRIVED]
         assert not any(job.status == "SUCCEEDED" or job.cancelled_by for job in earlier), "it ran again"
         assert one.recovery or not ran, "it was repeated on a guess"
         assert sum(job.exit_code == 1 for job in earlier) <= (one.recovery.most_errors if one.recovery else 0)
         assert one.name not in self.history.gave_up
         for name in one.after:
-            assert list(self.history.jobs[name].values())[-1].status == "SUCCEEDED"
+            assert self.snapshot().latest_run(name).status == "SUCCEEDED"
 
 
 class Reconciler(RuleBasedStateMachine):
@@ -87,6 +92,23 @@ class Reconciler(RuleBasedStateMachine):
         tasks = self.world.approval.tasks
         with_nodes = [one for one in tasks if self.world.alive.intersection(self.world.nodes_of(one.name))]
         assert not tasks[0].sweep or len(with_nodes) <= tasks[0].sweep.max_parallel
+
+    @rule(pick=picks)
+    def exec_on_idle_nodes(self, pick):
+        world = self.world
+        one = world.approval.tasks[pick % len(world.approval.tasks)]
+        if (nodes := world.nodes_of(one.name)) and world.history.jobs.get(one.name):
+            job = {"task": one.name, "job": world.history.last_job_id(one.name) + 1}
+            where = {"head": nodes[0], "cluster": "+".join(nodes), "num_nodes": 1}
+            world.record(entries.JobCreated, **job, **where, job_kind="exec", name="", task_id="")
+            world.record(entries.JobEnded, **job, status="SUCCEEDED", started_at=world.now, ended_at=world.now)
+
+    @invariant()
+    def a_compacted_history_gives_the_same_actions(self):
+        whole = self.world.snapshot()
+        with mock.patch.object(History, "recent_job_count", 1):
+            compacted = whole.history.compacted()
+        assert next_actions(self.world.approval, replace(whole, history=compacted, jobs=compacted.jobs)) == next_actions(self.world.approval, whole)
 
     def teardown(self):
         """Left in peace, every task comes to an end, and no node stays."""

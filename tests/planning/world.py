@@ -3,7 +3,7 @@
 from itertools import count
 
 from skyiac.graph import Deployed, Resource
-from skyiac.lifecycle.actions import desired
+from skyiac.lifecycle.actions import next_actions
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.state import entries
 from skyiac.state.approval import Approval, ApprovedTask, Intent, JobSpec
@@ -70,7 +70,7 @@ class World:
         return StackSnapshot(self.history, self.approval, clusters, self.history.jobs, at=self.now)
 
     def actions(self):
-        return desired(self.approval, self.snapshot())
+        return next_actions(self.approval, self.snapshot())
 
     def end(self, job, status, **facts):
         """As the head sees it, which cannot stop a script on a node that is out of its reach."""
@@ -96,7 +96,7 @@ class World:
                 self.end(job, "CANCELLED", cause=entries.NEVER_ARRIVED)
 
     def step(self, *, crashes=False):
-        """One kind of move, as `Convergence` makes it. A crash cuts it off halfway."""
+        """One kind of move, as the reconciler makes it. A crash cuts it off halfway."""
         self.survey()
         actions = self.actions()
         if ending := actions.cancel + actions.end:

@@ -1,11 +1,11 @@
-"""Work that was left for nodes that had not started: seeing it arrive, and taking it back."""
+"""A deferred job is one that was left for nodes that had not started. Here it is seen to arrive, or withdrawn."""
 
 from skyiac.executor.connection import connected, on_each
 from skyiac.targets.cluster import Cluster
 
 
-def hand_over(cluster: Cluster) -> Cluster:
-    """For nodes that are up. Once each has opened the parcel it is removed, since it holds secrets."""
+def confirm_delivery(cluster: Cluster) -> Cluster:
+    """For nodes that are up. Once every node has read the deferred job it is deleted, since it holds secrets."""
     addresses = [node.address for node in cluster.nodes]
     with connected(cluster.target, cluster.nodes) as connections:
         answers = on_each(lambda connection: connection.call("introduce", addresses=addresses), connections)
@@ -16,9 +16,12 @@ def hand_over(cluster: Cluster) -> Cluster:
 
 
 def withdraw(cluster: Cluster, *, keep_place: bool) -> bool:
-    """False if it is too late. With `keep_place`, nodes that cannot have seen the parcel stay in their queue."""
+    """Returns False if the nodes have the job already.
+
+    The nodes are deleted too, unless `keep_place` is set and none of them can have read the job.
+    """
     cluster = cluster.again()
-    if cluster.status == "UP" and not (cluster.has_deferred_job and hand_over(cluster).has_deferred_job):
+    if cluster.status == "UP" and not (cluster.has_deferred_job and confirm_delivery(cluster).has_deferred_job):
         return False
     if cluster.target.deferred_jobs:
         cluster.target.deferred_jobs.take_back(cluster.nodes)

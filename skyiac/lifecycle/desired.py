@@ -1,0 +1,51 @@
+"""The resources that should exist. A plan shows the difference from them, and the reconciler moves towards them."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from skyiac.graph import Graph, Resource
+from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
+from skyiac.lifecycle.phase import TaskPhase
+from skyiac.lifecycle.saving import is_save_due, why_nodes_stay
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.targets.registry import is_node
+
+
+def desired_graph(
+    approval: Approval, snapshot: StackSnapshot, phases: Mapping[str, TaskPhase], left_alone: Collection[str] = ()
+) -> dict[str, Sequence[Resource]]:
+    """What exists once every task has had its turn. A group that is missing or empty is to be deleted."""
+    graph: dict[str, Sequence[Resource]] = {
+        task.name: _resources_of(task, phases[task.name], snapshot)
+        for task in approval.tasks
+        if task.name not in left_alone
+    }
+    graph |= {name: snapshot.clusters[name].existing for name in left_alone if name in snapshot.clusters}
+    return graph | shared_groups(approval, snapshot, graph)
+
+
+def shared_groups(approval: Approval, snapshot: StackSnapshot, tasks: Graph) -> dict[str, Sequence[Resource]]:
+    """The buckets, volumes, queues and other groups that should exist while the tasks have these resources."""
+    declared = {
+        shared.name: shared.resources
+        for shared in approval.shared
+        if shared.goes_with is None or any(map(is_node, tasks.get(shared.goes_with, ())))
+    }
+    return snapshot.in_use | snapshot.lasting | declared
+
+
+def _resources_of(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> Sequence[Resource]:
+    cluster = snapshot.clusters.get(task.name)
+    # A plan against a git revision must show new nodes even where no job is to run.
+    if phase.is_pending or (snapshot.revision and task.intent.pending):
+        return task.pin.resources
+    if cluster is None:
+        return ()
+    if phase.is_over and task.intent.release and not snapshot.revision:
+        has_unsaved_output = why_nodes_stay(task.name, snapshot) and not is_save_due(task, cluster, snapshot)
+        return cluster.existing if has_unsaved_output else ()
+    # With no job to run, nodes may be updated in place, but are never created, replaced or brought back.
+    is_live = cluster.status in ("UP", "PENDING") and phase.state != "BLOCKED"
+    if is_live and keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster)):
+        return task.pin.resources
+    return cluster.existing

@@ -1,0 +1,196 @@
+"""Creates and deletes the resources that one pass of the reconciler asks for, and cleans up when that fails."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from skyiac.engine.failure import EngineError
+from skyiac.errors import SkyiacError
+from skyiac.events import Progress, Warned
+from skyiac.executor.connection import Connection
+from skyiac.graph import Step, is_data
+from skyiac.lifecycle.actions import Actions
+from skyiac.lifecycle.diff import steps_for
+from skyiac.lifecycle.phase import TaskPhase
+from skyiac.lifecycle.saving import has_storage
+from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.reconciler import retry
+from skyiac.reconciler.apply import WhileEngineRuns, apply, roll_back
+from skyiac.reconciler.bucket_upload import BucketUpload
+from skyiac.reconciler.failover import Failover
+from skyiac.reconciler.job_inputs import JobInputs
+from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.reconciler.record import record_end
+from skyiac.reconciler.submit import read_queue
+from skyiac.state.approval import Approval, ApprovedTask
+from skyiac.state.entries import UNPLACED
+from skyiac.targets.cluster import Cluster
+from skyiac.targets.registry import is_node, target_of
+from skyiac.transport import UnreachableError
+
+
+class Provisioner:
+    """Lasts as long as the lock does, and remembers which nodes were created under it."""
+
+    def __init__(self, locked: LockedStack, job_inputs: JobInputs, *, is_attended: bool) -> None:
+        """`is_attended` says that someone has only just approved the plan, and can mend what is wrong."""
+        self._locked, self._job_inputs, self._is_attended = locked, job_inputs, is_attended
+        self.failover = Failover(locked)
+        self.created_at: dict[str, float] = {}
+        """By task: when the engine returned from making its nodes, by `time.monotonic`."""
+        self._before_new_nodes: dict[str, StackSnapshot] = {}
+        """By task: the snapshot to roll back to, should its new nodes get no job."""
+        self._filled_buckets: set[str] = set()
+
+    def has_buckets_to_fill(self, task: ApprovedTask) -> bool:
+        has_uploads = any(mount.has_uploads and mount.remote for mount in task.pin.mounts)
+        return has_uploads and task.name not in self._filled_buckets
+
+    def fill_buckets(self, approval: Approval, actions: Actions, snapshot: StackSnapshot) -> bool:
+        """Uploads to buckets before any node is created, since the node would bill while it waits.
+
+        Returns True if the buckets first had to be created, which takes this pass.
+        """
+        uploading = list(filter(self.has_buckets_to_fill, (*actions.start, *actions.launch)))
+        steps = [step for step in actions.steps if is_data(step.task) and step.operation == "create"]
+        if uploading and steps:
+            graph = snapshot.existing | {step.task: actions.graph[step.task] for step in steps}
+            with retry.starting(*uploading):
+                apply(self._locked, graph, steps, snapshot, self._variables(approval))
+            return True
+        for task in uploading:
+            with retry.starting(task):
+                upload = BucketUpload(self._locked, task, self._job_inputs.manifest(task))
+                upload.fill_buckets(self._job_inputs.secrets(task))
+            self._filled_buckets.add(task.name)
+        return False
+
+    def apply(self, approval: Approval, actions: Actions, snapshot: StackSnapshot, meanwhile: WhileEngineRuns) -> bool:
+        """Returns whether the steps were made. If not, the next pass has something else to do first."""
+        changing = {step.task for step in actions.steps if step.operation != "delete"}
+        tasks = [task for task in (*actions.launch, *actions.start) if task.name in changing]
+        node_steps = [step for step in actions.steps if is_node(step.resource) and step.operation != "delete"]
+        with retry.starting(*tasks):
+            if self._adopts_unknown_jobs(approval, actions, snapshot):
+                return False
+            self._save_what_would_go(approval, actions, snapshot)
+            self._before_new_nodes |= {step.task: snapshot for step in node_steps if step.operation == "create"}
+            self._locked.without_work |= {step.task for step in node_steps}
+            try:
+                apply(self._locked, actions.graph, actions.steps, snapshot, self._variables(approval), meanwhile)
+            except EngineError as error:
+                faulty = {step.task for step in actions.steps if step.resource.key in error.error_texts}
+                with retry.starting(*(task for task in tasks if task.name in faulty)):
+                    self._fail_over(error, approval, actions.steps, snapshot)
+                return False
+        self.created_at |= {step.task: time.monotonic() for step in node_steps}
+        return True
+
+    def _fail_over(self, error: EngineError, approval: Approval, steps: list[Step], before: StackSnapshot) -> None:
+        with self._rolling_back():
+            exhausted = self.failover.after(error, approval, steps, before)
+        for task in (task for task in approval.tasks if task.name in exhausted):
+            retry.after_no_capacity(self._locked, approval, task, exhausted[task.name], is_attended=self._is_attended)
+            self._locked.without_work.discard(task.name)
+
+    def _adopts_unknown_jobs(self, approval: Approval, actions: Actions, snapshot: StackSnapshot) -> bool:
+        """Asks the nodes that are about to go for jobs that the ledger lacks. The next pass then waits for those."""
+        doomed, adopted = {step.resource.key for step in actions.steps if step.is_destructive}, []
+        for name, cluster in snapshot.task_clusters.items():
+            configured, removal = snapshot.history.configured.get(name), approval.removed.get(name)
+            is_configured = configured is not None and configured.cluster == cluster.id
+            may_have_jobs = is_configured and cluster.status == "UP" and not cluster.has_deferred_job
+            is_going = any(node.resource.key in doomed for node in cluster.nodes)
+            if may_have_jobs and is_going and not (removal and removal.discards_output):
+                with suppress(UnreachableError), Connection(cluster.target, cluster.nodes[0]) as head:
+                    adopted += read_queue(self._locked, cluster, head)[1]
+        return bool(adopted)
+
+    def _save_what_would_go(self, approval: Approval, actions: Actions, snapshot: StackSnapshot) -> None:
+        """Saves the output on nodes that are replaced or removed. `Actions.save` covers those that are released."""
+        doomed = {step.resource.key for step in actions.steps if step.is_destructive}
+        for name, cluster in snapshot.task_clusters.items():
+            task, phase, removal = approval.task(name), actions.phases.get(name), approval.removed.get(name)
+            is_released = task and phase and phase.is_over and task.intent.release
+            if task and is_released and has_storage(task) and not (task.job.artifacts or task.intent.discards_output):
+                is_released = False  # the task's writable mount may be for input only
+            nodes = [node for node in cluster.nodes_with_files if node.resource.key in doomed or node.left_output]
+            if nodes and not is_released and not (removal and removal.discards_output):
+                from skyiac.reconciler.save_output import save_before_deleting
+
+                is_recovering = phase is not None and phase.state == "RECOVERING"
+                save_before_deleting(self._locked, cluster, nodes, snapshot, is_recovering=is_recovering)
+
+    def _variables(self, approval: Approval) -> dict[str, dict[str, str]]:
+        return {task.name: self._job_inputs.variables(task) for task in approval.tasks}
+
+    def remove_failed_nodes(
+        self, approval: Approval, task: ApprovedTask, why: str, phase: TaskPhase, snapshot: StackSnapshot
+    ) -> None:
+        """Deletes nodes that will never come up. The task then waits for others, or is given up."""
+        locked, cluster, run = self._locked, snapshot.clusters[task.name], phase.run
+        # Nodes that only took too long for a first attempt have met the limit that the task set for that.
+        is_a_later_attempt = run is not None and (run.created.attempt > 1 or not run.is_active)
+        tries_again = task.recovery and not _is_broken(cluster) and (is_a_later_attempt or cluster.ending)
+        for job in snapshot.active(task.name):
+            if tries_again:
+                record_end(locked.stack, replace(job, status="CANCELLED", detail=why, cause=UNPLACED))
+            else:
+                record_end(locked.stack, replace(job, status="FAILED_SETUP", detail=why, cause="failed_to_start"))
+        others = {name: resources for name, resources in snapshot.existing.items() if name != task.name}
+        apply(locked, others, steps_for(task.name, (), cluster), snapshot, {})
+        locked.without_work.discard(task.name)
+        reason = f"The nodes of {task.name} did not come up, and have been removed: {why.rstrip('.')}."
+        if tries_again:
+            retry.after_no_capacity(locked, approval, task, reason, is_attended=False)
+        else:
+            retry.give_up(locked, approval, task, "FAILED_PROVISION", reason)
+
+    @contextmanager
+    def rolling_back_if_new(self, task: ApprovedTask) -> Iterator[None]:
+        """If the task's nodes are new, an error in the block removes all new machines that have no job."""
+        if task.name in self._before_new_nodes:
+            with self._rolling_back():
+                yield
+        else:
+            yield
+
+    @contextmanager
+    def _rolling_back(self) -> Iterator[None]:
+        try:
+            yield
+        except SkyiacError as error:
+            clusters = self._locked.refresh().clusters
+            idle = self._before_new_nodes.keys() & self._locked.without_work & clusters.keys()
+            billing = sorted(name for name in idle if clusters[name].target.bills and self._has_grown(clusters[name]))
+            for name in billing:
+                roll_back(self._locked, [name], self._before_new_nodes[name])
+            if not billing:
+                raise
+            raise SkyiacError(f"{error}\nThe new nodes of {', '.join(billing)} have been removed.") from error
+
+    def _has_grown(self, cluster: Cluster) -> bool:
+        before = self._before_new_nodes[cluster.task].clusters.get(cluster.task)
+        return not {node.id for node in cluster.nodes} <= {node.id for node in (before.nodes if before else ())}
+
+    def after_interrupt(self, approval: Approval) -> None:
+        """New nodes that are still queued would be admitted with no job and no timer, and so they are removed."""
+        locked = self._locked
+        for task in (task for task in approval.tasks if task.name in locked.without_work):
+            nodes = list(filter(is_node, task.pin.resources))
+            target = target_of(nodes[0].type)
+            try:
+                if target.nodes_go_together and target.clear(nodes):
+                    locked.emit(Progress("removed the new nodes, which had no work yet", task.name))
+                elif target.bills:
+                    advice = "`skyiac up` gives them their job, and `skyiac destroy` deletes them."
+                    locked.emit(Warned(f"The new nodes of {task.name} may be billing. {advice}"))
+            except SkyiacError as error:
+                locked.emit(Warned(f"The new nodes of {task.name} have no work, and are left: {error}"))
+
+
+def _is_broken(cluster: Cluster) -> bool:
+    """Whether the nodes failed for a reason that other nodes would share."""
+    has_failed = any(node.ending and node.ending.cause == "failed_to_start" for node in cluster.nodes)
+    return has_failed or bool(cluster.wait and cluster.wait.is_terminal)

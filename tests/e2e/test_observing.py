@@ -1,0 +1,88 @@
+"""Commands that only look change nothing and do not hang, and one slow create holds up no other task."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.support import eventually, until
+
+
+def state_of(machine):
+    files = (path for path in (machine.data / "state").rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def test_looking_leaves_the_state_byte_for_byte_and_the_reconciler_records(machine):
+    run = f"echo hello; echo x >> $MARKS/runs; {until('go')}"
+    machine.task(run=run, file_mounts={"~/runs": {"name": "runs"}})
+    machine.up("t.yaml", "--detach")
+    before = state_of(machine)
+    eventually(lambda: machine.job_states() == ["RUNNING"])
+    machine.mark("go")
+    eventually(lambda: machine.status()["state"] == "SUCCEEDED")
+    assert "1 SUCCEEDED" in machine.run("status").out
+    assert machine.run("logs", "t", "--no-follow").lines == ["hello"]
+    assert machine.planned()["action"] == "none"
+    assert state_of(machine) == before
+
+    machine.run("reconcile", "t")
+    assert [entry["status"] for entry in machine.ledger() if entry["kind"] == "job_ended"] == ["SUCCEEDED"]
+    assert machine.marked("runs") == ["x"]
+
+
+def test_status_reports_a_lost_worker_but_cancels_nothing(machine):
+    machine.task(num_nodes=2, run=f"echo $$ > $MARKS/pid$SKYPILOT_NODE_RANK; {until('never')}")
+    machine.up("t.yaml", "--detach")
+    eventually(lambda: machine.marked("pid0") and machine.marked("pid1"))
+    machine.lose_node(rank=1)
+    before = state_of(machine)
+    assert [job["status"] for job in machine.status()["jobs"]] == ["LOST"]
+    assert state_of(machine) == before
+    [record] = machine.data.glob("nodes/*/t-0/agent/jobs/1/job.json")
+    assert json.loads(record.read_text())["ending"] is None
+
+
+def test_status_gives_up_on_a_node_that_hangs_and_shows_the_other_stacks(machine):
+    for name in ("hung", "well"):
+        machine.task(name, run=until("never"))
+        machine.up(f"{name}.yaml", "--detach")
+    eventually(lambda: machine.job_states("well") == ["RUNNING"])
+    eventually(lambda: machine.job_states("hung") == ["RUNNING"])
+    [record] = machine.data.glob("nodes/*/hung-0/agent/jobs/1/job.json")
+    record.unlink()
+    os.mkfifo(record)  # reading it blocks, as on a disk that has stopped answering
+    report = machine.json("status", "--timeout", 5, code=1)
+    assert {stack["name"]: stack["tasks"][0]["jobs"][0]["status"] for stack in report["stacks"]} == {
+        "hung": "INIT",
+        "well": "RUNNING",
+    }
+    [error] = report["errors"]
+    assert "The nodes of hung in hung did not answer within 5 s" in error
+
+
+@pytest.mark.slow
+def test_a_slow_create_holds_up_no_other_tasks_job_or_logs(machine):
+    python = machine.install(
+        "slow-python",
+        f"""
+        MARKS='{machine.marks}'
+        case "$*" in *"-m venv"*) {until("go")}; [ ! -e "$MARKS/fail" ] || exit 1;; esac
+        exec {sys.executable} "$@"
+    """,
+    )
+    tasks = {
+        "slow": {"run": "echo late", "config": {"local": {"python": str(python)}}},
+        "quick": {"run": "echo x >> $MARKS/runs; echo early"},
+    }
+    defaults = {"resources": {"infra": "local"}, "envs": {"MARKS": str(machine.marks)}}
+    machine.write("s.yaml", json.dumps({"defaults": defaults, "tasks": tasks}))
+    running = machine.start("up", "s.yaml", "--yes").wait_for("early\n")
+    assert "created skyiac:local:Node slow-0" not in running.printed()
+    machine.mark("fail")
+    machine.mark("go")
+    running.finish(1)
+    (machine.marks / "fail").unlink()
+    assert "late" in machine.up("s.yaml").out
+    assert machine.marked("runs") == ["x"] and machine.job_states("s") == ["SUCCEEDED"] * 2
