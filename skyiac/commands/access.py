@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from skyiac.agent.node.trees import receive_tree, send_tree
+from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Warned, ignore
 from skyiac.executor.bundle import role_command
@@ -44,8 +45,10 @@ def _node_of(cluster: Cluster, rank: int) -> tuple[Target, Node]:
 
 def _why_storage_is_missing(connection: Connection, task: ApprovedTask, cluster: Cluster) -> str | None:
     """A node that has restarted gets its mounts back."""
-    answer = connection.call("restore", logins=storage_logins(task, cluster)) if task.pin.mounts else {}
-    return answer.get("failure") and answer["failure"].removeprefix("skyiac: ")
+    if not task.pin.mounts:
+        return None
+    failure = connection.request(ops.RESTORE({"logins": storage_logins(task, cluster)}))["failure"]
+    return failure.removeprefix("skyiac: ") if failure else None
 
 
 def cp(
@@ -79,9 +82,9 @@ def cp(
         ):
             raise SkyiacError(f"{path} is not mounted: {why}")
         if download:
-            channel.send({"op": "get", "path": remote["path"]})
+            channel.send({"op": ops.GET.name, "path": remote["path"]})
             return receive_tree(channel, destination)
-        channel.send({"op": "put", "path": remote["path"]})
+        channel.send({"op": ops.PUT.name, "path": remote["path"]})
         send_tree(channel, source)
         files, size = channel.receive()[0]["copied"]
         return files, size

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError, in_reading_order
 from skyiac.events import Emit, Warned, ignore
 from skyiac.executor.connection import connected
@@ -75,7 +76,7 @@ def exec_job(
             and (synced := history.synced.get(approved.name))
         ):
             stack.ledger.append(Synced(task=synced.task, cluster=synced.cluster, serial=synced.serial, manifest=""))
-        if approved.job.setup not in (None, ":") and (why := connections[0].call("setup")["outdated"]):
+        if approved.job.setup not in (None, ":") and (why := connections[0].request(ops.SETUP({}))["outdated"]):
             again = (
                 f"`skyiac up {stack.name}` runs it again" if approved.is_dev_box else "The task's next run repeats it"
             )

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from skyiac.agent.node.trees import LINK_SUFFIX, copy_tree, is_a_folder, receive_tree
+from skyiac.agent.protocol import operations as ops
 from skyiac.agent.storage.attachments import folder_of
 from skyiac.agent.workdir.artifacts import COMPLETE, artifact_path, folder_name
 from skyiac.errors import NotFoundError, SkyiacError
@@ -174,8 +175,10 @@ class Fetch:
         elif cluster and cluster.head and is_mounted and not cluster.target.runs_on_this_machine:
             with self._scratch() as copy:  # the node may be the only one that can read it
                 with Connection(cluster.target, cluster.head) as head, head.talking() as channel:
-                    if head.call("exists", path=(path := f"{folder_of(mount.for_the_agent())}/{name}"))["exists"]:
-                        channel.send({"op": "get", "path": path})
+                    if head.request(ops.EXISTS({"path": (path := f"{folder_of(mount.for_the_agent())}/{name}")}))[
+                        "exists"
+                    ]:
+                        channel.send({"op": ops.GET.name, "path": path})
                         receive_tree(channel, str(copy))
                 yield copy
         else:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from skyiac.agent.protocol import capabilities
 from skyiac.graph import Key, Resource, Step
 from skyiac.lifecycle.desired import desired_graph, shared_groups
 from skyiac.lifecycle.diff import disrupts, keeps_the_nodes, steps_for
@@ -17,6 +18,8 @@ from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.history import Job
 from skyiac.targets.cluster import Cluster
 from skyiac.targets.registry import target_of
+
+_KINDS_FOR_TASKS = ("recover", "save", "start", "launch", "configure", "upgrade")
 
 
 @dataclass
@@ -38,6 +41,8 @@ class Actions:
     """Tasks that are to get their job: directly if their nodes are up, and otherwise as a deferred job."""
     configure: list[ApprovedTask] = field(default_factory=list)
     """Tasks whose nodes lack the latest settings."""
+    upgrade: list[ApprovedTask] = field(default_factory=list)
+    """Tasks whose nodes are idle, and whose agents are of an earlier release."""
     graph: dict[str, Sequence[Resource]] = field(default_factory=dict)
     """All that should exist after this pass. `steps` lead there."""
     blockers: list[Job] = field(default_factory=list)
@@ -49,15 +54,13 @@ class Actions:
     phases: dict[str, TaskPhase] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return any(
-            (self.cancel, self.end, self.recover, self.save, self.steps, self.start, self.launch, self.configure)
-        )
+        return any((self.cancel, self.end, self.steps, *(getattr(self, kind) for kind in _KINDS_FOR_TASKS)))
 
     def __str__(self) -> str:
         """Names the actions, and none of the values that they carry."""
         named = {kind: [f"{job.task} {job.id}" for job in getattr(self, kind)] for kind in ("cancel", "end")}
         named["steps"] = [f"{step.operation} {step.resource.name}" for step in self.steps]
-        for kind in ("recover", "save", "start", "launch", "configure"):
+        for kind in _KINDS_FOR_TASKS:
             named[kind] = [task.name for task in getattr(self, kind)]
         return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items() if names) or "none"
 
@@ -134,6 +137,8 @@ def _advance_task(
             _converge(task.name, goal, snapshot, actions)
         if _lacks_settings(task, cluster, approval, snapshot):
             actions.configure.append(task)
+        elif not active and _has_older_agents(cluster, snapshot):
+            actions.upgrade.append(task)
 
 
 def _bring_up(
@@ -204,6 +209,12 @@ def _lacks_settings(task: ApprovedTask, cluster: Cluster, approval: Approval, sn
     # A setting that was changed by hand since the approval stays.
     is_outdated = configured.settings != settings_digest(task, cluster) and configured.serial < approval.serial
     return is_outdated or not peers_of(task, approval, snapshot).items() <= configured.peers.items()
+
+
+def _has_older_agents(cluster: Cluster, snapshot: StackSnapshot) -> bool:
+    configured = snapshot.history.configured.get(cluster.task)
+    is_usable = cluster.status == "UP" and not cluster.has_deferred_job
+    return is_usable and configured is not None and capabilities.is_older(frozenset(configured.capabilities))
 
 
 def _is_clear(running: list[Job], may_cancel: tuple[int, ...], actions: Actions) -> bool:

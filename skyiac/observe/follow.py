@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
+from skyiac.agent.protocol import operations as ops
 from skyiac.agent.protocol.wire import Message
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Event, JobChanged, Output, Progress, Warned, ignore
@@ -294,5 +295,5 @@ def shipping_notes(snapshot: StackSnapshot, job: Job) -> list[str]:
     head = head_of(job, cluster)
     if task and task.log_store and cluster and head and head.state == "up":
         with suppress(SkyiacError), Connection(cluster.target, head) as connection:
-            return list(connection.call("jobs", ids=[job.id]).get("unshipped", ()))
+            return list(connection.request(ops.JOBS({"ids": [job.id]})).get("unshipped", ()))
     return []

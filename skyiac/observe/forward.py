@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from skyiac.agent.protocol import operations as ops
 from skyiac.agent.protocol.wire import relay
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, Warned
@@ -101,7 +102,7 @@ class _Forwarder(socketserver.ThreadingTCPServer):
         assert isinstance(request, socket.socket)
         try:
             with Connection(self._target, self._node) as connection, connection.talking() as channel:
-                channel.call("forward", port=self._remote, listener=self.server_address[1])
+                channel.request(ops.FORWARD({"port": self._remote, "listener": self.server_address[1]}))
                 relay(request, channel)
         except SkyiacError as error:
             self._emit(Warned(str(error)))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from skyiac.agent.node.paths import read_json
+from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
 from skyiac.state import last_jobs
 from skyiac.state.entries import NEVER_ARRIVED, JobCreated, JobStatus
@@ -49,14 +50,17 @@ class JobObservation:
 class HeadConnection:
     """A connection to a task's head node, which is opened on first use. Observing and recording share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_open: Callable[[Connection], object] = lambda _: None) -> None:
+        self._on_open = on_open
         self._connection: Connection | None = None
 
     def to(self, cluster: Cluster) -> Connection:
         from skyiac.executor.connection import Connection
 
         assert cluster.head
-        self._connection = self._connection or Connection(cluster.target, cluster.head)
+        if self._connection is None:
+            self._connection = Connection(cluster.target, cluster.head)
+            self._on_open(self._connection)
         return self._connection
 
     def close(self) -> None:
@@ -119,7 +123,7 @@ class JobObserver:
         return [found.get(job.id) or self._from_saved_records(job) for job in jobs]
 
     def _ask_the_head(self, cluster: Cluster, jobs: Sequence[Job]) -> dict[int, JobObservation]:
-        answer = self._head.to(cluster).call("jobs", ids=[job.id for job in jobs])
+        answer = self._head.to(cluster).request(ops.JOBS({"ids": [job.id for job in jobs]}))
         records = {record["id"]: record for record in answer["jobs"]}
         up = {node.id for node in cluster.nodes_that_are("up")}
         missing = {node.rank for node in cluster.nodes if node.state != "up"}
@@ -223,7 +227,7 @@ def unknown_jobs(stack: StackState, clusters: Mapping[str, Cluster]) -> list[Job
         # The ledger is read last, since a job enters it before this machine notes the job's id.
         if cluster and cluster.status == "UP" and job_id > (known := stack.ledger.read().last_job_id(task)):
             with suppress(SkyiacError), HeadConnection() as head:
-                found += entries_for_unknown_jobs(cluster, head.to(cluster).call("queue", known=known))
+                found += entries_for_unknown_jobs(cluster, head.to(cluster).request(ops.QUEUE({"known": known})))
     return found
 
 

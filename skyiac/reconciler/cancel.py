@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from skyiac.agent.protocol import operations as ops
 from skyiac.executor.connection import Connection
 from skyiac.reconciler.deferred_jobs import withdraw
 from skyiac.reconciler.record import record_end
@@ -37,4 +38,4 @@ def cancel_jobs(
         cluster = cluster.again()
     if jobs and cluster.head and cluster.head.state == "up":
         with Connection(cluster.target, cluster.head) as head:
-            head.call("cancel", jobs=[job.id for job in jobs], reason=reason, cause=cause)
+            head.request(ops.CANCEL({"jobs": [job.id for job in jobs], "reason": reason, "cause": cause}))

@@ -1,5 +1,6 @@
 """A deferred job is one that was left for nodes that had not started. Here it is seen to arrive, or withdrawn."""
 
+from skyiac.agent.protocol import operations as ops
 from skyiac.executor.connection import connected, on_each
 from skyiac.targets.cluster import Cluster
 
@@ -8,7 +9,7 @@ def confirm_delivery(cluster: Cluster) -> Cluster:
     """For nodes that are up. Once every node has read the deferred job it is deleted, since it holds secrets."""
     addresses = [node.address for node in cluster.nodes]
     with connected(cluster.target, cluster.nodes) as connections:
-        answers = on_each(lambda connection: connection.call("introduce", addresses=addresses), connections)
+        answers = on_each(lambda connection: connection.request(ops.INTRODUCE({"addresses": addresses})), connections)
     if cluster.target.deferred_jobs and all(answer["opened"] for answer in answers):
         cluster.target.deferred_jobs.take_back(cluster.nodes)
         return cluster.again()

@@ -103,6 +103,7 @@ class Reconciler:
         self._jobs_before = before.history.job_count
         self._for_later: set[str] = set()
         """The tasks that were waiting when a detaching command began to submit. Short jobs must not keep it there."""
+        self._tried_to_upgrade: set[str] = set()
         self._warnings: set[str] = set()
         self.actions = Actions()
         self._decide(before, warn=False)
@@ -134,6 +135,7 @@ class Reconciler:
                 self.warn(f"{newer.by} has applied a newer plan, so this `up` will start nothing more.")
         if self.is_in_charge:
             self.actions = next_actions(self.approval, snapshot, self._left_alone())
+            self.actions.upgrade = [task for task in self.actions.upgrade if task.name not in self._tried_to_upgrade]
         else:
             self.actions = Actions(phases=phases(self.approval, snapshot))
         _log.debug("Next actions for %s: %s", self.stack.name, self.actions)
@@ -148,9 +150,10 @@ class Reconciler:
             return False
         if current.serial >= self.approval.serial:
             return True
-        # An approval from before this `up` must have nothing due that the plan did not show, but the end of a group.
+        # An approval from before this `up` must have nothing due that the plan did not show, but the end of a group
+        # or an upgrade of idle agents.
         has_planned_work = any(task.intent.pending for task in self.approval.tasks)
-        return not has_planned_work and not replace(next_actions(current, self.snapshot), end=[])
+        return not has_planned_work and not replace(next_actions(current, self.snapshot), end=[], upgrade=[])
 
     def _left_alone(self) -> set[str]:
         now = phases(self.approval, self.snapshot)
@@ -278,8 +281,12 @@ class Reconciler:
             for task in actions.start:
                 with retry.starting(task):
                     nodes.start_stopped_nodes(locked, snapshot.clusters[task.name])
-        else:
+        elif actions.launch or actions.configure:
             self._submit_all(turn, [*actions.launch, *actions.configure])
+        else:
+            for task in actions.upgrade:
+                self._tried_to_upgrade.add(task.name)
+                nodes.upgrade_agents(locked, snapshot.clusters[task.name])
 
     def _cancel(self, locked: LockedStack, jobs: Sequence[Job], reason: str, cause: str | None = None) -> None:
         for name in dict.fromkeys(job.task for job in jobs):

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from skyiac.agent.protocol import capabilities
+from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.executor import launch
 from skyiac.executor.connection import Connection, connected, on_each
 from skyiac.executor.logs import download_logs
+from skyiac.executor.upgrade import upgrade_idle_agents
 from skyiac.lifecycle.actions import settings_digest
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted
@@ -48,16 +51,22 @@ def configure(locked: LockedStack, task: ApprovedTask, cluster: Cluster) -> None
     settings = settings_to_deliver(locked.stack, task, locked.emit)
     with connected(cluster.target, cluster.nodes) as connections:
         launch.configure(connections, settings)
-    record_configured(locked.stack, task, cluster)
+    record_configured(locked.stack, task, cluster, connections)
 
 
 def record_configured(
-    stack: StackState, task: ApprovedTask, cluster: Cluster, peers: Mapping[str, str] | None = None
+    stack: StackState,
+    task: ApprovedTask,
+    cluster: Cluster,
+    connections: Sequence[Connection],
+    peers: Mapping[str, str] | None = None,
 ) -> None:
+    """There are no `connections` for a deferred job, which brings this release's agent with it."""
+    able_to = tuple(sorted(capabilities.ALL.intersection(*(connection.capabilities for connection in connections))))
     history, settings = stack.ledger.read(), settings_digest(task, cluster)
     before = history.configured.get(task.name)
     peers = dict(peers or (before.peers if before else {}))
-    if before is None or (before.settings, before.peers) != (settings, peers):
+    if before is None or (before.settings, before.peers, before.capabilities) != (settings, peers, able_to):
         stack.ledger.append(
             entries.Configured(
                 task=task.name,
@@ -66,8 +75,19 @@ def record_configured(
                 settings=settings,
                 autostop=task.autostop,
                 peers=peers,
+                capabilities=able_to,
             )
         )
+
+
+def upgrade_agents(locked: LockedStack, cluster: Cluster) -> None:
+    """For idle nodes. An agent that cannot be upgraded now goes on working, and a later command tries again."""
+    with _warning_on_failure(locked, f"upgrade the agents of {cluster.task}"):
+        if upgrade_idle_agents(cluster.target, cluster.nodes):
+            before = locked.stack.ledger.read().configured[cluster.task].model_dump(exclude={"at", "by"})
+            locked.stack.ledger.append(
+                entries.Configured.model_validate(before | {"capabilities": sorted(capabilities.ALL)})
+            )
 
 
 def start_stopped_nodes(locked: LockedStack, cluster: Cluster) -> None:
@@ -105,7 +125,7 @@ def _jobs_since_first_on_head(stack: StackState, cluster: Cluster, snapshot: Sta
 
 def _run_hooks(locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], event: str) -> None:
     with connected(cluster.target, nodes) as connections:
-        answers = on_each(lambda connection: connection.call("hooks", event=event), connections)
+        answers = on_each(lambda connection: connection.request(ops.HOOKS({"event": event})), connections)
     for connection, answer in zip(connections, answers, strict=True):
         for failure in answer.get("failures", ()):
             locked.emit(Warned(f"A {event} hook on {connection.node.name} {failure}"))

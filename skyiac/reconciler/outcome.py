@@ -23,7 +23,7 @@ class GivenUpError(SkyiacError):
 def follow(reconciler: Reconciler, before: History) -> Result:
     """Stays until nothing is left to do."""
     try:
-        if reconciler.actions.save:
+        if reconciler.actions.save or reconciler.actions.upgrade:
             reconciler.step()
         reconciler.run_while(reconciler.watch)
     except KeyboardInterrupt:

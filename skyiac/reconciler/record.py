@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from skyiac.agent.logs.joblog import total_bytes
+from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
 from skyiac.executor.connection import Connection
 from skyiac.executor.logs import download_logs
@@ -66,7 +67,7 @@ def record_end(stack: StackState, job: Job) -> None:
 
 def _refresh_jobs(stack: StackState, snapshot: StackSnapshot, task: str) -> None:
     cluster, active = snapshot.clusters.get(task), snapshot.active(task)
-    with HeadConnection() as head:
+    with HeadConnection(_restart_if_hung) as head:
         if cluster and _is_reachable(cluster):
             _report_lost_nodes(cluster, active, head)
         observer = JobObserver(stack, cluster, head, was_unlocked=snapshot.was_unlocked)
@@ -93,7 +94,7 @@ def _report_lost_nodes(cluster: Cluster, jobs: Sequence[Job], head: HeadConnecti
     used = {node for job in jobs if head_of(job, cluster) for node in job.node_ids}
     if lost := (used | {node.id for node in cluster.nodes}) - {node.id for node in cluster.nodes_that_are("up")}:
         try:
-            head.to(cluster).call("lose", nodes=sorted(lost))
+            head.to(cluster).request(ops.LOSE({"nodes": sorted(lost)}))
         except SkyiacError:
             head.close()
 
@@ -105,7 +106,9 @@ def _finish(stack: StackState, cluster: Cluster | None, seen: JobObservation, he
         if job.created.was_deferred and job.cause == NEVER_ARRIVED and cluster.target.deferred_jobs:
             cluster.target.deferred_jobs.take_back(cluster.nodes)
         if _is_reachable(cluster):  # the head then refuses the job, should it still arrive
-            head.to(cluster).call("cancel", jobs=[job.id], reason=NEVER_ARRIVED_DETAIL, cause=NEVER_ARRIVED)
+            head.to(cluster).request(
+                ops.CANCEL({"jobs": [job.id], "reason": NEVER_ARRIVED_DETAIL, "cause": NEVER_ARRIVED})
+            )
     with suppress(OSError):
         if cluster and seen.log_bytes_on_head is not None and seen.log_bytes_on_head <= _KEPT_AT_ONCE_BYTES:
             with stack.keep_logs(job) as folder:
@@ -122,5 +125,10 @@ def _finish(stack: StackState, cluster: Cluster | None, seen: JobObservation, he
 def _restart_agents(cluster: Cluster, ranks: Collection[int]) -> None:
     """A worker whose agent has died starts a new one for any connection."""
     for node in (node for node in cluster.nodes if node.rank in ranks):
-        with suppress(SkyiacError):
-            Connection(cluster.target, node).close()
+        with suppress(SkyiacError), Connection(cluster.target, node) as connection:
+            _restart_if_hung(connection)
+
+
+def _restart_if_hung(connection: Connection) -> None:
+    if connection.is_hung:
+        connection.greet(ops.REVIVE)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress
 from skyiac.executor.connection import Connection
@@ -54,7 +55,7 @@ def _before_a_new_run(locked: LockedStack, cluster: Cluster, job_id: int) -> Non
 def _is_fenced(cluster: Cluster, node: Node, job_id: int) -> bool:
     try:
         with Connection(cluster.target, node) as connection:
-            connection.call("fence", job=job_id)
+            connection.request(ops.FENCE({"job": job_id}))
     except SkyiacError:
         return False
     return True

@@ -2,11 +2,13 @@
 
 import io
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from skyiac.agent.node.trees import receive_tree
+from skyiac.agent.protocol import operations as ops
 from skyiac.agent.protocol.wire import Channel, Message
 from skyiac.agent.workdir import output
 from skyiac.errors import SkyiacError
@@ -52,7 +54,7 @@ def save_or_stop(locked: LockedStack, task: ApprovedTask, cluster: Cluster, snap
     if problem and running and task.intent.release and not was_held and can_stop(task.pin):
         for node in running:
             with suppress(SkyiacError), Connection(cluster.target, node) as connection:
-                connection.call("hold")
+                connection.request(ops.KEEP_NODE({}))
         wind_down(locked, cluster, running, "stop", snapshot)
         cluster.power.stop(running)
 
@@ -99,16 +101,19 @@ def _save(locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], job_id: 
     if any(node.state != "up" and not node.left_output for node in nodes):
         return "what their jobs wrote in the workdir cannot be saved while they are not running"
 
-    def save_node(node: Node) -> Message:
+    def save_node(node: Node) -> Mapping[str, Any]:
         if node.left_output:
             with node.left_output() as channel:
                 return _keep_in_the_state(locked.stack, cluster.task, node, channel, job_id)
         with Connection(cluster.target, node) as connection, connection.talking() as channel:
             if cluster.target.runs_on_this_machine:
-                return channel.call("save_output", folder=str(saved_output.folder_here(locked.stack, cluster.task)))
-            channel.send({"op": "send_output"})
+                facts: Mapping[str, Any] = channel.request(
+                    ops.SAVE_OUTPUT({"folder": str(saved_output.folder_here(locked.stack, cluster.task))})
+                )
+                return facts
+            channel.send({"op": ops.SEND_OUTPUT.name})
             if (facts := _keep_in_the_state(locked.stack, cluster.task, node, channel, job_id))["files"]:
-                channel.call("output_saved", digest=facts["digest"])
+                channel.request(ops.OUTPUT_SAVED({"digest": facts["digest"]}))
             return facts
 
     try:

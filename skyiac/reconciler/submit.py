@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from skyiac.agent.protocol.wire import Message
+from skyiac.agent.protocol import operations as ops
+from skyiac.agent.protocol.messages import QueueAnswer
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.executor import deferred_job, launch
 from skyiac.executor.connection import Connection, connected
 from skyiac.executor.launch import SyncScope, configure, job_order
+from skyiac.executor.upgrade import prepare_for_work
 from skyiac.lifecycle.peers import peers_of
 from skyiac.lifecycle.phase import run_of
 from skyiac.lifecycle.saving import has_storage
@@ -115,9 +117,9 @@ def _new_job(
     locked.emit_unlogged(Progress(f"submitted job {created.job}{when}", task.name))
 
 
-def read_queue(locked: LockedStack, cluster: Cluster, head: Connection) -> tuple[Message, list[JobCreated]]:
+def read_queue(locked: LockedStack, cluster: Cluster, head: Connection) -> tuple[QueueAnswer, list[JobCreated]]:
     """Adds to the ledger the jobs that only the nodes know, as after a restore from a backup, and returns those too."""
-    queue = head.call("queue", known=locked.stack.ledger.read().last_job_id(cluster.task))
+    queue = head.request(ops.QUEUE({"known": locked.stack.ledger.read().last_job_id(cluster.task)}))
     for created in (adopted := entries_for_unknown_jobs(cluster, queue)):
         locked.stack.ledger.append(created)
         locked.emit(Warned(f"The nodes of {cluster.task} have job {created.job}, which the state did not know."))
@@ -131,7 +133,7 @@ class Submission:
         self, locked: LockedStack, task: ApprovedTask, cluster: Cluster, connections: Sequence[Connection]
     ) -> None:
         self._locked, self._task, self._cluster, self._connections = locked, task, cluster, connections
-        launch.renew_daemons(connections)
+        prepare_for_work(connections)
         queue, adopted = read_queue(locked, cluster, connections[0])
         self._job_id, self._ahead = max(_next_job_id(locked.stack, task.name), queue["last"] + 1), queue["active"]
         self._generation = max((job["generation"] for job in self._ahead), default=0)
@@ -203,7 +205,7 @@ class Submitter:
         with connected(cluster.target, cluster.nodes) as connections:
             settings = settings_to_deliver(locked.stack, task, locked.emit)
             configure(connections, settings | {"starts_anew": with_job and not task.is_dev_box, "peers": peers})
-            record_configured(locked.stack, task, cluster, peers)
+            record_configured(locked.stack, task, cluster, connections, peers)
             if not with_job:
                 return
             if any(mount.takes_rclone for mount in task.pin.mounts):
@@ -250,7 +252,7 @@ class Submitter:
                 )
         else:
             deferred_job.leave(deferred_jobs, cluster.nodes, settings, manifest, None, timeouts, staging_object)
-        record_configured(locked.stack, task, cluster)
+        record_configured(locked.stack, task, cluster, ())
         self._note_synced(upload, cluster, task.staging_object if staging_object else None)
         return True
 

@@ -151,6 +151,8 @@ class Configured(_Entry):
     autostop: AutostopRule | None
     peers: dict[str, str] = {}
     """The addresses of its group's nodes, by name."""
+    capabilities: tuple[str, ...] = ()
+    """What all of the nodes' agents were seen to be able to do."""
 
 
 class Synced(_Entry):

@@ -1,16 +1,17 @@
 """The reconciler's decisions, under any order of losses, failures, crashes and cancellations."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from skyiac.lifecycle.actions import next_actions
 from skyiac.spec.roles import Membership, Sweep
 from skyiac.state import entries
 from skyiac.state.approval import Recovery
-from dataclasses import replace
-from unittest import mock
-from skyiac.lifecycle.actions import next_actions
 from skyiac.state.history import History
 from tests.planning.world import World, task
 
@@ -108,7 +109,9 @@ class Reconciler(RuleBasedStateMachine):
         whole = self.world.snapshot()
         with mock.patch.object(History, "recent_job_count", 1):
             compacted = whole.history.compacted()
-        assert next_actions(self.world.approval, replace(whole, history=compacted, jobs=compacted.jobs)) == next_actions(self.world.approval, whole)
+        assert next_actions(
+            self.world.approval, replace(whole, history=compacted, jobs=compacted.jobs)
+        ) == next_actions(self.world.approval, whole)
 
     def teardown(self):
         """Left in peace, every task comes to an end, and no node stays."""

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from skyiac.agent.protocol import capabilities
 from skyiac.graph import Deployed, Resource
 from skyiac.lifecycle.actions import next_actions
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -11,7 +12,7 @@ from skyiac.state.history import History
 from skyiac.targets.api.nodes import AgentLocation, Node, Observation
 from skyiac.targets.api.target import PinnedPlacement, Placement
 from skyiac.targets.cluster import Cluster
-from skyiac.targets.local.folder import NODE_TYPE
+from skyiac.targets.local.names import NODE_TYPE
 from skyiac.targets.registry import TARGETS
 
 
@@ -138,7 +139,15 @@ class World:
 
     def _configure(self, one):
         cluster = "+".join(self.nodes_of(one.name))
-        self.record(entries.Configured, task=one.name, cluster=cluster, serial=1, settings="", autostop=None)
+        self.record(
+            entries.Configured,
+            task=one.name,
+            cluster=cluster,
+            serial=1,
+            settings="",
+            autostop=None,
+            capabilities=tuple(capabilities.ALL),
+        )
 
     def _launch(self, one, last, crashes):
         nodes, job = self.nodes_of(one.name), len(self.history.jobs.get(one.name, ())) + 1
