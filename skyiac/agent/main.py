@@ -20,7 +20,7 @@ _MODULES = {
     "shell": ".run.shell",
     "shipper": ".logs.shipper",
     "sshd": ".session.sshd",
-    "storage": ".storage.stage",
+    "storage": ".run.storage",
 }
 
 

@@ -18,11 +18,11 @@ from contextlib import contextmanager, suppress
 from typing import Callable, Iterator
 
 from ..protocol.wire import CHUNK_BYTES
-from . import staging
+from ..storage import staging
+from ..storage.staging import StagedFile
 from .client import BucketClient, Version
 from .inodes import Inode, Inodes
 from .reader import BucketReader
-from .staging import StagedFile
 
 _PARALLEL_COPIES, _RETRY_SECONDS = 16, 2
 _LEAST_UPLOAD_SECONDS, _SLOWEST_BYTES_A_SECOND = 60, 1 << 18
@@ -38,9 +38,9 @@ class Handle:
 class BucketFiles:
     """Methods may be called from many threads, and fail with OSError."""
 
-    def __init__(self, client: BucketClient, folder: str, patience: Callable[[], float]) -> None:
-        """`patience` gives the seconds for which a `close` goes on trying an upload that fails."""
-        self._client, self._folder, self._patience = client, folder, patience
+    def __init__(self, client: BucketClient, folder: str, retry_seconds: Callable[[], float]) -> None:
+        """`retry_seconds` gives the seconds for which a `close` goes on trying an upload that fails."""
+        self._client, self._folder, self._retry_seconds = client, folder, retry_seconds
         self.inodes = Inodes()
         for name, staged in staging.recover(folder):
             self._attach(self.inodes.add(name, is_folder=False), staged)
@@ -81,9 +81,9 @@ class BucketFiles:
             inode = self.inodes.add(name, is_folder=bool(folder))
         inode.version = version
         if folder:
-            inode.observer, inode.has_marker = folder.observer, folder.has_marker
+            inode.known_file, inode.has_marker = folder.known_file, folder.has_marker
         else:
-            self._note_witness(name)
+            self._note_known_file(name)
         return _looked_up(inode)
 
     def forget(self, inode: Inode, lookups: int) -> None:
@@ -104,23 +104,23 @@ class BucketFiles:
         return bool(self.inodes.unsent_within(folder.name)) or self._is_in_bucket(folder)
 
     def _is_in_bucket(self, folder: Inode) -> bool:
-        observer = folder.observer
-        return bool(observer and self._client.version(observer)) or self._list_bucket(folder) is not None
+        known_file = folder.known_file
+        return bool(known_file and self._client.version(known_file)) or self._list_bucket(folder) is not None
 
     def _list_bucket(self, folder: Inode) -> dict[str, bool] | None:
         name = _name_of(folder)
         entries = self._client.listing(name)
         files = [leaf for leaf, is_folder in (entries or {}).items() if not is_folder]
         # At random, so that no order of deleting the files makes each deletion list the folder again.
-        folder.observer = posixpath.join(name, random.choice(files)) if files else None
+        folder.known_file = posixpath.join(name, random.choice(files)) if files else None
         folder.has_marker = bool(name) and (entries == {} or folder.has_marker)
         return entries
 
-    def _note_witness(self, file: str) -> None:
+    def _note_known_file(self, file: str) -> None:
         name = file
         while name := posixpath.dirname(name):
-            if (folder := self.inodes.by_name.get(name)) and not folder.observer:
-                folder.observer = file
+            if (folder := self.inodes.by_name.get(name)) and not folder.known_file:
+                folder.known_file = file
 
     def listing(self, folder: Inode) -> dict[str, bool]:
         """Maps each entry to whether it is a folder."""
@@ -133,7 +133,7 @@ class BucketFiles:
         return {**(entries or {}), **{leaf: bool(rest) for leaf, _, rest in own}}
 
     def make_folder(self, parent: Inode, leaf: str) -> Inode:
-        with self.inodes.holding(lambda: [_join(parent, leaf)]) as (name,):
+        with self.inodes.locking(lambda: [_join(parent, leaf)]) as (name,):
             self._client.add_marker(name)
             with self.inodes.lock:
                 folder = _looked_up(self.inodes.add(name, is_folder=True))
@@ -156,7 +156,7 @@ class BucketFiles:
             folder.has_marker = True
 
     def remove_folder(self, parent: Inode, leaf: str) -> None:
-        with self.inodes.holding(lambda: [_join(parent, leaf)]) as (name,):
+        with self.inodes.locking(lambda: [_join(parent, leaf)]) as (name,):
             self._require_empty(name)
             self._client.remove_marker(name)
             self.inodes.detach(name)
@@ -167,7 +167,7 @@ class BucketFiles:
             raise _error(errno.ENOTEMPTY)
 
     def remove_file(self, parent: Inode, leaf: str) -> None:
-        with self.inodes.holding(lambda: [_join(parent, leaf)]) as (name,):
+        with self.inodes.locking(lambda: [_join(parent, leaf)]) as (name,):
             self._spare_if_open(name)
             self._client.delete(name)
             self.inodes.detach(name)
@@ -182,13 +182,13 @@ class BucketFiles:
 
     def rename(self, parent: Inode, leaf: str, new_parent: Inode, new_leaf: str) -> None:
         """Copies everything before it deletes anything, so a failure leaves one of the two names whole."""
-        with self.inodes.holding(lambda: [_join(parent, leaf), _join(new_parent, new_leaf)]) as (old, new):
+        with self.inodes.locking(lambda: [_join(parent, leaf), _join(new_parent, new_leaf)]) as (old, new):
             if not (top := self.inodes.by_name.get(old)):
                 raise _error(errno.ENOENT)
             for inode in self.inodes.unsent_within(old):
                 if not inode.writers or inode is top:
                     with self._in_use(inode):
-                        self._upload(inode, self._patience())
+                        self._upload(inode, self._retry_seconds())
             if top.is_folder:
                 self._require_empty(new)
                 if (entries := self._client.listing(old, recursive=True)) is None and not self.exists(top):
@@ -219,7 +219,7 @@ class BucketFiles:
 
     def create(self, parent: Inode, leaf: str, flags: int) -> Handle:
         """Also counts as a lookup."""
-        with self.inodes.holding(lambda: [_join(parent, leaf)]) as (name,):
+        with self.inodes.locking(lambda: [_join(parent, leaf)]) as (name,):
             staged = StagedFile.new(self._folder)
             staged.mark_unsent(name)
             with self.inodes.lock:
@@ -276,7 +276,7 @@ class BucketFiles:
         with self._changing(inode):
             os.ftruncate(self._modify(inode, keeps_content=bool(size)).descriptor, size)
             if not inode.writers:
-                self._upload(inode, self._patience())
+                self._upload(inode, self._retry_seconds())
 
     def set_modified(self, inode: Inode, modified_ns: int) -> None:
         if inode.is_folder:
@@ -293,7 +293,7 @@ class BucketFiles:
         """Returns once the bucket has what was written."""
         if inode.is_unsent:
             with self._changing(inode):
-                self._upload(inode, self._patience())
+                self._upload(inode, self._retry_seconds())
 
     def release(self, handle: Handle) -> None:
         """The kernel sends this after the last `close` has returned. Only a memory map can have written since."""
@@ -317,7 +317,7 @@ class BucketFiles:
 
     @contextmanager
     def _changing(self, inode: Inode) -> Iterator[None]:
-        with self._in_use(inode), self.inodes.holding(lambda: [inode.name or f"/{inode.number}"]):
+        with self._in_use(inode), self.inodes.locking(lambda: [inode.name or f"/{inode.number}"]):
             yield
 
     @contextmanager
@@ -367,12 +367,12 @@ class BucketFiles:
             inode.staged = staged
             self.inodes.staged.add(inode)
 
-    def _upload(self, inode: Inode, patience: float) -> None:
+    def _upload(self, inode: Inode, retry_seconds: float) -> None:
         """The caller holds the inode's name. After a failure the file stays staged, and is recorded as failed."""
         if not (inode.staged and inode.name and inode.is_unsent):
             return
-        content, deadline = self.content(inode), time.monotonic() + patience
-        seconds = patience + _LEAST_UPLOAD_SECONDS + content.size / _SLOWEST_BYTES_A_SECOND
+        content, deadline = self.content(inode), time.monotonic() + retry_seconds
+        seconds = retry_seconds + _LEAST_UPLOAD_SECONDS + content.size / _SLOWEST_BYTES_A_SECOND
         while True:
             try:
                 self._client.upload(inode.staged.path, inode.name, seconds)
@@ -387,7 +387,7 @@ class BucketFiles:
         with self.inodes.lock:
             inode.version = content
             inode.staged.mark_sent()
-            self._note_witness(inode.name)
+            self._note_known_file(inode.name)
 
 
 def _looked_up(inode: Inode) -> Inode:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import itertools
 import os
+import signal
 import stat
 import struct
 import threading
@@ -16,7 +17,6 @@ import traceback
 from contextlib import suppress
 from typing import Callable, NamedTuple
 
-from . import callers
 from .client import SECOND
 from .filesystem import BucketFiles, Handle
 from .inodes import Inode
@@ -28,6 +28,7 @@ _SETS_SIZE, _SETS_MTIME, _SETS_MTIME_TO_NOW = 1 << 3, 1 << 5, 1 << 8
 _FROM_PAGE_CACHE, _BYPASS_PAGE_CACHE, _UNKNOWN_INODE = 1, 1, 0xFFFFFFFF
 _LARGEST_WRITE, _BLOCK, _PAGE = 1 << 20, 128 << 10, 4096
 _MOST_IDLE_THREADS = 8
+_EXIT_STATUS = 49  # in /proc/PID/stat, counted from the field after the command's name
 # The kernel may walk through a folder unasked for this long. To stat, list or make it always asks.
 _FOLDER_SECONDS = 5
 
@@ -88,7 +89,7 @@ class FuseServer:
         while not self._unmounted.wait(1):
             # The request's work goes on, so a file that was being closed is still uploaded.
             for unique, pid in self._waiting.copy().items():
-                if callers.is_killed(pid):
+                if _is_killed(pid):
                     self._reply(unique, errno.EINTR)
 
     def _add_thread(self) -> None:
@@ -248,12 +249,39 @@ class FuseServer:
 
         While the process that opened the file still has it, its own `close` is yet to come, and nothing is uploaded.
         """
-        handle, opener = self._handles[request.fields("Q")[0]]
+        handle, unpacker = self._handles[request.fields("Q")[0]]
         inode = handle.inode
         if not (handle.writes and inode.is_unsent):
             return
-        if inode.writers > 1 or not callers.has_open_for_writing(opener, self._source, inode.number):
+        if inode.writers > 1 or not _has_open_for_writing(unpacker, self._source, inode.number):
             self._files.flush(inode)
 
     def _release(self, number: int) -> None:
         self._files.release(self._handles.pop(number)[0])
+
+
+def _has_open_for_writing(pid: int, source: str, inode: int) -> bool:
+    """`source` is the mount's name in mountinfo. False if that cannot be told, as before Linux 5.14."""
+    with suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fdinfo"):
+            fields = _proc_fields(f"/proc/{pid}/fdinfo/{descriptor}")
+            if fields.get("ino") == str(inode) and int(fields["flags"], 8) & os.O_ACCMODE:
+                with open(f"/proc/{pid}/mountinfo", errors="replace") as mounts:
+                    if any(line.startswith(f"{fields['mnt_id']} ") and f" {source} " in line for line in mounts):
+                        return True
+    return False
+
+
+def _is_killed(pid: int) -> bool:
+    """True if a signal is ending the process, which cannot go while a request of its own is unanswered."""
+    if int(_proc_fields(f"/proc/{pid}/status").get("SigPnd", "0"), 16) & 1 << (signal.SIGKILL - 1):
+        return True
+    with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+        return os.WIFSIGNALED(int(file.read().rpartition(b")")[2].split()[_EXIT_STATUS]))
+    return False
+
+
+def _proc_fields(path: str) -> dict[str, str]:
+    with suppress(OSError), open(path, errors="replace") as file:
+        return {key: value.strip() for key, _, value in (line.partition(":") for line in file)}
+    return {}

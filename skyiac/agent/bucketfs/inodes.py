@@ -8,8 +8,8 @@ import time
 from contextlib import contextmanager
 from typing import Callable, Iterator, Sequence
 
+from ..storage.staging import StagedFile
 from .client import Version
-from .staging import StagedFile
 
 
 class Inode:
@@ -21,7 +21,7 @@ class Inode:
         self.version: Version | None = None
         """A file's object, when the bucket was last asked. None until a new file has been uploaded."""
         self.staged: StagedFile | None = None
-        self.observer: str | None = None
+        self.known_file: str | None = None
         """A file within a folder. One request for it shows that the folder still exists, without a listing."""
         self.has_marker = False
         self.changed_ns = time.time_ns()
@@ -46,7 +46,7 @@ class Inodes:
         self.by_name: dict[str, Inode] = {}
         self.staged: set[Inode] = set()
         self._numbers = itertools.count(1)
-        self._withheld: list[str] = []
+        self._locked_names: list[str] = []
         self.add("", is_folder=True).lookups = 1
 
     def add(self, name: str, *, is_folder: bool) -> Inode:
@@ -86,7 +86,7 @@ class Inodes:
             moved = []
             for name in names:
                 inode = self.by_name.pop(name)
-                inode.name, inode.observer = new + name[len(old) :], None
+                inode.name, inode.known_file = new + name[len(old) :], None
                 self.detach(inode.name)
                 self.by_name[inode.name] = inode
                 if inode.staged and inode.staged.is_unsent:
@@ -99,22 +99,26 @@ class Inodes:
             return [inode for inode in self.staged if inode.is_unsent and is_within(str(inode.name), folder)]
 
     @contextmanager
-    def holding(self, names: Callable[[], Sequence[str]]) -> Iterator[Sequence[str]]:
+    def locking(self, names: Callable[[], Sequence[str]]) -> Iterator[Sequence[str]]:
         """Keeps other changes off the names and all within them. A rename may change them during the wait."""
         with self.lock:
             self.lock.wait_for(
                 lambda: (
-                    not any(is_within(own, held) or is_within(held, own) for own in names() for held in self._withheld)
+                    not any(
+                        is_within(own, other) or is_within(other, own)
+                        for own in names()
+                        for other in self._locked_names
+                    )
                 )
             )
             own = names()
-            self._withheld += own
+            self._locked_names += own
         try:
             yield own
         finally:
             with self.lock:
                 for name in own:
-                    self._withheld.remove(name)
+                    self._locked_names.remove(name)
                 self.lock.notify_all()
 
 

@@ -17,8 +17,7 @@ from typing import Callable
 
 from ..node.paths import NodeState, remove, touch
 from ..protocol.wire import AgentError
-from ..storage import mount_control
-from . import staging
+from ..storage import mount_control, staging
 from .client import BucketClient
 from .filesystem import BucketFiles
 from .fuse_server import FuseServer

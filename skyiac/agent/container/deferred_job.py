@@ -56,7 +56,7 @@ def _open(state: NodeState, rank: int, channel: Channel) -> None:
 
 def _sync_from_bucket(state: NodeState, settings: Settings, staged: StagingObject) -> None:
     """For uploads that are too large for a parcel: the same frames, in an object."""
-    from ..storage.stage import rclone_for
+    from ..run.storage import rclone_for
 
     path = os.path.join(state.folder, "uploads.gz")
     login: RunnerOrder = {"exports": {}, "secrets": staged["secrets"], "logins": {}}

@@ -25,18 +25,18 @@ _LINGER_SECONDS = 2
 """Time for a client that follows a job to ask why the node is going."""
 
 
-def main(state: NodeState, rank: str, parcel: str, message_file: str) -> None:
+def main(state: NodeState, rank: str, deferred_job_file: str, message_file: str) -> None:
     # Set only now, so that the agent does not count this process among those that it ends.
     os.environ[processes.NODE_VARIABLE] = state.folder
     is_leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: is_leaving.set())
     mirror = Mirror(state, sys.stdout.buffer, message_file) if rank == "0" else None
-    opener = None
+    unpacker = None
     if not os.path.exists(state.settings_file):
-        opener = subprocess.Popen([*state.command("parcel"), rank, parcel, message_file])
+        unpacker = subprocess.Popen([*state.command("parcel"), rank, deferred_job_file, message_file])
     is_last = False
     while not is_last:
-        if any(status for pid, status in _reap() if opener and pid == opener.pid):
+        if any(status for pid, status in _reap() if unpacker and pid == unpacker.pid):
             sys.exit(1)
         if is_leaving.wait(_ROUND_SECONDS):
             leave(state)

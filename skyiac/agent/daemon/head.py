@@ -77,7 +77,7 @@ class Head:
         with self._changing():
             self._tls = tls
             if not self._settings:
-                threading.Thread(target=self._keep_time, daemon=True).start()
+                threading.Thread(target=self._run_timers, daemon=True).start()
             for node, link in list(self._links.items()):
                 if settings["nodes"][node : node + 1] != self._settings["nodes"][node : node + 1]:
                     self._drop(node, link)
@@ -244,7 +244,7 @@ class Head:
                 if log and message["start"] <= log.size < message["start"] + len(data):
                     log.append(data[log.size - message["start"] :])
 
-    def _keep_time(self) -> None:
+    def _run_timers(self) -> None:
         event, is_overdue = None, False
         while event is None:
             time.sleep(1)

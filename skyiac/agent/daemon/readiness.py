@@ -35,7 +35,7 @@ def is_port_taken(address: str, port: int, scripts: list[str], *, is_shared_mach
     # A job may have had its server started for it, by Docker, sudo or systemd.
     if not holders:
         return is_shared_machine and any(sockets[name] != 0 for name in unknown)
-    return any(_is_of_a_job(pid) or not _serves_a_container(pid) for pid in holders)
+    return any(_belongs_to_a_job(pid) or not _serves_a_container(pid) for pid in holders)
 
 
 def _sockets_for(address: str, port: int) -> dict[str, int]:
@@ -68,7 +68,7 @@ def _open_files(pid: int) -> Iterator[str]:
                 yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
 
 
-def _is_of_a_job(pid: int) -> bool:
+def _belongs_to_a_job(pid: int) -> bool:
     return f"\0{processes.SCRIPT_RUN_VARIABLE}=".encode() in b"\0" + processes.proc_file(str(pid), "environ")
 
 

@@ -191,11 +191,11 @@ class ScriptRuns:
             _end_at_once(run, 1, "the agent restarted, and secrets are kept in its memory only")
         else:
             _link_logs(run.job, f"job-{spec['id']}")
-            contract = _contract(spec, assignment)
+            variables = _skypilot_variables(spec, assignment)
             order: RunnerOrder = {
                 "rank": assignment["rank"],
-                "environment": contract,
-                "exports": {**contract, **spec["envs"]},
+                "environment": variables,
+                "exports": {**variables, **spec["envs"]},
                 "prelude": checkout.script(spec.get("checkout")),
                 "setup_key": spec["setup_key"] + self._digest_of(private.get("secrets", {})),
                 "force_setup": spec["force_setup"],
@@ -258,7 +258,7 @@ def _link_logs(job: JobFiles, name: str) -> None:
         os.symlink(job.logs, os.path.expanduser(f"~/sky_logs/{name}"))
 
 
-def _contract(spec: StagedSpec, assignment: Assignment) -> dict[str, str]:
+def _skypilot_variables(spec: StagedSpec, assignment: Assignment) -> dict[str, str]:
     """The variables that SkyPilot gives a script."""
     prefix = "SKYPILOT_SETUP_" if assignment["phase"] == "setup" else "SKYPILOT_"
     variables = {

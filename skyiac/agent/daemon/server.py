@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from ..logs import retention, shipping
-from ..node import control, peers, processes, tools
+from ..node import control, processes, tools
 from ..node.paths import CODE, NEVER_PREPARED, NodeState, read_json, remove, touch, write_json
 from ..protocol import capabilities, handshake
 from ..protocol import operations as ops
@@ -45,7 +45,7 @@ _TRIM_SECONDS = 600
 
 def _maintain_logs(state: NodeState) -> None:
     shipped: set[int] = set()
-    trimmed_at, trimmed_to, complaint = 0.0, None, ""
+    trimmed_at, trimmed_to, last_error = 0.0, None, ""
     while True:
         time.sleep(_ROUND_SECONDS)
         try:
@@ -57,8 +57,8 @@ def _maintain_logs(state: NodeState) -> None:
                     trimmed_at, trimmed_to = time.monotonic(), limits
                     retention.trim_node(state, limits, time.time(), unshipped)
         except (OSError, ValueError) as error:
-            if str(error) != complaint:  # the same one every round would fill the disk
-                complaint = str(error)
+            if str(error) != last_error:  # the same one every round would fill the disk
+                last_error = str(error)
                 traceback.print_exc()
 
 
@@ -230,7 +230,7 @@ class _Daemon:
             if (installer := settings.get("installer")) and settings["profile"]:
                 tools.install_shims(self._state, settings["profile"], installer)
             if settings.get("peers"):
-                peers.make_known(self._state, settings)
+                tools.write_hosts(self._state, settings)
             self._role = self._role or (Worker if settings["rank"] else Head)(self._state, self._runs)
             self._role.configure(settings, tls)
             self._certificate = certificate

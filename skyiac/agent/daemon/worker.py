@@ -113,7 +113,7 @@ class Worker:
 
     def _follow_head(self, channel: Channel, cut: threading.Event) -> None:
         threading.Thread(target=self._report_activity, args=(channel, cut), daemon=True).start()
-        shipping: set[str] = set()
+        sending: set[str] = set()
         while True:
             message = cast("ToWorker", channel.receive()[0])
             self._joined.set()
@@ -128,10 +128,10 @@ class Worker:
             elif "assignments" in message:
                 assigned = self._runs.apply(message["assignments"])
                 for assignment, offset, run in zip(message["assignments"], message["offsets"], assigned):
-                    if run.script not in shipping:
+                    if run.script not in sending:
                         arguments = (channel, cut, assignment, run, offset)
-                        threading.Thread(target=_ship, args=arguments, daemon=True).start()
-                shipping = {run.script for run in assigned}
+                        threading.Thread(target=_send_output, args=arguments, daemon=True).start()
+                sending = {run.script for run in assigned}
 
     def _report_activity(self, channel: Channel, cut: threading.Event) -> None:
         self._reported, at = None, 0.0
@@ -147,7 +147,9 @@ def _send(channel: Channel, message: ToHead, payload: bytes = b"") -> None:
     channel.send(message, payload)
 
 
-def _ship(channel: Channel, cut: threading.Event, assignment: Assignment, run: ScriptRunFiles, start: int) -> None:
+def _send_output(
+    channel: Channel, cut: threading.Event, assignment: Assignment, run: ScriptRunFiles, start: int
+) -> None:
     """Sends a step's output from `start` on, and then how it ended."""
     name = script_runs.name_of(assignment)
     with suppress(ConnectionError), Watcher(run.job.folder, run.job.logs) as watcher:

@@ -168,9 +168,9 @@ class Collector:
         own = {_MARK: self._files.folder, "HOME": self._files.folder, "GOMAXPROCS": "2", "GOMEMLIMIT": "128MiB"}
         if not (variable := self._order["key_variable"]):
             return {**os.environ, **own}
-        rival = variable.partition("_")[0] + "_"  # a pod's own identity would come before the key
+        prefix = variable.partition("_")[0] + "_"  # a pod's own identity would come before the key
         return {
-            **{name: value for name, value in os.environ.items() if not name.startswith(rival)},
+            **{name: value for name, value in os.environ.items() if not name.startswith(prefix)},
             **own,
             variable: self._files.key,
         }

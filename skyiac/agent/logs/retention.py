@@ -19,15 +19,14 @@ class Limits(NamedTuple):
     max_minutes: int = 90 * 24 * 60
 
     def size_rule(self) -> str:
-        unit, name = next(one for one in ((1 << 30, "GB"), (1 << 20, "MB"), (1024, "KB")) if self._is_in(one[0]))
+        unit, name = next(
+            (pair for pair in ((1 << 30, "GB"), (1 << 20, "MB")) if self.max_bytes >= pair[0]), (1024, "KB")
+        )
         return f"config.log_history.max_size ({self.max_bytes / unit:g} {name})"
 
     def age_rule(self) -> str:
-        unit, name = next(one for one in ((1440, "d"), (60, "h"), (1, "m")) if self.max_minutes % one[0] == 0)
+        unit, name = next(pair for pair in ((1440, "d"), (60, "h"), (1, "m")) if self.max_minutes % pair[0] == 0)
         return f"config.log_history.max_age ({self.max_minutes // unit}{name})"
-
-    def _is_in(self, unit: int) -> bool:
-        return self.max_bytes >= unit or unit == 1024
 
 
 class OldLog(NamedTuple):

@@ -76,22 +76,22 @@ class _Shipper:
         self._progress: dict[int, Message] = {}
         self._waiting_since: dict[tuple[int, str], float] = {}
 
-    def ship(self, *, in_a_hurry: bool) -> bool:
+    def ship(self, *, is_flushing: bool) -> bool:
         """A piece of every stream, so that no rank holds up another. Says whether there was any."""
         batch: list[_Piece] = []
         has_sent = False
         for job_id in self._state.job_ids():
-            for piece in self._pieces(job_id, in_a_hurry):
+            for piece in self._pieces(job_id, is_flushing):
                 batch.append(piece)
                 has_sent = True
-                lines = sum(len(one.records) for one in batch)
-                if sum(one.size for one in batch) >= _BATCH_BYTES or lines >= _BATCH_LINES:
+                lines = sum(len(queued.records) for queued in batch)
+                if sum(queued.size for queued in batch) >= _BATCH_BYTES or lines >= _BATCH_LINES:
                     self._send(batch)
                     batch = []
         self._send(batch)
         return has_sent
 
-    def _pieces(self, job_id: int, in_a_hurry: bool) -> Iterator[_Piece]:
+    def _pieces(self, job_id: int, is_flushing: bool) -> Iterator[_Piece]:
         if job_id not in self._progress:
             self._progress[job_id] = shipping.read_progress(self._state, job_id)
         folder = self._state.job(job_id).logs
@@ -99,7 +99,7 @@ class _Shipper:
             return
         has_ended = shipping.has_ended(self._state, job_id)  # asked first, so that no output can follow the last read
         streams = filter(None, map(_STREAM.fullmatch, sorted(os.listdir(folder), reverse=True)))
-        pieces = (self._piece(job_id, stream, is_last=has_ended or in_a_hurry) for stream in streams)
+        pieces = (self._piece(job_id, stream, is_last=has_ended or is_flushing) for stream in streams)
         is_done = has_ended
         for piece in filter(None, pieces):
             is_done = False
@@ -183,7 +183,7 @@ def main(state: NodeState) -> None:
         while read_json(files.order) == order and time.monotonic() - busy_at < _IDLE_SECONDS:
             try:
                 collector.start()
-                has_sent = shipper.ship(in_a_hurry=os.path.exists(files.hurry))
+                has_sent = shipper.ship(is_flushing=os.path.exists(files.hurry))
             except (AgentError, OSError) as error:
                 with suppress(OSError):
                     write_json(files.problem, str(error))

@@ -27,11 +27,11 @@ def _outermost(destinations: Iterable[str]) -> list[str]:
 class Locator:
     """Says where an upload's destination lies, seen from outside the namespace."""
 
-    def __init__(self, mount_root: str | None, roots: Sequence[str], lasting: Sequence[str] = ()) -> None:
-        """`lasting` are the folders of storage, which lie where they say."""
-        self._mount_root, self._lasting = mount_root or "", tuple(f"{folder}/" for folder in lasting)
+    def __init__(self, mount_root: str | None, roots: Sequence[str], storage_folders: Sequence[str] = ()) -> None:
+        """`storage_folders` are the folders of storage, which lie where they say."""
+        self._mount_root, self._storage_folders = mount_root or "", tuple(f"{folder}/" for folder in storage_folders)
         self._home = os.path.expanduser("~")
-        roots = [root for root in roots if not f"{root}/".startswith(self._lasting)]
+        roots = [root for root in roots if not f"{root}/".startswith(self._storage_folders)]
         # With the machine's links resolved, since the namespace shows those as they are.
         absolute = _outermost(root for root in roots if root.startswith("/")) if mount_root else []
         self._real = {root: os.path.realpath(root) for root in absolute}
@@ -39,7 +39,7 @@ class Locator:
     def __call__(self, path: str) -> str:
         if path.startswith("~"):
             return self._home + path[1:]
-        if f"{path}/".startswith(self._lasting):
+        if f"{path}/".startswith(self._storage_folders):
             return path
         root = next((root for root in self._real if f"{path}/".startswith(root + "/")), None)
         return self._mount_root + (self._real[root] + path[len(root) :] if root else path)
@@ -48,14 +48,14 @@ class Locator:
         """Under `mount_root`, a link on the way to a root would lead to the machine's own files."""
         for real in self._real.values():
             for depth in reversed(range(real.count("/"))):
-                step = self._mount_root + real.rsplit("/", depth)[0]
-                if os.path.islink(step):
-                    os.unlink(step)
+                prefix = self._mount_root + real.rsplit("/", depth)[0]
+                if os.path.islink(prefix):
+                    os.unlink(prefix)
 
 
 def enter(mount_root: str, destinations: Sequence[str], bound: Sequence[tuple[str, str]] = ()) -> None:
     """Moves this process, which must have one thread, into the namespace. `bound` are folders, and their places."""
-    held = lock(mount_root + ".lock", fcntl.LOCK_EX)
+    descriptor = lock(mount_root + ".lock", fcntl.LOCK_EX)
     try:
         _unshare()
         _mount("none", "/", _RECURSIVE | _SHARED)  # which lifts the ban on binding that Apptainer puts on its root
@@ -74,7 +74,7 @@ def enter(mount_root: str, destinations: Sequence[str], bound: Sequence[tuple[st
     except OSError as error:
         raise AgentError(f"could not make a mount namespace ({error})") from error
     finally:
-        os.close(held)
+        os.close(descriptor)
 
 
 def cover(path: str, source: str, *, is_private: bool) -> None:
@@ -155,7 +155,7 @@ def _libc(function: str, *arguments: object) -> None:
 MAY_SUDO = "SKYIAC_MAY_SUDO"
 
 
-def claim(state: NodeState, target: str, *, is_folder: bool) -> str:
+def make_writable(state: NodeState, target: str, *, is_folder: bool) -> str:
     """Returns where to write. A file is linked into place, so that a folder such as /etc keeps its owner."""
     nearest = target if is_folder else os.path.dirname(target)
     while not os.path.isdir(nearest):
@@ -179,7 +179,7 @@ def _as_root(*argv: str) -> None:
 
 
 def place_for(state: NodeState, target: str, *, is_folder: bool) -> str:
-    return claim(state, target, is_folder=is_folder) if os.environ.get(MAY_SUDO) else target
+    return make_writable(state, target, is_folder=is_folder) if os.environ.get(MAY_SUDO) else target
 
 
 def make_folder(state: NodeState, target: str) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from ..protocol.wire import AgentError
 
@@ -20,6 +20,17 @@ CONTROL_SOCKET = "control"
 WORKDIR = "~/sky_workdir"
 ACTIVE = ("PENDING", "SETTING_UP", "RUNNING")
 NEVER_PREPARED = "The node was never prepared. Run `skyiac up` first."
+
+
+def short_path(path: str) -> str:
+    """Returns a path on the node as its user would write it: relative to the workdir, if it lies there."""
+    return path[len(WORKDIR) + 1 :] if path.startswith(f"{WORKDIR}/") else path
+
+
+def list_paths(paths: Sequence[str], most: int = 5) -> str:
+    """Names the first few paths for a message, and counts the rest."""
+    shown = ", ".join(os.fsencode(short_path(path)).decode(errors="replace") for path in paths[:most])
+    return f"{shown} and {len(paths) - most:,} more" if len(paths) > most else shown
 
 
 def read_json(path: str, default: Any = None) -> Any:

@@ -75,9 +75,9 @@ def send(pids: set[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def kill_all(variable: str, value: str, patience: float = 10) -> set[int]:
+def kill_all(variable: str, value: str, timeout: float = 10) -> set[int]:
     """Returns those that would not die."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         # Frozen first, so that none can fork a child that loses its marked parent.
         pids: set[int] = set()

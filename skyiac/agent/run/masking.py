@@ -13,11 +13,11 @@ _SHORTEST_PART = 8
 
 def _forms(secret: bytes) -> set[bytes]:
     """The value, and those of its disguises that are long enough not to match ordinary output."""
-    disguises = {secret.strip(), base64.b64encode(secret), base64.b64encode(secret + b"\n")}
-    disguises.update(line.strip() for line in secret.splitlines())
-    disguises.update(secret.split())  # as a shell passes on a value that is not quoted
-    disguises.update(form.encode() for form in _escaped(secret.decode()))
-    return {secret} | {form for form in disguises if len(form) >= _SHORTEST_PART}
+    encodings = {secret.strip(), base64.b64encode(secret), base64.b64encode(secret + b"\n")}
+    encodings.update(line.strip() for line in secret.splitlines())
+    encodings.update(secret.split())  # as a shell passes on a value that is not quoted
+    encodings.update(form.encode() for form in _escaped(secret.decode()))
+    return {secret} | {form for form in encodings if len(form) >= _SHORTEST_PART}
 
 
 def _escaped(secret: str) -> list[str]:
@@ -54,8 +54,8 @@ class Masker:
         return b"".join(shown) + data[position:cut]
 
     def finish(self) -> bytes:
-        held, self._withheld = self._withheld, b""
-        return self._pattern.sub(MASK, held) if held else b""
+        rest, self._withheld = self._withheld, b""
+        return self._pattern.sub(MASK, rest) if rest else b""
 
 
 def _start_of_unfinished(data: bytes, form: bytes) -> int:

@@ -170,7 +170,7 @@ class _Runner:
         if os.path.exists(job.sync):
             from ..workdir import pending_sync
 
-            for note in pending_sync.carry_out(self._state, self._order["settings"], job):
+            for note in pending_sync.apply(self._state, self._order["settings"], job):
                 self._say(note)
         if not os.path.exists(job.began):
             touch(job.began)
@@ -208,7 +208,7 @@ class _Runner:
         """A cancellation ends the preparing, but never the saving."""
         if not self._order["settings"].get("storage"):
             return True
-        pipe, said = subprocess.PIPE, b""
+        pipe, printed = subprocess.PIPE, b""
         command = [*self._state.command("storage"), stage]
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as helper:
             assert helper.stdin and helper.stdout
@@ -225,12 +225,12 @@ class _Runner:
                 if helper.stdout.fileno() in ready:
                     if not (data := os.read(helper.stdout.fileno(), CHUNK_BYTES)):
                         break
-                    said = said[-4096:] + data
+                    printed = printed[-4096:] + data
                     self._output.add(data)
                     self._output.flush()
         if helper.returncode:
             masker = Masker(self._order["secrets"].values())
-            last = (masker.feed(said) + masker.finish()).decode(errors="replace").strip().rpartition("\n")[2]
+            last = (masker.feed(printed) + masker.finish()).decode(errors="replace").strip().rpartition("\n")[2]
             self.storage_failure = last.partition("skyiac: ")[2].rstrip(".") or last or "its storage helper was killed"
         return not helper.returncode
 

@@ -9,14 +9,14 @@ import stat
 from typing import Any, Container, Sequence
 
 from ..node.files import FILE, FOLDER
-from ..node.paths import NodeState, ScriptRunFiles, read_json, remove, write_json
+from ..node.paths import NodeState, ScriptRunFiles, list_paths, read_json, remove, write_json
 from ..protocol.wire import Message
-from ..workdir import kept, uploaded
+from ..workdir import uploaded
 from ..workdir.uploaded import Uploads
 from .setup_reads import Reads, prerequisites
 
 _LONGEST_QUOTE = 60
-_OF_NOTHING = hashlib.sha256().hexdigest()
+_EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 def why_repeat(state: NodeState, key: str, boot: str) -> str | None:
@@ -40,9 +40,9 @@ def _why_outdated(state: NodeState, last: Message, boots: Container[str]) -> str
         return "the node or its agent has restarted"
     uploads = uploaded.read(state)
     if changed := [path for path, fact in last["read"].items() if _fact(path, uploads) != fact]:
-        return f"it read {kept.listed([_as_written(path, state) for path in sorted(changed)])}, which has changed"
+        return f"it read {list_paths([_as_written(path, state) for path in sorted(changed)])}, which has changed"
     if gone := [_as_written(path, state) for path in last["made"] if not os.path.lexists(path)]:
-        return f"it made {kept.listed(gone)}, which has gone"
+        return f"it made {list_paths(gone)}, which has gone"
     if last["names"] != _digest(uploads, with_content=False):
         return "an upload was added or removed, or has another mode or link target, or is no longer empty"
     if last["blind"] and last["content"] != _digest(uploads, with_content=True):
@@ -73,13 +73,18 @@ def _fact(path: str, uploads: Uploads, root: int | None = None) -> Any:
 
 def _digest(uploads: Uploads, *, with_content: bool) -> str:
     """A script can test for a name without opening anything, so every name counts."""
-    own = ((path, one) for path, one in sorted(uploads.items()) if not uploaded.is_git_metadata(path))
-    files = ((path, one) for path, one in own if one.kind != FOLDER or one.origin == uploaded.WRITTEN)
-    return _sha256([(path, one.mode, one.content * (with_content or _tells_unopened(one))) for path, one in files])
+    own = ((path, upload) for path, upload in sorted(uploads.items()) if not uploaded.is_git_metadata(path))
+    files = ((path, upload) for path, upload in own if upload.kind != FOLDER or upload.origin == uploaded.WRITTEN)
+    return _sha256(
+        [
+            (path, upload.mode, upload.content if with_content or _shows_without_opening(upload) else "")
+            for path, upload in files
+        ]
+    )
 
 
-def _tells_unopened(upload: uploaded.Upload) -> bool:
-    return upload.kind != FILE or upload.content == _OF_NOTHING
+def _shows_without_opening(upload: uploaded.Upload) -> bool:
+    return upload.kind != FILE or upload.content == _EMPTY_SHA256
 
 
 def _sha256(value: object) -> str:

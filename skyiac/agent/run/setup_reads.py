@@ -46,12 +46,12 @@ class Reads:
         self._thread = threading.Thread(target=self._gather, daemon=True)
 
     def _watch(self) -> None:
-        folders = {path if one.kind == FOLDER else os.path.dirname(path) for path, one in self._uploads.items()}
+        folders = {path if upload.kind == FOLDER else os.path.dirname(path) for path, upload in self._uploads.items()}
         for folder in folders | self._stored | {os.path.expanduser(WORKDIR)}:
             with suppress(FileNotFoundError, NotADirectoryError):
                 self._folders[self._inotify.watch(folder, _MASK)] = folder
         # Some sandboxes and network file systems accept a watch, and never report.
-        files = (path for path, one in self._uploads.items() if one.kind == FILE and os.path.isfile(path))
+        files = (path for path, upload in self._uploads.items() if upload.kind == FILE and os.path.isfile(path))
         if probe := next(files, None):
             os.close(os.open(probe, os.O_RDONLY))
             if not list(self._inotify.events()):
@@ -84,7 +84,7 @@ class Reads:
         elif mask & inotify.IS_FOLDER:
             self.made.update([path] if mask & _MADE else ())
             if mask & inotify.MOVED_FROM:  # what happens to it from here on cannot be told from its names
-                self._read.update(one for one in self._uploads if one.startswith(f"{path}/"))
+                self._read.update(inner for inner in self._uploads if inner.startswith(f"{path}/"))
         elif path in self._uploads:
             self._read.add(path)
         elif mask & _MADE:

@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Mapping
 
-from ..node import path_mapping, peers, processes
+from ..node import path_mapping, processes, tools
 from ..node.paths import WORKDIR, NodeState, lock
 from ..protocol.wire import AgentError
 
@@ -26,7 +26,7 @@ _COUNTERS = {"BASHPID", "HISTCMD", "LINENO", "MAILCHECK", "OPTIND", "RANDOM", "S
 
 # Many a ~/.bashrc does nothing unless the shell is interactive, but such a shell goes on after errors that end a
 # script. So an interactive one reads it, and hands what that has set up on to a plain one, which takes its place.
-_HAND_OVER = """\
+_HANDOVER = """\
 builtin set +eux
 __skyiac_state() {{
   builtin echo 'shopt -s extglob'
@@ -41,7 +41,7 @@ IFS=$' \\t\\n'
 exec {state}< <(__skyiac_state 2>/dev/null)
 BASH_ENV=/dev/fd/{startup} exec "$BASH" {script}
 """
-_THE_SHELLS_OWN = (
+_SHELL_VARIABLES = (
     "BASH|BASH_*|BASHOPTS|COMP_*|DIRSTACK|EPOCHREALTIME|EPOCHSECONDS|EUID|FUNCNAME|GROUPS|HIST*|IFS|OLDPWD|OPTERR|PIPESTATUS|"
     "PPID|PROMPT_COMMAND|PS[0-3]|PWD|SHELLOPTS|SHLVL|UID|_|__skyiac_*|" + "|".join(sorted(_COUNTERS))
 )
@@ -58,7 +58,7 @@ def startup_scripts(settings: Settings, exports: Mapping[str, str], script: str,
     The task's variables come last, so that neither the profile nor ~/.bashrc can change them.
     """
     state = descriptor + 100
-    hand_over = _HAND_OVER.format(own=_THE_SHELLS_OWN, state=state, startup=descriptor, script=shlex.quote(script))
+    hand_over = _HANDOVER.format(own=_SHELL_VARIABLES, state=state, startup=descriptor, script=shlex.quote(script))
     lines = [f". /dev/fd/{state} 2>/dev/null", f"exec {state}<&- {descriptor}<&-"]
     lines += ["unset -f __skyiac_state", "unset -v BASH_ENV"]
     lines += [f"unset -v {name}" for name in exports if name in _COUNTERS]
@@ -71,15 +71,22 @@ def enter_node(state: NodeState, settings: Settings) -> None:
     os.makedirs(os.path.expanduser(WORKDIR), exist_ok=True)
     absolute = [path for path in settings["mounts"] if path.startswith("/")]
     if absolute and settings["mount_root"]:
-        there = (one for one in _attached(state, settings) if one.is_bound and os.path.isdir(one.source))
-        bound = [(one.source, one.target) for one in there]
+        there = (
+            attachment
+            for attachment in _attached(state, settings)
+            if attachment.is_bound and os.path.isdir(attachment.source)
+        )
+        bound = [(attachment.source, attachment.target) for attachment in there]
         path_mapping.enter(settings["mount_root"], absolute, bound)
     if settings.get("peers") and settings["mount_root"]:
-        path_mapping.cover(peers.HOSTS, state.hosts, is_private=bool(absolute))
+        path_mapping.cover(tools.HOSTS, state.hosts, is_private=bool(absolute))
 
 
 def storage_folders(state: NodeState, settings: Settings) -> list[str]:
-    return [one.target if one.mount["mode"] == "COPY" else one.source for one in _attached(state, settings)]
+    return [
+        attachment.target if attachment.mount["mode"] == "COPY" else attachment.source
+        for attachment in _attached(state, settings)
+    ]
 
 
 def _attached(state: NodeState, settings: Settings) -> list[Attachment]:
@@ -92,7 +99,7 @@ def _attached(state: NodeState, settings: Settings) -> list[Attachment]:
 
 def restore_storage(state: NodeState, settings: Settings, logins: dict[str, str]) -> str | None:
     """For a person's visit, which has no secrets. Returns why that failed."""
-    if not any(one.mount["mode"] != "COPY" for one in _attached(state, settings)):
+    if not any(attachment.mount["mode"] != "COPY" for attachment in _attached(state, settings)):
         return None
     order: RunnerOrder = {
         "settings": settings,
@@ -111,7 +118,7 @@ def main(state: NodeState, command: str = "") -> None:
     """`skyiac ssh`. This process lasts as long as the shell, and holds autostop off for just that long."""
     try:
         settings = state.settings()
-        held = lock(state.shell_open, fcntl.LOCK_SH)
+        shell_lock = lock(state.shell_open, fcntl.LOCK_SH)
         enter_node(state, settings)
     except AgentError as error:
         sys.exit(str(error))
@@ -123,7 +130,7 @@ def main(state: NodeState, command: str = "") -> None:
         code = os.read(reader, 1)
         sys.exit(code[0] if code else 128 + signal.SIGKILL)
     # The child stays for as long as anything that the shell started, so that the node can find it.
-    os.close(held)
+    os.close(shell_lock)
     processes.adopt_orphans()
     os.write(writer, bytes([_run_shell(profile_script(settings), command)]))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -244,7 +244,7 @@ class _Session:
             offset, skip = joblog.tail(job.logs, request["tail"], rank)
         self._send_log_frame({"start": offset} if not skip else {})
         sent = None
-        spoke = checked = time.monotonic()
+        last_sent_at = checked = time.monotonic()
         with Watcher(job.folder, job.logs) as watcher:
             while True:
                 record = read_json(job.record)  # read first, so that no output can follow an ended job
@@ -252,7 +252,7 @@ class _Session:
                     record["notes"] = [note]  # the record gets it only once the setup has ended
                 end = joblog.end_offset(job.logs)
                 if end > offset or record != sent:
-                    spoke = time.monotonic()
+                    last_sent_at = time.monotonic()
                     watcher.reset()
                 if record and record != sent and record["status"] in ACTIVE:
                     self._send_log_frame({"job": record})
@@ -264,9 +264,9 @@ class _Session:
                 if not (request["follow"] and record and record["status"] in ACTIVE):
                     notes = retention.notes_on(job.logs) or shipping.problems(self._state, [request["job"]])
                     return {"end": record, "notes": notes}
-                if time.monotonic() - spoke >= HEARTBEAT_SECONDS:
+                if time.monotonic() - last_sent_at >= HEARTBEAT_SECONDS:
                     self._send_log_frame({"heartbeat": True})
-                    spoke = time.monotonic()
+                    last_sent_at = time.monotonic()
                 if time.monotonic() - checked >= 1:
                     self._check_daemon(replace_hung=request.get("replace_hung", False))
                     checked = time.monotonic()

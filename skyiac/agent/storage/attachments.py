@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Callable, Iterator
 
 from ..node import path_mapping
 from ..node.path_mapping import Locator
-from ..node.paths import NodeState, read_json, remove, write_json
+from ..node.paths import NodeState, list_paths, read_json, remove, write_json
 from ..protocol.wire import AgentError, Message
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .fuse import Fuse
 
 MOUNTED = ("MOUNT", "MOUNT_CACHED")
+_MOST_NAMED = 10
 
 
 class Attachment:
@@ -37,7 +38,7 @@ class Attachment:
     def wanted(cls, state: NodeState, settings: Settings) -> list[Attachment]:
         locate = Locator(settings["mount_root"], settings["mounts"])
         listed = (mount for mount in settings.get("storage", ()) if mount["destination"])
-        return [cls(state, one, locate(one["destination"]), bool(settings["mount_root"])) for one in listed]
+        return [cls(state, mount, locate(mount["destination"]), bool(settings["mount_root"])) for mount in listed]
 
     @classmethod
     def recorded(cls, state: NodeState) -> Iterator[Attachment]:
@@ -90,12 +91,12 @@ class Attachment:
         return self.fuse.drain(self.mount["remote"]["path"], deadline, say)
 
     def retire(self, seconds: float) -> None:
-        is_owing = self.uses_fuse and any(self.drain(time.monotonic() + seconds, lambda _: None))
+        has_unsent = self.uses_fuse and any(self.drain(time.monotonic() + seconds, lambda _: None))
         self.unmount()
         if os.path.islink(self.target) and os.readlink(self.target) == self.source:
             path_mapping.remove(self.target)
         remove(self.copied)
-        if not is_owing and not os.path.ismount(self.source if self.uses_fuse else self.folder):
+        if not has_unsent and not os.path.ismount(self.source if self.uses_fuse else self.folder):
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -114,8 +115,8 @@ def require_folder(mount: Message) -> None:
 
 def retire_others(state: NodeState, settings: Settings) -> None:
     """Before a sync too, or an upload that takes a mount's place would land in the bucket."""
-    wanted = {one.folder for one in Attachment.wanted(state, settings)}
-    for old in (one for one in Attachment.recorded(state) if one.folder not in wanted):
+    wanted = {found.folder for found in Attachment.wanted(state, settings)}
+    for old in (found for found in Attachment.recorded(state) if found.folder not in wanted):
         old.retire(settings.get("drain_seconds", 0))
 
 
@@ -127,20 +128,20 @@ def unmount_all(state: NodeState) -> None:
 def drain_all(state: NodeState, deadline: float, say: Callable[[str], object], *, is_last: bool) -> list[str]:
     """Says what has not reached its bucket. A file that is still open counts only if this `is_last` chance."""
     problems = []
-    for attachment in (one for one in Attachment.recorded(state) if one.uses_fuse and not one.mount["read_only"]):
+    for attachment in (
+        found for found in Attachment.recorded(state) if found.uses_fuse and not found.mount["read_only"]
+    ):
         fuse, url = attachment.fuse, attachment.mount["remote"]["url"]
         failed = fuse.failed()
         closed, still_open = attachment.drain(deadline, say)
         # A shell ignores a `close` that fails, so other nodes may have gone on without these files.
         if not is_last and (late := sorted(failed - {*closed, *still_open})):
-            problems.append(f"not in {url} when closed, and uploaded only now: {_listed(late)} ({fuse.last_error()})")
+            names = list_paths(late, _MOST_NAMED)
+            problems.append(f"not in {url} when closed, and uploaded only now: {names} ({fuse.last_error()})")
         if still_open and not is_last:
-            say(f"still open, and uploaded once closed: {_listed(still_open)}")
-        if left := closed + still_open * is_last:
+            say(f"still open, and uploaded once closed: {list_paths(still_open, _MOST_NAMED)}")
+        if left := (closed + still_open if is_last else closed):
             why = "it is still open" if not closed else fuse.last_error()
-            problems.append(f"not uploaded to {url}: {_listed(left)} ({why}). The node has it in {fuse.unsent_folder}")
+            names = list_paths(left, _MOST_NAMED)
+            problems.append(f"not uploaded to {url}: {names} ({why}). The node has it in {fuse.unsent_folder}")
     return problems
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * bool(names[10:])

@@ -62,7 +62,7 @@ def fetch_from_hub(remote: Message, place: Callable[..., str], variables: Mappin
     except (OSError, ValueError, HTTPException) as error:
         advice = "Check its name. A private or gated one takes the secret HF_TOKEN."
         raise AgentError(f"{remote['url']} cannot be read: {error}. {advice}") from None
-    wanted = [one for one in listed if not inner or f"{one['path']}/".startswith(f"{inner}/")]
+    wanted = [item for item in listed if not inner or f"{item['path']}/".startswith(f"{inner}/")]
     if not wanted:
         raise AgentError(f"{remote['url']} holds no files. Check the path.")
     target = place(is_folder=wanted[0]["path"] != inner)
@@ -81,6 +81,6 @@ def _files(url: str, token: str | None) -> Iterator[Message]:
     host = urlsplit(url).netloc
     while url:
         with _open(url, token if urlsplit(url).netloc == host else None) as page:
-            yield from (one for one in json.load(page) if one["type"] == "file")
+            yield from (item for item in json.load(page) if item["type"] == "file")
             following = re.search(r'<([^>]+)>; *rel="next"', page.headers.get("Link", ""))
         url = following[1] if following else ""

@@ -16,11 +16,10 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Callable, Collection
 
-from ..bucketfs import staging
 from ..node import path_mapping, processes
 from ..node.paths import NodeState, read_json, touch
 from ..protocol.wire import AgentError, Message
-from . import mount_control, renames
+from . import mount_control, renames, staging
 from .mount_control import ask
 from .remotes import Rclone, cause_in
 
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 _MOUNT_SECONDS = 60
 _REPORT_SECONDS, _RETRY_SECONDS = 30, 5
-_MENDING_SECONDS, _LONGEST_MOVE_SECONDS = 0.2, 3600
+_REPAIR_SECONDS, _LONGEST_MOVE_SECONDS = 0.2, 3600
 # Another node's checkpoint shows within seconds. A file that is renamed at once is uploaded under its new name only.
 _FLAGS = (
     *("--dir-cache-time", "5s", "--poll-interval", "0", "--vfs-write-back", "1s", "--file-perms", "0777"),
@@ -130,8 +129,8 @@ class Fuse:
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
         while self._is_cached and process.poll() is None:
             with suppress(OSError):
-                time.sleep(_MENDING_SECONDS * (25 if renames.mend(self._folder, _LONGEST_MOVE_SECONDS) else 0))
-            time.sleep(_MENDING_SECONDS)
+                time.sleep(_REPAIR_SECONDS * (25 if renames.repair(self._folder, _LONGEST_MOVE_SECONDS) else 0))
+            time.sleep(_REPAIR_SECONDS)
         process.wait()
 
     def stop(self) -> None:
@@ -186,9 +185,9 @@ class Fuse:
 
     def drain(self, within: str, deadline: float, say: Callable[[str], object]) -> tuple[list[str], list[str]]:
         """Waits for what has been written so far. Returns what is left: closed files, and those that are still open."""
-        left, spoke, hurried = self.unsent(within), time.monotonic(), float("-inf")
+        left, reported_at, hurried = self.unsent(within), time.monotonic(), float("-inf")
         while True:
-            misplaced = renames.mend(self._folder, max(5, deadline - time.monotonic())) if self._is_cached else []
+            misplaced = renames.repair(self._folder, max(5, deadline - time.monotonic())) if self._is_cached else []
             if not (left or misplaced):
                 return [], []
             try:
@@ -203,8 +202,8 @@ class Fuse:
             closed = {*left - still_open, *misplaced}
             if not closed or time.monotonic() > deadline or not self.is_mounted:
                 return sorted(closed), sorted(still_open)
-            if time.monotonic() - spoke > _REPORT_SECONDS:
-                spoke = time.monotonic()
+            if time.monotonic() - reported_at > _REPORT_SECONDS:
+                reported_at = time.monotonic()
                 say(f"{len(closed):,} still to upload ({self._unsent_bytes() / 2**20:,.0f} MB)")
             time.sleep(0.1 + len(left) / 1000)
             left &= self.unsent(within)

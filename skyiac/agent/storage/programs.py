@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import platform
 import re
@@ -17,13 +16,14 @@ from http.client import HTTPException
 from typing import IO
 from urllib.request import urlopen
 
+from ..node.files import sha256_of
 from ..protocol.wire import CHUNK_BYTES, AgentError
 
 NAME = "rclone-1.73.3"
 PACKAGE = "linux-64/rclone-1.73.3-h519d9b9_0.conda"
 """Within conda-forge's channel. It is linked statically, so it runs in any image."""
 SHA256 = "62d4238a154f04d6c925a80912dc4c7622e7366c8395f6ed819466c99c778dd1"
-_OLDEST_OF_ITS_OWN = (1, 69)
+_OLDEST_INSTALLED = (1, 69)
 
 
 class UnreachableChannel(AgentError):
@@ -36,16 +36,16 @@ def rclone(folder: str, channel: str) -> str:
     if os.path.exists(path):
         return path
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return _own_rclone()
+        return _installed_rclone()
     with tempfile.TemporaryFile() as package:
         download(channel, package)
         return install(package, folder)
 
 
-def _own_rclone() -> str:
+def _installed_rclone() -> str:
     path = shutil.which("rclone")
     found = path and re.search(r"v(\d+)\.(\d+)", subprocess.check_output([path, "version"], text=True))
-    if not (path and found and (int(found[1]), int(found[2])) >= _OLDEST_OF_ITS_OWN):
+    if not (path and found and (int(found[1]), int(found[2])) >= _OLDEST_INSTALLED):
         where = f"{platform.system()} on {platform.machine()}"
         raise AgentError(f"Buckets take rclone, which skyiac does not fetch for {where}. Install 1.69 or newer.")
     return path
@@ -64,10 +64,7 @@ def download(channel: str, package: IO[bytes]) -> None:
 
 def install(package: IO[bytes], folder: str) -> str:
     package.seek(0)
-    digest = hashlib.sha256()
-    while data := package.read(CHUNK_BYTES):
-        digest.update(data)
-    if digest.hexdigest() != SHA256:
+    if sha256_of(package) != SHA256:
         raise AgentError(f"The package of {NAME} has the wrong checksum, so it was not used. Check the mirror.")
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, NAME)

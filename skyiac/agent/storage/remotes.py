@@ -12,7 +12,7 @@ from ..protocol.wire import AgentError, Message
 
 LOGIN_VARIABLES = re.compile(r"(AWS|GOOGLE|GCE|CLOUDSDK|AZURE_STORAGE)_\w+|STORAGE_EMULATOR_HOST")
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_IMPATIENT = ("--retries", "1", "--low-level-retries", "3", "--contimeout", "20s", "--timeout", "60s")
+_FAIL_FAST = ("--retries", "1", "--low-level-retries", "3", "--contimeout", "20s", "--timeout", "60s")
 _REPORTS = ("--use-json-log", "--stats", "10s", "--stats-log-level", "NOTICE")
 
 
@@ -85,21 +85,21 @@ class Rclone:
         except AgentError as error:
             if not (self.remote["may_be_public"] and self.remote["login"] == "identity"):
                 raise
-            stranger = Rclone(self.program, {**self.remote, "login": "none"}, self._variables)
+            anonymous = Rclone(self.program, {**self.remote, "login": "none"}, self._variables)
             try:
-                return stranger.checked()
+                return anonymous.checked()
             except AgentError:
                 raise error from None
         return self
 
     def first_name(self, below: str = "") -> str:
         """Empty if there is nothing."""
-        with self.start("lsf", *_IMPATIENT, "--max-depth", "1", self.address + below) as listing:
+        with self.start("lsf", *_FAIL_FAST, "--max-depth", "1", self.address + below) as listing:
             assert listing.stdout and listing.stderr
             if name := listing.stdout.readline():
                 listing.kill()
-            elif (complaint := listing.stderr.read()) and listing.wait():
-                raise AgentError(f"{self.remote['url']} cannot be read: {cause_in(complaint)}. {self._advice()}")
+            elif (error_text := listing.stderr.read()) and listing.wait():
+                raise AgentError(f"{self.remote['url']} cannot be read: {cause_in(error_text)}. {self._advice()}")
         return name
 
     def _advice(self) -> str:
@@ -109,11 +109,11 @@ class Rclone:
 
     def why_not_writable(self) -> str | None:
         probe = f"{self.address}/.skyiac-{os.urandom(6).hex()}"
-        with self.start("touch", *_IMPATIENT, probe) as writing:
-            complaint = writing.communicate()[1]
+        with self.start("touch", *_FAIL_FAST, probe) as writing:
+            error_text = writing.communicate()[1]
         if writing.returncode:
-            return cause_in(complaint)
-        with self.start("deletefile", *_IMPATIENT, probe) as deleting:
+            return cause_in(error_text)
+        with self.start("deletefile", *_FAIL_FAST, probe) as deleting:
             deleting.communicate()
         return None
 
@@ -122,28 +122,28 @@ class Rclone:
         with self.start(
             "check", "--one-way", "--copy-links", "--checkers", "32", "--combined", "-", folder, self.address
         ) as checking:
-            listed, complaint = checking.communicate()
+            listed, error_text = checking.communicate()
         marks = {line[2:]: line[0] for line in listed.split("\n") if line}
         if "!" in marks.values() or (checking.returncode and set(marks.values()) <= {"="}):
-            raise AgentError(f"{self.remote['url']} could not be compared: {cause_in(complaint)}.")
+            raise AgentError(f"{self.remote['url']} could not be compared: {cause_in(error_text)}.")
         return {name: mark for name, mark in marks.items() if mark != "="}
 
     def copy(self, verb: str, *arguments: str, say: Callable[[str], object]) -> tuple[int, int]:
         """What is there already is skipped. Returns the files and bytes that were sent."""
-        totals, complaint = {"transfers": 0, "bytes": 0}, ""
+        totals, error_text = {"transfers": 0, "bytes": 0}, ""
         with self.start(verb, *_REPORTS, "--transfers", "16", "--checkers", "32", *arguments) as copying:
             try:
                 for line in copying.stderr or ():
                     entry: Message = json.loads(line) if line.startswith("{") else {"msg": line}
                     if "stats" not in entry:
-                        complaint = entry["msg"]
+                        error_text = entry["msg"]
                     elif (totals := entry["stats"])["bytes"] < totals["totalBytes"]:
                         say(f"{totals['bytes'] / 2**20:,.0f} of {totals['totalBytes'] / 2**20:,.0f} MB")
             except BaseException:
                 copying.kill()
                 raise
         if copying.returncode:
-            raise AgentError(f"Copying to or from {self.remote['url']} failed: {cause_in(complaint)}.")
+            raise AgentError(f"Copying to or from {self.remote['url']} failed: {cause_in(error_text)}.")
         return totals["transfers"], totals["bytes"]
 
 
@@ -159,8 +159,8 @@ def gcs_endpoint(remote: Message, variables: Mapping[str, str]) -> str | None:
     return variables.get("GOOGLE_STORAGE_CUSTOM_ENDPOINT")
 
 
-def cause_in(complaint: str) -> str:
+def cause_in(error_text: str) -> str:
     """rclone's last line, without its date and the layers that each error went through."""
-    last = (complaint.strip().splitlines() or ["rclone said nothing"])[-1]
+    last = (error_text.strip().splitlines() or ["rclone said nothing"])[-1]
     cause = re.sub(r".*(last error was: |api error |googleapi: |NOTICE: |CRITICAL: |ERROR : )", "", last)
     return re.sub(r"\?\S*sig=\S+", "", cause).rstrip(". ")

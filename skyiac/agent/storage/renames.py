@@ -24,11 +24,11 @@ _FILES = {"filesOnly": True}
 _BUSY = ["a file that was renamed"]
 
 
-def mend(folder: str, seconds: float) -> list[str]:
+def repair(folder: str, seconds: float) -> list[str]:
     """Returns the uploaded files that may not be under their new names yet. `seconds` is the patience for each."""
     log, progress = os.path.join(folder, LOG), os.path.join(folder, "mended.json")
     try:
-        held = lock(os.path.join(folder, "mending.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        descriptor = lock(os.path.join(folder, "mending.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return _BUSY
     try:
@@ -48,7 +48,7 @@ def mend(folder: str, seconds: float) -> list[str]:
             os.truncate(log, 0)
         return failed
     finally:
-        os.close(held)
+        os.close(descriptor)
 
 
 def _read_on(log: str, offset: int, renamed: dict[str, list[str]]) -> int:
@@ -59,9 +59,9 @@ def _read_on(log: str, offset: int, renamed: dict[str, list[str]]) -> int:
             offset += len(line)
             with suppress(ValueError, LookupError):
                 entry = json.loads(line)
-                old, said = entry["object"], entry["msg"]
-                if said.startswith(_RENAMED):
-                    renamed[json.loads(said[len(_RENAMED) :])] = [*renamed.pop(old, ()), old]
+                old, printed = entry["object"], entry["msg"]
+                if printed.startswith(_RENAMED):
+                    renamed[json.loads(printed[len(_RENAMED) :])] = [*renamed.pop(old, ()), old]
     return offset
 
 
@@ -86,7 +86,7 @@ def _put_in_place(folder: str, new: str, olds: list[str], seconds: float) -> boo
     places = {"srcFs": cache, "srcRemote": new, "dstFs": bucket, "dstRemote": new}
     ask(folder, "operations/copyfile", seconds, **places, _config={"UpdateOlder": True})
     for old in olds:
-        if (stray := found(old)) and stray == found(new) and not os.path.exists(os.path.join(records, old)):
+        if (left_behind := found(old)) and left_behind == found(new) and not os.path.exists(os.path.join(records, old)):
             ask(folder, "operations/deletefile", seconds, fs=bucket, remote=old)
     with suppress(AgentError):
         ask(folder, "vfs/refresh", seconds, dir=os.path.dirname(new))

@@ -49,9 +49,9 @@ class Artifacts:
         else:
             matches = {path: path for path in _matches(start or "/", pattern.lstrip("~").split("/"))}
         written = {
-            "~" * bool(start) + path[len(start) :] + one.real[len(real) :]: one
+            ("~" if start else "") + path[len(start) :] + file.real[len(real) :]: file
             for path, real in matches.items()
-            for one in self._written(real)
+            for file in self._written(real)
         }
         if not written:
             self._say(f"this job wrote {'nothing to' if matches else 'no'} {pattern} to save as an artifact.")
@@ -72,32 +72,33 @@ class Artifacts:
     def links_to_unsaved(self) -> list[str]:
         """The links that lead to something else that this job wrote in its workdir."""
         workdir, saved = os.path.realpath(os.path.expanduser(WORKDIR)), self._saved()
-        targets = {path: os.path.realpath(one.real) for path, one in self.found.items() if one.is_link}
+        targets = {path: os.path.realpath(file.real) for path, file in self.found.items() if file.is_link}
         inside = ((path, target) for path, target in targets.items() if target.startswith(f"{workdir}/"))
-        return [path for path, target in inside if any(one.real not in saved for one in self._written(target))]
+        return [path for path, target in inside if any(file.real not in saved for file in self._written(target))]
 
     def _saved(self) -> set[str]:
         return {
-            f"{os.path.realpath(os.path.dirname(one.real))}/{os.path.basename(one.real)}" for one in self.found.values()
+            f"{os.path.realpath(os.path.dirname(file.real))}/{os.path.basename(file.real)}"
+            for file in self.found.values()
         }
 
     def save_in(self, folder: str) -> None:
         """Without modes and dates, which a mounted bucket refuses."""
-        for path, one in self.found.items():
+        for path, file in self.found.items():
             os.makedirs(os.path.dirname(target := f"{folder}/{artifact_path(path)}"), exist_ok=True)
             with suppress(FileNotFoundError):  # a server saves each time that it ends
                 os.unlink(target)
             try:
-                if one.is_link:
-                    os.symlink(portable_link(one.real), target)
+                if file.is_link:
+                    os.symlink(portable_link(file.real), target)
                 else:
-                    shutil.copyfile(one.real, target)
+                    shutil.copyfile(file.real, target)
             except OSError:
                 with suppress(OSError):
                     os.unlink(target)
-                if not one.is_link:
+                if not file.is_link:
                     raise
-                _write_link(one.real, target)
+                _write_link(file.real, target)
         os.makedirs(folder, exist_ok=True)
         with open(f"{folder}/{COMPLETE}", "w"):
             pass
@@ -106,9 +107,9 @@ class Artifacts:
         """`copy` sends a folder to the bucket, and follows the links in it."""
         with tempfile.TemporaryDirectory(prefix="skyiac-") as scratch:
             os.mkdir(tree := f"{scratch}/tree")
-            for path, one in self.found.items():
+            for path, file in self.found.items():
                 os.makedirs(os.path.dirname(target := f"{tree}/{artifact_path(path)}"), exist_ok=True)
-                (_write_link if one.is_link else os.symlink)(one.real, target)
+                (_write_link if file.is_link else os.symlink)(file.real, target)
             copy(tree)
             os.mkdir(marker := f"{scratch}/marker")
             with open(f"{marker}/{COMPLETE}", "w"):

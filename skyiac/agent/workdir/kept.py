@@ -6,24 +6,13 @@ import os
 import shutil
 import time
 
-from ..node.paths import WORKDIR
+from ..node.paths import list_paths, short_path
 
 KEPT = "~/sky_kept"
-_MOST_NAMED = 5
 
 
 def new_folder_name() -> str:
     return f"{KEPT}/{time.strftime('%Y-%m-%d-%H%M%S', time.gmtime())}-{os.getpid()}"
-
-
-def short(path: str) -> str:
-    """A path on the node, as its user would write it."""
-    return path[len(WORKDIR) + 1 :] if path.startswith(f"{WORKDIR}/") else path
-
-
-def listed(paths: list[str]) -> str:
-    shown = ", ".join(os.fsencode(short(path)).decode(errors="replace") for path in paths[:_MOST_NAMED])
-    return shown + f" and {len(paths) - _MOST_NAMED:,} more" * bool(paths[_MOST_NAMED:])
 
 
 class Aside:
@@ -35,7 +24,7 @@ class Aside:
 
     def move(self, real: str, path: str) -> None:
         """`real` is where the node's `path` really lies."""
-        place = os.path.expanduser(f"{self.folder}/{short(path).lstrip('~/')}")
+        place = os.path.expanduser(f"{self.folder}/{short_path(path).lstrip('~/')}")
         while os.path.lexists(place):
             place += "~"
         os.makedirs(os.path.dirname(place), exist_ok=True)
@@ -45,4 +34,4 @@ class Aside:
     def note(self) -> str:
         if not self._paths:
             return ""
-        return f"the node's own {listed(self._paths)} was in the way, and is kept in {self.folder}"
+        return f"the node's own {list_paths(self._paths)} was in the way, and is kept in {self.folder}"

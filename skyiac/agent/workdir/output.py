@@ -43,12 +43,12 @@ class Output:
         self._state, self._settings, self._uploads = state, state.settings(), uploaded.read(state)
         home = home or os.path.expanduser("~")
         self._runs, self._preparations = _periods(state)
-        mounted = (one["destination"] for one in self._settings.get("storage") or () if one["mode"] != "COPY")
+        mounted = (mount["destination"] for mount in self._settings.get("storage") or () if mount["mode"] != "COPY")
         self._skipped = {home + path[1:] for path in mounted if path.startswith("~")}
         self._stamps: list[object] = []
         self._home = home
         found = [
-            one for top in (KEPT, WORKDIR, *_other_places(state, home)) for one in self._walk(home + top[1:], top[1:])
+            item for top in (KEPT, WORKDIR, *_other_places(state, home)) for item in self._walk(home + top[1:], top[1:])
         ]
         self.found = [(home, Entry("", FOLDER, 0o700, 0, "")), *found] if found else []
         self.bytes = sum(entry.size for _, entry in self.found)
@@ -99,19 +99,19 @@ class Output:
                 return []
             if entry.kind == FOLDER:
                 below = [
-                    one for name in sorted(os.listdir(real)) for one in self._walk(f"{real}/{name}", f"{path}/{name}")
+                    item for name in sorted(os.listdir(real)) for item in self._walk(f"{real}/{name}", f"{path}/{name}")
                 ]
                 return [(real, entry), *below] if below else []
         except FileNotFoundError:
             return []
-        if not (path.startswith(f"{KEPT[1:]}/") or self._is_a_jobs(real, status)):
+        if not (path.startswith(f"{KEPT[1:]}/") or self._is_job_output(real, status)):
             return []
         if entry.kind == files.LINK:
             entry = entry._replace(content=trees.portable_link(real, self._home))
         self._stamps.append([path, status.st_size, status.st_ctime_ns])
         return [(real, entry)]
 
-    def _is_a_jobs(self, real: str, status: os.stat_result) -> bool:
+    def _is_job_output(self, real: str, status: os.stat_result) -> bool:
         upload, at = self._uploads.get(real), status.st_ctime_ns
         if upload and upload.origin != uploaded.FOUND and uploaded.is_intact(upload, real):
             return False
@@ -174,6 +174,8 @@ def may_delete(state: NodeState, *, must_be_saved: bool) -> bool:
 
 def save_problems(results: Iterable[JobRecord | Outcome]) -> tuple[bool, bool]:
     """From how a node's jobs or steps ended, oldest first: whether the last save failed, and whether any fell short."""
-    saves = [one for one in results if one.get("saves")]
+    saves = [result for result in results if result.get("saves")]
     has_failed = bool(saves and saves[-1].get("unsaved"))
-    return has_failed, any(one.get("unsaved") or one.get("unmatched") or one.get("links_out") for one in saves)
+    return has_failed, any(
+        result.get("unsaved") or result.get("unmatched") or result.get("links_out") for result in saves
+    )

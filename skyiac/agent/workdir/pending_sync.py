@@ -29,7 +29,7 @@ def compare(state: NodeState, request: SyncRequest) -> CompareAnswer:
     """Says whether the request's files are other than those of the last job that is `ahead`."""
     if waiting := _waiting(state, request["ahead"]):
         theirs, own = (
-            [one for one in some["entries"] if not is_git_metadata(one[0])] for some in (waiting[-1], request)
+            [entry for entry in each["entries"] if not is_git_metadata(entry[0])] for each in (waiting[-1], request)
         )
         return {"differs": request["restore"] or theirs != own, "waits": True, "notes": []}
     sync = Sync(state, state.settings(), request)
@@ -72,7 +72,7 @@ def receive(channel: Channel, state: NodeState, request: SyncRequest) -> SyncAns
     return {"deleted": 0, "notes": []}
 
 
-def carry_out(state: NodeState, settings: Settings, job: JobFiles) -> list[str]:
+def apply(state: NodeState, settings: Settings, job: JobFiles) -> list[str]:
     """Before the first script of a job whose sync has waited. Returns what there is to say."""
 
     def place(entry: Entry, target: str) -> None:

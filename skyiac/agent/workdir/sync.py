@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Callable, Container, Sequence
 from ..node import files, path_mapping
 from ..node.files import FILE, FOLDER, Entry
 from ..node.path_mapping import Locator
-from ..node.paths import WORKDIR, NodeState
+from ..node.paths import WORKDIR, NodeState, list_paths
 from ..protocol.wire import AgentError, Channel
 from . import kept, uploaded
 from .uploaded import FOUND, IN_STORAGE, WRITTEN, Upload
@@ -40,9 +40,9 @@ class Sync:
 
     def __init__(self, state: NodeState, settings: Settings, request: SyncRequest) -> None:
         self._state, self._settings, self._request = state, settings, request
-        self._lasting = [one["folder"] for one in settings.get("storage") or () if one["folder"]]
+        self._storage_folders = [mount["folder"] for mount in settings.get("storage") or () if mount["folder"]]
         """Storage that uploads may go to, and from which none is ever deleted."""
-        self._locate = Locator(settings["mount_root"], request["roots"], self._lasting)
+        self._locate = Locator(settings["mount_root"], request["roots"], self._storage_folders)
         self._roots, self._replacing = set(request["roots"]), set(request["replacing"])
         self._uploads = uploaded.read(state)
         self.entries = [Entry(*fields) for fields in request["entries"]]
@@ -64,7 +64,9 @@ class Sync:
             for index, entry in enumerate(self.entries):
                 if entry.path in self._roots:
                     is_folder = entry.kind == FOLDER
-                    self._targets[index] = path_mapping.claim(self._state, self._targets[index], is_folder=is_folder)
+                    self._targets[index] = path_mapping.make_writable(
+                        self._state, self._targets[index], is_folder=is_folder
+                    )
         is_new: dict[str, bool] = {}
         """By folder that is not as it should be: whether it is to be made, or else to be left with all below it."""
         for index, (entry, target) in enumerate(zip(self.entries, self._targets)):
@@ -103,8 +105,8 @@ class Sync:
         """A setup may have put a link in its place."""
         if self._request["restore"] or not os.path.lexists(target):
             return False
-        pairs = ((one, to) for one, to in zip(self.entries, self._targets) if _is_within(to, [target]))
-        if not all(to in self._uploads and self._uploads[to].is_of(one) for one, to in pairs):
+        pairs = ((entry, to) for entry, to in zip(self.entries, self._targets) if _is_within(to, [target]))
+        if not all(to in self._uploads and self._uploads[to].is_of(entry) for entry, to in pairs):
             return False
         self._left.append(folder.path)
         return True
@@ -113,7 +115,7 @@ class Sync:
         before, now = self._uploads.get(target), uploaded.stamp(target)
         if now is None:
             return False
-        if _is_within(target, self._lasting) and entry.path not in self._replacing:
+        if _is_within(target, self._storage_folders) and entry.path not in self._replacing:
             return True
         is_same_source = before is not None and before.is_of(entry)
         if before and uploaded.is_untouched(before, now):
@@ -133,7 +135,11 @@ class Sync:
         prune, spare = self._request["prune"], list(map(self._locate, self._request["spare"]))
         prune = [""] if prune is None else list(map(self._locate, prune))
         old = (target for target, upload in self._uploads.items() if kinds.get(target) != upload.kind)
-        return [one for one in old if _is_within(one, prune) and not _is_within(one, [*spare, *self._lasting])]
+        return [
+            target
+            for target in old
+            if _is_within(target, prune) and not _is_within(target, [*spare, *self._storage_folders])
+        ]
 
     @property
     def changes_files(self) -> bool:
@@ -156,7 +162,7 @@ class Sync:
         uploaded.write(self._state, self._uploads)
 
     def notes(self) -> list[str]:
-        left = f"a job has changed {kept.listed(self._left)}, which stays so. `skyiac up` would send it again"
+        left = f"a job has changed {list_paths(self._left)}, which stays so. `skyiac up` would send it again"
         return [left] if self._left else []
 
     def apply(self, place: Callable[[Entry, str], None]) -> SyncAnswer:
@@ -167,7 +173,7 @@ class Sync:
             for entry, target in ((self.entries[index], self._targets[index]) for index in self.wanted):
                 if entry.path in self._roots:
                     os.makedirs(os.path.dirname(target), exist_ok=True)
-                origin = IN_STORAGE if _is_within(target, self._lasting) else WRITTEN
+                origin = IN_STORAGE if _is_within(target, self._storage_folders) else WRITTEN
                 if os.path.lexists(target):
                     origin = self._make_way(entry, target, aside) or origin
                 place(entry, target)

@@ -12,25 +12,29 @@ import json
 import os
 import re
 import shutil
+import stat
 import sys
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping
 
 from ..node import control, path_mapping
-from ..node.paths import NodeState, is_locked, lock, read_json, remove, write_json
+from ..node.paths import NodeState, is_locked, list_paths, lock, read_json, remove, write_json
 from ..protocol.operations import MOUNT
 from ..protocol.wire import AgentError, Message
+from ..storage import attachments, downloads, fuse, programs
+from ..storage.attachments import Attachment
+from ..storage.remotes import Rclone, cause_in, keys_in
 from ..workdir import artifacts, kept
-from . import attachments, copies, downloads, fuse, programs
-from .attachments import Attachment
-from .remotes import Rclone, cause_in, keys_in
 
 if TYPE_CHECKING:
     from ..protocol.messages import RunnerOrder, Settings
 
 _ANONYMOUS = "it is read as a stranger"
 _REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_ANONYMOUS}")
+
+Listing = Mapping[str, int]
+"""The size of each file of a COPY mount's source, by its path below the top. A folder has -1."""
 
 say = partial(print, "skyiac:", flush=True)
 
@@ -42,12 +46,12 @@ def rclone_for(state: NodeState, settings: Settings, remote: Message, order: Run
     return Rclone(program, remote, variables)
 
 
-def _listing_of(rclone: Rclone) -> copies.Listing:
+def _bucket_listing(rclone: Rclone) -> Listing:
     with rclone.start("lsjson", "--recursive", "--no-modtime", "--no-mimetype", rclone.address) as listing:
-        said, complaint = listing.communicate()
+        printed, error_text = listing.communicate()
     if listing.returncode:
-        raise AgentError(f"{rclone.remote['url']} cannot be listed: {cause_in(complaint)}.")
-    found = {f"/{one['Path']}": -1 if one["IsDir"] else one["Size"] for one in json.loads(said)}
+        raise AgentError(f"{rclone.remote['url']} cannot be listed: {cause_in(error_text)}.")
+    found = {f"/{item['Path']}": -1 if item["IsDir"] else item["Size"] for item in json.loads(printed)}
     return {"": next(iter(found.values()), -1), **found}  # the first is for a source that is one object
 
 
@@ -62,16 +66,16 @@ class _Storage:
         lock(self._state.storage_lock, fcntl.LOCK_EX)
         os.makedirs(self._state.storage, exist_ok=True)
         attachments.retire_others(self._state, self._settings)
-        for mount in (one for one in self._settings["storage"] if one["folder"]):
+        for mount in (mount for mount in self._settings["storage"] if mount["folder"]):
             attachments.require_folder(mount)
-        for one in Attachment.wanted(self._state, self._settings):
-            one.record()
-            if one.uses_fuse and (not one.fuse.is_mounted or self._is_outdated(one)):
-                self._mount(one)
-            if one.mount["mode"] != "COPY":
-                one.link()
+        for attachment in Attachment.wanted(self._state, self._settings):
+            attachment.record()
+            if attachment.uses_fuse and (not attachment.fuse.is_mounted or self._is_outdated(attachment)):
+                self._mount(attachment)
+            if attachment.mount["mode"] != "COPY":
+                attachment.link()
             elif not self._order.get("only_mounts"):
-                self._copy(one)
+                self._copy(attachment)
         remote = (
             self._artifact_store()["remote"]
             if self._order["artifacts"] and not self._artifact_store()["folder"]
@@ -87,20 +91,20 @@ class _Storage:
         is_given = all(name in given for name in remote["keys"])
         return hashlib.sha256(json.dumps(own).encode()).hexdigest() if is_given else None
 
-    def _is_outdated(self, one: Attachment) -> bool:
+    def _is_outdated(self, attachment: Attachment) -> bool:
         """Keys expire, and are rotated. A mount that another job is using keeps its own."""
-        login = self._login(one.mount["remote"])
-        if login in (None, read_json(one.login)) or self._order.get("only_mounts"):
+        login = self._login(attachment.mount["remote"])
+        if login in (None, read_json(attachment.login)) or self._order.get("only_mounts"):
             return False
-        return not one.fuse.open_files() and not self._others_are_running()
+        return not attachment.fuse.open_files() and not self._others_are_running()
 
     def _others_are_running(self) -> bool:
         locks = glob.glob(os.path.join(glob.escape(self._state.jobs), "*", "*.lock"))
         others = (path for path in locks if os.path.dirname(path) != self._order["folder"])
         return any(is_locked(path, against=fcntl.LOCK_SH) for path in others)
 
-    def _mount(self, one: Attachment) -> None:
-        remote, read_only = one.mount["remote"], one.mount["read_only"]
+    def _mount(self, attachment: Attachment) -> None:
+        remote, read_only = attachment.mount["remote"], attachment.mount["read_only"]
         fuse.require_fuse(self._settings["installer"])
         rclone, why = self._rclone(remote).checked(), None
         if not read_only:
@@ -110,44 +114,46 @@ class _Storage:
         if why:
             say(f"{remote['url']} is mounted read-only, since it cannot be written: {why}.")
         # Without a login on record, the next script tries again to write.
-        write_json(one.login, None if why else self._login(remote))
-        one.fuse.stop()
-        path_mapping.make_folder(self._state, one.source)
-        if os.listdir(one.source):
-            raise AgentError(f"{one.mount['destination']} holds files, which the mount would hide. Move them.")
+        write_json(attachment.login, None if why else self._login(remote))
+        attachment.fuse.stop()
+        path_mapping.make_folder(self._state, attachment.source)
+        if os.listdir(attachment.source):
+            raise AgentError(f"{attachment.mount['destination']} holds files, which the mount would hide. Move them.")
         for_all_users = not self._settings["mount_root"]
-        order = one.fuse.order(rclone, one.mount, read_only=read_only or bool(why), for_all_users=for_all_users)
+        order = attachment.fuse.order(
+            rclone, attachment.mount, read_only=read_only or bool(why), for_all_users=for_all_users
+        )
         control.request(self._state, MOUNT(order))
 
-    def _copy(self, one: Attachment) -> None:
+    def _copy(self, attachment: Attachment) -> None:
         """A bucket is brought up to date for each run of the task. A download happens once."""
-        mount, remote, job = one.mount, one.mount["remote"], self._order["run_of_task"]
+        mount, remote, job = attachment.mount, attachment.mount["remote"], self._order["run_of_task"]
         is_download = bool(remote) and remote["kind"] in ("http", "hf")
-        last = read_json(one.copied)
-        if last is not None and (is_download or job in (None, last)) and os.path.lexists(one.target):
+        last = read_json(attachment.copied)
+        if last is not None and (is_download or job in (None, last)) and os.path.lexists(attachment.target):
             return
-        copied_ns = None if last is None else os.stat(one.copied).st_mtime_ns
+        copied_ns = None if last is None else os.stat(attachment.copied).st_mtime_ns
 
-        def make_way(list_source: Callable[[], copies.Listing]) -> None:
-            if note := copies.make_way(one.target, mount["destination"], copied_ns, list_source):
+        def make_way(list_source: Callable[[], Listing]) -> None:
+            if note := _move_job_files_aside(attachment.target, mount["destination"], copied_ns, list_source):
                 say(f"{note}.")
-            remove(one.copied)
+            remove(attachment.copied)
 
         say(f"copying {remote['url'] if remote else 'the bucket'} to {mount['destination']}")
         if mount["folder"]:
-            make_way(partial(copies.listing_of, one.source))
-            path_mapping.make_folder(self._state, one.target)
-            shutil.copytree(one.source, one.target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+            make_way(partial(_folder_listing, attachment.source))
+            path_mapping.make_folder(self._state, attachment.target)
+            shutil.copytree(attachment.source, attachment.target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
         elif remote["kind"] == "http":
-            downloads.fetch(remote["url"], path_mapping.place_for(self._state, one.target, is_folder=False))
+            downloads.fetch(remote["url"], path_mapping.place_for(self._state, attachment.target, is_folder=False))
         elif remote["kind"] == "hf":
-            place = partial(path_mapping.place_for, self._state, one.target)
+            place = partial(path_mapping.place_for, self._state, attachment.target)
             downloads.fetch_from_hub(remote, place, {**self._order["exports"], **self._order["secrets"]})
         else:
             rclone = self._rclone(remote).checked()
-            make_way(partial(_listing_of, rclone))
-            self._copy_bucket(rclone, one.target)
-        write_json(one.copied, job or 0)
+            make_way(partial(_bucket_listing, rclone))
+            self._copy_bucket(rclone, attachment.target)
+        write_json(attachment.copied, job or 0)
 
     def _copy_bucket(self, rclone: Rclone, target: str) -> None:
         is_whole, is_object = "/" not in rclone.remote["path"], False
@@ -172,7 +178,7 @@ class _Storage:
             raise AgentError("; ".join(problems))
 
     def _artifact_store(self) -> Message:
-        return next(dict(one) for one in self._settings["storage"] if one["mode"] == "ARTIFACTS")
+        return next(dict(mount) for mount in self._settings["storage"] if mount["mode"] == "ARTIFACTS")
 
     def _save_artifacts(self, deadline: float) -> None:
         order, artifact_store = self._order, self._artifact_store()
@@ -181,7 +187,7 @@ class _Storage:
         written = artifacts.Artifacts(self._state, os.stat(next(filter(os.path.exists, marks))).st_mtime_ns, say)
         unmatched = [pattern for pattern in order["artifacts"] if not written.add(pattern)]
         if links := written.links_to_unsaved():
-            say(f"what {kept.listed(links)} leads to is not among the artifacts, so the workdir is saved too.")
+            say(f"what {list_paths(links)} leads to is not among the artifacts, so the workdir is saved too.")
         assert order["job"] is not None, "a hook has no artifacts"
         name = artifacts.folder_name(order["job"], order["uid"], order["rank"])
         if artifact_store["folder"]:
@@ -192,6 +198,34 @@ class _Storage:
             written.save_with(lambda folder: rclone.copy("copy", *flags, folder, f"{rclone.address}/{name}", say=say))
         if unmatched or links:
             write_json(order["saved"], {"unmatched": unmatched, "links_out": bool(links)})
+
+
+def _folder_listing(folder: str) -> Listing:
+    return {path: -1 if stat.S_ISDIR(status.st_mode) else status.st_size for path, status in _below(folder, "")}
+
+
+def _move_job_files_aside(
+    target: str, destination: str, copied_ns: int | None, list_source: Callable[[], Listing]
+) -> str:
+    """`copied_ns` is when the last copy ended, if one has. Returns what there is to say."""
+    aside, source = kept.Aside(), None
+    for path, status in list(_below(target, "")):
+        if stat.S_ISDIR(status.st_mode) or (copied_ns is not None and status.st_ctime_ns <= copied_ns):
+            continue
+        source = list_source() if source is None else source
+        # After a copy that was cut short, a file of the right size is the copy's own.
+        is_copied = copied_ns is None and stat.S_ISREG(status.st_mode) and source.get(path) == status.st_size
+        if path in source and not is_copied:
+            aside.move(target + path, destination + path)
+    return aside.note()
+
+
+def _below(top: str, path: str) -> Iterator[tuple[str, os.stat_result]]:
+    if os.path.exists(top + path) or (path and os.path.islink(top + path)):
+        status = os.lstat(top + path) if path else os.stat(top)
+        yield path, status
+        for name in os.listdir(top + path) if stat.S_ISDIR(status.st_mode) else ():
+            yield from _below(top, f"{path}/{name}")
 
 
 def main(state: NodeState, stage: str) -> None:
