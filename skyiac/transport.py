@@ -1,4 +1,4 @@
-"""The one thing that a target must offer the executor: running a command on a node."""
+"""The transport runs a command on a node, which is all that the executor needs of a target."""
 
 import logging
 import os
@@ -26,11 +26,11 @@ class UnreachableError(SkyiacError):
 
 
 class SilenceError(UnreachableError):
-    """The connection holds, but no answer has come in time."""
+    """The connection is open, but no answer has come in time."""
 
 
 def with_second_try(action: Callable[[], T]) -> T:
-    """For what may be done twice, and has no later chance: a connection can break while its node is well."""
+    """Retries once, since a connection can break while its node is well. `action` must be safe to repeat."""
     try:
         return action()
     except UnreachableError:
@@ -40,7 +40,7 @@ def with_second_try(action: Callable[[], T]) -> T:
 
 @contextmanager
 def agent_errors(where: str = "") -> Iterator[None]:
-    """Turns the errors of code that is written for nodes into skyiac's."""
+    """Turns an AgentError, which code for nodes raises, into a SkyiacError."""
     try:
         yield
     except AgentError as error:
@@ -54,31 +54,31 @@ class Stream(Protocol):
     writer: IO[bytes]
 
     def close(self) -> str:
-        """End the command, and return what it wrote to standard error. May be called twice."""
+        """Ends the command, and returns what it wrote to standard error. It may be called twice."""
 
 
 def termination_message(stream: Stream) -> str:
-    """Closes it, and says why it ended, for the middle of a sentence."""
+    """Closes the stream, and returns why it ended, worded for the middle of a sentence."""
     return stream.close().rpartition("\n")[2].rstrip(".") or "the connection ended"
 
 
 @contextmanager
 def exchange(stream: Stream, channel: Channel, name: str) -> Iterator[None]:
-    """Around frames that go over a stream. A broken one is closed, and its last words are the error."""
+    """Wraps an exchange of frames. A broken stream is closed, and the last line of its standard error is raised."""
     with agent_errors(name):
         try:
             yield
         except ConnectionError as error:
             if isinstance(error.__cause__, BrokenPipeError):
                 with suppress(ConnectionError):
-                    channel.receive()  # an agent that hangs up has often said why
+                    channel.receive()  # an agent that hangs up has often sent an error first
             error_text = stream.close().rpartition("\n")[2]
             raise UnreachableError(f"Lost the connection to {name}: {error_text or error}.") from error
 
 
 @contextmanager
 def within(seconds: float | None, stream: Stream, name: str) -> Iterator[None]:
-    """A machine whose disk or GPU driver hangs still keeps its connection alive."""
+    """Limits the block's time, since a machine whose disk or GPU driver hangs still keeps its connection alive."""
     is_late = threading.Event()
 
     def give_up() -> None:
@@ -91,7 +91,7 @@ def within(seconds: float | None, stream: Stream, name: str) -> Iterator[None]:
     timer.start()
     try:
         yield
-    except (UnreachableError, ValueError) as error:  # ValueError: the stream has been closed
+    except (UnreachableError, ValueError) as error:  # ValueError means that the stream was closed
         if not is_late.is_set():
             raise
         advice = "Its disk, its home folder or its GPU driver may be stuck."
@@ -102,10 +102,10 @@ def within(seconds: float | None, stream: Stream, name: str) -> Iterator[None]:
 
 class Transport(Protocol):
     def open(self, argv: Sequence[str]) -> Stream:
-        """Start a command on the node. No shell reads `argv`."""
+        """Starts a command on the node. No shell interprets `argv`."""
 
     def attach(self, argv: Sequence[str]) -> int:
-        """Run a command on the node with this terminal, and return its exit code."""
+        """Runs a command on the node with this terminal, and returns its exit code."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class SubprocessTransport:
 class _ProcessStream:
     def __init__(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         pipe = subprocess.PIPE
-        # Its own session keeps Ctrl-C from reaching it before the client has decided what to do.
+        # A session of its own keeps Ctrl-C from reaching the command before the client has decided what to do.
         self._process = subprocess.Popen(
             argv, _BUFFER_BYTES, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/", start_new_session=True
         )
@@ -144,7 +144,7 @@ class _ProcessStream:
             last_resort = threading.Timer(_ENDING_SECONDS, self._signal, [signal.SIGKILL])
             last_resort.daemon = True
             last_resort.start()
-            with suppress(OSError):  # unsent input
+            with suppress(OSError):  # there may be unsent input
                 self.writer.close()
             assert self._process.stderr
             self._error_text = self._process.stderr.read().decode(errors="replace").strip()

@@ -1,5 +1,5 @@
-"""What runs on the nodes: standard library only, Python 3.8 or newer, and no import from the rest of skyiac.
+"""The code that runs on nodes. It uses only the standard library of Python 3.8, and imports nothing else of skyiac.
 
-`daemon` is the one process that stays. A `session` serves one client connection, and a `runner` watches over
-one script. All that they know is in files (`layout`), so any of them may die and be started again.
+The daemon is the one process that stays. A session serves one client connection, and a runner supervises one script.
+Their state is in files (see `node/paths.py`), so any of them may die and be started again.
 """

@@ -1,4 +1,4 @@
-"""The entry point: `python AGENT_FOLDER ROLE STATE_FOLDER [ARGUMENT...]`."""
+"""The entry point of every agent process: `python AGENT_FOLDER ROLE STATE_FOLDER [ARGUMENT...]`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,6 @@ def main() -> None:
     # Ignored signals are inherited, and a job must not depend on how the client was started.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    # A socket's path may have only about 100 bytes, so the control socket is named from here.
+    # A socket's path may have only about 100 bytes, so the control socket is named relative to this folder.
     os.chdir(state)
     import_module(_MODULES[role], __package__).main(NodeState(state), *arguments)

@@ -1,1 +1,1 @@
-"""After apply: configure the nodes, sync, submit and read logs, all through the agent."""
+"""The client's side of the agent: it configures and upgrades nodes, syncs files, submits jobs and reads logs."""

@@ -1,4 +1,4 @@
-"""The agent as one file, and the few lines that start it on a node."""
+"""Packs the agent into one zip file, and builds the commands that start it on a node."""
 
 import hashlib
 import io
@@ -9,7 +9,8 @@ from pathlib import Path
 from skyiac import agent
 from skyiac.targets.api.nodes import AgentLocation
 
-# It answers y if it has this build, or n and then reads it. Unpacked, so that bytecode can be cached.
+# This script writes y if the node has this build, or writes n and then reads the zip file. The file is unpacked, so
+# that Python can cache bytecode.
 _BOOTSTRAP = """
 import os, sys
 if sys.version_info < (3, 8):
@@ -61,5 +62,5 @@ def session_command(site: AgentLocation) -> list[str]:
 
 
 def role_command(site: AgentLocation, role: str, argument: str) -> list[str]:
-    """Good once a session has put the agent in place."""
+    """Returns the command for another agent process. It works only after a session has installed this build."""
     return [site.python, "-I", "-S", "-Xutf8", f"{site.folder}/{_folder_name()}", role, site.folder, argument]

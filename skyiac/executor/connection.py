@@ -1,4 +1,4 @@
-"""One conversation with one node's agent."""
+"""A connection to the agent of one node."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _log = logging.getLogger(__name__)
 
 _NODES_AT_ONCE = 16
 _GREETING_SECONDS = 300
-"""A pod may first have to install Python, and a session to replace a daemon that hangs."""
+"""The wait for a greeting is long, since a pod may first have to install Python."""
 _SILENCE_SECONDS = 300
-"""For this long a node that has not greeted is not tried again. `destroy` alone would try ten times."""
+"""A node that has not greeted is not tried again for this long. `destroy` alone would try ten times."""
 
 _silences: dict[str, tuple[float, str]] = {}
 
@@ -38,7 +38,7 @@ R = TypeVar("R")
 
 
 class Connection:
-    """After an error it is of no further use."""
+    """A session with one node's agent, which is unusable after an error. Opening it never replaces a daemon."""
 
     def __init__(self, target: Target, node: Node) -> None:
         self.node = node
@@ -111,7 +111,7 @@ class Connection:
 
     @contextmanager
     def expecting_heartbeats(self) -> Iterator[Callable[[], tuple[Message, bytes]]]:
-        """Yields a `receive` that gives up on a node that has died without a word, as one behind a proxy can."""
+        """Yields a `receive` that gives up after three missed heartbeats. A node behind a proxy can die silently."""
         done, waiting_since = threading.Event(), [math.inf]
 
         def watch() -> None:
@@ -158,7 +158,7 @@ def connected(target: Target, nodes: Sequence[Node]) -> Iterator[list[Connection
 
 
 def on_each(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """In parallel. The first failure is raised once all have ended."""
+    """Runs the action on all items in parallel. The first failure is raised once all have ended."""
     if len(items) == 1:
         return [action(items[0])]
     pool = ThreadPoolExecutor(_NODES_AT_ONCE)

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from skyiac.agent.protocol.messages import DeferredOrder, JobOrder, Settings, StagingObject
 
 PEERS_SECONDS = 3600
-"""How long a node waits for the others, unless the task says."""
+"""A node waits this long for the others, unless the task sets a longer timeout."""
 
 _ORDER_BYTES = 16384
-"""Room for the parts of the order that are known only once the job has its id."""
+"""This much room is reserved for the parts of the order that are known only once the job has its id."""
 
 
 class _FullError(Exception):
@@ -41,13 +41,13 @@ class _Bounded(io.BytesIO):
 
     def write(self, data: ReadableBuffer) -> int:
         if self.tell() > self.room:
-            self.room = math.inf  # for what gzip writes as it closes
+            self.room = math.inf  # gzip still writes as it closes
             raise _FullError
         return super().write(data)
 
 
 def fits(deferred_jobs: DeferredJobs, manifest: Manifest, job: Message) -> bool:
-    """Reads no further than it must, however large the uploads are."""
+    """True if the job and its uploads fit in a deferred job. It stops reading the uploads once they do not."""
     room = deferred_jobs.limit - len(bundle()) - _ORDER_BYTES
     try:
         return len(_packed({"sync": sync_request(manifest, SyncScope()), "job": job}, manifest, room)) <= room
@@ -61,13 +61,13 @@ def leave(
     settings: Message,
     manifest: Manifest,
     job: Message | None,
-    timeouts: int | None,
+    timeout: int | None,
     staging_object: StagingObject | None = None,
 ) -> None:
-    """With a `staging_object`, the uploads are there and not in the parcel."""
+    """Leaves a job for nodes that have not started. With a `staging_object`, the uploads are there instead."""
     manifest = Manifest() if staging_object else manifest
     key = os.urandom(32)
-    # No head can pick a port and tell the others. These lie below the range that the kernel hands out.
+    # The head cannot pick a port and tell the others, so this picks one below the kernel's ephemeral range.
     link: Settings = {"key": key.hex(), "head_port": 20000 + int.from_bytes(os.urandom(2)) % 9000}
     if len(nodes) > 1:
         link["certificate"] = new_certificate()
@@ -75,7 +75,7 @@ def leave(
         "settings": {**settings_for(nodes[0], nodes, settings), **link},
         "by_rank": list(map(own_settings, nodes)),
         "hosts": deferred_jobs.host_names(nodes),
-        "patience": max(timeouts or 0, PEERS_SECONDS),
+        "patience": max(timeout or 0, PEERS_SECONDS),
         "sync": sync_request(manifest, SyncScope()),
         "job": cast("JobOrder | None", job),
         "detour": staging_object,

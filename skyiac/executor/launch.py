@@ -1,4 +1,4 @@
-"""Gets a cluster ready, and gives it a job."""
+"""Configures a cluster, syncs its files and gives it a job."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SyncReport:
-    """For the node that needed the most."""
+    """The counts of a sync, for the node that needed the most."""
 
     files: int
     bytes: int
     deleted: int
     notes: Sequence[str]
-    """Of all nodes."""
+    """The notes of all nodes."""
 
 
 def settings_for(node: Node, nodes: Sequence[Node], shared: Message) -> Settings:
@@ -68,13 +68,13 @@ def configure(connections: Sequence[Connection], settings: Message) -> None:
 
 @dataclass(frozen=True)
 class SyncScope:
-    """How far a sync may go. By default the nodes end up with just what the manifest says."""
+    """Limits what a sync may change. By default the nodes end up with exactly what the manifest lists."""
 
     prune: Sequence[str] | None = None
-    """The folders whose older uploads are deleted. None is all."""
+    """The folders whose older uploads are deleted, or None for all."""
     spare: Sequence[str] = ()
     restore: bool = True
-    """Undo what jobs have done to uploaded files."""
+    """True to undo what jobs have done to uploaded files."""
 
 
 def sync_request(manifest: Manifest, scope: SyncScope) -> SyncRequest:
@@ -131,7 +131,7 @@ def job_order(job_id: int, spec: JobSpec, variables: Mapping[str, str], secrets:
 
 
 def submit(connections: Sequence[Connection], job: Message) -> None:
-    """Each node gets the scripts and secrets from the client, so neither crosses the cluster's network."""
+    """Stages a job on every node and queues it on the head. Scripts and secrets never cross the cluster's network."""
     order = cast("JobOrder", job)
     on_each(lambda connection: connection.request(ops.STAGE(order)), connections)
     connections[0].request(ops.SUBMIT({"job": order["spec"]["id"]}))

@@ -1,4 +1,4 @@
-"""Reads a job's output from the head node or from a folder, going on from wherever the last read ended."""
+"""Reads a job's output from the head node or from a folder, resuming wherever the last read ended."""
 
 import logging
 from collections.abc import Callable
@@ -22,12 +22,12 @@ _log = logging.getLogger(__name__)
 class LogCursor:
     job_id: int
     on_output: Callable[[str, int, bytes], object]
-    """Takes the phase, the rank and the bytes."""
+    """This is called with the phase, the rank and the bytes of each chunk."""
     rank: int | None = None
     tail: int | None = None
     offset: int = 0
     notes: list[str] = field(default_factory=list)
-    """What the last read learnt of the output, such as that it was dropped."""
+    """The last read's notes on the output, such as that it was dropped."""
     _ends: dict[tuple[str, int], int] = field(default_factory=dict)
 
     def read_node(

@@ -1,4 +1,4 @@
-"""Gets to a task's nodes the program that they need, and uploads that cannot wait with them."""
+"""Gets rclone to a task's nodes, and stages uploads that are too large for a deferred job."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def provide_rclone(connections: Sequence[Connection], say: Say) -> None:
-    """Nodes fetch it themselves where they can, which is far quicker than through this machine."""
+    """Sends rclone to the nodes that cannot download it themselves, which would be far quicker."""
     channel, fetching = transfer.channel(), threading.Lock()
 
     def provide(connection: Connection) -> None:
@@ -39,7 +39,7 @@ def provide_rclone(connections: Sequence[Connection], say: Say) -> None:
 
 
 def send_through_staging(manifest: Manifest, remote: Remote, secrets: Mapping[str, str], say: Say) -> StagingObject:
-    """Returns what a parcel needs to find the uploads, and to know that they are the same."""
+    """Uploads the files to the staging bucket. Returns what a deferred job needs to find and verify them."""
     folder, _, name = remote.path.rpartition("/")
     say(f"uploading to {remote.url}, where the files wait for the nodes")
     with tempfile.NamedTemporaryFile(prefix="skyiac-uploads-") as file:

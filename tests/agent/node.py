@@ -40,7 +40,7 @@ class Node:
         self.configure(storage=[{"destination": destination, "mode": mode, "folder": str(folder), **unused}])
 
     def sync(self, files, restore=True, **more):
-        """`files` has the text of each. Returns what the node had to say."""
+        """Syncs `files`, which maps each name to its text, and returns the node's notes."""
         folders = {f"{WORKDIR}/{name}".rsplit("/", up)[0] for name in files for up in range(1, name.count("/") + 2)}
         entries = [[folder, "folder", 0o755, 0, ""] for folder in folders | {WORKDIR}]
         entries += [
@@ -74,7 +74,7 @@ class Node:
         return self.finish(self.submit(**fields))
 
     def kept(self):
-        """What lies in ~/sky_kept, by its former path."""
+        """Returns the content of each file in ~/sky_kept, by its former path."""
         found = ((top, path) for top in self.home.glob("sky_kept/*") for path in top.rglob("*"))
         return {
             str(path.relative_to(top)): f"-> {path.readlink()}" if path.is_symlink() else path.read_text()

@@ -17,12 +17,13 @@ from tests.support import eventually
 def listing(folder):
     found = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
     return {
-        str(one.relative_to(folder)): f"-> {one.readlink()}" if one.is_symlink() else one.read_text() for one in found
+        str(path.relative_to(folder)): f"-> {path.readlink()}" if path.is_symlink() else path.read_text()
+        for path in found
     }
 
 
 def test_artifacts_are_what_the_job_wrote_with_links_as_links(node, machine):
-    node.mount("ARTIFACTS", artifact_store := machine.scratch / "shelf")
+    node.mount("ARTIFACTS", artifact_store := machine.scratch / "artifacts")
     node.sync({"out/README": "upload"})
     paths = tuple(f"{WORKDIR}/{name}" for name in ("out", "best", "**/*.log", "typo"))
     first = node.run(artifacts=paths, run="echo -n 1 | tee out/m out/a.log; ln -s . out/loop; ln -s out/m best")
@@ -39,7 +40,7 @@ def arm(node, **settings):
 
 
 def test_a_failed_save_fails_the_job_and_turns_deletion_into_a_stop(node, machine):
-    node.mount("ARTIFACTS", artifact_store := machine.scratch / "shelf")
+    node.mount("ARTIFACTS", artifact_store := machine.scratch / "artifacts")
     job = node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{artifact_store}/1-uid'")
     assert job["status"] == "FAILED" and "the artifacts were not saved" in job["unsaved"]
     arm(node, can_stop=True)
@@ -47,7 +48,7 @@ def test_a_failed_save_fails_the_job_and_turns_deletion_into_a_stop(node, machin
 
 
 def test_max_duration_deletes_a_node_even_after_a_failed_save(node, machine):
-    node.mount("ARTIFACTS", artifact_store := machine.scratch / "shelf")
+    node.mount("ARTIFACTS", artifact_store := machine.scratch / "artifacts")
     assert node.run(artifacts=(f"{WORKDIR}/m",), run=f"echo > m; touch '{artifact_store}/1-uid'")["unsaved"]
     arm(node, can_stop=True, max_minutes=0.0001)
     assert eventually(node.state.halted_by) == "down"

@@ -48,11 +48,11 @@ class Queue:
         self.scheduler.report((job, phase, rank, restart), {"code": code})
         self.scheduler.advance()
 
-    def steps(self):
-        return [(node, step) for node, steps in self.scheduler.assignments().items() for step in steps]
+    def assigned(self):
+        return [(node, run) for node, runs in self.scheduler.assignments().items() for run in runs]
 
     def running(self):
-        return {step["job"]: step["gpus"] for _, step in self.steps()}
+        return {run["job"]: run["gpus"] for _, run in self.assigned()}
 
     def record(self, job):
         return self.state.job_records()[job - 1]
@@ -94,10 +94,10 @@ def test_run_starts_when_every_node_is_set_up_and_the_first_failure_stands(tmp_p
     queue.submit(num_nodes=2, setup="x")
     queue.submit()
     queue.end(1, phase="setup")
-    assert [(node, step["job"], step["phase"]) for node, step in queue.steps()] == [(1, 1, "setup")]
+    assert [(node, run["job"], run["phase"]) for node, run in queue.assigned()] == [(1, 1, "setup")]
     queue.end(1, phase="setup", rank=1)
     queue.end(1, code=7, rank=1)
-    assert [(step["job"], step["stop"]) for _, step in queue.steps()] == [(1, True), (2, False)]
+    assert [(run["job"], run["stop"]) for _, run in queue.assigned()] == [(1, True), (2, False)]
     assert queue.record(1)["status"] == "RUNNING"
     queue.end(1, code=143)
     assert [queue.record(1)[key] for key in ("status", "exit_code", "detail")] == ["FAILED", 7, "rank 1"]
@@ -135,9 +135,9 @@ def test_nothing_is_oversubscribed_and_every_rank_runs_exactly_once(events):
         queue, ended, ranks = Queue(folder, nodes=3, cpus=1.5), Counter(), 0
 
         def end_one():
-            for _, step in queue.steps()[:1]:
-                ended[step["job"], step["rank"]] += 1
-                queue.end(step["job"], rank=step["rank"])
+            for _, run in queue.assigned()[:1]:
+                ended[run["job"], run["rank"]] += 1
+                queue.end(run["job"], rank=run["rank"])
 
         for event in events:
             if event == "end":
@@ -148,11 +148,11 @@ def test_nothing_is_oversubscribed_and_every_rank_runs_exactly_once(events):
                 queue.submit(*event)
                 ranks += event[2]
             shares = Counter()
-            for node, step in queue.steps():
+            for node, run in queue.assigned():
                 shares[node] += 1 / 3
-                shares.update({(node, gpu): min(1, queue.record(step["job"])["gpus"]) for gpu in step["gpus"]})
+                shares.update({(node, gpu): min(1, queue.record(run["job"])["gpus"]) for gpu in run["gpus"]})
             assert max(shares.values(), default=0) <= 1
-        while queue.steps():
+        while queue.assigned():
             end_one()
         assert list(ended.values()) == [1] * ranks
 
@@ -202,7 +202,7 @@ def test_a_server_is_restarted_on_all_ranks_until_it_is_in_a_crash_loop(tmp_path
         clock[0] += seconds
     for restart in range(6):
         queue.end(1, code=0, rank=0, restart=restart)
-        assert [(step["rank"], step["restart"], step["stop"]) for _, step in queue.steps()] == [(1, restart, True)]
+        assert [(run["rank"], run["restart"], run["stop"]) for _, run in queue.assigned()] == [(1, restart, True)]
         clock[0] += 20
         queue.end(1, code=143, rank=1, restart=restart)
-    assert (queue.record(1)["status"], queue.record(1)["cause"], queue.steps()) == ("FAILED", "crash_loop", [])
+    assert (queue.record(1)["status"], queue.record(1)["cause"], queue.assigned()) == ("FAILED", "crash_loop", [])

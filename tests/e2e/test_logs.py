@@ -22,7 +22,7 @@ def test_a_flood_arrives_whole_before_the_status(machine):
     assert machine.run("logs", "t", "--tail", 2, code=100).out == "error\nno newline"
     assert machine.start_program(["bash", "-c", f"{SKYIAC} logs t | head -n 1"]).finish().out == "1\n"
 
-    # With two ranks the first to fail would stop the other, so the job succeeds.
+    # With two ranks the job has to succeed, since the first rank to fail would stop the other.
     machine.task(num_nodes=2, run=FLOOD.removesuffix("; exit 7"))
     lines = machine.up().raw.splitlines(keepends=True)
     for prefix in (b"(rank 0) ", b"(rank 1) "):

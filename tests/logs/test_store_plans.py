@@ -29,7 +29,7 @@ def test_aws_nodes_may_write_only_their_own_streams(machine, creates):
     group, owner = "arn:aws:logs:eu-west-1:*:log-group:/ml/jobs", inputs(plan, "Access")[0]["owner"]
     assert write["Action"] == ["logs:CreateLogStream", "logs:PutLogEvents"]
     assert write["Resource"] == f"{group}:log-stream:p-{owner}/t/*"
-    assert [one["Action"] for one in create] == ["logs:CreateLogGroup"] * creates
+    assert [statement["Action"] for statement in create] == ["logs:CreateLogGroup"] * creates
     assert plan.tasks[0].notes["logs"] == "to CloudWatch, group /ml/jobs in eu-west-1, with the nodes' identity"
 
 

@@ -32,13 +32,13 @@ _FLAGS = (
     "--rc-server-write-timeout=1y",
     # Otherwise rclone skips a copy whose target has the same size and date.
     "--no-check-dest",
-    "--checkers=32",  # which sets the size of the connection pool
+    "--checkers=32",  # this sets the size of the connection pool
     "--log-level=CRITICAL",  # every name that is not found would be logged as an error
 )
 
 
 class Version(NamedTuple):
-    """Tells one content of an object from another."""
+    """Identifies one content of an object."""
 
     size: int
     modified_ns: int
@@ -49,7 +49,7 @@ class Version(NamedTuple):
 
 
 class Download:
-    """An object's bytes from `position` to its end. Its `version` is exact only to the second."""
+    """A stream of an object's bytes from `position` to its end. Its `version` is exact only to the second."""
 
     def __init__(self, response: HTTPResponse, position: int) -> None:
         self._response, self.position = response, position
@@ -71,7 +71,7 @@ class Download:
 
 
 class BucketClient:
-    """Names are relative to the mounted prefix, and the empty name is the prefix itself."""
+    """The objects under a mounted prefix. Names are relative to it, and the empty name is the prefix itself."""
 
     def __init__(self, folder: str, program: str, remote: Message) -> None:
         self._folder, self._program, self._kind = folder, program, remote["kind"]
@@ -92,12 +92,12 @@ class BucketClient:
             return mount_control.ask(self._folder, f"operations/{operation}", seconds, _group="mount", **arguments)
 
     def version(self, name: str) -> Version | None:
-        """None if there is no such file."""
+        """Returns an object's version, or None if there is no such file."""
         options = {"filesOnly": True, "noMimeType": True}
         try:
             item = self._call("stat", fs=self._fs, remote=self._key(name), opt=options)["item"]
         except OSError as error:
-            if "not a regular file" not in str(error):  # a folder, where Azure has real ones
+            if "not a regular file" not in str(error):  # Azure can have real folders
                 raise
             return None
         return item and Version(max(0, item["Size"]), nanoseconds(item["ModTime"]))
@@ -135,7 +135,7 @@ class BucketClient:
             self._call("deletefile", fs=self._fs, remote=self._key(name))
 
     def set_modified(self, name: str, modified_ns: int) -> None:
-        """rclone's remote control has no call for this."""
+        """Sets an object's date with a separate rclone process, since the remote control has no call for it."""
         seconds, fraction = divmod(modified_ns, SECOND)
         date = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{fraction:09}"
         argv = [self._program, "touch", "--no-create", "--timestamp", date, f"{self._fs}/{self._key(name)}"]
@@ -160,7 +160,7 @@ class BucketClient:
 
 
 def nanoseconds(date: str) -> int:
-    """Reads an RFC 3339 date, of whose fraction `datetime` would keep only six digits."""
+    """Parses an RFC 3339 date to the nanosecond. `datetime` would keep only six digits of the fraction."""
     fraction = re.search(r"\.(\d+)", date)
     whole = datetime.strptime(re.sub(r"\.\d+", "", date), "%Y-%m-%dT%H:%M:%S%z")
     return calendar.timegm(whole.utctimetuple()) * SECOND + int((fraction[1] if fraction else "").ljust(9, "0"))

@@ -32,14 +32,14 @@ class Handle:
     def __init__(self, inode: Inode, flags: int, reader: BucketReader) -> None:
         self.inode, self.reader, self.writes = inode, reader, bool(flags & os.O_ACCMODE)
         self.own_version: Version | None = None
-        """Set if the object was replaced during `open`, while others have its older content open."""
+        """This is set if the object was replaced during `open`, while other handles have its older content open."""
 
 
 class BucketFiles:
-    """Methods may be called from many threads, and fail with OSError."""
+    """The file system's operations. They may be called from many threads, and fail with OSError."""
 
     def __init__(self, client: BucketClient, folder: str, retry_seconds: Callable[[], float]) -> None:
-        """`retry_seconds` gives the seconds for which a `close` goes on trying an upload that fails."""
+        """`retry_seconds` returns how long a `close` keeps retrying an upload that fails."""
         self._client, self._folder, self._retry_seconds = client, folder, retry_seconds
         self.inodes = Inodes()
         for name, staged in staging.recover(folder):
@@ -48,7 +48,7 @@ class BucketFiles:
     # Names
 
     def lookup(self, parent: Inode, leaf: str) -> Inode:
-        """The caller holds the inode until `forget`."""
+        """Finds a name in a folder. The caller has a reference to the inode until it calls `forget`."""
         name, inodes = _join(parent, leaf), self.inodes
         with inodes.lock:
             known = inodes.by_name.get(name)
@@ -73,10 +73,10 @@ class BucketFiles:
     def _accept(self, name: str, version: Version | None, folder: Inode | None) -> Inode:
         inode = self.inodes.by_name.get(name)
         if not (version or folder):
-            if inode and not inode.is_folder:  # a folder may be some process's current one, and come back
+            if inode and not inode.is_folder:  # a folder may be a process's working directory, and come back
                 self.inodes.detach(name)
             raise _error(errno.ENOENT)
-        # Another content gets another inode, so that the kernel never mixes its pages with those of the old one.
+        # New content gets a new inode, so that the kernel never mixes its pages with those of the old content.
         if not inode or inode.is_folder != bool(folder) or (inode.version != version and not inode.writers):
             inode = self.inodes.add(name, is_folder=bool(folder))
         inode.version = version
@@ -111,7 +111,7 @@ class BucketFiles:
         name = _name_of(folder)
         entries = self._client.listing(name)
         files = [leaf for leaf, is_folder in (entries or {}).items() if not is_folder]
-        # At random, so that no order of deleting the files makes each deletion list the folder again.
+        # The file is picked at random, so that no order of deletions makes each one list the folder again.
         folder.known_file = posixpath.join(name, random.choice(files)) if files else None
         folder.has_marker = bool(name) and (entries == {} or folder.has_marker)
         return entries
@@ -142,14 +142,14 @@ class BucketFiles:
             return folder
 
     def _unmark(self, folder: Inode | None) -> None:
-        """A folder that has gained an entry needs no marker, which other tools would show as an object."""
+        """Removes the marker of a folder that has gained an entry, since other tools would show it as an object."""
         if folder and folder.name and folder.has_marker:
             folder.has_marker = False
             with suppress(OSError):
                 self._client.remove_marker(folder.name)
 
     def _keep(self, folder: Inode) -> None:
-        """A folder that has lost an entry must not vanish with it."""
+        """Adds a marker to a folder that has lost its last entry, so that the folder does not vanish."""
         folder.changed_ns = time.time_ns()
         if folder.name and not self._is_in_bucket(folder):
             self._client.add_marker(folder.name)
@@ -174,14 +174,14 @@ class BucketFiles:
             self._keep(parent)
 
     def _spare_if_open(self, name: str) -> None:
-        """Those who have a file open go on using it after it has been deleted or replaced."""
+        """Downloads an open file that is about to be deleted or replaced, so that its handles keep working."""
         inode = self.inodes.by_name.get(name)
         if inode and inode.handles and not inode.staged and self._client.version(name) == inode.version:
             with self._in_use(inode), suppress(FileNotFoundError):
                 self._stage(inode)
 
     def rename(self, parent: Inode, leaf: str, new_parent: Inode, new_leaf: str) -> None:
-        """Copies everything before it deletes anything, so a failure leaves one of the two names whole."""
+        """Renames by copying everything before deleting anything, so a failure leaves one of the two names complete."""
         with self.inodes.locking(lambda: [_join(parent, leaf), _join(new_parent, new_leaf)]) as (old, new):
             if not (top := self.inodes.by_name.get(old)):
                 raise _error(errno.ENOENT)
@@ -218,7 +218,7 @@ class BucketFiles:
     # Contents
 
     def create(self, parent: Inode, leaf: str, flags: int) -> Handle:
-        """Also counts as a lookup."""
+        """Creates and opens a file, which also counts as a lookup."""
         with self.inodes.locking(lambda: [_join(parent, leaf)]) as (name,):
             staged = StagedFile.new(self._folder)
             staged.mark_unsent(name)
@@ -231,7 +231,7 @@ class BucketFiles:
     def open(self, inode: Inode, flags: int) -> Handle:
         with self.inodes.lock:
             if inode.name is None and not inode.staged:
-                raise _error(errno.ESTALE)  # upon which the kernel looks the name up again
+                raise _error(errno.ESTALE)  # the kernel then looks the name up again
             handle = self._new_handle(inode, flags)
         try:
             if flags & os.O_TRUNC:
@@ -267,7 +267,7 @@ class BucketFiles:
         return handle.reader.read(inode.name, handle.own_version or self.content(inode), offset, size)
 
     def write(self, handle: Handle, offset: int | None, data: memoryview) -> int:
-        """Appends if there is no offset."""
+        """Writes at `offset`, or appends if that is None."""
         with self._changing(handle.inode):
             descriptor = self._modify(handle.inode).descriptor
             return os.pwrite(descriptor, data, os.fstat(descriptor).st_size if offset is None else offset)
@@ -322,7 +322,7 @@ class BucketFiles:
 
     @contextmanager
     def _in_use(self, inode: Inode) -> Iterator[None]:
-        """Keeps the staged copy, as an open file does."""
+        """Keeps the inode's staged copy for the block, as an open handle does."""
         with self.inodes.lock:
             inode.handles += 1
         try:
@@ -368,7 +368,10 @@ class BucketFiles:
             self.inodes.staged.add(inode)
 
     def _upload(self, inode: Inode, retry_seconds: float) -> None:
-        """The caller holds the inode's name. After a failure the file stays staged, and is recorded as failed."""
+        """Uploads a staged file, whose name the caller has locked.
+
+        After a failure it stays staged, marked as failed.
+        """
         if not (inode.staged and inode.name and inode.is_unsent):
             return
         content, deadline = self.content(inode), time.monotonic() + retry_seconds

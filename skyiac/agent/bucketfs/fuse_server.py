@@ -29,7 +29,7 @@ _FROM_PAGE_CACHE, _BYPASS_PAGE_CACHE, _UNKNOWN_INODE = 1, 1, 0xFFFFFFFF
 _LARGEST_WRITE, _BLOCK, _PAGE = 1 << 20, 128 << 10, 4096
 _MOST_IDLE_THREADS = 8
 _EXIT_STATUS = 49  # in /proc/PID/stat, counted from the field after the command's name
-# The kernel may walk through a folder unasked for this long. To stat, list or make it always asks.
+# The kernel may walk through a folder for this long without asking. It always asks to stat, list or create one.
 _FOLDER_SECONDS = 5
 
 
@@ -98,7 +98,7 @@ class FuseServer:
         threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
-        """One thread is always free to read, however many are waiting for the bucket."""
+        """Reads and answers requests. One thread is always free to read, however many are waiting for the bucket."""
         buffer = memoryview(bytearray(_LARGEST_WRITE + _PAGE))
         while True:
             try:
@@ -144,7 +144,7 @@ class FuseServer:
                 self._release(struct.unpack("=Q8x", body[-16:])[0])
 
     def _reply(self, unique: int, code: int, body: bytes = b"") -> bool:
-        """False if the request has had its answer already."""
+        """Sends a reply, and returns False if the request has been answered already."""
         try:
             os.writev(self._device, [_REPLY.pack(_REPLY.size + len(body), -code, unique), body])
         except OSError:
@@ -174,7 +174,7 @@ class FuseServer:
         )
 
     def _require(self, inode: Inode) -> None:
-        """A file was looked up just now, but a folder may have gone. Upon ESTALE the kernel looks it up again."""
+        """Raises ESTALE if a folder has gone, so that the kernel looks it up again. A file was looked up just now."""
         if inode.is_folder and not self._files.exists(inode):
             raise OSError(errno.ESTALE, "the folder has gone")
 
@@ -261,7 +261,10 @@ class FuseServer:
 
 
 def _has_open_for_writing(pid: int, source: str, inode: int) -> bool:
-    """`source` is the mount's name in mountinfo. False if that cannot be told, as before Linux 5.14."""
+    """True if the process has the inode open for writing. `source` is the mount's name in mountinfo.
+
+    It returns False where the kernel does not tell, as before Linux 5.14.
+    """
     with suppress(OSError):
         for descriptor in os.listdir(f"/proc/{pid}/fdinfo"):
             fields = _proc_fields(f"/proc/{pid}/fdinfo/{descriptor}")
@@ -273,7 +276,7 @@ def _has_open_for_writing(pid: int, source: str, inode: int) -> bool:
 
 
 def _is_killed(pid: int) -> bool:
-    """True if a signal is ending the process, which cannot go while a request of its own is unanswered."""
+    """True if a signal is killing the process, which cannot exit while one of its requests is unanswered."""
     if int(_proc_fields(f"/proc/{pid}/status").get("SigPnd", "0"), 16) & 1 << (signal.SIGKILL - 1):
         return True
     with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:

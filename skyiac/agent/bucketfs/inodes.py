@@ -16,16 +16,16 @@ class Inode:
     def __init__(self, number: int, name: str, *, is_folder: bool) -> None:
         self.number, self.is_folder = number, is_folder
         self.name: str | None = name
-        """Its path within the mount. None once it has been deleted or replaced."""
+        """The path within the mount, or None once the file has been deleted or replaced."""
         self.lookups = self.handles = self.writers = 0
         self.version: Version | None = None
-        """A file's object, when the bucket was last asked. None until a new file has been uploaded."""
+        """The version of a file's object when the bucket was last asked, or None until a new file is uploaded."""
         self.staged: StagedFile | None = None
         self.known_file: str | None = None
         """A file within a folder. One request for it shows that the folder still exists, without a listing."""
         self.has_marker = False
         self.changed_ns = time.time_ns()
-        """When this node last changed a folder's entries."""
+        """The time at which this node last changed a folder's entries."""
 
     @property
     def is_unsent(self) -> bool:
@@ -38,7 +38,7 @@ class Inode:
 
 
 class Inodes:
-    """`lock` guards the tables and the inodes' counters. It is never held during a request to the bucket."""
+    """The inode tables. `lock` guards them and the inodes' counters, and never spans a request to the bucket."""
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
@@ -57,7 +57,7 @@ class Inodes:
             return inode
 
     def detach(self, name: str) -> None:
-        """Takes the name from its inode, which lives on for those who have it open."""
+        """Removes the name from its inode, which lives on for the handles that have it open."""
         with self.lock:
             if inode := self.by_name.pop(name, None):
                 inode.name = None
@@ -100,7 +100,10 @@ class Inodes:
 
     @contextmanager
     def locking(self, names: Callable[[], Sequence[str]]) -> Iterator[Sequence[str]]:
-        """Keeps other changes off the names and all within them. A rename may change them during the wait."""
+        """Locks the names and all within them.
+
+        `names` is a function, since a rename may change them during the wait.
+        """
         with self.lock:
             self.lock.wait_for(
                 lambda: (

@@ -37,7 +37,7 @@ def main(state: NodeState, text: str) -> None:
     for work in (server.serve, lambda: _retry_when_asked(files, folder)):
         threading.Thread(target=_end_after, args=(work, rclone), daemon=True).start()
     rclone.wait()
-    os._exit(0)  # without waiting for the threads, whose requests can no longer succeed
+    os._exit(0)  # the threads are not awaited, since their requests can no longer succeed
 
 
 def _start_rclone(client: BucketClient, folder: str) -> subprocess.Popen[bytes]:

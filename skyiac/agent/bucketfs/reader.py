@@ -29,7 +29,7 @@ class BucketReader:
         return download.version
 
     def is_current(self, name: str, version: Version) -> bool:
-        """For a version that a download matches to the second. Only a recent one can have been replaced within it."""
+        """Confirms a version that a download matches to the second. Only a recent one is checked with the bucket."""
         return time.time() - version.modified_ns / SECOND > _RECENT_SECONDS or self._client.version(name) == version
 
     def read(self, name: str | None, version: Version, offset: int, size: int) -> bytes:

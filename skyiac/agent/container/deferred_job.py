@@ -1,6 +1,6 @@
-"""A job that was left for nodes that had not started. Each node opens it, and does what a client would have done.
+"""Starts a job that was deferred because its nodes were still queued. Each node does what a client would have done.
 
-It is a gzipped run of frames: the order, and then the content of each file, as `sync` takes them.
+A deferred job is a gzipped sequence of frames: the order, and then the content of each file, as `sync` reads them.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def main(state: NodeState, rank: str, path: str, message_file: str) -> None:
 
 def _open(state: NodeState, rank: int, channel: Channel) -> None:
     order = cast("DeferredOrder", channel.receive()[0])
-    # A pod has a name before it runs.
+    # Each rank's own settings are known in advance, since a pod has its name before it runs.
     settings: Settings = {**order["settings"], **order["by_rank"][rank], "late_seconds": order["patience"]}
     if staging_object := order.get("detour"):
         _sync_from_bucket(state, settings, staging_object)
@@ -45,7 +45,7 @@ def _open(state: NodeState, rank: int, channel: Channel) -> None:
         sync.receive(channel, state, settings, order["sync"])
     if order["job"]:
         control.request(state, ops.STAGE({**order["job"], "environment": dict(os.environ)}))
-    # Last, because a worker joins the head as soon as it is configured, and is given its part at once.
+    # The node is configured last, because a worker then joins the head and is given its part at once.
     for node, address in zip(settings["nodes"], _addresses(state, order)):
         node["address"] = address
     control.request(state, ops.CONFIGURE({"settings": settings}))
@@ -55,7 +55,7 @@ def _open(state: NodeState, rank: int, channel: Channel) -> None:
 
 
 def _sync_from_bucket(state: NodeState, settings: Settings, staged: StagingObject) -> None:
-    """For uploads that are too large for a parcel: the same frames, in an object."""
+    """Reads uploads that were too large for the deferred job from the staging bucket, which has the same frames."""
     from ..run.storage import rclone_for
 
     path = os.path.join(state.folder, "uploads.gz")
@@ -74,7 +74,7 @@ def _sync_from_bucket(state: NodeState, settings: Settings, staged: StagingObjec
 
 
 def _addresses(state: NodeState, order: DeferredOrder) -> list[str]:
-    """By the nodes' names, or from any client that looks in meanwhile, for a network that has no names."""
+    """Resolves the nodes' names. On a network without names, any client that connects meanwhile gives the addresses."""
     deadline = time.monotonic() + order["patience"]
     found: list[str] = []
     while len(found) < len(order["hosts"]):

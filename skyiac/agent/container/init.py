@@ -1,4 +1,4 @@
-"""A container's first process. The container lasts as long as it does, and only what it writes out is left."""
+"""The init process of a container. The container lasts as long as it does, and only what it writes out survives."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from .mirror import Mirror
 
 _ROUND_SECONDS = 0.2
 _GRACE_SECONDS, _LEAVING_SECONDS = 15, 25
-"""Of the 30 that a pod is given: for its scripts, and for those with hooks, uploads and artifacts."""
+"""A pod gets 30 s to end. Scripts get the first number, and the second also covers hooks, uploads and artifacts."""
 _LINGER_SECONDS = 2
-"""Time for a client that follows a job to ask why the node is going."""
+"""A client that follows a job gets this long to ask why the node is ending."""
 
 
 def main(state: NodeState, rank: str, deferred_job_file: str, message_file: str) -> None:
-    # Set only now, so that the agent does not count this process among those that it ends.
+    # This is set only now, so that the agent does not count this process among those that it kills.
     os.environ[processes.NODE_VARIABLE] = state.folder
     is_leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: is_leaving.set())
@@ -57,7 +57,7 @@ def _reap() -> list[tuple[int, int]]:
 
 
 def leave(state: NodeState) -> None:
-    """On SIGTERM, which SIGKILL will follow."""
+    """Stops the node's scripts and flushes its logs, in the time between SIGTERM and SIGKILL."""
 
     def tell_the_daemon() -> None:
         with suppress(AgentError, OSError):

@@ -1,4 +1,4 @@
-"""What outlives a container: its jobs' output in its own log, and their outcomes in a short message."""
+"""Copies jobs' output to the container's log and their outcomes to its termination message, which outlive it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..node.paths import ACTIVE, JobFiles, NodeState, read_json, write_json
 from ..protocol.wire import Message
 
 MESSAGE_BYTES = 4096
-"""What Kubernetes keeps of a termination message."""
+"""Kubernetes keeps this much of a termination message."""
 
 _FACTS = ("id", "status", "exit_code", "started_at", "ended_at", "detail", "cause")
 _HEADING = b"\n==> skyiac: job %d, %s, rank %d, from byte %d <==\n"
@@ -28,16 +28,17 @@ class Mirror:
         self._state, self._log, self._message_file = state, log, message_file
         self._records: dict[int, Message] = {}
         self._progress: dict[int, tuple[int, int]] = {}
-        """By job: the offset, and the bytes before it."""
+        """For each job, the offset in its log index that has been copied, and the number of bytes before it."""
         self._message = ""
         self._stream: tuple[int, bytes, int, int] | None = None
         self._since_heading = 0
 
     def update(self) -> None:
-        with suppress(OSError):  # a node must not end for the sake of a copy
+        with suppress(OSError):  # a failed copy must not end the node
             for job_id in self._state.job_ids():
                 if job_id not in self._records or self._records[job_id]["status"] in ACTIVE:
-                    record = read_json(self._state.job(job_id).record)  # first, so that no output follows an end
+                    # read before the log, so no output follows an end
+                    record = read_json(self._state.job(job_id).record)
                     self._copy(job_id)
                     self._records.update({job_id: record} if record else {})
             self._log.flush()
@@ -47,7 +48,10 @@ class Mirror:
                 self._message = message
 
     def copy_hooks(self) -> None:
-        """For whoever reads the log. They stand as job 0, which no reader of jobs asks for."""
+        """Copies the hooks' output for a person who reads the container's log.
+
+        It appears as job 0, which no client reads.
+        """
         with suppress(OSError):
             for name in sorted(os.listdir(self._state.hooks), key=int):
                 logs = JobFiles(os.path.join(self._state.hooks, name)).logs
@@ -73,7 +77,7 @@ class Mirror:
 
 
 def _summary(records: list[Message]) -> str:
-    """As many of the latest jobs as fit."""
+    """Returns the termination message, with as many of the latest jobs as fit."""
     rows: list[str] = []
     room = MESSAGE_BYTES - len('{"jobs":[]}')
     for record in sorted(records, key=lambda record: -record["id"]):
@@ -85,8 +89,8 @@ def _summary(records: list[Message]) -> str:
 
 
 def restore(state: NodeState, log: bytes, message: str) -> None:
-    """Lays out in a folder what a mirror wrote, as far as it was kept."""
-    with suppress(ValueError, LookupError, TypeError):  # the message is something else, or was cut
+    """Rebuilds job records and logs in a folder from what a mirror wrote, as far as that was kept."""
+    with suppress(ValueError, LookupError, TypeError):  # the message is something else, or was truncated
         for row in json.loads(message)["jobs"]:
             record: Message = dict(zip(_FACTS, row), ending=None)
             os.makedirs(state.job(record["id"]).logs, exist_ok=True)

@@ -1,1 +1,1 @@
-"""The one process that stays on a node: head, worker, job queue, health checks and autostop."""
+"""The one process that stays on a node: the head's job queue, health checks and autostop, and the worker's side."""

@@ -1,4 +1,4 @@
-"""Autostop: when a node counts as idle, and how it stops or deletes itself."""
+"""Decides when a node counts as idle, and stops or deletes the node from the inside."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FETCH_MINUTES = 30
 
 
 def activity(state: NodeState) -> list[str]:
-    """Who is at work on this node, apart from jobs."""
+    """Returns the kinds of activity on this node, apart from jobs: "client" and "shell"."""
     locks = {"client": state.client_at_work, "shell": state.shell_open}
     found = [kind for kind, path in locks.items() if is_locked(path, against=fcntl.LOCK_EX)]
     with suppress(FileNotFoundError):
@@ -31,26 +31,26 @@ def activity(state: NodeState) -> list[str]:
 
 
 def with_minimum_idle(autostop: AutostopRule | None) -> AutostopRule | None:
-    """A rule of 0 minutes would end a node in the moment before its client or its head gets back to it."""
+    """Raises a rule of 0 minutes to 1, or the node would end just before its client or its head reconnects."""
     return {**autostop, "idle_minutes": max(1, autostop["idle_minutes"])} if autostop else None
 
 
 def with_time_to_fetch(state: NodeState, autostop: AutostopRule | None) -> AutostopRule | None:
-    """Whoever starts a node that was held for its output needs time to fetch that."""
+    """Lengthens the rule on a node that was kept for its unsaved output, so that its user has time to fetch that."""
     if not (autostop and os.path.exists(state.has_unsaved_output)):
         return autostop
     return {**autostop, "idle_minutes": max(_FETCH_MINUTES, autostop["idle_minutes"]), "wait_for": "jobs_and_ssh"}
 
 
 def instead_of_down(state: NodeState) -> str | None:
-    """The event for a node that has the only copy of a job's output: "stop", or none where it cannot."""
+    """Marks the node as having the only copy of some output. Returns "stop", or None if the node cannot stop."""
     with suppress(OSError):
         touch(state.has_unsaved_output)
     return "stop" if state.settings().get("can_stop") else None
 
 
 def is_overdue(state: NodeState, settings: Settings) -> bool:
-    """Whether the task's `max_duration` has passed."""
+    """True if the task's `max_duration` has passed."""
     minutes = settings.get("max_minutes")
     with suppress(FileNotFoundError):
         return bool(minutes and time.time() - os.path.getmtime(state.started) >= minutes * 60)
@@ -63,7 +63,7 @@ class IdleTimer:
         self._idle_since = time.time()
 
     def due(self, activities: set[str]) -> str | None:
-        """The event that it is time for: "stop", "down" or none."""
+        """Returns the event that is due now: "stop", "down" or None."""
         if self._autostop is None:
             return None
         if activities & _COUNTS_AS_ACTIVITY[self._autostop["wait_for"]]:
@@ -74,7 +74,7 @@ class IdleTimer:
 
 
 def halt(state: NodeState, event: str) -> None:
-    """Ends every process of the node, and then becomes the target's own command for the event."""
+    """Kills every process of the node, and then replaces this process with the target's command for the event."""
     command = state.settings()["halt_commands"].get(event)
     shipping.finish_before_halt(state, event)
     touch(state.halt_marker(event))

@@ -1,4 +1,4 @@
-"""The head node: it drives the scheduler, gathers the workers' logs and outcomes, and keeps autostop's time."""
+"""The head's daemon drives the scheduler, gathers the workers' logs and outcomes, and runs the autostop timer."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LONGEST_SAVE_SECONDS = 600
 
 
 class _Link:
-    """To one worker. A thread of its own does the sending, so that a stuck worker holds up no other."""
+    """The head's connection to one worker. Each sends from its own thread, so that a stuck worker delays no other."""
 
     def __init__(self, connection: socket.socket, channel: Channel) -> None:
         self.connection = connection
@@ -73,7 +73,7 @@ class Head:
         self._probed: set[int] = set()
 
     def configure(self, settings: Settings, tls: Endpoint | None) -> None:
-        """Fills in `head_port`, which stays the same across restarts where it can."""
+        """Applies new settings, and writes the port that it listens on into `head_port`. A restart reuses that port."""
         with self._changing():
             self._tls = tls
             if not self._settings:
@@ -110,7 +110,7 @@ class Head:
             self._scheduler.lose({rank for rank, node in enumerate(self._settings["nodes"]) if node["id"] in node_ids})
 
     def catch_up(self) -> None:
-        """A client is about to read the jobs' records, which a full disk may have kept from being written."""
+        """Writes the job records that a full disk kept from being written, because a client is about to read them."""
         if self._scheduler.has_unsaved:
             with suppress(OSError), self._changing():
                 pass
@@ -120,7 +120,7 @@ class Head:
         return self._halting
 
     def leave(self, grace: float) -> None:
-        """The node is being taken away."""
+        """Ends the cluster's jobs, because this node is being preempted."""
         with self._changing():
             self._halting = True
             for job_id in self._scheduler.waiting_ids:
@@ -190,7 +190,7 @@ class Head:
         while True:
             try:
                 threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
-            except OSError:  # out of descriptors, for now
+            except OSError:  # the process is out of descriptors for now
                 time.sleep(0.5)
 
     def _serve(self, connection: socket.socket) -> None:
@@ -256,9 +256,9 @@ class Head:
                     if event is None:
                         self._start_timer()
                 with self._changing():
-                    event = event if is_overdue or self._due() else None  # a job may have come meanwhile
+                    event = event if is_overdue or self._due() else None  # a job may have arrived meanwhile
                     self._halting |= event is not None
-            except OSError:  # whatever went wrong, the timer must go on
+            except OSError:  # the timer must go on after any failure
                 event = event if self._halting else None
                 traceback.print_exc()
         self._halt_cluster(event, "max_duration" if is_overdue else "autostop's time limit")
@@ -270,7 +270,7 @@ class Head:
             return self._timer.due(activities)
 
     def _may_delete_nodes(self) -> bool:
-        """All stay if one has the only copy of a job's output."""
+        """False if any node has the only copy of a job's output. In that case all nodes stay."""
         from ..workdir import output
 
         has_failed, must_be_saved = output.save_problems(self._state.job_records())
@@ -299,7 +299,7 @@ class Head:
             hooks_seconds = sum(hook["timeout"] for hook in self._settings["hooks"])
             with self._lock:
                 self._lock.wait_for(lambda: not self._links, hooks_seconds + _LONGEST_WIND_DOWN_SECONDS)
-        finally:  # nothing may keep an idle node running
+        finally:  # no failure may keep an idle node running
             autostop.halt(self._state, event)
 
 

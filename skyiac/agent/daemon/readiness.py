@@ -1,4 +1,4 @@
-"""Asks a server whether it is ready, from the node on which it runs."""
+"""Sends a server's readiness probe from the node on which the server runs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CONTAINER_PROXIES = (b"docker-proxy", b"rootlessport", b"rootlesskit", b"slirp4
 
 
 def is_port_taken(address: str, port: int, scripts: list[str], *, is_shared_machine: bool) -> bool:
-    """`scripts` are the scripts whose processes count as the job's. False where the system does not tell."""
+    """True if the listener on the port is not a process of the given scripts. False if the system does not tell."""
     sockets = _sockets_for(address, port)
     if not sockets:
         return False
@@ -32,14 +32,14 @@ def is_port_taken(address: str, port: int, scripts: list[str], *, is_shared_mach
         return False
     others = (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid not in own)
     holders = [pid for pid in others if unknown.intersection(_open_files(pid))]
-    # A job may have had its server started for it, by Docker, sudo or systemd.
+    # Docker, sudo or systemd may have started the job's server, which then does not descend from its scripts.
     if not holders:
         return is_shared_machine and any(sockets[name] != 0 for name in unknown)
     return any(_belongs_to_a_job(pid) or not _serves_a_container(pid) for pid in holders)
 
 
 def _sockets_for(address: str, port: int) -> dict[str, int]:
-    """Those that a connection would reach, each with its user's id."""
+    """Returns the listening sockets that a connection to the address would reach, each with its owner's user id."""
     exact, wildcard = {}, {}
     with suppress(OSError):
         wanted = ipaddress.ip_address(socket.getaddrinfo(address, port)[0][4][0])
@@ -62,7 +62,7 @@ def _table() -> Iterator[list[str]]:
 
 
 def _open_files(pid: int) -> Iterator[str]:
-    with suppress(OSError):  # it has ended, or is another user's
+    with suppress(OSError):  # the process has ended, or is another user's
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
                 yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
@@ -80,7 +80,10 @@ def _serves_a_container(pid: int) -> bool:
 
 
 def problem_with(state: NodeState, job: JobRecord, secrets: Mapping[str, str]) -> str | None:
-    """None if the job's own server answers 200. Another's is not asked, since the probe may hold a secret."""
+    """Returns None if the job's own server answers 200, and otherwise the problem.
+
+    Another program on the port is not probed, since the probe may contain a secret.
+    """
     probe, address = probe_of(job), job["addresses"][0]
     own = [
         ScriptRunFiles(state.job(job["id"]), "run", job["restart"]),
@@ -96,7 +99,7 @@ def problem_with(state: NodeState, job: JobRecord, secrets: Mapping[str, str]) -
 
 
 def _ask(probe: Probe, address: str, secrets: Mapping[str, str]) -> str | None:
-    """Secrets are put in only here, and what is returned never holds one."""
+    """Sends the probe and returns the problem, if any. Secrets are filled in only here, and never returned."""
 
     def filled(text: str) -> str:
         return string.Template(text).safe_substitute(secrets)
@@ -105,7 +108,7 @@ def _ask(probe: Probe, address: str, secrets: Mapping[str, str]) -> str | None:
     body = None if probe["body"] is None else filled(probe["body"]).encode()
     if body is not None and "content-type" not in map(str.lower, headers):
         headers["Content-Type"] = "application/json"
-    # At the node's own address, since a server that listens only on localhost is of no use to anyone.
+    # The probe goes to the node's address, since a server that listens only on localhost is of no use to anyone.
     connection = http.client.HTTPConnection(address, probe["port"], timeout=probe["timeout_seconds"])
     try:
         connection.request("GET" if body is None else "POST", filled(probe["path"]), body, headers)
@@ -114,6 +117,6 @@ def _ask(probe: Probe, address: str, secrets: Mapping[str, str]) -> str | None:
     except ConnectionRefusedError:
         return f"nothing listens on {address}:{probe['port']}"
     except (OSError, ValueError, http.client.HTTPException) as error:
-        return f"{probe['path']} cannot be asked for ({type(error).__name__})"
+        return f"{probe['path']} could not be requested ({type(error).__name__})"
     finally:
         connection.close()

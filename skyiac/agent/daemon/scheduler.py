@@ -1,4 +1,4 @@
-"""The head's queue: who runs where, and how each job ends. It starts nothing itself, and has no threads."""
+"""The head's job queue decides which job runs where, and how it ends. It starts no process and has no threads."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from ..protocol.messages import Assignment, JobRecord, NodeInfo, Outcome, RankPlacement, ScriptRunId, StagedSpec
 
 CPUS_PER_JOB = 0.5
-_ROUNDING = 1e-6  # ten jobs of 0.1 fit one accelerator
+_ROUNDING = 1e-6  # lets ten jobs of 0.1 fit on one accelerator
 
 
 class Capacity:
-    """What is free on each node. Fractions share an accelerator by bookkeeping alone."""
+    """Counts the free job slots and accelerators of each node. Nothing enforces a job's fraction of an accelerator."""
 
     def __init__(self, nodes: list[NodeInfo], running: Iterable[JobRecord]) -> None:
         self._slots = [max(1, int(node["cpus"] / CPUS_PER_JOB)) for node in nodes]
@@ -37,7 +37,7 @@ class Capacity:
                 free[gpu] -= min(1, job["gpus"])
 
     def find(self, job: JobRecord, usable: Iterable[int]) -> list[RankPlacement] | None:
-        """A node and its accelerators for each rank, or None if the job does not fit now."""
+        """Returns a node and its accelerators for each rank, or None if the job does not fit now."""
         ranks: list[RankPlacement] = []
         for node in sorted(usable):
             gpus = self._gpus_on(node, job["gpus"])
@@ -51,14 +51,14 @@ class Capacity:
         if not count:
             return []
         free = self._gpus[node]
-        # The fullest that fits goes first, which keeps whole accelerators free.
+        # The fullest accelerator that fits is taken first, which keeps whole ones free.
         fitting = sorted((gpu for gpu in free if free[gpu] >= min(1, count) - _ROUNDING), key=free.__getitem__)
         needed = max(1, int(count))
         return fitting[:needed] if len(fitting) >= needed else None
 
 
 ABSENCE_TIMEOUT_SECONDS = 600
-"""How long a node may be out of reach before its part of a job counts as lost."""
+"""The part of a job on a node that has been unreachable for this long counts as lost."""
 
 _STATUS_OF_PHASE = {"setup": "SETTING_UP", "run": "RUNNING"}
 
@@ -87,7 +87,7 @@ class Scheduler:
         return [job["id"] for job in self._active.values() if not job["ranks"]]
 
     def set_nodes(self, nodes: list[NodeInfo], late_seconds: float = 0) -> None:
-        """New nodes have `late_seconds` more to join for the first time."""
+        """Sets the cluster's nodes, and loses those that were replaced. New ones get `late_seconds` more to join."""
         same = {n for n, (old, new) in enumerate(zip(self._nodes, nodes)) if old["id"] == new["id"]}
         self.lose(set(range(len(self._nodes))) - same)
         self._absent_since = {
@@ -106,7 +106,10 @@ class Scheduler:
             self._absent_since.setdefault(node, time.time())
 
     def submit(self, job_id: int) -> None:
-        """A repeat is ignored, and so is a job that was cancelled before it arrived."""
+        """Queues a staged job.
+
+        A repeated submission is ignored, and so is a job that was cancelled before it arrived.
+        """
         if self._is_known(job_id):
             return
         spec: StagedSpec | None = read_json(self._state.job(job_id).spec)
@@ -126,7 +129,7 @@ class Scheduler:
             self._begin_ending(self._active[job_id], "CANCELLED", None, reason, cause)
 
     def give_notice(self, node: int, grace: float) -> None:
-        """The node is about to be taken away. All ranks of its jobs get `grace` seconds to save their work."""
+        """Ends the jobs of a node that is being preempted. All their ranks get `grace` seconds to save their work."""
         self._lost.add(node)
         for job in (job for job in self._active.values() if any(place["node"] == node for place in job["ranks"])):
             self._note_lost(job, node)
@@ -155,7 +158,7 @@ class Scheduler:
                 if place["node"] in nodes:
                     if rank not in job["ended_ranks"]:
                         self._note_lost(job, place["node"])
-                        # A script learns that its peer has gone sooner than the head does.
+                        # A script notices a lost peer before the head does, so its failure is only a symptom.
                         if job["ending"] in ("FAILED", "FAILED_SETUP"):
                             self._update(job, ending=None)
                     lost: Outcome = {"code": None, "reason": "its node was lost"}
@@ -181,7 +184,7 @@ class Scheduler:
             self._begin_ending(job, "FAILED_SETUP" if phase == "setup" else "FAILED", code, detail, cause)
 
     def _note_save(self, job: JobRecord, rank: int, outcome: Outcome) -> None:
-        """A path counts as unmatched only if it is on every rank."""
+        """Records how one rank's saving went. A pattern counts as unmatched only if it is so on every rank."""
         before = job["unmatched"] if job["saves"] else outcome["unmatched"]
         if (unsaved := outcome["unsaved"]) and job["num_nodes"] > 1:
             unsaved = f"rank {rank}: {unsaved}"
@@ -216,18 +219,18 @@ class Scheduler:
             elif job["ranks"] and not job["ending"]:
                 self._update(job, detail=f"node {absent[0]} is out of reach" if absent else "")
         self._start_what_fits()
-        with suppress(OSError):  # on a full disk the next round tries again, and jobs can still be stopped
+        with suppress(OSError):  # after a full disk the next round tries again, and jobs can still be stopped
             for job_id, job in list(self._unsaved.items()):
                 write_json(self._state.job(job_id).record, job)
                 del self._unsaved[job_id]
                 self._saved_phase[job_id] = _current_script(job)
 
     def assignments(self) -> dict[int, list[Assignment]]:
-        """By node: every step that should be running there, or stopping."""
+        """Returns, for each node, every script run that should be running or stopping there."""
         by_node: dict[int, list[Assignment]] = {}
         for job in self._active.values():
             if self._saved_phase.get(job["id"]) != _current_script(job) and not job["ending"]:
-                continue  # nothing starts that is not on disk, so that a restart cannot start it twice
+                continue  # a script starts only once its record is saved, so a restart cannot start it twice
             for rank, place in enumerate(job["ranks"]):
                 if rank not in job["ended_ranks"]:
                     by_node.setdefault(place["node"], []).append(
@@ -253,7 +256,7 @@ class Scheduler:
         empty = Capacity(self._nodes, ())
         capacity = Capacity(self._nodes, self._active.values())
         setting_up = any(job["status"] == "SETTING_UP" for job in self._active.values())
-        # A job that waits keeps its place: none behind it may take what it waits for.
+        # A waiting job keeps its place, so no job behind it may take the resources that it waits for.
         all_reserved = gpus_reserved = False
         for job in sorted(waiting, key=lambda job: (-job["priority"], job["id"])):
             present = everywhere - self._absent_since.keys()
@@ -300,7 +303,7 @@ class Scheduler:
     def _begin_ending(
         self, job: JobRecord, status: str, code: int | None, detail: str, cause: str | None = None
     ) -> None:
-        """The first cause stands: the ranks that are stopped because of it are not to blame."""
+        """Decides the job's final status. The first cause wins, since it is why the other ranks get stopped."""
         if not job["ending"]:
             self._update(job, ending=status, exit_code=code, detail=detail, cause=cause)
 

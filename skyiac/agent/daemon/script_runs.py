@@ -1,4 +1,4 @@
-"""This node's part of each job: it starts and stops runners as the head assigns them."""
+"""Runs this node's part of each job, by starting and stopping runners as the head assigns them."""
 
 from __future__ import annotations
 
@@ -28,23 +28,23 @@ _RUNNER_START_SECONDS = 10
 
 
 def outcome(run: ScriptRunFiles) -> Outcome:
-    """Waits for the step to end. A `code` of None means that nobody saw how it did."""
+    """Waits for a script run to end, and returns its outcome. A `code` of None means that its runner was killed."""
     os.close(lock(run.running, fcntl.LOCK_SH))
     found: Outcome | None = read_json(run.outcome)
     if found is None:
         processes.kill_all(processes.SCRIPT_RUN_VARIABLE, run.script)
-        return {"code": None, "reason": "the process that watched over the script was killed"}
+        return {"code": None, "reason": "the script's runner process was killed"}
     return found
 
 
 def stop(run: ScriptRunFiles, grace: float | None = None) -> None:
-    """`grace` is the seconds from SIGTERM to SIGKILL, if not the usual ones."""
+    """Asks a script run to stop. `grace` overrides the usual seconds from SIGTERM to SIGKILL."""
     if not os.path.exists(run.stop):
         with suppress(OSError):
             if grace:
                 write_json(run.grace, grace)
-        # A runner writes its pid and then looks for this file, so it gets one message or the other.
-        # It is empty, so that a job that has filled the disk can still be stopped.
+        # A runner writes its pid and then looks for this file, so it sees the file or gets the signal. The file is
+        # empty, so that a job that has filled the disk can still be stopped.
         touch(run.stop)
         if (pid := read_json(run.pid)) and not run.has_ended():
             processes.send({pid}, signal.SIGTERM)
@@ -55,7 +55,7 @@ def running_on(state: NodeState) -> list[ScriptRunFiles]:
 
 
 def outcomes_on(state: NodeState) -> list[Outcome]:
-    """Of the steps that have ended, oldest first."""
+    """Returns the outcomes of the script runs that have ended, oldest first."""
     in_order = sorted(
         state.script_runs(), key=lambda run: (int(os.path.basename(run.job.folder)), run.phase == "run", run.restart)
     )
@@ -63,7 +63,7 @@ def outcomes_on(state: NodeState) -> list[Outcome]:
 
 
 def forget_false_starts(state: NodeState) -> None:
-    """For a new daemon. If the last one died before a runner had its order, that script has not run, and still may."""
+    """Lets a new daemon start the scripts whose runners never got their order, because the last daemon died."""
 
     def has_no_trace(run: ScriptRunFiles) -> bool:
         return not any(map(os.path.exists, (run.outcome, run.pid, run.began)))
@@ -77,7 +77,7 @@ def forget_false_starts(state: NodeState) -> None:
 
 
 def name_of(assignment: Assignment) -> ScriptRunId:
-    """By which a step's outcome is reported."""
+    """Returns the id under which the outcome of an assignment is reported."""
     return assignment["job"], assignment["phase"], assignment["rank"], assignment["restart"]
 
 
@@ -86,12 +86,12 @@ class ScriptRuns:
         self._state = state
         self._lock = threading.Lock()
         self._private: dict[int, JobSecrets] = {}
-        """By job: its secrets and the client's proxy settings, which never reach the disk."""
+        """Each job's secrets and the client's proxy settings, which never reach the disk."""
         self._assigned: dict[ScriptRunId, ScriptRunFiles] = {}
         self._in_hooks = threading.Lock()
         self._digest_key = os.urandom(32)
         self.boot = os.urandom(8).hex()
-        """Differs each time that the agent starts, as it does whenever the node has restarted."""
+        """This id differs each time that the daemon starts, and so after every restart of the node."""
 
     @property
     def is_busy(self) -> bool:
@@ -100,7 +100,7 @@ class ScriptRuns:
     def stage(
         self, spec: StagedSpec, secrets: dict[str, str], environment: dict[str, str], logins: dict[str, str]
     ) -> None:
-        """Takes what a job needs, ahead of its turn. A repeat changes nothing but the secrets."""
+        """Stores a job's spec and secrets ahead of its turn. Staging the job again changes only the secrets."""
         job = self._state.job(spec["id"])
         os.makedirs(job.logs, exist_ok=True)
         if not os.path.exists(job.spec):
@@ -116,7 +116,7 @@ class ScriptRuns:
         self._private.pop(job_id, None)
 
     def apply(self, assignments: list[Assignment]) -> list[ScriptRunFiles]:
-        """Makes the running steps match. No step is ever started twice."""
+        """Starts and stops script runs to match the assignments. No script run is ever started twice."""
         with self._lock:
             wanted = {
                 (job_id, phase, rank, restart): ScriptRunFiles(self._state.job(job_id), phase, restart)
@@ -135,8 +135,8 @@ class ScriptRuns:
             return list(wanted.values())
 
     def run_hooks(self, event: str) -> HooksAnswer:
-        """Returns what there is to say of those that failed, and of files that have not reached their bucket."""
-        with self._in_hooks:  # so that nobody deletes the node under the hooks of a preemption
+        """Runs an event's hooks, and reports those that failed and the files that have not reached their bucket."""
+        with self._in_hooks:  # a client that would delete the node first waits for a preemption's hooks
             return self._run_hooks(event)
 
     def _run_hooks(self, event: str) -> HooksAnswer:
@@ -163,7 +163,7 @@ class ScriptRuns:
         return {"failures": failures, "unsent": unsent}
 
     def _wait_for_storage(self, seconds: float) -> list[str]:
-        """A job that was cancelled may still be saving its artifacts."""
+        """Waits for pending uploads, and first for cancelled jobs, which may still be saving their artifacts."""
         from ..storage.attachments import drain_all
 
         deadline = time.monotonic() + seconds
@@ -175,7 +175,7 @@ class ScriptRuns:
         return problems
 
     def _append_to_last_log(self, problems: list[str]) -> None:
-        """With autostop no client is there to hear it, so it goes at the end of the last job's log."""
+        """Writes problems to the last job's log, since during autostop no client is there to be told."""
         with suppress(OSError, IndexError):
             log = joblog.LogWriter(
                 self._state.job(self._state.job_ids()[-1]).logs, "run", self._state.settings()["rank"]
@@ -210,7 +210,10 @@ class ScriptRuns:
             self._spawn(run, (spec["setup"] if run.phase == "setup" else spec["run"]) or "", order, private)
 
     def _digest_of(self, secrets: dict[str, str]) -> str:
-        """A setup may have logged in with one. The key is in memory only, so the digest gives no secret away."""
+        """Returns a digest that changes with the secrets, since a setup may have logged in with one of them.
+
+        The digest's key is in memory only, so the stored digest gives no secret away.
+        """
         return hmac.new(self._digest_key, json.dumps(sorted(secrets.items())).encode(), "sha256").hexdigest()
 
     def _spawn(self, run: ScriptRunFiles, script: str, order: RunnerOrder, private: JobSecrets) -> None:
@@ -253,13 +256,13 @@ def _end_at_once(run: ScriptRunFiles, code: int, reason: str | None) -> None:
 
 
 def _link_logs(job: JobFiles, name: str) -> None:
-    with suppress(OSError):  # a convenience, in a folder that belongs to the user
+    with suppress(OSError):  # the link is only a convenience, and its folder belongs to the user
         os.makedirs(os.path.expanduser("~/sky_logs"), exist_ok=True)
         os.symlink(job.logs, os.path.expanduser(f"~/sky_logs/{name}"))
 
 
 def _skypilot_variables(spec: StagedSpec, assignment: Assignment) -> dict[str, str]:
-    """The variables that SkyPilot gives a script."""
+    """Returns the environment variables that SkyPilot gives a script."""
     prefix = "SKYPILOT_SETUP_" if assignment["phase"] == "setup" else "SKYPILOT_"
     variables = {
         **spec["variables"],

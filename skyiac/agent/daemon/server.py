@@ -1,4 +1,4 @@
-"""The one process that stays on a node. Sessions reach it through a socket that only its user can open."""
+"""The daemon's main loop and request handlers. Sessions reach it through a socket that only its user can open."""
 
 from __future__ import annotations
 
@@ -57,15 +57,15 @@ def _maintain_logs(state: NodeState) -> None:
                     trimmed_at, trimmed_to = time.monotonic(), limits
                     retention.trim_node(state, limits, time.time(), unshipped)
         except (OSError, ValueError) as error:
-            if str(error) != last_error:  # the same one every round would fill the disk
+            if str(error) != last_error:  # printing the same error every round would fill the disk
                 last_error = str(error)
                 traceback.print_exc()
 
 
 _SHARE_FOR_SCRIPTS = 0.7
-"""Of the time that a notice leaves. The rest is for uploads."""
+"""Scripts get this share of the time that a preemption notice leaves. The rest is for uploads."""
 _LINGER_SECONDS = 2
-"""For outcomes to reach the head, and a client."""
+"""A preempted node waits this long, so that its outcomes reach the head and any client."""
 
 
 def main(state: NodeState, listener_descriptor: str) -> None:
@@ -116,11 +116,11 @@ class _Daemon:
         try:
             self._leave({"grace": seconds * _SHARE_FOR_SCRIPTS})
             time.sleep(_LINGER_SECONDS)
-        finally:  # what its jobs leave is then uploaded, while there is time
+        finally:  # halting now leaves time to upload the jobs' logs and outcomes
             autostop.halt(self._state, "down")
 
     def _leave(self, request: LeaveRequest) -> Empty:
-        """The head hears of it before any script is stopped, so that no script gets the blame."""
+        """Stops the scripts of a node that is being preempted. The head is told first, so that it blames no script."""
         running, grace = script_runs.running_on(self._state), request["grace"]
         if self._role:
             self._role.leave(grace)
@@ -133,7 +133,7 @@ class _Daemon:
         return {}
 
     def _fence(self, request: JobRequest) -> Empty:
-        """Returns once nothing of the job runs here, and keeps the node for its next attempt."""
+        """Returns once no process of the job's `run` is left here, and reserves the node for the job's next attempt."""
         if os.path.exists(self._state.notice) or (self._role and self._role.is_halting):
             raise AgentError("The node is stopping.")
         with open(self._state.awaited, "w"):
@@ -143,7 +143,7 @@ class _Daemon:
             script_runs.stop(run)
         for run in own:
             script_runs.outcome(run)
-            if run.phase == "run":  # a setup's processes stay, as it will not run again
+            if run.phase == "run":  # a setup's background processes stay, since the setup will not run again
                 processes.kill_all(processes.SCRIPT_RUN_VARIABLE, run.script)
         return {}
 
@@ -210,11 +210,11 @@ class _Daemon:
         return for_workers
 
     def _configure(self, changes: Settings) -> Settings:
-        """Lays changes over the stored settings. The head makes up the key and the port."""
+        """Merges changes into the stored settings, and returns those that a worker needs to join this head."""
         with self._configuring:
             stored: Settings = read_json(self._state.settings_file, {"key": os.urandom(32).hex(), "head_port": 0})
             settings: Settings = {**stored, **changes}
-            # A limit counts from when it is set, and a new run gets all of it.
+            # `max_duration` counts from when it was set, and each new run gets all of it.
             is_new_limit = stored.get("max_minutes", settings.get("max_minutes")) != settings.get("max_minutes")
             starts_anew = settings.pop("starts_anew", False) or is_new_limit
             if "rank" not in settings:

@@ -1,4 +1,4 @@
-"""Jobs that are to run for ever: when one counts as ready or as dead, and when it is started again."""
+"""Decides when a job that should run for ever counts as ready or as dead, and when it is restarted."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def probe_of(job: JobRecord) -> Probe:
 
 
 def _quick_deaths(job: JobRecord) -> int:
-    """With this one."""
+    """Returns how many times in a row the server has died quickly, counting the current death."""
     good_since = job["ready_at"] if probe_of(job)["port"] else job["since"]
     has_lasted = good_since and (job["failing_since"] or time.time()) - good_since >= LASTING_SECONDS
     return 0 if has_lasted else job["quick_deaths"] + 1
@@ -60,7 +60,7 @@ def after_probe(job: JobRecord, problem: str | None) -> JobRecord:
 
 
 def why_unhealthy(job: JobRecord, problem: str | None) -> str | None:
-    """Once it has been given all the time that its probe allows."""
+    """Returns why the server is unhealthy, but only after all the time that its probe allows has passed."""
     probe = probe_of(job)
     if (
         problem

@@ -1,4 +1,4 @@
-"""A worker node: it joins the head, runs what it is assigned, and sends back logs and outcomes."""
+"""A worker's daemon joins the head, runs what it is assigned, and sends back logs and outcomes."""
 
 from __future__ import annotations
 
@@ -45,17 +45,18 @@ class Worker:
                 with suppress(OSError):
                     self._connection.shutdown(socket.SHUT_RDWR)
         self._configured.set()
-        self._tell_head({"activity": autostop.activity(self._state)})  # now, as a new timer may be about to run out
+        # The head is told at once, since a timer that it has just been given may be about to run out.
+        self._tell_head({"activity": autostop.activity(self._state)})
         self._reported = None
         if is_first:
             threading.Thread(target=self._stay_joined, daemon=True).start()
 
     def wait_until_joined(self) -> None:
-        """Briefly: the head's queue copes with a worker that takes longer."""
+        """Waits only briefly, since the head's queue copes with a worker that joins later."""
         self._joined.wait(2)
 
     def leave(self, grace: float) -> None:
-        """The node is being taken away."""
+        """Tells the head that this node is being preempted."""
         self.is_halting = True
         self._tell_head({"leaving": grace})
 
@@ -83,7 +84,7 @@ class Worker:
             except OSError:
                 cut.set()
                 self._joined.clear()
-            # The head keeps autostop's time. Should it have gone, nothing else would end this node.
+            # The head runs the autostop timer. If the head has gone, nothing else would end this node.
             if self._channel or time.monotonic() >= head_is_due:
                 alone = alone or autostop.IdleTimer(
                     autostop.with_time_to_fetch(self._state, autostop.with_minimum_idle(settings["autostop"]))
@@ -96,7 +97,7 @@ class Worker:
                 if event:
                     self._halt(event)
             if self._configured.wait(next(delays)):
-                alone = None  # the rule may have changed
+                alone = None  # the autostop rule may have changed
 
     def _may_delete_alone(self) -> bool:
         from ..workdir import output
@@ -150,11 +151,11 @@ def _send(channel: Channel, message: ToHead, payload: bytes = b"") -> None:
 def _send_output(
     channel: Channel, cut: threading.Event, assignment: Assignment, run: ScriptRunFiles, start: int
 ) -> None:
-    """Sends a step's output from `start` on, and then how it ended."""
+    """Sends a script run's output from byte `start` on, and then its outcome."""
     name = script_runs.name_of(assignment)
     with suppress(ConnectionError), Watcher(run.job.folder, run.job.logs) as watcher:
         while not cut.is_set():
-            has_ended = run.has_ended()  # asked first, so that no output can follow the last read
+            has_ended = run.has_ended()  # checked first, so that no output can follow the last read
             while data := joblog.read_stream(run.job.logs, run.phase, assignment["rank"], start):
                 _send(channel, {"step": name, "start": start}, data)
                 start += len(data)

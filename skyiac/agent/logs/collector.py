@@ -1,6 +1,6 @@
-"""Runs the OpenTelemetry Collector, which speaks to the store.
+"""Runs the OpenTelemetry Collector, which sends lines to the log store.
 
-It is given no queue and no retries, so its answer to a batch is the store's own.
+The collector is given no queue and no retries, so its answer to a batch is the log store's own.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def this_platform() -> str:
 
 
 def ensure(folder: str) -> str:
-    """The program's path. Local nodes share the folder."""
+    """Downloads the collector if it is missing, and returns its path. Local nodes share the folder."""
     path = os.path.join(folder, f"{PROGRAM}-{VERSION}")
     if this_platform() not in SHA256:
         raise AgentError(f"no collector is pinned for {this_platform()}. {_ADVICE}")
@@ -91,7 +91,8 @@ def _unpack(file: IO[bytes], path: str) -> None:
         remove(unfinished)
 
 
-# In the shipping folder, which only the node's user can enter. A socket's whole path could be too long.
+# These are relative to the shipping folder, which only the node's user can enter. A full path could be too long for a
+# socket.
 _SOCKET, _CONFIG, _LOG = "collector.sock", "collector.json", "collector.log"
 _MARK = "SKYIAC_COLLECTOR"
 _START_SECONDS = _ANSWER_SECONDS = 90
@@ -107,7 +108,7 @@ class _Connection(http.client.HTTPConnection):
 
 
 class Collector:
-    """Works in the current folder. Whatever goes wrong is raised as an AgentError or an OSError."""
+    """The collector's process, which keeps its files in the current folder. It fails with AgentError or OSError."""
 
     def __init__(self, files: ShippingFiles, order: Message) -> None:
         self._files, self._order = files, order
@@ -138,7 +139,7 @@ class Collector:
             time.sleep(0.05)
 
     def send(self, resource_logs: list[Message]) -> None:
-        """Returns once the store has them."""
+        """Sends a batch, and returns once the log store has it."""
         body = json.dumps({"resourceLogs": resource_logs}).encode()
         try:
             with closing(_Connection("collector")) as connection:
@@ -156,7 +157,10 @@ class Collector:
             raise AgentError(answer.strip().partition("\n")[0][:_QUOTED_CHARACTERS])
 
     def stop(self) -> None:
-        """It holds nothing that is not in the logs. One that an earlier shipper left goes too."""
+        """Kills the collector, and any that an earlier shipper left.
+
+        That loses nothing, since the logs are the queue.
+        """
         processes.kill_all(_MARK, self._files.folder)
         if self._process:
             self._process.kill()
@@ -164,11 +168,11 @@ class Collector:
         remove(_SOCKET)
 
     def _environment(self) -> dict[str, str]:
-        # With a home of its own, credentials that a job has put in ~ do not stand in for the node's identity.
+        # The collector has its own HOME, so that credentials that a job put in ~ do not replace the node's identity.
         own = {_MARK: self._files.folder, "HOME": self._files.folder, "GOMAXPROCS": "2", "GOMEMLIMIT": "128MiB"}
         if not (variable := self._order["key_variable"]):
             return {**os.environ, **own}
-        prefix = variable.partition("_")[0] + "_"  # a pod's own identity would come before the key
+        prefix = variable.partition("_")[0] + "_"  # a pod's own identity would take precedence over the key
         return {
             **{name: value for name, value in os.environ.items() if not name.startswith(prefix)},
             **own,
@@ -181,7 +185,7 @@ def _configuration(exporter: Message) -> Message:
         "receivers": {"otlp": {"protocols": {"http": {"endpoint": _SOCKET, "transport": "unix", "write_timeout": 0}}}},
         "exporters": exporter,
         "service": {
-            # Its metrics would take a port.
+            # The collector's metrics are off, since they would take a port.
             "telemetry": {"logs": {"level": "error", "disable_stacktrace": True}, "metrics": {"level": "none"}},
             "pipelines": {"logs": {"receivers": ["otlp"], "exporters": list(exporter)}},
         },

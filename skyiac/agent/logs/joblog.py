@@ -1,4 +1,4 @@
-"""A job's output: one plain file per phase and rank, and an index that says in what order they grew.
+"""Stores a job's output as one plain file for each phase and rank, with an index of the order in which they grew.
 
 A position in a log is a byte offset into the index, so one number resumes all ranks with no gap or repeat.
 """
@@ -24,9 +24,9 @@ class Chunk(NamedTuple):
     rank: int
     data: bytes
     offset: int
-    """Where to go on from."""
+    """The offset from which to resume after this chunk."""
     end_byte: int
-    """How far its own stream had got."""
+    """The position of this chunk's end in its own stream."""
 
 
 class _Span(NamedTuple):
@@ -91,12 +91,12 @@ class LogWriter:
     def __init__(self, folder: str, phase: str, rank: int) -> None:
         self._folder, self._stream = folder, (PHASES.index(phase), rank)
         self._path = os.path.join(folder, stream_name(phase, rank))
-        # The index is the truth: bytes that a crash left beyond it get written again.
+        # The index is authoritative, so bytes that a crash left beyond it get overwritten.
         spans = _spans_backwards(folder) if os.path.exists(self._path) else ()
         self.size = next((span.start + span.length for _, span in spans if span[:2] == self._stream), 0)
 
     def append(self, data: bytes) -> None:
-        """After an OSError, such as a full disk, the same call may be made again."""
+        """Appends data. After an OSError, such as a full disk, the same call may be made again."""
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as stream:
             stream.seek(self.size)
             stream.write(data)
@@ -106,7 +106,7 @@ class LogWriter:
 
 
 class Copy:
-    """A log that is put together from pieces of another. Its offsets are its own, so readers go on by bytes."""
+    """A log that is rebuilt from pieces of another. Its offsets differ, so readers resume by each stream's bytes."""
 
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
@@ -129,13 +129,13 @@ class Copy:
 
 
 def shifts(folder: str) -> dict[str, int] | None:
-    """For a `Copy`, by stream: what to add to a position in it to get the original's."""
+    """Returns, for each stream of a `Copy`, what to add to a position to get the original's. None for other logs."""
     found: dict[str, int] | None = read_json(os.path.join(folder, _SHIFTS))
     return found
 
 
 def read(folder: str, offset: int, end: int, rank: int | None = None, skip: int = 0) -> Iterator[Chunk]:
-    """The output between two offsets, less its first `skip` bytes."""
+    """Yields the output between two offsets, without its first `skip` bytes."""
     while offset < end:
         spans = _spans(folder, offset, min(_BATCH_BYTES, end - offset))
         if not spans:
@@ -154,7 +154,7 @@ def read(folder: str, offset: int, end: int, rank: int | None = None, skip: int 
 
 
 def tail(folder: str, lines: int, rank: int | None = None) -> tuple[int, int]:
-    """The `offset` and `skip` at which the last lines start."""
+    """Returns the `offset` and `skip` at which the last lines start."""
     if lines == 0:
         return end_offset(folder), 0
     at_the_end = True

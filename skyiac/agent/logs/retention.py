@@ -1,4 +1,4 @@
-"""The limits on old logs, and a node's keeping to them. The state keeps to the same ones."""
+"""The limits on the age and size of old logs, which apply both on nodes and in the state."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Container, Iterable, NamedTuple
 from ..node.paths import ACTIVE, NodeState, read_json, remove, write_json
 
 NOTE = ".dropped-1"
-"""In a log's folder, so that it goes wherever the log is copied: what is missing, and why."""
+"""This file says what is missing from a log, and why. It is in the log's folder, so that it is copied along."""
 
 _FRESH_SECONDS = 3600
-"""Time for clients to read a large log to its end."""
+"""The size limit spares a log for this long, so that clients can read a large one to its end."""
 
 
 class Limits(NamedTuple):
@@ -36,7 +36,7 @@ class OldLog(NamedTuple):
 
 
 def over_the_limits(logs: Iterable[OldLog], limits: Limits, now: float, spared: Container[int] = ()) -> dict[int, str]:
-    """By job: why its log is to go. The oldest go first. Only age drops the latest one, or those that are `spared`."""
+    """Returns why each log is to be dropped, by job. The size limit takes the oldest, but not the last or `spared`."""
     reasons, young = {}, []
     for log in sorted(logs):
         if now - log.ended_at > limits.max_minutes * 60:
@@ -74,7 +74,7 @@ def trim_node(state: NodeState, limits: Limits, now: float, unshipped: Container
                 spared.add(job_id)
     for job_id, why in over_the_limits(logs, limits, now, spared).items():
         folder = state.job(job_id).logs
-        for name in os.listdir(folder):  # first, since the disk may be full
+        for name in os.listdir(folder):  # this comes before the note, since the disk may be full
             remove(os.path.join(folder, name))
         write_json(os.path.join(folder, NOTE), f"its output was dropped, because {why}.")
 

@@ -1,4 +1,4 @@
-"""Hands new lines to the collector, until there have been none for a while. Only the head runs it."""
+"""The head's shipper process sends new lines to the collector, and ends when there have been none for a while."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from . import joblog, shipping
 from .collector import Collector
 
 LONGEST_LINE_BYTES = 32 << 10
-"""Both stores take 256 KB, and JSON may write a byte as six."""
+"""Longer lines are split, since both log stores take 256 KB and JSON may write one byte as six."""
 
 _MOST_LINES = 2000
 
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
 
 def cut(data: bytes, *, with_unfinished: bool, is_all: bool) -> tuple[list[Line], int]:
-    """The lines, and how many bytes they used up. `is_all` says that not even the rest of a character will follow."""
+    """Returns the lines, and how many bytes they used. `is_all` says that no more data will ever follow."""
     lines: list[Line] = []
     used = 0
     while used < len(data) and len(lines) < _MOST_LINES:
@@ -41,7 +41,7 @@ def cut(data: bytes, *, with_unfinished: bool, is_all: bool) -> tuple[list[Line]
         text, length = codecs.utf_8_decode(data[used:end], "replace", is_whole or (is_all and end == len(data)))
         if not length:
             break
-        # As on a terminal, a progress bar is what it was last drawn as.
+        # As on a terminal, only the last state of a progress bar is kept.
         if (shown := text.rstrip("\r\n").rpartition("\r")[2]).strip():
             lines.append(Line(used, shown))
         used += length
@@ -51,12 +51,12 @@ def cut(data: bytes, *, with_unfinished: bool, is_all: bool) -> tuple[list[Line]
 _ROUND_SECONDS = 0.5
 _IDLE_SECONDS = 60
 _UNFINISHED_SECONDS = 10
-"""How long a line may wait for its end."""
+"""An unfinished line is sent after waiting this long for its end."""
 _READ_BYTES, _BATCH_BYTES, _BATCH_LINES = 256 << 10, 1 << 20, 4000
 _BEHIND_BYTES = 64 << 10
-"""With less to send it rests between rounds, so that a trickle makes few requests."""
+"""With less than this to send, the shipper sleeps between rounds, so that a trickle makes few requests."""
 _OLDEST_NS = 13 * 86400 * 10**9
-"""CloudWatch drops what is 14 days old."""
+"""Timestamps are at most this old, since CloudWatch drops events that are 14 days old."""
 _STREAM = re.compile(r"(setup|run)(?:-(\d+))?\.log")
 
 
@@ -64,7 +64,7 @@ class _Piece(NamedTuple):
     job: int
     name: str
     position: tuple[int, int]
-    """The offset and the time to go on from, once the store has it."""
+    """The offset and the timestamp from which to resume, once the log store has this piece."""
     size: int
     stream: str
     records: list[Message]
@@ -77,7 +77,7 @@ class _Shipper:
         self._waiting_since: dict[tuple[int, str], float] = {}
 
     def ship(self, *, is_flushing: bool) -> bool:
-        """A piece of every stream, so that no rank holds up another. Says whether there was any."""
+        """Sends a piece of every stream, so that no rank delays another. Returns whether there was any."""
         batch: list[_Piece] = []
         has_sent = False
         for job_id in self._state.job_ids():
@@ -97,7 +97,8 @@ class _Shipper:
         folder = self._state.job(job_id).logs
         if self._progress[job_id]["is_done"] or not os.path.isdir(folder):
             return
-        has_ended = shipping.has_ended(self._state, job_id)  # asked first, so that no output can follow the last read
+        # This is checked first, so that no output can follow the last read.
+        has_ended = shipping.has_ended(self._state, job_id)
         streams = filter(None, map(_STREAM.fullmatch, sorted(os.listdir(folder), reverse=True)))
         pieces = (self._piece(job_id, stream, is_last=has_ended or is_flushing) for stream in streams)
         is_done = has_ended
@@ -155,7 +156,7 @@ class _Shipper:
             self._save(job_id)
 
     def _save(self, job_id: int) -> None:
-        with suppress(OSError):  # on a full disk, the lines that say so should still get out
+        with suppress(OSError):  # lines that report a full disk should still be sent
             write_json(shipping.progress_file(self._state, job_id), self._progress[job_id])
 
 

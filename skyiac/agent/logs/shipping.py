@@ -1,7 +1,7 @@
-"""What the rest of the agent knows of log shipping. The work is done by `shipper`, in a process of its own.
+"""Configures, starts and flushes log shipping. The work is done by `shipper.py`, in a process of its own.
 
-The jobs' own log files are the queue, and a file beside them says how far the store has taken each. So a store that
-is down costs no memory, and nothing that a job does ever waits for it.
+The jobs' own log files are the queue, and a file beside them says how far the log store has taken each. So a store that
+is down costs no memory, and no job ever waits for it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from . import joblog
 
 FLUSH_SECONDS = 15
 EVICTION_SECONDS = 10
-"""A pod has 30 in all, and its scripts come first."""
+"""An evicted pod flushes for only this long, since it has 30 s in all and its scripts come first."""
 
 
 class ShippingFiles:
@@ -37,7 +37,7 @@ def progress_file(state: NodeState, job_id: int) -> str:
 
 
 def read_progress(state: NodeState, job_id: int) -> Message:
-    """`streams` has, by file name, the bytes that the store has and the time of their last line."""
+    """Returns a job's progress. `streams` has, by file name, the bytes sent and the timestamp of their last line."""
     progress: Message = read_json(progress_file(state, job_id), {"is_done": False, "streams": {}})
     return progress
 
@@ -48,7 +48,7 @@ def has_ended(state: NodeState, job_id: int) -> bool:
 
 
 def configure(state: NodeState, order: Message | None, key: str | None) -> None:
-    """Without a new key, the one that is there stays. A running shipper ends when its order changes."""
+    """Stores the shipping order, which ends a shipper that has another. Without a new key, the stored one stays."""
     files = ShippingFiles(state)
     if order is None:
         shutil.rmtree(files.folder, ignore_errors=True)
@@ -58,7 +58,7 @@ def configure(state: NodeState, order: Message | None, key: str | None) -> None:
         os.makedirs(files.folder, mode=0o700, exist_ok=True)
         for job_id in (job_id for job_id in state.job_ids() if has_ended(state, job_id)):
             write_json(progress_file(state, job_id), {"is_done": True, "streams": {}})
-    remove(files.hurry)  # that of a flush that was cut short
+    remove(files.hurry)  # an interrupted flush may have left this file
     key_digest = None
     if order["key_variable"] and key:
         with open(os.open(f"{files.key}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
@@ -72,11 +72,11 @@ def configure(state: NodeState, order: Message | None, key: str | None) -> None:
     if (order := {**order, "key_digest": key_digest}) != before:
         write_json(files.order, order)
         remove(files.problem)
-        start(state)  # now, so that the collector is there by the first line
+        start(state)  # start now, so that the collector is ready for the first line
 
 
 def backlog(state: NodeState, done: set[int] | None = None) -> dict[int, int]:
-    """By job: the bytes that the store still lacks. `done` remembers the jobs that need no second look."""
+    """Returns the bytes that the log store still lacks, by job. `done` caches the jobs that are fully shipped."""
     done, found = set() if done is None else done, {}
     for job_id in set(state.job_ids()) - done if os.path.exists(ShippingFiles(state).order) else ():
         progress = read_progress(state, job_id)
@@ -89,7 +89,7 @@ def backlog(state: NodeState, done: set[int] | None = None) -> dict[int, int]:
 
 
 def start(state: NodeState) -> None:
-    """Unless it is running. Shipping is never a reason for anything else to fail."""
+    """Starts the shipper unless it is running. Errors are ignored, since shipping must not make anything else fail."""
     with suppress(OSError):
         singleton_lock = lock(ShippingFiles(state).lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
@@ -108,14 +108,14 @@ def start(state: NodeState) -> None:
 
 
 def problems(state: NodeState, job_ids: list[int]) -> list[str]:
-    """What keeps these jobs' lines from the store just now, if anything does."""
+    """Returns what currently keeps these jobs' lines from the log store, if anything does."""
     problem = read_json(ShippingFiles(state).problem)
     is_affected = problem and backlog(state).keys() & job_ids
     return [f"its output has not all reached the log store, and is tried again: {problem}"] if is_affected else []
 
 
 def flush(state: NodeState, seconds: float = FLUSH_SECONDS) -> str | None:
-    """Waits for the store to have every line, unfinished ones too. Returns what there is to say if it does not."""
+    """Waits until the log store has every line, even unfinished ones. Returns a warning if it does not."""
     files, deadline = ShippingFiles(state), time.monotonic() + seconds
     done: set[int] = set()
     try:
@@ -135,7 +135,7 @@ def flush(state: NodeState, seconds: float = FLUSH_SECONDS) -> str | None:
 
 
 def finish_before_halt(state: NodeState, event: str) -> None:
-    """For a node that ends itself. What a deleted one leaves behind holds no key."""
+    """Flushes the logs of a node that halts itself, and removes the log store's key if the node is being deleted."""
     flush(state)
     if event == "down":
         shutil.rmtree(ShippingFiles(state).folder, ignore_errors=True)

@@ -1,1 +1,1 @@
-"""The node itself: the agent's paths, processes, files and tools."""
+"""What every agent process needs of the node: paths, processes, files, tools and the daemon's control socket."""

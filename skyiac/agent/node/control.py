@@ -118,12 +118,12 @@ def _connect(state: NodeState) -> socket.socket:
             raise _no_answer(state)
         try:
             _start(state)
-        except BlockingIOError:  # another session is starting it
+        except BlockingIOError:  # another session is starting the daemon
             time.sleep(0.1)
 
 
 def _start(state: NodeState) -> None:
-    """The daemon inherits a socket that is already listening, so nobody has to wait for it to come up."""
+    """Starts the daemon with a socket that is already listening, so that no caller has to wait for it to come up."""
     singleton_lock = lock(state.daemon_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     remove(CONTROL_SOCKET)
     with socket.socket(socket.AF_UNIX) as listener, open(state.daemon_log, "ab") as log:

@@ -25,13 +25,13 @@ class Entry(NamedTuple):
 
 
 class Frames(Protocol):
-    """A channel, or something on this machine that gives what a channel would."""
+    """A source of frames: a channel, or a local replay of what a channel would deliver."""
 
     def receive(self) -> tuple[Message, bytes]: ...
 
 
 def describe(source: str, path: str, status: os.stat_result) -> Entry | None:
-    """None for a socket, pipe or device."""
+    """Returns the entry for a file, link or folder, and None for a socket, pipe or device."""
     mode = status.st_mode
     if stat.S_ISLNK(mode):
         return Entry(path, LINK, 0, 0, os.readlink(source))
@@ -76,7 +76,7 @@ def receive_content(frames: Frames, entry: Entry, descriptor: int) -> None:
 
 
 def place(frames: Frames | None, entry: Entry, target: str) -> None:
-    """Writes one entry, reading a file's content from `frames`. It takes the place of a file or link at `target`."""
+    """Writes one entry, reading a file's content from `frames`. It replaces any file or link at `target`."""
     if entry.kind == FOLDER:
         os.makedirs(target, mode=entry.mode | 0o700, exist_ok=True)
         return

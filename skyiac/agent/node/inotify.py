@@ -1,4 +1,4 @@
-"""Linux's inotify, through libc."""
+"""Calls Linux's inotify through libc."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name
 
 
 class Inotify:
-    """Raises OSError where the system has none, or has none left."""
+    """One inotify instance. Creating it raises OSError if the system has no inotify, or no instance left."""
 
     def __init__(self) -> None:
         try:
@@ -29,7 +29,7 @@ class Inotify:
         return self._checked(self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), mask))
 
     def events(self) -> Iterator[tuple[int, int, str]]:
-        """The watch, the mask and the name of each that is there now."""
+        """Yields the watch, the mask and the name of each event that is waiting now."""
         while True:
             try:
                 data, at = os.read(self.descriptor, 1 << 18), 0

@@ -25,14 +25,14 @@ def _outermost(destinations: Iterable[str]) -> list[str]:
 
 
 class Locator:
-    """Says where an upload's destination lies, seen from outside the namespace."""
+    """Maps an upload's destination to its real path, as seen from outside the mount namespace."""
 
     def __init__(self, mount_root: str | None, roots: Sequence[str], storage_folders: Sequence[str] = ()) -> None:
-        """`storage_folders` are the folders of storage, which lie where they say."""
+        """Paths within `storage_folders` are real already, and so are not mapped."""
         self._mount_root, self._storage_folders = mount_root or "", tuple(f"{folder}/" for folder in storage_folders)
         self._home = os.path.expanduser("~")
         roots = [root for root in roots if not f"{root}/".startswith(self._storage_folders)]
-        # With the machine's links resolved, since the namespace shows those as they are.
+        # The machine's links are resolved, since the namespace shows them unchanged.
         absolute = _outermost(root for root in roots if root.startswith("/")) if mount_root else []
         self._real = {root: os.path.realpath(root) for root in absolute}
 
@@ -45,7 +45,7 @@ class Locator:
         return self._mount_root + (self._real[root] + path[len(root) :] if root else path)
 
     def make_way(self) -> None:
-        """Under `mount_root`, a link on the way to a root would lead to the machine's own files."""
+        """Removes links on the way to a root under `mount_root`, since they would lead to the machine's own files."""
         for real in self._real.values():
             for depth in reversed(range(real.count("/"))):
                 prefix = self._mount_root + real.rsplit("/", depth)[0]
@@ -54,14 +54,14 @@ class Locator:
 
 
 def enter(mount_root: str, destinations: Sequence[str], bound: Sequence[tuple[str, str]] = ()) -> None:
-    """Moves this process, which must have one thread, into the namespace. `bound` are folders, and their places."""
+    """Moves this process, which must have one thread, into the namespace. `bound` has pairs to bind-mount."""
     descriptor = lock(mount_root + ".lock", fcntl.LOCK_EX)
     try:
         _unshare()
-        _mount("none", "/", _RECURSIVE | _SHARED)  # which lifts the ban on binding that Apptainer puts on its root
+        _mount("none", "/", _RECURSIVE | _SHARED)  # this lifts Apptainer's ban on binding its root
         _mount("none", "/", _RECURSIVE | _SLAVE)
         _mount(mount_root, mount_root, _BIND)
-        # Or it would appear inside itself, where deleting the node's folder would reach the machine's files.
+        # Otherwise the root would appear inside itself, and deleting the node's folder would reach the machine's files.
         _mount("none", mount_root, _UNBINDABLE)
         _populate(mount_root, destinations)
         for source, target in bound:
@@ -78,7 +78,7 @@ def enter(mount_root: str, destinations: Sequence[str], bound: Sequence[tuple[st
 
 
 def cover(path: str, source: str, *, is_private: bool) -> None:
-    """Shows one file in the place of another. `is_private` says that this process has its namespace already."""
+    """Mounts `source` over the file `path`. `is_private` says that this process has its own namespace already."""
     try:
         if not is_private:
             _unshare()
@@ -100,13 +100,13 @@ def _populate(mount_root: str, destinations: Sequence[str]) -> None:
                 shown.add(path)
     _drop_placeholders(mount_root, shown, ancestors | outermost)
     for path in shown:
-        # An entry of the machine may vanish, or be closed to this user, without being any use to the job.
+        # An entry of the machine that vanishes, or is closed to this user, is of no use to the job anyway.
         with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
             _show(path, mount_root + path)
 
 
 def _drop_placeholders(mount_root: str, wanted: set[str], own: set[str]) -> None:
-    """Removes the empty stand-ins for entries that the machine no longer has."""
+    """Removes the empty mount points of entries that the machine no longer has."""
     listing = mount_root + ".json"
     for path in set(read_json(listing, [])) - wanted - own:
         with suppress(OSError):
@@ -156,7 +156,10 @@ MAY_SUDO = "SKYIAC_MAY_SUDO"
 
 
 def make_writable(state: NodeState, target: str, *, is_folder: bool) -> str:
-    """Returns where to write. A file is linked into place, so that a folder such as /etc keeps its owner."""
+    """Uses sudo to make a path writable, and returns where to write.
+
+    A file is linked into place, so that a folder such as /etc keeps its owner.
+    """
     nearest = target if is_folder else os.path.dirname(target)
     while not os.path.isdir(nearest):
         nearest = os.path.dirname(nearest)
@@ -175,7 +178,7 @@ def make_writable(state: NodeState, target: str, *, is_folder: bool) -> str:
 def _as_root(*argv: str) -> None:
     done = subprocess.run(["sudo", "-n", *argv], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise AgentError(f"Could not make way for {argv[-1]}: {done.stderr.strip()}")
+        raise AgentError(f"Could not prepare {argv[-1]} with sudo: {done.stderr.strip()}")
 
 
 def place_for(state: NodeState, target: str, *, is_folder: bool) -> str:
@@ -187,7 +190,7 @@ def make_folder(state: NodeState, target: str) -> None:
 
 
 def link(source: str, target: str) -> None:
-    """It takes the place of another link, or of an empty folder."""
+    """Makes a link at `target`, replacing another link or an empty folder."""
     if os.path.islink(target) and os.readlink(target) == source:
         return
     if os.path.lexists(target):
@@ -203,7 +206,7 @@ def link(source: str, target: str) -> None:
 
 
 def remove(target: str) -> None:
-    """A link, or an empty folder."""
+    """Removes a link or an empty folder."""
     try:
         (os.unlink if os.path.islink(target) else os.rmdir)(target)
     except PermissionError:
@@ -213,6 +216,6 @@ def remove(target: str) -> None:
 
 
 def share_mounts() -> None:
-    """Lets this user's FUSE mounts be opened to all others."""
+    """Allows this user's FUSE mounts to be opened to all other users."""
     if os.environ.get(MAY_SUDO):
         _as_root("sh", "-c", 'grep -qsx user_allow_other "$0" || echo user_allow_other >>"$0"', "/etc/fuse.conf")

@@ -1,4 +1,4 @@
-"""The name of every file that the agent keeps, and the safe ways to write and lock them."""
+"""Names every file that the agent keeps, and writes and locks such files safely."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def read_json(path: str, default: Any = None) -> Any:
 
 
 def write_json(path: str, value: object) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Writes atomically: readers see the old content or the new. Only the owner can read the file."""
     unfinished = f"{path}.{os.getpid()}.{threading.get_ident()}"
     try:
         with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
@@ -66,7 +66,7 @@ def remove(path: str) -> None:
 
 
 def lock(path: str, mode: int) -> int:
-    """A descriptor that holds a lock, which ends when the last process that has it does."""
+    """Returns a descriptor with the lock. The lock ends when the last process that has the descriptor closes it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, mode)
@@ -98,20 +98,20 @@ class JobFiles:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.spec = os.path.join(folder, "spec.json")
-        """What to run. Never holds a secret's value."""
+        """The job's `StagedSpec`, which never holds a secret's value."""
         self.record = os.path.join(folder, "job.json")
-        """How it stands. On the head only."""
+        """The job's `JobRecord`, which only the head has."""
         self.logs = os.path.join(folder, "logs")
         self.sync = os.path.join(folder, "sync.json")
-        """The files that it is to have, until they have been put in place."""
+        """The sync request for the job's files, until they have been put in place."""
         self.setup_note = os.path.join(folder, "setup-note.json")
-        """That its setup was skipped on this node, or why it ran again."""
+        """A note that the job's setup was skipped on this node, or why it ran again."""
         self.began = os.path.join(folder, "began")
-        """As old as the job is on this node."""
+        """This file's modification time is when the job began on this node."""
 
 
 class ScriptRunFiles:
-    """One script on one node."""
+    """The files of one run of one script on one node."""
 
     def __init__(self, job: JobFiles, phase: str, restart: int = 0) -> None:
         """`restart` counts how often a server's script has been started again."""
@@ -123,7 +123,7 @@ class ScriptRunFiles:
         self.began = self.script + ".began"
         self.traps, self.failures, self.saved = (f"{stem}.{suffix}" for suffix in ("traps", "failures", "saved"))
         self.refusal = self.script + ".refused"
-        """An outcome, left by a command that stops the script on purpose, as a forbidden sudo does."""
+        """A command that stops the script on purpose, such as a forbidden sudo, writes the outcome here."""
 
     def has_ended(self) -> bool:
         return os.path.exists(self.outcome) or not is_locked(self.running, against=fcntl.LOCK_SH)
@@ -139,10 +139,10 @@ class NodeState:
         self.setup_done = os.path.join(folder, "setup.json")
         self.setup_reads = os.path.join(folder, "setup-reads.json")
         self.incoming = os.path.join(folder, "incoming")
-        """The content of uploads that wait for their job's turn."""
+        """This folder has the content of uploads that wait for their job's turn."""
         self.output_saved = os.path.join(folder, "output-saved.json")
         self.has_unsaved_output = os.path.join(folder, "held")
-        """The node was not deleted when its time came, because it has the only copy of a job's output."""
+        """This file exists if autostop did not delete the node, because it has the only copy of a job's output."""
         self.daemon_lock = os.path.join(folder, "daemon.lock")
         self.daemon_build = os.path.join(folder, "daemon-build.json")
         """The code folder and the capabilities of the daemon that ran last."""
@@ -154,29 +154,29 @@ class NodeState:
         self.storage_lock = os.path.join(folder, "storage.lock")
         self.programs = os.path.join(folder, "programs")
         self.code_link = os.path.join(folder, "keeper")
-        """A container's first process waits for this, and then runs it."""
+        """This link leads to the agent's code. A container's first process waits for it, and then runs it."""
         self.started = os.path.join(folder, "started")
-        """As old as the node's latest start."""
+        """This file's modification time is when the node last started."""
         self.may_lack_jobs = os.path.join(folder, "may-lack-jobs")
-        """In a copy of what a node left, if the node had no time to finish it."""
+        """This file marks a copy of a node's logs and outcomes that the node had no time to finish."""
         self.peers_file = os.path.join(folder, "peers.json")
         self.deferred_job_opened = os.path.join(folder, "parcel-opened")
         self.notice = os.path.join(folder, "notice")
-        """The cloud is about to take the node. It holds the seconds that are left."""
+        """This file appears when the cloud is about to preempt the node, and holds the seconds that are left."""
         self.awaited = os.path.join(folder, "awaited")
-        """The node is wanted for a job's next attempt, whose other nodes are still being made."""
+        """This file reserves the node for a job's next attempt, whose other nodes are still being created."""
         self.hosts = os.path.join(folder, "hosts")
-        """On a machine that is not the node's to change: what its jobs see as /etc/hosts."""
-        # Shared locks on these two hold autostop off.
+        """Jobs see this file as /etc/hosts, on a machine that the node must not change."""
+        # A shared lock on either of these two files postpones autostop.
         self.client_at_work = os.path.join(folder, "client.lock")
         self.shell_open = os.path.join(folder, "shell.lock")
 
     def halt_marker(self, event: str) -> str:
-        """Empty, so that it can be made on a full disk."""
+        """Returns the path of the file that says that the node has halted. It is empty, so a full disk can take it."""
         return os.path.join(self.folder, f"halted-{event}")
 
     def halted_by(self) -> str | None:
-        """The event, "stop" or "down". No agent starts while there is one."""
+        """Returns the event that halted the node, "stop" or "down". No daemon starts while there is one."""
         return next((event for event in ("down", "stop") if os.path.exists(self.halt_marker(event))), None)
 
     def job(self, job_id: int) -> JobFiles:
@@ -190,7 +190,7 @@ class NodeState:
         return [record for record in records if record]
 
     def script_runs(self) -> list[ScriptRunFiles]:
-        """All of its jobs' that have been started."""
+        """Returns every script run that has been started on this node, apart from hooks."""
         found = []
         for job in map(self.job, self.job_ids()):
             stems = (name[: -len(".lock")].partition("-") for name in os.listdir(job.folder) if name.endswith(".lock"))
@@ -208,7 +208,10 @@ class NodeState:
         return settings
 
     def command(self, role: str, code: str = "") -> list[str]:
-        """Starts another part of this agent. -I and -S keep the task's Python settings out, and -Xutf8 its locale."""
-        # A task may have replaced the Python that this runs on. A container's launcher then finds another.
+        """Returns the command for another agent process.
+
+        -I and -S ignore the task's Python settings, -Xutf8 its locale.
+        """
+        # A task may have removed the Python that the agent runs on. A container's launcher then finds another.
         python = sys.executable if os.path.exists(sys.executable) else os.environ.get("SKYIAC_LAUNCHER", sys.executable)
         return [python, "-I", "-S", "-Xutf8", code or CODE, role, self.folder]

@@ -1,7 +1,7 @@
-"""Finds and ends the processes of a node or a script, however they have detached themselves.
+"""Finds and kills the processes of a node or a script, however they have detached themselves.
 
-They are known by a variable that they inherit, or by descent from one that has it. Descent ends at the agent of another
-node, which a controller on the same machine may have started.
+A process is recognised by an inherited environment variable, or by descent from a process that has the variable.
+Descent ends at the agent of another node, which a controller on the same machine may have started.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from typing import Iterator
 NODE_VARIABLE = "SKYIAC_NODE"
 SCRIPT_RUN_VARIABLE = "SKYIAC_STEP"
 SPARED = "SKYIAC_SPARED"
-"""Set where all of a node's processes get SIGTERM at once. The daemon then waits to hear of it from the keeper."""
+"""This is set where all of a node's processes get SIGTERM at once. The daemon then waits for the init process."""
 GRANTED_GPUS = "SKYIAC_GPUS"
-"""Set where the devices are picked on the machine. The node's GPUs are then positions in this list."""
+"""This is set where the machine picks the devices. The node's GPUs are then positions in this list."""
 APART = {"SKYIAC_APART": "1"}
-"""In the environment of an agent that belongs to no process above it."""
+"""An agent with this in its environment does not count as a descendant of the processes above it."""
 
 _OWN_TREE = b"SKYIAC_APART=1"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,7 +36,7 @@ def adopt_orphans() -> None:
 
 
 def find(variable: str, value: str) -> set[int]:
-    """Never includes the caller."""
+    """Returns the processes that have the variable, and their descendants, but never the caller."""
     children: dict[int, list[int]] = {}
     marked, mark = [], os.fsencode(f"{variable}={value}")
     table, end = (_from_proc, b"\0") if os.path.exists("/proc/self/stat") else (_from_ps, b" ")
@@ -55,7 +55,7 @@ def find(variable: str, value: str) -> set[int]:
 
 
 def end_session(leader: int, variable: str, value: str) -> None:
-    """Kills what a script has left, unless that has made a session of its own."""
+    """Kills the processes that a script has left, except those that have started a session of their own."""
 
     def is_in_it(pid: int) -> bool:
         with suppress(OSError):
@@ -76,10 +76,10 @@ def send(pids: set[int], number: int) -> None:
 
 
 def kill_all(variable: str, value: str, timeout: float = 10) -> set[int]:
-    """Returns those that would not die."""
+    """Kills the processes that `find` returns, and returns those that survived the timeout."""
     deadline = time.monotonic() + timeout
     while True:
-        # Frozen first, so that none can fork a child that loses its marked parent.
+        # They are stopped first, so that none can fork a child that then loses its marked parent.
         pids: set[int] = set()
         while (more := find(variable, value) - pids) and time.monotonic() < deadline:
             send(more, signal.SIGSTOP)
@@ -101,7 +101,7 @@ def proc_file(pid: str, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
-    except OSError:  # it has just ended, or is another user's
+    except OSError:  # the process has just ended, or is another user's
         return b""
 
 

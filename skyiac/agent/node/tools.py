@@ -1,4 +1,4 @@
-"""Gives a container or a VM the commands that scripts take for granted. What the image has comes first."""
+"""Gives a node what scripts take for granted: common commands that its image lacks, and the names of its peers."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ unset conda
 if [ -f {folder}/target-profile ]; then . {folder}/target-profile; fi
 """
 
-# It comes last on the PATH, so it finds itself until the real one is there.
+# This shim comes last on the PATH, so it finds itself until the real command is installed.
 _ON_FIRST_USE = """\
 if [ "$(command -v {name})" = "$0" ]; then
   echo "skyiac: the image has no {name}, so {package} is being installed." >&2
@@ -87,7 +87,10 @@ def install_shims(state: NodeState, profile: str, installer: str) -> None:
 
 
 def write_hosts(state: NodeState, settings: Settings) -> None:
-    """The file is written in place, since a container or a running job has it mounted."""
+    """Adds the nodes of a job group to /etc/hosts.
+
+    It writes in place, since a container or job has the file mounted.
+    """
     with open(HOSTS) as file:
         lines = [line for line in file.read().splitlines() if not line.endswith(_HOSTS_MARK)]
     lines += [f"{address} {name} {_HOSTS_MARK}" for name, address in settings["peers"].items()]

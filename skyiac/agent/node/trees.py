@@ -15,7 +15,10 @@ LINK_SUFFIX = ".rclonelink"
 
 
 def portable_link(link: str, home: str = "~") -> str:
-    """Its target. An absolute one within the workdir is made relative, since a saved copy lies somewhere else."""
+    """Returns a link's target.
+
+    An absolute one within the workdir is made relative, so that it works in a saved copy.
+    """
     target, workdir = os.readlink(link), os.path.expanduser(home) + WORKDIR[1:] + "/"
     is_within = target.startswith(workdir) and link.startswith(workdir)
     return os.path.relpath(target, os.path.dirname(link)) if is_within else target
@@ -26,14 +29,14 @@ def send_tree(channel: Channel, source: str) -> None:
 
 
 def send_entries(channel: Channel, name: str, found: Iterable[tuple[str, Entry]]) -> None:
-    """`found` has each entry with its place on the disk, and each folder before its content."""
+    """Sends entries, each given with its real path. A folder must come before its content."""
     for message, data in _frames(name, found):
         channel.send(message, data, flush=False)
     channel.flush()
 
 
 def copy_tree(source: str, name: str, target: str) -> tuple[int, int]:
-    """From a copy of something in a bucket, which is known as `name`."""
+    """Copies a file or folder that was downloaded from a bucket, under `name`, and restores its links."""
     return copy_entries(name, map(_with_links, _walk(os.path.realpath(source), "")), target)
 
 
@@ -82,7 +85,10 @@ def _walk(source: str, path: str) -> Iterator[tuple[str, Entry]]:
 
 
 def receive_tree(frames: Frames, target: str) -> tuple[int, int]:
-    """Into `target` if that is a folder, else under its name. Returns the number of files and of bytes."""
+    """Receives a tree into `target` if that is a folder, and else as `target`.
+
+    Returns the counts of files and bytes.
+    """
     name = frames.receive()[0].get("name")
     if not isinstance(name, str) or "/" in name or "\0" in name or name == "..":
         raise AgentError(f"Cannot copy something named '{name}'. Give its full path.")

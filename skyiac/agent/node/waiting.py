@@ -1,4 +1,4 @@
-"""Waiting without spinning."""
+"""Waits for events without busy loops."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from . import inotify
 
 
 def backoff(first: float = 0.1, longest: float = 1.0) -> Iterator[float]:
-    """Growing delays, jittered so that many pollers do not fall into step."""
+    """Yields growing delays, with jitter so that many pollers do not synchronise."""
     ceiling = first
     while True:
         ceiling = min(ceiling * 1.5, longest)
@@ -20,14 +20,14 @@ def backoff(first: float = 0.1, longest: float = 1.0) -> Iterator[float]:
 
 
 class Watcher:
-    """Waits for a change in some folders: at once where there is inotify, else by polling."""
+    """Waits for a change in some folders, through inotify where there is one, and else by polling."""
 
     def __init__(self, *folders: str) -> None:
         self._descriptors = _inotify(folders)
         self.reset()
 
     def reset(self) -> None:
-        """Something happened, so more may follow soon."""
+        """Polls quickly again, because something has happened and more may follow soon."""
         self._delays = backoff()
 
     def wait(self, others: Sequence[int] = ()) -> bool:

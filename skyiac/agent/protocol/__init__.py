@@ -1,1 +1,1 @@
-"""The frames and messages of every connection, and the handshake between head and workers."""
+"""The frames, messages and capabilities of every connection, and the encrypted link between head and workers."""

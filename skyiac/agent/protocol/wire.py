@@ -1,4 +1,4 @@
-"""The frames of every connection: two lengths, a JSON message, and raw bytes."""
+"""Frames the messages of every connection. A frame is two lengths, a JSON object and a payload of raw bytes."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _F_SETPIPE_SZ = 1031  # Python 3.8 has no name for it
 
 
 def widen_pipe(descriptor: int) -> None:
-    """Its ends then wait for each other less often. A user may have only so many wide pipes, and only on Linux."""
+    """Enlarges a pipe's buffer, so that its ends wait less often. Only Linux can, and it limits each user's total."""
     with suppress(OSError):
         fcntl.fcntl(descriptor, _F_SETPIPE_SZ, CHUNK_BYTES)
 
 
 class AgentError(Exception):
-    """A request that cannot be met. The message is for the user."""
+    """A request failed, for a reason that the message explains to the user."""
 
 
 class Call(Generic[Answer]):
@@ -56,7 +56,7 @@ class Operation(Generic[Request, Answer]):
 
 
 class Channel:
-    """Raises ConnectionError when the other side goes away or sends nonsense."""
+    """Sends and receives frames. Raises ConnectionError if the other side goes away or sends a malformed frame."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
         self._reader, self._writer = reader, writer
@@ -72,7 +72,7 @@ class Channel:
             with self._sending:
                 self._writer.write(_LENGTHS.pack(len(encoded), len(payload)) + encoded)
                 self._writer.write(payload)
-        except (OSError, ValueError) as error:  # ValueError: closed by another thread
+        except (OSError, ValueError) as error:  # ValueError means that another thread closed the file
             raise ConnectionError(str(error)) from error
         if flush:
             self.flush()
@@ -84,7 +84,7 @@ class Channel:
             raise ConnectionError(str(error)) from error
 
     def receive(self, largest: int = _LARGEST_FRAME) -> tuple[Message, bytes]:
-        """The next frame. One that reports an error is raised as an AgentError."""
+        """Returns the next message and its payload. A message that reports an error is raised as an AgentError."""
         message_length, payload_length = _LENGTHS.unpack(self._read(_LENGTHS.size))
         if message_length + payload_length > largest:
             raise ConnectionError("the frame is too large")
@@ -120,7 +120,7 @@ class Channel:
         try:
             self._writer.close()
         except OSError:
-            return  # what was still unsent has no reader
+            return  # the other side has gone, so the unsent data is of no use
 
     def _read(self, count: int) -> bytes:
         try:
@@ -133,7 +133,10 @@ class Channel:
 
 
 def relay(connection: socket.socket, channel: Channel) -> None:
-    """Returns once both directions have closed. An empty frame closes one."""
+    """Carries a TCP connection over a channel until both directions have closed.
+
+    An empty frame closes one direction.
+    """
     outward = threading.Thread(target=_send_all, args=(connection, channel), daemon=True)
     outward.start()
     direction = socket.SHUT_RDWR

@@ -1,1 +1,1 @@
-"""The process that runs one `setup` or `run` script."""
+"""The processes that run one script: the runner, its shell, its storage helper and the evidence for skipping setup."""

@@ -1,4 +1,4 @@
-"""Removes secrets from a stream of output, however the stream is cut."""
+"""Removes secrets from a stream of output, wherever the stream is split into chunks."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ _SHORTEST_PART = 8
 
 
 def _forms(secret: bytes) -> set[bytes]:
-    """The value, and those of its disguises that are long enough not to match ordinary output."""
+    """Returns the secret, and those of its encodings that are long enough not to match ordinary output."""
     encodings = {secret.strip(), base64.b64encode(secret), base64.b64encode(secret + b"\n")}
     encodings.update(line.strip() for line in secret.splitlines())
-    encodings.update(secret.split())  # as a shell passes on a value that is not quoted
+    encodings.update(secret.split())  # a shell splits a value that is not quoted
     encodings.update(form.encode() for form in _escaped(secret.decode()))
     return {secret} | {form for form in encodings if len(form) >= _SHORTEST_PART}
 
 
 def _escaped(secret: str) -> list[str]:
-    """How ordinary programs print a value: in a URL, in JSON, by Python's `repr`, and as bash quotes it."""
-    from urllib.parse import quote, quote_plus  # slow to import, and most jobs have no secret
+    """Returns the secret as programs escape it: in a URL, in JSON, by Python's `repr`, and as bash quotes it."""
+    from urllib.parse import quote, quote_plus  # this is slow to import, and most jobs have no secret
 
     in_json = [json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)]
     in_url = [quote(secret), quote(secret, safe=""), quote_plus(secret)]
@@ -38,7 +38,7 @@ class Masker:
         self._withheld = b""
 
     def feed(self, data: bytes) -> bytes:
-        """What is safe to show. An ending that may be the start of a secret is held back."""
+        """Returns the output that is safe to show. An ending that may be the start of a secret waits for more data."""
         if not self._forms:
             return data
         data = self._withheld + data

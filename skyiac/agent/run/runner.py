@@ -1,7 +1,7 @@
-"""Runs one script, writes its output and outcome to files, and ends its processes when told to.
+"""Runs one script, writes its output and outcome to files, and kills its processes when told to.
 
-It needs no daemon once started. It stays for as long as anything that the script started does, so that
-such a process can still write, and still be found.
+A runner needs no daemon once it has started. It stays for as long as any process that the script started, so that such
+a process can still write output, and still be found.
 """
 
 from __future__ import annotations
@@ -33,14 +33,14 @@ if TYPE_CHECKING:
 FLUSH_BYTES = 8192
 FLUSH_SECONDS = 0.02
 GRACE_SECONDS = 10
-"""Between SIGTERM and SIGKILL: time to write a checkpoint."""
+"""A script has this long between SIGTERM and SIGKILL, for example to write a checkpoint."""
 
 # After the script has ended, a `tee` or the like may still be writing.
 _QUIET_SECONDS, _DRAIN_SECONDS = 0.2, 3
 
 
 def _persist(run: ScriptRunFiles, write: Callable[[], None]) -> OSError | None:
-    """A full disk holds the job up, rather than lose its output, until the job is stopped. Returns any other error."""
+    """Retries a write on a full disk until the job is stopped, so that no output is lost. Returns any other error."""
     while True:
         try:
             write()
@@ -75,7 +75,7 @@ class _Output:
         self.due = None
 
     def end_log(self) -> None:
-        """Anything later comes from background processes, and goes to a file of its own."""
+        """Ends the script's log. Later output comes from background processes, and goes to a file of its own."""
         self._buffer += self._masker.finish()
         self.flush()
         self._log = None
@@ -108,12 +108,12 @@ class _Runner:
         self._code: int | None = None
         self._observer: SetupObserver | None = None
         self.saving: Outcome = {}
-        """How the saving of its results went."""
+        """The part of the outcome that says how saving the job's results went."""
 
     def run(self) -> int:
         processes.adopt_orphans()
         unwritten = None
-        if self._order["job"] is None:  # a hook waits for no room, since its node is waiting to go
+        if self._order["job"] is None:  # a hook does not wait for disk space, since its node is about to end
             self._announce()
         else:
             unwritten = _persist(self._run, self._announce)
@@ -121,7 +121,7 @@ class _Runner:
             return 128 + signal.SIGTERM
         self._output.add(self._order["preface"].encode())
         try:
-            if unwritten:  # bash would run as much of the script as there is, and might succeed
+            if unwritten:  # bash would run a truncated script, and might succeed
                 raise unwritten
             self._put_files_in_place()
             if not self._run_storage_stage("before"):
@@ -142,9 +142,9 @@ class _Runner:
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._pipe_is_open and time.monotonic() < deadline:
             if not self._pump(_QUIET_SECONDS) and self._run.phase == "setup":
-                break  # its background processes stay, so nothing that they write is lost
+                break  # a setup's background processes stay, so their output is not lost
         self._reap()
-        if self._run.phase == "run" and self._has_children:  # its accelerators are about to go to the next job
+        if self._run.phase == "run" and self._has_children:  # the job's accelerators are about to go to the next job
             processes.end_session(self._bash, processes.SCRIPT_RUN_VARIABLE, self._run.script)
         code = 128 + signal.SIGKILL if self._code is None else self._code
         if self._observer:
@@ -192,7 +192,7 @@ class _Runner:
 
     def _write_evidence(self, observer: SetupObserver, code: int) -> None:
         observer.finish()
-        with suppress(OSError):  # without it, setup runs again
+        with suppress(OSError):  # without the evidence, setup runs again
             observer.write_reads()
             if code == 0 and os.path.exists(self._run.began) and not os.path.exists(self._run.refusal):
                 observer.write_success(
@@ -205,7 +205,10 @@ class _Runner:
             file.write(self._order["script"])
 
     def _run_storage_stage(self, stage: str) -> bool:
-        """A cancellation ends the preparing, but never the saving."""
+        """Runs the storage helper, and returns whether it succeeded.
+
+        A cancellation ends "before", but never "after".
+        """
         if not self._order["settings"].get("storage"):
             return True
         pipe, printed = subprocess.PIPE, b""
@@ -238,7 +241,7 @@ class _Runner:
         self._output.end_log()
 
     def linger(self) -> None:
-        self._reap()  # the signal of a child's end may have come while storage was being saved
+        self._reap()  # a SIGCHLD may have been consumed while results were being saved
         while self._bash and (self._pipe_is_open or self._has_children):
             self._pump(None)
         self._output.flush()
@@ -248,12 +251,12 @@ class _Runner:
         shell.enter_node(self._state, order["settings"])
         if self._observer:
             self._observer.start()
-        # Through pipes, secrets touch neither the disk nor an argument list.
+        # Secrets go through pipes, so that they reach neither the disk nor an argument list.
         (first, to_first), (second, to_second), out = os.pipe(), os.pipe(), self._pipe_input
         exports = {**order["exports"], **order["secrets"]}
         interactive, plain = shell.startup_scripts(order["settings"], exports, self._run.script, second)
-        # An interactive bash with no terminal starts with complaints, so its output is connected only here. Its job
-        # control would take processes out of its group, and the signals that it ignores would stay ignored.
+        # An interactive bash with no terminal starts by printing warnings, so its output is connected only here. Its
+        # job control would take processes out of its group, and the signals that it ignores would stay ignored.
         preamble = f"exec >&{out} 2>&1 {out}>&- {first}<&-\nunset HISTFILE\nset +m\n"
         interactive = f"{preamble}trap 'exit 143' TERM TSTP TTIN TTOU\n{interactive}"
         plain += f"{order.get('prelude', '')}: >|{shlex.quote(self._run.began)}\n"
@@ -279,7 +282,7 @@ class _Runner:
             ).start()
 
     def _pump(self, timeout: float | None) -> bool:
-        """Handles what happens next. False if nothing did within `timeout`."""
+        """Handles the next output or signal. Returns False if there was none within `timeout`."""
         due = self._output.due
         wait = timeout if due is None else max(0, due - time.monotonic())
         ready = {descriptor for descriptor, _ in self._poll.poll(None if wait is None else wait * 1000)}
@@ -309,7 +312,7 @@ class _Runner:
 
     def _end_everything(self) -> None:
         mark = (processes.SCRIPT_RUN_VARIABLE, self._run.script)
-        # The shell first: once its command is gone, it must not start the next line.
+        # The shell is signalled first, so that it does not start the next line once its command has gone.
         if self._code is None:
             processes.send({self._bash}, signal.SIGTERM)
         processes.send(processes.find(*mark) - {self._bash}, signal.SIGTERM)
@@ -344,7 +347,7 @@ def main(state: NodeState) -> None:
     outcome["note"] = read_json(run.job.setup_note) if run.phase == "setup" else None
     if runner.storage_failure:
         outcome.setdefault("reason", runner.storage_failure)
-    # Only a container's count is its own.
+    # The cgroup's count of memory kills belongs to the node only in a container or a VM, which has an installer.
     if code != 0 and order["settings"].get("installer") and _memory_kills() > kills_before:
         outcome.update({"cause": "out_of_memory", "reason": "the node ran out of memory. Raise resources.memory"})
     if code == 0 and not os.path.exists(run.began):

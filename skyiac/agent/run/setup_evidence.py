@@ -20,7 +20,7 @@ _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 def why_repeat(state: NodeState, key: str, boot: str) -> str | None:
-    """None if it may be skipped. `boot` differs each time that the node's agent starts."""
+    """Returns why setup must run again, or None if it may be skipped. `boot` is the daemon's boot id."""
     last = read_json(state.setup_done)
     if not isinstance(last, dict):
         return "there is no record of what it read" if last else "it has not yet succeeded on this node"
@@ -30,7 +30,7 @@ def why_repeat(state: NodeState, key: str, boot: str) -> str | None:
 
 
 def why_outdated(state: NodeState, boots: Container[str]) -> str | None:
-    """What has happened since the last setup that may have undone it."""
+    """Returns what may have undone the last setup. `boots` are the daemon's ids since the node last restarted."""
     last = read_json(state.setup_done)
     return _why_outdated(state, last, boots) if isinstance(last, dict) else None
 
@@ -58,7 +58,7 @@ def _as_written(path: str, state: NodeState) -> str:
 
 
 def _fact(path: str, uploads: Uploads, root: int | None = None) -> Any:
-    """What must stay the same for a path that setup read."""
+    """Returns a value for a path that setup read, which must be the same later for setup to be skipped."""
     upload, now = uploads.get(path), uploaded.stamp(path, root)
     if upload and upload.kind != FOLDER and uploaded.is_untouched(upload, now):
         return upload.content
@@ -68,11 +68,11 @@ def _fact(path: str, uploads: Uploads, root: int | None = None) -> Any:
             return _sha256(sorted(os.listdir(folder)))
         finally:
             os.close(folder)
-    return now and now[1:4]  # a mounted bucket has no lasting inode numbers
+    return now and now[1:4]  # a mounted bucket has no stable inode numbers
 
 
 def _digest(uploads: Uploads, *, with_content: bool) -> str:
-    """A script can test for a name without opening anything, so every name counts."""
+    """Returns a digest of the uploads. Every name counts, since a script can test for a name without opening it."""
     own = ((path, upload) for path, upload in sorted(uploads.items()) if not uploaded.is_git_metadata(path))
     files = ((path, upload) for path, upload in own if upload.kind != FOLDER or upload.origin == uploaded.WRITTEN)
     return _sha256(
@@ -92,7 +92,7 @@ def _sha256(value: object) -> str:
 
 
 class SetupObserver:
-    """Watches one run of setup, and writes down the evidence if it succeeds.
+    """Watches one run of setup, and records the evidence if it succeeds.
 
     What any earlier run on the node has read counts too, since a tool such as make reads less the second time.
     """
@@ -104,7 +104,7 @@ class SetupObserver:
         is_first = not os.path.exists(state.setup_done)
         self._so_far: Message = read_json(state.setup_reads) or ({"paths": [], "blind": None} if is_first else unseen)
         remove(state.setup_done)
-        write_json(state.setup_reads, unseen)  # should this process be killed
+        write_json(state.setup_reads, unseen)  # this stands if the process is killed
         self._reads: Reads | None = None
         try:
             self._reads = Reads(self._uploads, storage)

@@ -41,7 +41,7 @@ case $0 in {script}|"$HOME"/sky_workdir/*|[!/]*)
 esac
 """
 
-# A status of these is an answer, and no failure.
+# A non-zero status of these commands is an answer, not a failure.
 _QUESTION = re.compile(
     r"(\[|\(\(|(test|[ef]?grep|pgrep|command -[vV]|which|type|hash|cmp|diff|read|getopts|let|false|return)\b)"
 )
@@ -49,7 +49,7 @@ _BROKEN_PIPE = "141"
 
 
 def traps(run: ScriptRunFiles) -> str:
-    """For the script's own shell. It hands them on to other shells through a file."""
+    """Returns the lines that set the traps in the script's shell, which passes them to other shells through a file."""
     text = _TRAPS.format(script=shlex.quote(run.script), report=shlex.quote(run.failures))
     with open(run.traps, "wb") as file:
         file.write(os.fsencode(text))
@@ -57,7 +57,10 @@ def traps(run: ScriptRunFiles) -> str:
 
 
 def first_failure(run: ScriptRunFiles, uploads: Container[str]) -> str | None:
-    """A script that setup has downloaded, such as an installer, is judged by its own exit code alone."""
+    """Returns the first command that failed.
+
+    A downloaded script, such as an installer, counts only by its exit code.
+    """
     with suppress(FileNotFoundError), open(run.failures, "rb") as file:
         fields = iter(map(os.fsdecode, file.read().split(b"\0")))
         for script, statuses, command in zip(fields, fields, fields):
@@ -68,7 +71,7 @@ def first_failure(run: ScriptRunFiles, uploads: Container[str]) -> str | None:
 
 
 def _is_a_failure(statuses: list[str], command: str, script: str) -> bool:
-    """`command` is the last of its pipeline."""
+    """True if a pipeline's statuses show a failure that the script did not test for. `command` is its last command."""
     *earlier, last = statuses
     if all(status in ("0", _BROKEN_PIPE) for status in earlier) and (last == "0" or _QUESTION.match(command)):
         return False

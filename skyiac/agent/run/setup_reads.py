@@ -19,7 +19,7 @@ from ..workdir.uploaded import Uploads
 
 _READ = inotify.CLOSE_NOWRITE
 _MADE = inotify.CREATE | inotify.MOVED_TO
-# Without ACCESS, which comes with every read. Closing a file says as much, and so does opening an upload.
+# ACCESS is left out, because it fires on every read. Closing a file, or opening an upload, says as much.
 _MASK = inotify.OPEN | inotify.CLOSE_NOWRITE | inotify.ATTRIB | inotify.MOVED_FROM | inotify.DELETE | _MADE
 _MAKEFILE = re.compile(r"/(GNUm|[Mm])akefile$|\.mk$")
 # A mounted bucket may hold millions of objects.
@@ -27,14 +27,14 @@ _MOST_STORED_ENTRIES, _STORAGE_SECONDS = 5000, 2
 
 
 class Reads:
-    """Raises OSError where the uploads cannot be watched."""
+    """Collects the paths that setup reads. Creating it raises OSError if the uploads cannot be watched."""
 
     def __init__(self, uploads: Uploads, storage: Sequence[str]) -> None:
         self._uploads, self._inotify = uploads, inotify.Inotify()
         self._folders: dict[int, str] = {}
         self._stored = set(_folders_in(storage))
         self.made: set[str] = set()
-        """What setup created directly in the folders that are watched."""
+        """The paths that setup created directly in the watched folders."""
         self._read: set[str] = set()
         self._has_missed = False
         try:
@@ -58,11 +58,14 @@ class Reads:
                 raise OSError("the node's file system does not report reads")
 
     def start(self) -> None:
-        """Only once the process is in its mount namespace, which it cannot enter with a second thread."""
+        """Starts the thread.
+
+        The process must be in its mount namespace by now, since entering needs a single thread.
+        """
         self._thread.start()
 
     def finish(self) -> set[str] | None:
-        """The paths that were read, listed or changed. None if the kernel dropped events."""
+        """Returns the paths that were read, listed or changed, or None if the kernel dropped events."""
         os.close(self._end)
         self._thread.join()
         self._inotify.close()
@@ -83,7 +86,7 @@ class Reads:
             self._read.update([path] if mask & _READ else ())
         elif mask & inotify.IS_FOLDER:
             self.made.update([path] if mask & _MADE else ())
-            if mask & inotify.MOVED_FROM:  # what happens to it from here on cannot be told from its names
+            if mask & inotify.MOVED_FROM:  # later events in a moved folder cannot be matched to uploads
                 self._read.update(inner for inner in self._uploads if inner.startswith(f"{path}/"))
         elif path in self._uploads:
             self._read.add(path)
@@ -94,7 +97,10 @@ class Reads:
 
 
 def prerequisites(read: Iterable[str], uploads: Uploads, root: int) -> set[str]:
-    """The uploads that a Makefile names outside its recipes. make compares their dates, which raises no event."""
+    """Returns the uploads that a Makefile names outside its recipes.
+
+    make compares their dates, which fires no event.
+    """
     found: set[str] = set()
     for path in (path for path in read if _MAKEFILE.search(path)):
         with suppress(OSError), open(os.open(path.lstrip("/"), os.O_RDONLY, dir_fd=root), "rb") as file:
@@ -106,7 +112,7 @@ def prerequisites(read: Iterable[str], uploads: Uploads, root: int) -> set[str]:
 
 
 def _folders_in(roots: Sequence[str]) -> Iterator[str]:
-    """The shallowest first, as far as the limits allow."""
+    """Yields the folders below the roots, shallowest first, until the limit on entries or on time is reached."""
     waiting, left, deadline = deque(roots), _MOST_STORED_ENTRIES, time.monotonic() + _STORAGE_SECONDS
     while waiting:
         yield (folder := waiting.popleft())

@@ -1,4 +1,4 @@
-"""The bash that scripts and people get on a node."""
+"""Starts the bash that scripts and users get on a node."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from ..protocol.messages import RunnerOrder, Settings
     from ..storage.attachments import Attachment
 
-# Until they are unset, bash takes a value for arithmetic, which runs any command in it, or puts its own in its place.
+# These are unset before they are exported. Otherwise bash evaluates the value as arithmetic, which runs any command in
+# it, or replaces the value with its own.
 _COUNTERS = {"BASHPID", "HISTCMD", "LINENO", "MAILCHECK", "OPTIND", "RANDOM", "SECONDS", "SRANDOM"}
 
 
-# Many a ~/.bashrc does nothing unless the shell is interactive, but such a shell goes on after errors that end a
-# script. So an interactive one reads it, and hands what that has set up on to a plain one, which takes its place.
+# A ~/.bashrc often does nothing unless the shell is interactive, but such a shell goes on after errors that end a
+# script. So an interactive shell reads the file, and passes its state to a plain shell that replaces it.
 _HANDOVER = """\
 builtin set +eux
 __skyiac_state() {{
@@ -53,7 +54,7 @@ def profile_script(settings: Settings) -> str:
 
 
 def startup_scripts(settings: Settings, exports: Mapping[str, str], script: str, descriptor: int) -> tuple[str, str]:
-    """What the interactive shell reads, and what the script's own then reads from `descriptor`.
+    """Returns the startup script of the interactive shell, and the one that the plain shell reads from `descriptor`.
 
     The task's variables come last, so that neither the profile nor ~/.bashrc can change them.
     """
@@ -67,7 +68,7 @@ def startup_scripts(settings: Settings, exports: Mapping[str, str], script: str,
 
 
 def enter_node(state: NodeState, settings: Settings) -> None:
-    """From here on, this process sees files as a job does."""
+    """Makes this process see files as a job does, by entering a mount namespace where one is needed."""
     os.makedirs(os.path.expanduser(WORKDIR), exist_ok=True)
     absolute = [path for path in settings["mounts"] if path.startswith("/")]
     if absolute and settings["mount_root"]:
@@ -98,7 +99,7 @@ def _attached(state: NodeState, settings: Settings) -> list[Attachment]:
 
 
 def restore_storage(state: NodeState, settings: Settings, logins: dict[str, str]) -> str | None:
-    """For a person's visit, which has no secrets. Returns why that failed."""
+    """Restores the mounts for a user's shell, which has none of a job's secrets. Returns why that failed, if it did."""
     if not any(attachment.mount["mode"] != "COPY" for attachment in _attached(state, settings)):
         return None
     order: RunnerOrder = {
@@ -115,21 +116,21 @@ def restore_storage(state: NodeState, settings: Settings, logins: dict[str, str]
 
 
 def main(state: NodeState, command: str = "") -> None:
-    """`skyiac ssh`. This process lasts as long as the shell, and holds autostop off for just that long."""
+    """Serves `skyiac ssh`. This process lasts as long as the shell, and postpones autostop for just that long."""
     try:
         settings = state.settings()
         shell_lock = lock(state.shell_open, fcntl.LOCK_SH)
         enter_node(state, settings)
     except AgentError as error:
         sys.exit(str(error))
-    for number in (signal.SIGINT, signal.SIGQUIT):  # they are meant for the shell
+    for number in (signal.SIGINT, signal.SIGQUIT):  # these signals are meant for the shell
         signal.signal(number, lambda *_: None)
     reader, writer = os.pipe()
     if os.fork():
         os.close(writer)
         code = os.read(reader, 1)
         sys.exit(code[0] if code else 128 + signal.SIGKILL)
-    # The child stays for as long as anything that the shell started, so that the node can find it.
+    # The child stays for as long as any process that the shell started, so that the node can find them.
     os.close(shell_lock)
     processes.adopt_orphans()
     os.write(writer, bytes([_run_shell(profile_script(settings), command)]))

@@ -1,6 +1,6 @@
-"""What a script's runner has done before it and after it: storage is put in place, and then results are saved.
+"""The storage helper puts a task's storage in place before a script, and saves its results afterwards.
 
-It is a process of its own, so that its output goes to the job's log and a cancellation can end it.
+It is a process of its own, so that its output goes to the job's log and a cancellation can kill it.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from ..workdir import artifacts, kept
 if TYPE_CHECKING:
     from ..protocol.messages import RunnerOrder, Settings
 
-_ANONYMOUS = "it is read as a stranger"
+_ANONYMOUS = "it is read without credentials"
 _REFUSAL = re.compile(rf"403|401|Denied|[Ff]orbidden|Authoriz|{_ANONYMOUS}")
 
 Listing = Mapping[str, int]
@@ -40,7 +40,7 @@ say = partial(print, "skyiac:", flush=True)
 
 
 def rclone_for(state: NodeState, settings: Settings, remote: Message, order: RunnerOrder) -> Rclone:
-    # Of the job's variables only its declared keys count. The others are meant for its own use of other stores.
+    # Only the job's declared keys are used. Its other variables are meant for its own use of other stores.
     variables = keys_in(remote, order["secrets"]) if remote["keys"] else order["logins"]
     program = programs.rclone(settings["programs"] or state.programs, settings.get("channel", ""))
     return Rclone(program, remote, variables)
@@ -52,7 +52,7 @@ def _bucket_listing(rclone: Rclone) -> Listing:
     if listing.returncode:
         raise AgentError(f"{rclone.remote['url']} cannot be listed: {cause_in(error_text)}.")
     found = {f"/{item['Path']}": -1 if item["IsDir"] else item["Size"] for item in json.loads(printed)}
-    return {"": next(iter(found.values()), -1), **found}  # the first is for a source that is one object
+    return {"": next(iter(found.values()), -1), **found}  # the empty path is for a source that is one object
 
 
 class _Storage:
@@ -85,14 +85,17 @@ class _Storage:
             raise AgentError(f"The artifacts could not be saved to {remote['url']}: {why}.")
 
     def _login(self, remote: Message) -> str | None:
-        """None if this job has not been given it."""
+        """Returns a digest of the credentials for a bucket, or None if this job was not given them."""
         given = keys_in(remote, self._order["secrets"]) if remote["keys"] else self._order["logins"]
         own = sorted((name, value) for name, value in given.items() if name not in ("HOME", "PATH"))
         is_given = all(name in given for name in remote["keys"])
         return hashlib.sha256(json.dumps(own).encode()).hexdigest() if is_given else None
 
     def _is_outdated(self, attachment: Attachment) -> bool:
-        """Keys expire, and are rotated. A mount that another job is using keeps its own."""
+        """True if the mount should be redone with newer credentials.
+
+        A mount that another job is using is left alone.
+        """
         login = self._login(attachment.mount["remote"])
         if login in (None, read_json(attachment.login)) or self._order.get("only_mounts"):
             return False
@@ -110,10 +113,10 @@ class _Storage:
         if not read_only:
             why = _ANONYMOUS if rclone.remote["login"] == "none" else rclone.why_not_writable()
         if why and not (remote["may_be_public"] and _REFUSAL.search(why)):
-            raise AgentError(f"{remote['url']} cannot be written: {why}. Mend that, or set read_only.")
+            raise AgentError(f"{remote['url']} cannot be written: {why}. Fix its permissions, or set read_only.")
         if why:
             say(f"{remote['url']} is mounted read-only, since it cannot be written: {why}.")
-        # Without a login on record, the next script tries again to write.
+        # With no credentials on record, the next script tries again to mount the bucket for writing.
         write_json(attachment.login, None if why else self._login(remote))
         attachment.fuse.stop()
         path_mapping.make_folder(self._state, attachment.source)
@@ -126,7 +129,7 @@ class _Storage:
         control.request(self._state, MOUNT(order))
 
     def _copy(self, attachment: Attachment) -> None:
-        """A bucket is brought up to date for each run of the task. A download happens once."""
+        """Fills a COPY mount. A bucket is copied again for each run of the task, but a download happens once."""
         mount, remote, job = attachment.mount, attachment.mount["remote"], self._order["run_of_task"]
         is_download = bool(remote) and remote["kind"] in ("http", "hf")
         last = read_json(attachment.copied)
@@ -182,7 +185,7 @@ class _Storage:
 
     def _save_artifacts(self, deadline: float) -> None:
         order, artifact_store = self._order, self._artifact_store()
-        # A later attempt on the same node goes on with what the first one wrote.
+        # A later attempt on the same node also saves what the first one wrote.
         marks = (self._state.job(job_id).began for job_id in filter(None, (order["first_attempt"], order["job"])))
         written = artifacts.Artifacts(self._state, os.stat(next(filter(os.path.exists, marks))).st_mtime_ns, say)
         unmatched = [pattern for pattern in order["artifacts"] if not written.add(pattern)]
@@ -207,13 +210,16 @@ def _folder_listing(folder: str) -> Listing:
 def _move_job_files_aside(
     target: str, destination: str, copied_ns: int | None, list_source: Callable[[], Listing]
 ) -> str:
-    """`copied_ns` is when the last copy ended, if one has. Returns what there is to say."""
+    """Moves aside the files of jobs that a new copy would overwrite, and returns a note for the user.
+
+    `copied_ns` is when the last copy ended, or None if none has.
+    """
     aside, source = kept.Aside(), None
     for path, status in list(_below(target, "")):
         if stat.S_ISDIR(status.st_mode) or (copied_ns is not None and status.st_ctime_ns <= copied_ns):
             continue
         source = list_source() if source is None else source
-        # After a copy that was cut short, a file of the right size is the copy's own.
+        # After an interrupted copy, a file of the right size is taken to be from that copy.
         is_copied = copied_ns is None and stat.S_ISREG(status.st_mode) and source.get(path) == status.st_size
         if path in source and not is_copied:
             aside.move(target + path, destination + path)

@@ -1,4 +1,4 @@
-"""Serves one client over standard input and output. Files are handled here; the rest goes to the daemon."""
+"""Serves one client over standard input and output. It handles files itself, and passes the rest to the daemon."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _POSTPONE_AUTOSTOP = ("configure", "sync", "stage", "put", "get", "rclone", "que
 
 
 def main(state: NodeState) -> None:
-    # As an exception, it lets a transfer remove its unfinished file.
+    # SIGTERM becomes an exception, so that a transfer can remove its unfinished file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gc.set_threshold(100_000)  # a large sync makes many objects, and no cycles
     channel = Channel(sys.stdin.buffer, sys.stdout.buffer)
@@ -49,7 +49,7 @@ def main(state: NodeState) -> None:
         # The session ends here, because the client may be in the middle of sending.
         with suppress(ConnectionError):
             channel.send({"error": str(error)})
-    os._exit(0)  # skips flushing to a client that has gone
+    os._exit(0)  # this skips flushing to a client that has gone
 
 
 class _Session:
@@ -132,7 +132,7 @@ class _Session:
         return {**record, "log_bytes": joblog.total_bytes(self._state.job(record["id"]).logs)}
 
     def _introduce(self, request: m.IntroduceRequest) -> m.IntroduceAnswer:
-        """Gives a parcel the addresses that it may be waiting for."""
+        """Gives a deferred job the addresses of its nodes, which it may be waiting for."""
         write_json(self._state.peers_file, request["addresses"])
         return {"opened": os.path.exists(self._state.deferred_job_opened)}
 
@@ -144,7 +144,7 @@ class _Session:
             raise AgentError(message) from None
 
     def _rclone(self, request: m.RcloneRequest) -> m.RcloneAnswer:
-        """A node with no way out asks for the package, which then follows."""
+        """Fetches rclone. A node that cannot reach the channel asks for the package, which the client then sends."""
         from ..storage import programs
 
         folder = self._state.settings()["programs"] or self._state.programs
@@ -165,7 +165,7 @@ class _Session:
         return {"failure": shell.restore_storage(self._state, self._state.settings(), request["logins"])}
 
     def _queue(self, request: m.QueueRequest) -> m.QueueAnswer:
-        """What a client needs to add a job: those that are active, and any beyond the last that it knows."""
+        """Returns what a client needs in order to add a job: the active jobs, and any after the last that it knows."""
         records = self._state.job_records()
         active = [record for record in records if record["status"] in ACTIVE]
 
@@ -237,7 +237,7 @@ class _Session:
         return {}
 
     def _log(self, request: m.LogRequest) -> m.LogFrame:
-        """Sends output, and the job's record whenever it changes. The reply comes after the last byte."""
+        """Sends a job's output, and its record whenever that changes. The answer comes after the last byte."""
         job, rank = self._state.job(request["job"]), request["rank"]
         offset, skip = request["offset"], 0
         if request["tail"] is not None:
@@ -249,7 +249,7 @@ class _Session:
             while True:
                 record = read_json(job.record)  # read first, so that no output can follow an ended job
                 if record and not record.get("notes") and (note := read_json(job.setup_note)):
-                    record["notes"] = [note]  # the record gets it only once the setup has ended
+                    record["notes"] = [note]  # the stored record gets the note only once the setup has ended
                 end = joblog.end_offset(job.logs)
                 if end > offset or record != sent:
                     last_sent_at = time.monotonic()
@@ -292,7 +292,7 @@ class _Session:
         return {}
 
     def _path(self, written: str) -> str:
-        """As a job would see it."""
+        """Resolves a path as a job would, after entering the jobs' mount namespace."""
         shell.enter_node(self._state, self._state.settings())
         return os.path.join(os.path.expanduser(WORKDIR), os.path.expanduser(written) or ".")
 
@@ -307,12 +307,12 @@ class _Session:
         return {}
 
     def _forward(self, request: m.ForwardRequest) -> m.Empty:
-        """Carries one TCP connection."""
+        """Carries one TCP connection between the client and a port of the node."""
         lock(self._state.shell_open, fcntl.LOCK_SH)
         settings = self._state.settings()
         hosts = [settings["nodes"][settings["rank"]]["address"], "localhost"]
         if hosts[0].startswith("127.") and request["port"] == request["listener"]:
-            hosts.pop()  # on this machine that is the forwarder itself
+            hosts.pop()  # on the client's own machine, localhost would reach the forwarder itself
         connection = _connect(hosts, request["port"])
         self._channel.send({})
         relay(connection, self._channel)

@@ -37,7 +37,7 @@ def main(state: NodeState, public_key: str) -> None:
         os.makedirs("/run/sshd", exist_ok=True)
     os.close(exclusive_lock)
     keys, config = (f"{folder}/{name}-{os.getpid()}" for name in ("keys", "config"))
-    # sshd starts a session with no variables, where a job has the image's and the profile's.
+    # sshd starts a session with no variables, so it is given those of the image and the profile, as a job is.
     script = f"exec 3>&1 >&2\n{profile_script(settings)}env -0 >&3"
     listing = subprocess.check_output(["bash", "-c", script], stdin=subprocess.DEVNULL)
     plain = (entry for entry in os.fsdecode(listing).split("\0") if re.fullmatch(r"[A-Z]\w*=[^\"\\\n]*", entry))
@@ -63,5 +63,5 @@ def _install(installer: str | None) -> str:
 
 
 def _run_quietly(*argv: str) -> None:
-    """Standard input and output belong to SSH."""
+    """Runs a command without standard input and output, which belong to the SSH connection."""
     subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=sys.stderr)

@@ -1,4 +1,4 @@
-"""Puts a task's buckets, volumes and downloads in their places on a node, and takes away those that it has lost."""
+"""Puts a task's buckets, volumes and downloads in place on a node, and removes those that it no longer has."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _MOST_NAMED = 10
 
 
 class Attachment:
-    """One entry of the task, with a folder of its own. An entry that changes is another."""
+    """One storage entry of the task, with a folder of its own. A changed entry is a different attachment."""
 
     def __init__(self, state: NodeState, mount: Message, target: str, is_shared_machine: bool) -> None:
         self.mount, self.target, self._state, self._is_shared_machine = mount, target, state, is_shared_machine
         name = hashlib.sha256(json.dumps([mount, target], sort_keys=True).encode()).hexdigest()[:12]
         self.folder = os.path.join(state.storage, name)
         self.login = os.path.join(self.folder, "mounted-with.json")
-        """A digest of what its mount was made with."""
+        """This file holds a digest of the credentials with which the bucket was mounted."""
         self.copied = os.path.join(self.folder, "copied.json")
 
     @classmethod
@@ -57,14 +57,14 @@ class Attachment:
 
     @property
     def source(self) -> str:
-        """Where its files are on this node. On the user's machine no mount lies where a node's files get deleted."""
+        """The real path of the files. On a shared machine a mount is never where the node's files get deleted."""
         if self.mount["folder"]:
             return folder_of(self.mount)
         return os.path.join(self.folder, "mount") if self._is_shared_machine else self.target
 
     @property
     def is_bound(self) -> bool:
-        """Each script's own mount namespace shows it."""
+        """True if each script's mount namespace bind-mounts the source at the destination."""
         return self._is_shared_machine and self.mount["mode"] in MOUNTED and self.mount["destination"][0] == "/"
 
     @property
@@ -81,7 +81,7 @@ class Attachment:
         path_mapping.link(self.source, self.target)
 
     def unmount(self) -> None:
-        """Without its folder, nothing can write to the node's disk in the bucket's place."""
+        """Unmounts the bucket and removes the mount point, so that nothing writes to the node's disk in its place."""
         if self.uses_fuse:
             self.fuse.unmount()
             with suppress(OSError):
@@ -101,7 +101,7 @@ class Attachment:
 
 
 def folder_of(mount: Message) -> str:
-    """For what the target has put on the node."""
+    """Returns the folder to use within storage that the target has attached to the node."""
     is_in_place = mount["folder"] == mount["destination"]
     return str(mount["folder"] if is_in_place or not mount["sub_path"] else f"{mount['folder']}/{mount['sub_path']}")
 
@@ -114,7 +114,10 @@ def require_folder(mount: Message) -> None:
 
 
 def retire_others(state: NodeState, settings: Settings) -> None:
-    """Before a sync too, or an upload that takes a mount's place would land in the bucket."""
+    """Removes the attachments that the task no longer has.
+
+    A sync does so first, or an upload could land in a bucket.
+    """
     wanted = {found.folder for found in Attachment.wanted(state, settings)}
     for old in (found for found in Attachment.recorded(state) if found.folder not in wanted):
         old.retire(settings.get("drain_seconds", 0))
@@ -126,7 +129,7 @@ def unmount_all(state: NodeState) -> None:
 
 
 def drain_all(state: NodeState, deadline: float, say: Callable[[str], object], *, is_last: bool) -> list[str]:
-    """Says what has not reached its bucket. A file that is still open counts only if this `is_last` chance."""
+    """Waits for uploads, and returns what has not reached its bucket. An open file counts only if `is_last`."""
     problems = []
     for attachment in (
         found for found in Attachment.recorded(state) if found.uses_fuse and not found.mount["read_only"]

@@ -24,14 +24,14 @@ _TRIES = 4
 
 def _open(url: str, token: str | None) -> HTTPResponse:
     request = Request(url, headers={"User-Agent": "skyiac"})
-    if token:  # files are served from other hosts, which must not see it
+    if token:  # redirects lead to other hosts, which must not see the token
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     answer: HTTPResponse = urlopen(request, timeout=60)
     return answer
 
 
 def fetch(url: str, target: str, token: str | None = None) -> None:
-    """The file appears whole or not at all."""
+    """Downloads a URL, with retries. The file appears complete or not at all."""
     os.makedirs(os.path.dirname(target), exist_ok=True)
     unfinished = f"{target}.skyiac-part"
     for attempt in range(1, _TRIES + 1):
@@ -51,7 +51,7 @@ def fetch(url: str, target: str, token: str | None = None) -> None:
 
 
 def fetch_from_hub(remote: Message, place: Callable[..., str], variables: Mapping[str, str]) -> None:
-    """`place` says where to write, given whether that `is_folder`."""
+    """Downloads from the Hub. `place(is_folder=...)` returns where to write."""
     found = HUB_URL.fullmatch(remote["url"].rstrip("/"))
     assert found
     kind, name, inner, token = found[1] or "models", found[2], found[4] or "", variables.get("HF_TOKEN")

@@ -1,6 +1,6 @@
-"""One bucket's FUSE mount: its process, and the uploads that it still owes.
+"""Manages one bucket's FUSE mount: its process, and its pending uploads.
 
-A MOUNT is served by `bucket_mount`, and a MOUNT_CACHED by `rclone mount`, which uploads from its cache after a delay.
+A MOUNT is served by `bucketfs`, and a MOUNT_CACHED by `rclone mount`, which uploads from its cache after a delay.
 """
 
 from __future__ import annotations
@@ -61,14 +61,14 @@ class Fuse:
 
     @property
     def is_mounted(self) -> bool:
-        """One whose rclone has died is not."""
+        """False also for a mount whose process has died."""
         with suppress(OSError):
             return os.path.ismount(self.point) and os.statvfs(self.point) is not None
         return False
 
     def order(self, rclone: Rclone, mount: Message, *, read_only: bool, for_all_users: bool) -> MountRequest:
-        """For `start`, which the daemon runs, so that the mount outlives the job."""
-        if for_all_users:  # sudo and a job's own containers
+        """Returns the request with which the daemon calls `start`, so that the mount outlives the job."""
+        if for_all_users:  # sudo and a job's own containers need this
             path_mapping.share_mounts()
         # Only `rclone mount` can upload what it has left in its cache.
         if mount["mode"] == "MOUNT_CACHED" or (self._is_cached and self.unsent(rclone.remote["path"])):
@@ -134,7 +134,7 @@ class Fuse:
         process.wait()
 
     def stop(self) -> None:
-        """What it has not uploaded stays on the node's disk."""
+        """Kills the mount's process. Files that it has not uploaded stay on the node's disk."""
         with suppress(AgentError):
             processes.send({ask(self._folder, "core/pid")["pid"]}, signal.SIGKILL)
         self.unmount()
@@ -156,23 +156,26 @@ class Fuse:
         return "there was not enough time"
 
     def unsent(self, within: str) -> set[str]:
-        """By records that outlast the mount. `within` is the bucket and the prefix that are mounted."""
+        """Returns the files still to upload, from records that outlast the mount.
+
+        `within` is the mounted bucket path.
+        """
         found = {record["name"] for record in staging.records(self._folder).values()}
         for root in (os.path.join(self._cache, "vfsMeta", name, within) for name in self._cache_names()):
             for path in (os.path.join(parent, name) for parent, _, names in os.walk(root) for name in names):
                 try:
                     is_dirty = read_json(path, {}).get("Dirty")
-                except ValueError:  # it is being written
+                except ValueError:  # the record is being written
                     is_dirty = True
                 found.update([os.path.relpath(path, root)] if is_dirty else ())
         return found
 
     def failed(self) -> set[str]:
-        """The unsent files whose `close` has failed. They are tried again only by `drain`, or by the next mount."""
+        """Returns the unsent files whose `close` has failed. Only `drain` or the next mount retries them."""
         return {record["name"] for record in staging.records(self._folder).values() if record["has_failed"]}
 
     def open_files(self, names: Collection[str] = ("",)) -> set[str]:
-        """Those of them that some process has open. An empty name stands for any."""
+        """Returns those of the names that some process has open. An empty name matches any file."""
         found: set[str] = set()
         device = os.stat(self.point).st_dev
         for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
@@ -184,7 +187,10 @@ class Fuse:
         return found
 
     def drain(self, within: str, deadline: float, say: Callable[[str], object]) -> tuple[list[str], list[str]]:
-        """Waits for what has been written so far. Returns what is left: closed files, and those that are still open."""
+        """Waits for the uploads of what has been written so far.
+
+        Returns the closed and the open files that are left.
+        """
         left, reported_at, hurried = self.unsent(within), time.monotonic(), float("-inf")
         while True:
             misplaced = renames.repair(self._folder, max(5, deadline - time.monotonic())) if self._is_cached else []
@@ -211,7 +217,7 @@ class Fuse:
     def _hurry_cache(self) -> None:
         for upload in ask(self._folder, "vfs/queue")["queue"]:
             if not upload["uploading"] and not upload["tries"]:
-                with suppress(AgentError):  # it has just begun
+                with suppress(AgentError):  # the upload has just begun
                     ask(self._folder, "vfs/queue-set-expiry", id=upload["id"], expiry=-1)
 
     def _unsent_bytes(self) -> int:

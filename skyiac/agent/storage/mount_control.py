@@ -25,7 +25,7 @@ def ask(folder: str, call: str, seconds: float | None = 20, **arguments: object)
 
 
 def get(folder: str, path: str, headers: dict[str, str]) -> http.client.HTTPResponse:
-    """The caller reads the body, and closes it."""
+    """Sends a GET request. The caller reads the response's body, and closes it."""
     return _request(folder, "GET", path, headers, None, None)
 
 

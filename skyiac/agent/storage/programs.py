@@ -1,4 +1,4 @@
-"""Fetches rclone, at one version and by its checksum. A node does so itself, or is sent the package."""
+"""Fetches a pinned version of rclone and checks its checksum. A node downloads it, or the client sends it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..protocol.wire import CHUNK_BYTES, AgentError
 
 NAME = "rclone-1.73.3"
 PACKAGE = "linux-64/rclone-1.73.3-h519d9b9_0.conda"
-"""Within conda-forge's channel. It is linked statically, so it runs in any image."""
+"""The package's path within conda-forge's channel. rclone is linked statically, so it runs in any image."""
 SHA256 = "62d4238a154f04d6c925a80912dc4c7622e7366c8395f6ed819466c99c778dd1"
 _OLDEST_INSTALLED = (1, 69)
 
@@ -31,7 +31,7 @@ class UnreachableChannel(AgentError):
 
 
 def rclone(folder: str, channel: str) -> str:
-    """The program's path."""
+    """Downloads rclone if it is missing, and returns its path."""
     path = os.path.join(folder, NAME)
     if os.path.exists(path):
         return path
@@ -47,7 +47,7 @@ def _installed_rclone() -> str:
     found = path and re.search(r"v(\d+)\.(\d+)", subprocess.check_output([path, "version"], text=True))
     if not (path and found and (int(found[1]), int(found[2])) >= _OLDEST_INSTALLED):
         where = f"{platform.system()} on {platform.machine()}"
-        raise AgentError(f"Buckets take rclone, which skyiac does not fetch for {where}. Install 1.69 or newer.")
+        raise AgentError(f"Buckets need rclone, which skyiac does not fetch for {where}. Install 1.69 or newer.")
     return path
 
 
@@ -83,12 +83,12 @@ class _Buffer(ctypes.Structure):
 
 
 def _unzstd(packed: bytes, file: IO[bytes]) -> None:
-    """Python has zstd only from 3.14 on, but apt and dnf both bring the library."""
+    """Decompresses through libzstd, which apt and dnf both depend on. Python has zstd only from 3.14 on."""
     zstd = None
     with suppress(OSError):
         zstd = ctypes.CDLL("libzstd.so.1")
     if zstd is None:
-        raise AgentError(f"Unpacking {NAME} takes libzstd. Install the package zstd, or use an image that has it.")
+        raise AgentError(f"Unpacking {NAME} needs libzstd. Install the package zstd, or use an image that has it.")
     zstd.ZSTD_createDStream.restype = ctypes.c_void_p
     zstd.ZSTD_decompressStream.restype = ctypes.c_ssize_t
     stream, room = ctypes.c_void_p(zstd.ZSTD_createDStream()), ctypes.create_string_buffer(CHUNK_BYTES)

@@ -18,11 +18,11 @@ _REPORTS = ("--use-json-log", "--stats", "10s", "--stats-log-level", "NOTICE")
 
 class Rclone:
     def __init__(self, program: str, remote: Message, variables: Mapping[str, str]) -> None:
-        """`variables` go over this process's own."""
+        """`variables` override those of this process."""
         self.program, self.remote, self._variables = program, remote, variables
         self.address = f"store:{remote['path']}"
         if missing := [name for name in remote["keys"] if not variables.get(name)]:
-            raise AgentError(f"{remote['url']} takes the secret {' and '.join(missing)}. Give it with --secret.")
+            raise AgentError(f"{remote['url']} needs the secret {' and '.join(missing)}. Give it with --secret.")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
         self.environment = {**inherited, **variables}
         options = {"s3": self._s3, "gcs": self._gcs, "azure": self._azure}[remote["kind"]]()
@@ -31,7 +31,7 @@ class Rclone:
 
     def _s3(self) -> dict[str, str]:
         remote, environment = self.remote, self.environment
-        if remote["keys"]:  # under the usual names, since rclone would name its cache after any others
+        if remote["keys"]:  # keys get AWS's usual names, since rclone would name its cache after any others
             names = [*remote["keys"], remote["keys"][0].replace("ACCESS_KEY_ID", "SESSION_TOKEN")]
             environment.update(zip(_AWS_KEYS, (self._variables.get(name, "") for name in names)))
             environment.pop("AWS_PROFILE", None)
@@ -79,7 +79,7 @@ class Rclone:
         )
 
     def checked(self) -> Rclone:
-        """One that can list the bucket: this one, or an anonymous one if the bucket turns out to be public."""
+        """Returns an `Rclone` that can list the bucket: this one, or an anonymous one if the bucket is public."""
         try:
             self.first_name()
         except AgentError as error:
@@ -93,7 +93,7 @@ class Rclone:
         return self
 
     def first_name(self, below: str = "") -> str:
-        """Empty if there is nothing."""
+        """Returns the first name in the bucket's listing, or an empty string if there is none."""
         with self.start("lsf", *_FAIL_FAST, "--max-depth", "1", self.address + below) as listing:
             assert listing.stdout and listing.stderr
             if name := listing.stdout.readline():
@@ -118,7 +118,7 @@ class Rclone:
         return None
 
     def differences(self, folder: str) -> dict[str, str]:
-        """For each file of a folder that the bucket does not have as it is: "+" if not at all, or else "*"."""
+        """Returns the files of a folder that the bucket lacks, marked "+", or has with other content, marked "*"."""
         with self.start(
             "check", "--one-way", "--copy-links", "--checkers", "32", "--combined", "-", folder, self.address
         ) as checking:
@@ -129,7 +129,7 @@ class Rclone:
         return {name: mark for name, mark in marks.items() if mark != "="}
 
     def copy(self, verb: str, *arguments: str, say: Callable[[str], object]) -> tuple[int, int]:
-        """What is there already is skipped. Returns the files and bytes that were sent."""
+        """Copies files, skipping those that are there already. Returns the counts of files and bytes sent."""
         totals, error_text = {"transfers": 0, "bytes": 0}, ""
         with self.start(verb, *_REPORTS, "--transfers", "16", "--checkers", "32", *arguments) as copying:
             try:
@@ -148,7 +148,7 @@ class Rclone:
 
 
 def keys_in(remote: Message, variables: Mapping[str, str]) -> dict[str, str]:
-    """With the token that may go with them."""
+    """Returns the variables that hold the bucket's keys, and any session token that goes with them."""
     tokens = (name.replace("ACCESS_KEY_ID", "SESSION_TOKEN") for name in remote["keys"])
     return {name: variables[name] for name in (*remote["keys"], *tokens) if variables.get(name)}
 
@@ -160,7 +160,7 @@ def gcs_endpoint(remote: Message, variables: Mapping[str, str]) -> str | None:
 
 
 def cause_in(error_text: str) -> str:
-    """rclone's last line, without its date and the layers that each error went through."""
-    last = (error_text.strip().splitlines() or ["rclone said nothing"])[-1]
+    """Returns rclone's last line, without its date, its wrapping errors and any signature."""
+    last = (error_text.strip().splitlines() or ["rclone printed no error"])[-1]
     cause = re.sub(r".*(last error was: |api error |googleapi: |NOTICE: |CRITICAL: |ERROR : )", "", last)
     return re.sub(r"\?\S*sig=\S+", "", cause).rstrip(". ")

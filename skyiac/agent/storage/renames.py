@@ -1,8 +1,8 @@
-"""Finishes the renames that rclone leaves half done.
+"""Finishes the renames that `rclone mount` leaves half done.
 
-It renames a folder by listing it and moving what it finds. An upload that ends between the two stays under the old
-name, while the cache takes it for moved; and the next rename of that folder can carry it to a wrong name. Such a file
-is still whole in the cache. So whatever the log says that the cache has renamed is compared with the bucket.
+rclone renames a folder by listing it and moving what it finds. An upload that ends between the two stays under the old
+name, while the cache takes it as moved, and the next rename of that folder can carry it to a wrong name. Such a file is
+still complete in the cache. So every file that rclone's log reports as renamed is compared with the bucket.
 """
 
 from __future__ import annotations
@@ -25,7 +25,10 @@ _BUSY = ["a file that was renamed"]
 
 
 def repair(folder: str, seconds: float) -> list[str]:
-    """Returns the uploaded files that may not be under their new names yet. `seconds` is the patience for each."""
+    """Repairs renames, and returns the files that may not have their new names yet.
+
+    `seconds` is each call's timeout.
+    """
     log, progress = os.path.join(folder, LOG), os.path.join(folder, "mended.json")
     try:
         descriptor = lock(os.path.join(folder, "mending.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,7 +55,7 @@ def repair(folder: str, seconds: float) -> list[str]:
 
 
 def _read_on(log: str, offset: int, renamed: dict[str, list[str]]) -> int:
-    """Adds, by each file's latest name, its earlier ones. Returns how far it has read."""
+    """Reads the log from `offset`, adds each file's earlier names under its latest, and returns the new offset."""
     with suppress(FileNotFoundError), open(log, "rb") as file:
         file.seek(offset)
         for line in (line for line in file if line.endswith(b"\n")):
@@ -66,7 +69,7 @@ def _read_on(log: str, offset: int, renamed: dict[str, list[str]]) -> int:
 
 
 def _put_in_place(folder: str, new: str, olds: list[str], seconds: float) -> bool:
-    """False while its own upload has not ended."""
+    """Makes the bucket have a file under its new name only. Returns False while the file's own upload is pending."""
     stats = ask(folder, "vfs/stats")
     bucket, cache, records = stats["fs"], stats["diskCache"]["path"], stats["diskCache"]["pathMeta"]
 
@@ -76,12 +79,12 @@ def _put_in_place(folder: str, new: str, olds: list[str], seconds: float) -> boo
 
     try:
         record = read_json(os.path.join(records, new))
-    except ValueError:  # it is being written, so the file is too
+    except ValueError:  # the record is being written, so the file is too
         return False
     if record and record["Dirty"]:
         return False
     if record is None or (record["Size"] and record["Rs"] != [{"Pos": 0, "Size": record["Size"]}]):
-        return True  # it has gone, or was not written here
+        return True  # the file has gone, or was not written on this node
     # Nothing is sent if the bucket has the same file, or one that another node has written since.
     places = {"srcFs": cache, "srcRemote": new, "dstFs": bucket, "dstRemote": new}
     ask(folder, "operations/copyfile", seconds, **places, _config={"UpdateOlder": True})

@@ -15,7 +15,7 @@ _RECORD = ".json"
 
 
 class StagedFile:
-    """A file's whole content. It has a record beside it for as long as the bucket lacks that content."""
+    """A local copy of a file's whole content. A record lies beside it for as long as the bucket lacks that content."""
 
     def __init__(self, path: str, record: Message | None = None) -> None:
         self.path, self._record = path, record

@@ -1,4 +1,4 @@
-"""Saves the artifacts that a job wrote on this node, and then a marker that says that they are whole."""
+"""Saves the artifacts that a job wrote on this node, and then a marker that says that they are complete."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ COMPLETE = "complete"
 
 
 def artifact_path(path: str) -> str:
-    """Where a path of the node is kept, among a rank's artifacts."""
+    """Returns where a path of the node is stored among a rank's artifacts."""
     return f"home{path[1:]}" if path.startswith("~") else f"root{path}"
 
 
 def folder_name(job_id: int, uid: str, rank: int) -> str:
-    """A job from an earlier release has no `uid`, and no marker."""
+    """Returns the folder of a rank's artifacts. A job of an earlier release has no `uid`, and no marker."""
     return f"{job_id}-{uid}/{rank}" if uid else f"{job_id}/{rank}"
 
 
@@ -38,10 +38,10 @@ class Artifacts:
         """`since_ns` is when the job began, by the file system's clock."""
         self._uploads, self._since_ns, self._say = uploaded.read(state), since_ns, say
         self.found: dict[str, Found] = {}
-        """By their path on the node."""
+        """The artifacts, by their path on the node."""
 
     def add(self, pattern: str) -> bool:
-        """Whether the job wrote anything that matches. A link is followed only where the task names it."""
+        """Adds what the job wrote that matches, and returns whether there was any. Only a named link is followed."""
         start = os.path.expanduser("~") if pattern.startswith("~") else ""
         whole = start + pattern.lstrip("~")
         if os.path.exists(whole):
@@ -70,7 +70,7 @@ class Artifacts:
                 yield Found(path, stat.S_ISLNK(status.st_mode))
 
     def links_to_unsaved(self) -> list[str]:
-        """The links that lead to something else that this job wrote in its workdir."""
+        """Returns the links among the artifacts that lead to unsaved output of this job in its workdir."""
         workdir, saved = os.path.realpath(os.path.expanduser(WORKDIR)), self._saved()
         targets = {path: os.path.realpath(file.real) for path, file in self.found.items() if file.is_link}
         inside = ((path, target) for path, target in targets.items() if target.startswith(f"{workdir}/"))
@@ -83,7 +83,7 @@ class Artifacts:
         }
 
     def save_in(self, folder: str) -> None:
-        """Without modes and dates, which a mounted bucket refuses."""
+        """Copies the artifacts to a folder, without modes and dates, which a mounted bucket refuses."""
         for path, file in self.found.items():
             os.makedirs(os.path.dirname(target := f"{folder}/{artifact_path(path)}"), exist_ok=True)
             with suppress(FileNotFoundError):  # a server saves each time that it ends
@@ -104,7 +104,7 @@ class Artifacts:
             pass
 
     def save_with(self, copy: Callable[[str], object]) -> None:
-        """`copy` sends a folder to the bucket, and follows the links in it."""
+        """Saves the artifacts through `copy`, which must upload a folder to the bucket and follow the links in it."""
         with tempfile.TemporaryDirectory(prefix="skyiac-") as scratch:
             os.mkdir(tree := f"{scratch}/tree")
             for path, file in self.found.items():
@@ -123,7 +123,7 @@ def _write_link(link: str, target: str) -> None:
 
 
 def _matches(folder: str, parts: list[str]) -> Iterator[str]:
-    """As `glob` does, but `**` follows no link, which may lead round in a circle."""
+    """Matches as `glob` does, except that `**` follows no link, since links may form a cycle."""
     if not parts:
         yield folder
     elif parts[0] == "**":

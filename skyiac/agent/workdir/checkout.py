@@ -1,4 +1,4 @@
-"""A workdir from git: the lines of bash that bring it to one commit before a script starts."""
+"""Writes the lines of bash that check out a git workdir's commit before a script starts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # The token stays in the environment, so it is in no file and no argument list.
 CREDENTIAL_HELPER = '!f() { [ -z "$GIT_TOKEN" ] || printf "username=x-access-token\\npassword=%s\\n" "$GIT_TOKEN"; }; f'
 
-# Not every server hands out a commit by its id, so the second fetch takes all that it has.
+# Not every server serves a commit by its id, so the second fetch takes all branches and tags.
 _SCRIPT = """\
 (
   export GIT_TERMINAL_PROMPT=0

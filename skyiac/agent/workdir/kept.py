@@ -1,4 +1,4 @@
-"""Where a job's file goes when an upload, a checkout or a copy needs its place."""
+"""Moves a job's file to ~/sky_kept when an upload, a checkout or a copy needs its path."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def new_folder_name() -> str:
 
 
 class Aside:
-    """One folder under ~/sky_kept, which is made only if something goes there."""
+    """One folder under ~/sky_kept, which is created only when a file is moved there."""
 
     def __init__(self) -> None:
         self.folder = new_folder_name()
         self._paths: list[str] = []
 
     def move(self, real: str, path: str) -> None:
-        """`real` is where the node's `path` really lies."""
+        """Moves the file at `real` aside. `path` is the name by which the user knows it."""
         place = os.path.expanduser(f"{self.folder}/{short_path(path).lstrip('~/')}")
         while os.path.lexists(place):
             place += "~"

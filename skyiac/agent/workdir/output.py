@@ -1,4 +1,4 @@
-"""What jobs have written in the workdir, and whether it has been saved, so that the node may be deleted."""
+"""Finds what jobs have written in the workdir, and whether it has been saved, so that the node may be deleted."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ if TYPE_CHECKING:
     from ..protocol.messages import JobRecord, Outcome, OutputFacts, Settings
 
 MOST_BYTES = 1 << 30
-"""For each node."""
+"""At most this much output is saved for each node."""
 _CACHES = ("__pycache__",)
 
 
 def copy_name(node_id: str, rank: int, job_id: int) -> str:
-    """Of one node's output, as it was after a job. The last part tells which copies a newer one takes the place of."""
+    """Names a copy of one node's output after a job.
+
+    The last part identifies the node, whose older copies it replaces.
+    """
     return f"{time.time_ns()}-{job_id}-{rank}-{hashlib.sha256(node_id.encode()).hexdigest()[:12]}"
 
 
@@ -36,10 +39,10 @@ def is_replaced_by(old: str, new: str) -> bool:
 
 
 class Output:
-    """All in the workdir and in ~/sky_kept that did not come from an upload, a checkout, a copy or `setup`."""
+    """The files in the workdir and in ~/sky_kept that did not come from an upload, a checkout, a copy or `setup`."""
 
     def __init__(self, state: NodeState, home: str = "") -> None:
-        """`home` is the node's home folder, for a process that is not one of the node's."""
+        """`home` is the node's home folder, which a process outside the node must give."""
         self._state, self._settings, self._uploads = state, state.settings(), uploaded.read(state)
         home = home or os.path.expanduser("~")
         self._runs, self._preparations = _periods(state)
@@ -69,14 +72,14 @@ class Output:
         return {"files": 0} if self.is_saved else {"files": count, "bytes": self.bytes, "digest": self.digest}
 
     def send(self, channel: Channel) -> None:
-        """Sends its facts, its files if any are unsaved, and a last frame."""
+        """Sends the output's facts, then its files if any are unsaved, and then a last frame."""
         channel.send(facts := self.facts)
         if facts["files"]:
             trees.send_entries(channel, "", self.found)
         channel.send({"end": True})
 
     def save_in(self, folder: str) -> None:
-        """For a node on the user's own machine, which needs no client for it."""
+        """Saves the output to a local folder. A node on the user's own machine does this without a client."""
         rank = self._settings["rank"]
         name = copy_name(self._settings["nodes"][rank]["id"], rank, max(self._state.job_ids(), default=0))
         os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -91,7 +94,7 @@ class Output:
         note_saved(self._state, self.digest)
 
     def _walk(self, real: str, path: str) -> list[tuple[str, Entry]]:
-        """A folder counts only for what it holds."""
+        """Returns the output at or below a path. A folder is included only if it holds some."""
         try:
             status = os.lstat(real)
             entry = files.describe(real, path, status)
@@ -122,7 +125,7 @@ class Output:
 
 
 def _other_places(state: NodeState, home: str) -> list[str]:
-    """An artifact in the home folder that matched nothing may be a misspelling of any other place there."""
+    """Returns the other paths in the home folder if an artifact there matched nothing, since it may be misspelt."""
     unmatched = (path for run in state.script_runs() for path in read_json(run.saved, {}).get("unmatched", ()))
     if not any(path.startswith("~/") and not path.startswith(f"{WORKDIR}/") for path in unmatched):
         return []
@@ -130,13 +133,13 @@ def _other_places(state: NodeState, home: str) -> list[str]:
 
 
 def _periods(state: NodeState) -> tuple[list[tuple[float, float]], list[tuple[float, float]]]:
-    """When `run` scripts ran, and when the node was being prepared for them."""
+    """Returns the periods in which `run` scripts ran, and those in which the node was being prepared for them."""
     runs, preparations = [], []
     for run in state.script_runs():
         started, began, ended = map(_written_at, (run.pid, run.began, run.outcome))
         if run.phase == "run":
             runs.append((began, ended))
-        # A step whose end nobody saw covers no time, so that what came later counts as output.
+        # A script run with no recorded end covers no time, so that files written later count as output.
         if (end := began if run.phase == "run" else ended) != math.inf:
             preparations.append((started, end))
     return runs, preparations
@@ -149,7 +152,7 @@ def _written_at(path: str) -> float:
 
 
 def note_saved(state: NodeState, digest: str) -> None:
-    with suppress(OSError):  # on a full disk the next client saves it again
+    with suppress(OSError):  # after a full disk the next client saves the output again
         write_json(state.output_saved, digest)
 
 
@@ -159,7 +162,7 @@ def must_keep(settings: Settings, *, must_be_saved: bool) -> bool:
 
 
 def may_delete(state: NodeState, *, must_be_saved: bool) -> bool:
-    """Whether a timer may delete this node. It saves the output first, if it can by itself."""
+    """True if a timer may delete this node. The node first saves its output, if it can do so without a client."""
     settings = state.settings()
     if not must_keep(settings, must_be_saved=must_be_saved):
         return True
@@ -173,7 +176,7 @@ def may_delete(state: NodeState, *, must_be_saved: bool) -> bool:
 
 
 def save_problems(results: Iterable[JobRecord | Outcome]) -> tuple[bool, bool]:
-    """From how a node's jobs or steps ended, oldest first: whether the last save failed, and whether any fell short."""
+    """Returns whether the last save failed, and whether any save was incomplete. `results` are oldest first."""
     saves = [result for result in results if result.get("saves")]
     has_failed = bool(saves and saves[-1].get("unsaved"))
     return has_failed, any(

@@ -1,6 +1,6 @@
-"""A sync that waits for its job's turn, because the jobs ahead of it are using other files.
+"""Keeps a sync until its job's turn, because the jobs ahead of it are using other files.
 
-The request lies in the job's folder, and the content in one folder for all jobs, by its hash.
+The request is stored in the job's folder. The content is stored by its hash, in one folder for all jobs.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def _waiting(state: NodeState, jobs: list[int]) -> list[SyncRequest]:
 
 
 def compare(state: NodeState, request: SyncRequest) -> CompareAnswer:
-    """Says whether the request's files are other than those of the last job that is `ahead`."""
+    """Says whether the request's files differ from those of the last job that is `ahead`."""
     if waiting := _waiting(state, request["ahead"]):
         theirs, own = (
             [entry for entry in each["entries"] if not is_git_metadata(entry[0])] for each in (waiting[-1], request)
@@ -38,7 +38,7 @@ def compare(state: NodeState, request: SyncRequest) -> CompareAnswer:
     if sync.wanted:
         notes.append("the node keeps the commit of the job that is under way")
     if not (differs := sync.changes_files or _has_another_commit(request["commit"])):
-        sync.record()  # what was found in place is an upload from now on
+        sync.record()  # files that were found in place count as uploads from now on
     return {"differs": differs, "waits": False, "notes": notes}
 
 
@@ -49,7 +49,7 @@ def _has_another_commit(commit: str | None) -> bool:
 
 
 def receive(channel: Channel, state: NodeState, request: SyncRequest) -> SyncAnswer:
-    """Takes every file that may be missing or different when the job's turn comes."""
+    """Receives every file that may be missing or different when the job's turn comes."""
     sync = Sync(state, state.settings(), request)
     doubtful = {index for index in range(len(sync.entries)) if not sync.is_recorded(index)}
     sync.compare()
@@ -73,7 +73,7 @@ def receive(channel: Channel, state: NodeState, request: SyncRequest) -> SyncAns
 
 
 def apply(state: NodeState, settings: Settings, job: JobFiles) -> list[str]:
-    """Before the first script of a job whose sync has waited. Returns what there is to say."""
+    """Puts a waiting sync's files in place, before the job's first script. Returns notes for the user."""
 
     def place(entry: Entry, target: str) -> None:
         if entry.kind != FILE:
@@ -94,7 +94,7 @@ def apply(state: NodeState, settings: Settings, job: JobFiles) -> list[str]:
 
 
 def clear(state: NodeState) -> None:
-    """For when no job is active."""
+    """Discards all waiting syncs. Call it only when no job is active."""
     if os.path.isdir(state.incoming):
         for job_id in state.job_ids():
             remove(state.job(job_id).sync)

@@ -1,4 +1,4 @@
-"""Brings the node's uploads in line with a manifest. It destroys only what it wrote itself, and no job has changed."""
+"""Makes the node's uploads match a manifest. A sync destroys only files that it wrote and that no job changed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _is_within(path: str, folders: Sequence[str]) -> bool:
 
 
 def receive(channel: Channel, state: NodeState, settings: Settings, request: SyncRequest) -> SyncAnswer:
-    """Carries a request out at once, with the content that the client then sends."""
+    """Applies a sync request at once, with the content that the client then sends."""
     sync = Sync(state, settings, request)
     sync.retire_storage()
     sync.compare()
@@ -33,25 +33,26 @@ def receive(channel: Channel, state: NodeState, settings: Settings, request: Syn
 
 
 class Sync:
-    """Older uploads may go if they lie within the request's `prune` (None for anywhere), and not within `spare`.
+    """One sync of a node's files.
 
-    With `restore`, a file that has changed on the node is sent again though its source is the same.
+    Older uploads are deleted if they lie within the request's `prune` (None for anywhere) and not within `spare`. With
+    `restore`, a file that has changed on the node is sent again though its source is the same.
     """
 
     def __init__(self, state: NodeState, settings: Settings, request: SyncRequest) -> None:
         self._state, self._settings, self._request = state, settings, request
         self._storage_folders = [mount["folder"] for mount in settings.get("storage") or () if mount["folder"]]
-        """Storage that uploads may go to, and from which none is ever deleted."""
+        """Uploads may go to these mounted folders, but none is ever deleted from them."""
         self._locate = Locator(settings["mount_root"], request["roots"], self._storage_folders)
         self._roots, self._replacing = set(request["roots"]), set(request["replacing"])
         self._uploads = uploaded.read(state)
         self.entries = [Entry(*fields) for fields in request["entries"]]
         self._targets = [self._locate(entry.path) for entry in self.entries]
         self.wanted: list[int] = []
-        """The entries to write, by index."""
+        """The indexes of the entries to write."""
         self.obsolete: list[str] = []
         self._left: list[str] = []
-        """Uploads that a job has changed, and that stay so."""
+        """The uploads that a job has changed, and that this sync leaves as they are."""
 
     def retire_storage(self) -> None:
         if self._settings.get("storage") or os.path.isdir(self._state.storage):
@@ -68,9 +69,9 @@ class Sync:
                         self._state, self._targets[index], is_folder=is_folder
                     )
         is_new: dict[str, bool] = {}
-        """By folder that is not as it should be: whether it is to be made, or else to be left with all below it."""
+        """For each folder that differs from the manifest: True to create it, False to leave it and all below it."""
         for index, (entry, target) in enumerate(zip(self.entries, self._targets)):
-            # Whatever is found below a folder that is about to be made is really somewhere else.
+            # A path below a folder that is about to be created now resolves elsewhere, so it is not compared.
             is_wanted = is_new.get(target.rpartition("/")[0])
             if is_wanted is None and self._has_own_repository(entry, target):
                 is_wanted = False
@@ -85,13 +86,16 @@ class Sync:
         self.obsolete = self._obsolete()
 
     def _has_own_repository(self, entry: Entry, target: str) -> bool:
-        """The .git that tells a job its commit never goes over a repository that was made on the node."""
+        """True if the node has a repository of its own where the upload's .git would go, which is never overwritten."""
         if not entry.path.endswith("/.git") or entry.path in self._roots or not os.path.lexists(target):
             return False
         return target not in self._uploads or self._uploads[target].origin != WRITTEN
 
     def _is_a_folder(self, entry: Entry, target: str) -> bool:
-        """A link serves only where the task names it and it was there first, as /lib is in many images."""
+        """True if the folder exists.
+
+        A link counts only if the task names it and it was there first, as /lib often is.
+        """
         before = self._uploads.get(target)
         if not os.path.isdir(target):
             return False
@@ -102,7 +106,7 @@ class Sync:
         return True
 
     def _leaves_replaced_folder(self, folder: Entry, target: str) -> bool:
-        """A setup may have put a link in its place."""
+        """True if an unchanged folder is left alone although something, such as a setup's link, has replaced it."""
         if self._request["restore"] or not os.path.lexists(target):
             return False
         pairs = ((entry, to) for entry, to in zip(self.entries, self._targets) if _is_within(to, [target]))
@@ -147,12 +151,12 @@ class Sync:
         return not all(map(uploaded.is_git_metadata, (*(self._targets[index] for index in self.wanted), *deleted)))
 
     def is_recorded(self, index: int) -> bool:
-        """Whether an earlier sync has left this very entry."""
+        """True if an earlier sync wrote this very entry."""
         before = self._uploads.get(self._targets[index])
         return before is not None and before.is_of(self.entries[index])
 
     def leave_deleted(self, available: Container[str]) -> None:
-        """A job has deleted these uploads since the request was made, and their content was not sent again."""
+        """Skips the uploads that a job has deleted since the request was made, and whose content was not sent again."""
         gone = {index for index in self.wanted if self.entries[index].kind == FILE}
         gone = {index for index in gone if self.entries[index].content not in available and self.is_recorded(index)}
         self.wanted = [index for index in self.wanted if index not in gone]
@@ -162,7 +166,7 @@ class Sync:
         uploaded.write(self._state, self._uploads)
 
     def notes(self) -> list[str]:
-        left = f"a job has changed {list_paths(self._left)}, which stays so. `skyiac up` would send it again"
+        left = f"a job has changed {list_paths(self._left)}, which is kept. `skyiac up` would send it again"
         return [left] if self._left else []
 
     def apply(self, place: Callable[[Entry, str], None]) -> SyncAnswer:
@@ -187,7 +191,7 @@ class Sync:
         return {"deleted": deleted, "notes": [*filter(None, [aside.note()]), *self.notes()]}
 
     def _make_way(self, entry: Entry, target: str, aside: kept.Aside) -> str | None:
-        """Returns FOUND if the entry takes over a job's content."""
+        """Clears the target for an entry. Returns FOUND if a job's file with the same content is there already."""
         before = self._uploads.get(target)
         is_own = before is not None and before.origin != FOUND and before.kind != FOLDER
         if before and is_own and uploaded.is_intact(before, target):
@@ -203,13 +207,13 @@ class Sync:
 
     def _delete_obsolete(self) -> int:
         deleted = 0
-        for target in sorted(self.obsolete, reverse=True):  # a folder's content before the folder
+        for target in sorted(self.obsolete, reverse=True):  # a folder's content comes before the folder
             upload = self._uploads[target]
             if upload.origin == WRITTEN and not self._is_behind_a_link(target):
                 if upload.kind == FOLDER:
-                    with suppress(OSError):  # it holds a job's outputs
+                    with suppress(OSError):  # the folder holds a job's output
                         os.rmdir(target)
-                elif uploaded.is_intact(upload, target):  # otherwise it is an output now
+                elif uploaded.is_intact(upload, target):  # a changed upload counts as output
                     os.unlink(target)
                     deleted += not uploaded.is_git_metadata(target)
             del self._uploads[target]

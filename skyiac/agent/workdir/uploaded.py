@@ -1,4 +1,4 @@
-"""The node's record of the uploads that it has, by which it tells them from what jobs have written."""
+"""The node's record of its uploads, which tells them apart from what jobs have written."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ class Upload(NamedTuple):
     mode: int
     content: str
     stamp: list[int] | None
-    """What the file system said of it when it was last known to hold that content."""
+    """The result of `stamp` when the file was last known to have this content."""
     origin: str = WRITTEN
-    """What was `found` in place may be a job's output, which the user has fetched. Only the `written` is deleted."""
+    """A file that was FOUND in place may be a job's output that the user fetched, so only a WRITTEN one is deleted."""
 
     def is_of(self, entry: Entry) -> bool:
         return self.content == entry.content and self.mode == entry.mode and self.kind == entry.kind
 
 
 Uploads = Dict[str, Upload]
-"""By where each really lies."""
+"""The uploads, by their real paths."""
 
 
 def read(state: NodeState) -> Uploads:
@@ -38,7 +38,7 @@ def write(state: NodeState, uploads: Uploads) -> None:
 
 
 def stamp(path: str, root: int | None = None) -> list[int] | None:
-    """`root` is a descriptor of the folder / of another mount namespace, in which to look."""
+    """Returns the metadata that shows a change to a file. `root` is a descriptor of / in another mount namespace."""
     try:
         status = os.lstat(path if root is None else path.lstrip("/"), dir_fd=root)
     except OSError:
@@ -47,17 +47,17 @@ def stamp(path: str, root: int | None = None) -> list[int] | None:
 
 
 def is_git_metadata(path: str) -> bool:
-    """Whether it is part of the .git that tells a job its commit. A commit alone changes no job's files."""
+    """True for a path in the .git that tells a job its commit. A new commit alone does not change a job's files."""
     return "/.git/" in f"{path}/"
 
 
 def is_untouched(upload: Upload, now: list[int] | None) -> bool:
-    """A stamp that an earlier release took has no ctime."""
+    """True if the file's stamp is unchanged. A stamp from an earlier release has no ctime, and so is shorter."""
     return bool(now and upload.stamp and now[: len(upload.stamp)] == upload.stamp)
 
 
 def holds(target: str, kind: str, content: str) -> bool:
-    """Whether the file or link has this content, whatever its dates and mode."""
+    """True if the file or link has this content, whatever its dates and mode."""
     try:
         mode = os.lstat(target).st_mode
         if kind == LINK:
