@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Mapping
 
-from skyiac.agent.storage.downloads import HUB_URL
 from skyiac.plugins import descriptors
 from skyiac.storage.model import Remote
 
@@ -21,6 +20,8 @@ def remote_at(url: str, endpoints: Mapping[str, str]) -> Remote:
     if scheme in ("http", "https"):
         return _on_the_web(url, endpoints)
     if scheme == "hf":
+        from skyiac.agent.storage.downloads import HUB_URL  # that module loads an HTTP client
+
         if not HUB_URL.fullmatch(url.rstrip("/")):
             raise ValueError(f"{url} is not on the Hub. Write hf://OWNER/MODEL, hf://datasets/OWNER/NAME or the like.")
         return Remote(store="hf", kind="hf", url=url.rstrip("/"), endpoint=endpoints.get("hf"))

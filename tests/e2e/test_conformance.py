@@ -1,4 +1,4 @@
-from tests.conformance import Conformance
+from skyiac.testing import Conformance
 
 
 class TestLocal(Conformance):

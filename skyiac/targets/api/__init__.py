@@ -1,1 +1,189 @@
-"""All that a target may import from skyiac."""
+"""All that a target plugin may import from skyiac. docs/targets.md says how to write one.
+
+A plugin imports the names below from this package, never from the modules that define them, which may move. Each name
+is imported on first use, so a descriptor that imports only `Descriptor` slows no command down.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from skyiac.agent.node.paths import NodeState as NodeState
+    from skyiac.catalog.hosted import number_in as number_in
+    from skyiac.catalog.offering import Offering as Offering
+    from skyiac.catalog.snapshot import PriceList as PriceList
+    from skyiac.errors import Diagnostic as Diagnostic
+    from skyiac.errors import SkyiacError as SkyiacError
+    from skyiac.graph import Deployed as Deployed
+    from skyiac.graph import GroupKey as GroupKey
+    from skyiac.graph import Key as Key
+    from skyiac.graph import Resource as Resource
+    from skyiac.graph import ref as ref
+    from skyiac.names import digest as digest
+    from skyiac.plugins import INTERFACE_VERSION as INTERFACE_VERSION
+    from skyiac.plugins import AllExcept as AllExcept
+    from skyiac.plugins import Descriptor as Descriptor
+    from skyiac.spec.load import Loaded as Loaded
+    from skyiac.spec.load import LoadedTask as LoadedTask
+    from skyiac.spec.model import Model as Model
+    from skyiac.spec.tree import Findings as Findings
+    from skyiac.storage.model import Mount as Mount
+    from skyiac.storage.model import Remote as Remote
+    from skyiac.storage.model import StorageSpec as StorageSpec
+    from skyiac.storage.model import StorageStatus as StorageStatus
+    from skyiac.targets.api.identity import ControllerIdentity as ControllerIdentity
+    from skyiac.targets.api.identity import IdentityRequest as IdentityRequest
+    from skyiac.targets.api.mounts import MountSupport as MountSupport
+    from skyiac.targets.api.mounts import mounts_at as mounts_at
+    from skyiac.targets.api.nodes import AgentLocation as AgentLocation
+    from skyiac.targets.api.nodes import Difference as Difference
+    from skyiac.targets.api.nodes import Node as Node
+    from skyiac.targets.api.nodes import Observation as Observation
+    from skyiac.targets.api.nodes import Termination as Termination
+    from skyiac.targets.api.nodes import Wait as Wait
+    from skyiac.targets.api.nodes import compared as compared
+    from skyiac.targets.api.placement import CapacityFailure as CapacityFailure
+    from skyiac.targets.api.placement import Exposure as Exposure
+    from skyiac.targets.api.placement import Offer as Offer
+    from skyiac.targets.api.placement import OpenPorts as OpenPorts
+    from skyiac.targets.api.placement import PinnedPlacement as PinnedPlacement
+    from skyiac.targets.api.placement import Placement as Placement
+    from skyiac.targets.api.placement import PlacementQuery as PlacementQuery
+    from skyiac.targets.api.placement import Shared as Shared
+    from skyiac.targets.api.placement import UnavailableError as UnavailableError
+    from skyiac.targets.api.provider import Properties as Properties
+    from skyiac.targets.api.provider import ResourceHandler as ResourceHandler
+    from skyiac.targets.api.provider import secret_output as secret_output
+    from skyiac.targets.api.storage import ArtifactStoreDriver as ArtifactStoreDriver
+    from skyiac.targets.api.storage import BucketDriver as BucketDriver
+    from skyiac.targets.api.storage import Purpose as Purpose
+    from skyiac.targets.api.storage import StorageDriver as StorageDriver
+    from skyiac.targets.api.target import Checked as Checked
+    from skyiac.targets.api.target import ControllerIdentities as ControllerIdentities
+    from skyiac.targets.api.target import DeferredJobs as DeferredJobs
+    from skyiac.targets.api.target import ElasticCapacity as ElasticCapacity
+    from skyiac.targets.api.target import GpuAvailability as GpuAvailability
+    from skyiac.targets.api.target import Inventory as Inventory
+    from skyiac.targets.api.target import Orphans as Orphans
+    from skyiac.targets.api.target import Power as Power
+    from skyiac.targets.api.target import Target as Target
+    from skyiac.targets.api.validate import other_targets as other_targets
+    from skyiac.targets.api.validate import refuse_pod_settings as refuse_pod_settings
+    from skyiac.targets.api.validate import refuse_secret_files as refuse_secret_files
+    from skyiac.targets.api.validate import warn_of_unused_sections as warn_of_unused_sections
+    from skyiac.targets.hosts.on_node.folder import Folder as Folder
+    from skyiac.targets.log_stores.capabilities import check_log_store as check_log_store
+    from skyiac.targets.log_stores.destination import Destination as Destination
+    from skyiac.targets.log_stores.destination import LogStore as LogStore
+    from skyiac.targets.vm.capabilities import labels_of as labels_of
+    from skyiac.targets.vm.capabilities import require_down as require_down
+    from skyiac.targets.vm.cloud import Access as Access
+    from skyiac.targets.vm.cloud import Cloud as Cloud
+    from skyiac.targets.vm.cloud import Compiled as Compiled
+    from skyiac.targets.vm.cloud import Disk as Disk
+    from skyiac.targets.vm.cloud import FoundDisk as FoundDisk
+    from skyiac.targets.vm.cloud import Instance as Instance
+    from skyiac.targets.vm.cloud import LiveAvailability as LiveAvailability
+    from skyiac.targets.vm.cloud import LoginError as LoginError
+    from skyiac.targets.vm.cloud import Reservation as Reservation
+    from skyiac.targets.vm.config import CloudConfig as CloudConfig
+    from skyiac.targets.vm.finder import LookupCache as LookupCache
+    from skyiac.targets.vm.names import CLOUD_CONTROLLER_SETTINGS as CLOUD_CONTROLLER_SETTINGS
+    from skyiac.targets.vm.names import KEY as KEY
+    from skyiac.targets.vm.names import NOT_LOOKED_UP as NOT_LOOKED_UP
+    from skyiac.targets.vm.names import cloud_resource_types as cloud_resource_types
+    from skyiac.targets.vm.names import cluster_name as cluster_name
+    from skyiac.targets.vm.names import data_tags as data_tags
+    from skyiac.targets.vm.order import InstanceRequest as InstanceRequest
+    from skyiac.targets.vm.order import settings_of as settings_of
+    from skyiac.targets.vm.parts import access as access
+    from skyiac.targets.vm.parts import boot_script as boot_script
+    from skyiac.targets.vm.parts import node_tags as node_tags
+    from skyiac.targets.vm.target import CloudTarget as CloudTarget
+    from skyiac.transport import Stream as Stream
+    from skyiac.transport import SubprocessTransport as SubprocessTransport
+    from skyiac.transport import Transport as Transport
+    from skyiac.transport import UnreachableError as UnreachableError
+
+_EXPORTS = {
+    "agent.node.paths": ("NodeState",),
+    "catalog.hosted": ("number_in",),
+    "catalog.offering": ("Offering",),
+    "catalog.snapshot": ("PriceList",),
+    "errors": ("Diagnostic", "SkyiacError"),
+    "graph": ("Deployed", "GroupKey", "Key", "Resource", "ref"),
+    "names": ("digest",),
+    "plugins": ("AllExcept", "Descriptor", "INTERFACE_VERSION"),
+    "spec.load": ("Loaded", "LoadedTask"),
+    "spec.model": ("Model",),
+    "spec.tree": ("Findings",),
+    "storage.model": ("Mount", "Remote", "StorageSpec", "StorageStatus"),
+    "targets.api.identity": ("ControllerIdentity", "IdentityRequest"),
+    "targets.api.mounts": ("MountSupport", "mounts_at"),
+    "targets.api.nodes": ("AgentLocation", "Difference", "Node", "Observation", "Termination", "Wait", "compared"),
+    "targets.api.placement": (
+        "CapacityFailure",
+        "Exposure",
+        "Offer",
+        "OpenPorts",
+        "PinnedPlacement",
+        "Placement",
+        "PlacementQuery",
+        "Shared",
+        "UnavailableError",
+    ),
+    "targets.api.provider": ("Properties", "ResourceHandler", "secret_output"),
+    "targets.api.storage": ("ArtifactStoreDriver", "BucketDriver", "Purpose", "StorageDriver"),
+    "targets.api.target": (
+        "Checked",
+        "ControllerIdentities",
+        "DeferredJobs",
+        "ElasticCapacity",
+        "GpuAvailability",
+        "Inventory",
+        "Orphans",
+        "Power",
+        "Target",
+    ),
+    "targets.api.validate": ("other_targets", "refuse_pod_settings", "refuse_secret_files", "warn_of_unused_sections"),
+    "targets.hosts.on_node.folder": ("Folder",),
+    "targets.log_stores.capabilities": ("check_log_store",),
+    "targets.log_stores.destination": ("Destination", "LogStore"),
+    "targets.vm.capabilities": ("labels_of", "require_down"),
+    "targets.vm.cloud": (
+        "Access",
+        "Cloud",
+        "Compiled",
+        "Disk",
+        "FoundDisk",
+        "Instance",
+        "LiveAvailability",
+        "LoginError",
+        "Reservation",
+    ),
+    "targets.vm.config": ("CloudConfig",),
+    "targets.vm.finder": ("LookupCache",),
+    "targets.vm.names": (
+        "CLOUD_CONTROLLER_SETTINGS",
+        "KEY",
+        "NOT_LOOKED_UP",
+        "cloud_resource_types",
+        "cluster_name",
+        "data_tags",
+    ),
+    "targets.vm.order": ("InstanceRequest", "settings_of"),
+    "targets.vm.parts": ("access", "boot_script", "node_tags"),
+    "targets.vm.target": ("CloudTarget",),
+    "transport": ("Stream", "SubprocessTransport", "Transport", "UnreachableError"),
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"skyiac.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)

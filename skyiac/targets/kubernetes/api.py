@@ -2,7 +2,6 @@
 
 import json
 import logging
-import logging.handlers
 import os
 import re
 import threading
@@ -51,6 +50,8 @@ class Api:
 
     def _log_in(self) -> None:
         # The client library takes longer to import than an offline plan takes to run.
+        from logging.handlers import BufferingHandler
+
         import urllib3
         from kubernetes.client import Configuration
         from kubernetes.client.rest import RESTClientObject
@@ -60,7 +61,7 @@ class Api:
         configuration.retries = urllib3.Retry(total=1, other=0)
         configuration.connection_pool_maxsize = 16
         # The library only logs a credential plugin's failure, and then goes on without credentials.
-        error_texts = logging.handlers.BufferingHandler(100)
+        error_texts = BufferingHandler(100)
         error_texts.setLevel(logging.ERROR)
         logging.getLogger().addHandler(error_texts)
         try:

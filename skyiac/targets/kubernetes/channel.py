@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import select
 import socket
-import ssl
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -51,6 +50,8 @@ class _Duplex:
             socket.socket.shutdown(self.plain, socket.SHUT_RDWR)
 
     def _when_ready(self, attempt: Callable[[], T], event: int) -> T:
+        import ssl
+
         while True:
             with self._turn, suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError):
                 return attempt()
@@ -111,6 +112,8 @@ class Exec:
 
 def _connect(api: Api, pod: Address, path: str) -> websocket.WebSocket:
     """The library's own way has no time limit, and keeps all output in memory."""
+    import ssl
+
     import websocket
 
     config = api.configuration

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tarfile
 import tempfile
 import threading
 from collections.abc import Iterable
@@ -59,6 +58,8 @@ def collect(cloud: Cloud, access: Access, node_id: str) -> NodeState | None:
 
 def _fetch(cloud: Cloud, access: Access, name: str, state: NodeState, job_id: int) -> None:
     """A job can write to the bucket too, so nothing in it is trusted to be whole or harmless."""
+    import tarfile
+
     job = state.job(job_id)
     os.makedirs(job.logs, exist_ok=True)
     with tempfile.TemporaryFile() as file:

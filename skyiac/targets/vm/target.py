@@ -25,7 +25,6 @@ from skyiac.targets.api.target import (
 )
 from skyiac.targets.log_stores.registry import written_to_by_nodes
 from skyiac.targets.vm import capabilities, keyring, names, ports
-from skyiac.targets.vm.bootstrap import bootstrap
 from skyiac.targets.vm.cloud import Cloud
 from skyiac.targets.vm.compare import compare
 from skyiac.targets.vm.finder import LookupCache
@@ -182,6 +181,8 @@ class CloudTarget(Target):
     def bootstrap(
         self, nodes: Sequence[Node], variables: Mapping[str, str], say: Callable[[str], object], blank: Collection[str]
     ) -> None:
+        from skyiac.targets.vm.bootstrap import bootstrap  # only `up` needs it, and it is slow to import
+
         bootstrap(_machines(nodes), variables, say, blank)
 
     def load_credentials(self, owner: str, stored: Sequence[Deployed], reveal: Callable[[Key, str], str]) -> None:

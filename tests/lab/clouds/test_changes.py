@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conformance import node_changes
+from skyiac.testing.conformance import node_changes
 from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(900)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.conformance import Conformance
+from skyiac.testing import Conformance
 from tests.lab.marks import life_cycle_always
 
 

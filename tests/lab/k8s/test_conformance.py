@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance import Conformance
+from skyiac.testing import Conformance
 from tests.lab.marks import life_cycle_always
 
 

@@ -1,16 +1,24 @@
-"""What every target must do. A target's tests subclass this, and give it a `machine` that is set up for it."""
+"""What every target must do, checked through the real command line and the real engine."""
 
-from tests.support import eventually, until
+from typing import Any
+
+from skyiac.testing.machine import Machine, eventually, until
 
 
-def node_changes(machine, plan):
+def node_changes(machine: Machine, plan: Any) -> list[tuple[str, str]]:
     return [(change["action"], change["name"]) for change in plan["changes"] if change["type"] == machine.node_type]
 
 
 class Conformance:
-    def test_up_does_nothing_twice_follows_changes_and_destroy_leaves_nothing(self, machine):
+    """Subclass this as `Test...`, with a fixture named `machine` that gives a `Machine` for the target."""
+
+    def test_up_does_nothing_twice_follows_changes_and_destroy_leaves_nothing(self, machine: Machine) -> None:
         machine.write("code/input", "uploaded\n")
-        fields = {"workdir": "code", "setup": 'echo setup >> "$MARKS/setups"', "secrets": {"TOKEN": "hunter2-marker"}}
+        fields: dict[str, Any] = {
+            "workdir": "code",
+            "setup": 'echo setup >> "$MARKS/setups"',
+            "secrets": {"TOKEN": "hunter2-marker"},
+        }
         machine.task(**fields, run="cat input; echo $TOKEN ${#TOKEN}; echo x >> kept")
         assert node_changes(machine, machine.json("plan", "t.yaml", "--detailed-exitcode", code=2)) == [
             ("create", machine.first_resource)
@@ -33,7 +41,7 @@ class Conformance:
         assert machine.run("logs", "t", 2, code=100).out == "x\n"
         assert not any(b"hunter2" in path.read_bytes() for path in machine.data.rglob("*") if path.is_file())
 
-    def test_a_detached_job_goes_on_and_can_be_cancelled(self, machine):
+    def test_a_detached_job_goes_on_and_can_be_cancelled(self, machine: Machine) -> None:
         machine.task(run=f"echo before; {until('go')}; echo after")
         machine.up("t.yaml", "--detach")
         following = machine.start("logs", "t").wait_for("before")
@@ -48,7 +56,7 @@ class Conformance:
         machine.run("destroy", "t", "--yes")
         machine.assert_nothing_is_left()
 
-    def test_a_lost_node_is_never_success_and_is_not_repeated_on_a_guess(self, machine):
+    def test_a_lost_node_is_never_success_and_is_not_repeated_on_a_guess(self, machine: Machine) -> None:
         machine.task(num_nodes=2, run=f"echo started $SKYPILOT_NODE_RANK; {until('go')}")
         following = machine.start("up", "t.yaml", "--yes").wait_for("started 0").wait_for("started 1")
         machine.lose_node(rank=1)
@@ -59,7 +67,7 @@ class Conformance:
         machine.run("destroy", "t", "--yes")
         machine.assert_nothing_is_left()
 
-    def test_destroy_ends_a_job_that_someone_follows(self, machine):
+    def test_destroy_ends_a_job_that_someone_follows(self, machine: Machine) -> None:
         machine.task(run=f"echo before; {until('never')}", config={"hooks": [{"run": "echo not saved; exit 3"}]})
         following = machine.start("up", "t.yaml", "--yes").wait_for("before")
         assert "A down hook on t-0 exited with 3: not saved" in machine.run("destroy", "t", "--yes").err

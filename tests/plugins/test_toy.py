@@ -1,0 +1,118 @@
+"""A target from another package, which skyiac knows only through its entry point."""
+
+import ast
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from skyiac.testing import Conformance, eventually, until
+from tests.review.repository import commit
+
+
+class TestToy(Conformance):
+    pass
+
+
+def test_the_toy_imports_only_the_api():
+    sources = list(Path(__file__).with_name("toy_target").rglob("*.py"))
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert {module for module in imported if module.partition(".")[0] == "skyiac"} == {"skyiac.targets.api"}
+
+
+def test_its_section_is_checked_priced_and_in_the_schema(machine):
+    machine.write("t.yaml", "resources: {infra: plaything}\nconfig:\n  toy:\n    hourly_usd: much\n    rot: x\n")
+    said = machine.run("validate", "t.yaml", code=1).err
+    assert "t.yaml:4: config.toy.hourly_usd: must be a number" in said
+    assert "t.yaml:5: config.toy.rot: unknown key. Did you mean 'root'?" in said
+
+    machine.write("t.yaml", "resources: {infra: plaything}\nconfig: {toy: {hourly_usd: 1.25}}\nrun: 'true'")
+    assert "$1.25" in machine.run("plan", "t.yaml", "--offline").out
+    elsewhere = machine.run("plan", "t.yaml", "--offline", "--infra", "local")
+    assert "config.toy: has no effect on local" in elsewhere.out + elsewhere.err
+    definitions = json.loads(machine.run("schema").out)["$defs"]
+    assert {"$ref": "#/$defs/ToyConfig"} in definitions["Config"]["properties"]["toy"]["anyOf"]
+    assert definitions["ToyConfig"]["properties"]["hourly_usd"]["description"] == "What a node pretends to cost."
+
+
+def test_a_pull_request_chooses_only_the_settings_that_are_declared_safe(machine):
+    def write(**settings):
+        stack = {"config": {"toy": settings}, "tasks": {"t": {"resources": {"infra": "toy"}, "run": "echo ran"}}}
+        machine.write("stacks/s.yaml", json.dumps(stack))
+
+    machine.write("Pulumi.yaml", "name: p")
+    write()
+    commit(machine.cwd)
+    write(hourly_usd=2.5, python=str(machine.install("python-of-the-pull-request", f"touch {machine.marks}/ran")))
+    plan = machine.run("plan", "s", "--base", "main", "--out", "s.plan").out
+    assert "config.toy.python of t is taken from main" in plan and "hourly_usd of" not in plan and "$2.50" in plan
+    assert machine.run("up", "s.plan").out == "ran\n" and not (machine.marks / "ran").exists()
+
+
+def test_a_stack_of_an_uninstalled_plugin_says_what_to_install_and_loses_nothing(machine):
+    machine.task(run="true")
+    machine.up()
+    [metadata] = machine.packages.glob("*.dist-info")
+    metadata.rename(machine.scratch / "away")
+    for command in (["status", "t"], ["destroy", "t", "--yes"]):
+        said = machine.run(*command, code=1)
+        assert "Install the package that provides toy" in said.out + said.err
+    assert "install the plugin that has it" in machine.run("validate", "t.yaml", code=1).err
+    assert machine.leftovers()
+    (machine.scratch / "away").rename(metadata)
+    machine.run("destroy", "t", "--yes")
+    machine.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_controller_on_this_machine_starts_tasks_on_the_plugin(machine):
+    defaults = {"resources": {"infra": "toy"}, "envs": {"MARKS": str(machine.marks)}}
+    tasks = {"first": {"run": until("go")}, "second": {"run": "echo $HOME > $MARKS/home", "after": "first"}}
+    machine.write("s.yaml", json.dumps({"defaults": defaults, "tasks": tasks, "controller": "local"}))
+    assert "The controller goes on" in machine.up("s.yaml", "--detach").err
+    machine.mark("go")
+    assert " ".join(eventually(lambda: machine.marked("home"))).startswith(str(machine.nodes))
+    machine.run("destroy", "s", "--yes")
+    machine.assert_nothing_is_left()
+
+
+UPLOAD = """
+import json, pathlib, sys
+from skyiac.reconciler.controller import own_code
+from skyiac.spec.load import load
+from skyiac.spec.project import find_project
+from types import SimpleNamespace as Fake
+
+controller = load(pathlib.Path("s.yaml"), find_project()).tasks[-1]
+task = Fake(pin=Fake(placement=Fake(infra=sys.argv[1])), job=Fake(envs=controller.spec.envs))
+print(json.dumps({"setup": controller.spec.setup, "files": own_code(task).sources}))
+"""
+
+
+def test_a_controller_elsewhere_is_sent_the_plugin_that_it_runs_on_and_no_other(machine):
+    def upload(infra):
+        machine.write("s.yaml", json.dumps({"controller": infra, "tasks": {"t": {"resources": {"infra": infra}}}}))
+        return json.loads(machine.start_program([machine.python, "-c", UPLOAD, infra]).finish().out)
+
+    without, needed = upload("aws"), upload("toy")
+    assert not any("toy" in place.rpartition("skyiac-source")[2] for place in without["files"])
+    assert "'platformdirs>=3'" in needed["setup"] and "'platformdirs>=3'" not in without["setup"]
+    assert "skyiac" not in needed["setup"].splitlines()[2]
+
+    # As on the controller's node: only the upload has skyiac and the plugin, and the rest are their dependencies.
+    for place, source in needed["files"].items():
+        (copy := machine.scratch / place.removeprefix("~/")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+    outer = next(machine.packages.glob("*.pth")).read_text().split("'")[1]
+    dependencies = machine.scratch / "dependencies"
+    dependencies.mkdir()
+    for path in (path for path in Path(outer).iterdir() if "skyiac" not in path.name):
+        (dependencies / path.name).symlink_to(path)
+    shutil.rmtree(machine.packages)
+    machine.packages.mkdir()
+    (machine.packages / "skyiac.pth").write_text(f"{machine.scratch / 'skyiac-source'}\n{dependencies}\n")
+    machine.task(run="echo from the copy")
+    assert machine.up().out == "from the copy\n"
