@@ -10,7 +10,12 @@ GPU = {"accelerators": "A100"}
 @pytest.mark.parametrize(
     ("infra", "resources", "settings", "error"),
     [
-        ("nebius", {}, {}, "no target for nebius. To run the task elsewhere, add --infra aws"),
+        (
+            "nebius",
+            {},
+            {},
+            "no target for nebius. To run the task elsewhere, add --infra with one of local, kubernetes",
+        ),
         ("aws", {"accelerators": "H10O:8"}, {}, "no machine has H10O. Did you mean 'H100'?"),
         ("aws", {"accelerators": "A10"}, {}, "The nearest GPUs are A10G (24 GB)"),
         ("aws", {"accelerators": "A100:4"}, {}, "Nearest: p4d.24xlarge (A100:8, 96 CPUs, 1152 GB, $21.96 an hour)"),
@@ -91,5 +96,5 @@ def test_a_hint_draws_a_warning(machine, infra, resources, config, warning):
     ],
 )
 def test_only_a_lack_of_machines_fails_over(infra, error_text, scope):
-    refusal = TARGETS[infra].capacity.refusal(error_text)
+    refusal = TARGETS[infra].refusal(error_text)
     assert (refusal and refusal.scope) == scope

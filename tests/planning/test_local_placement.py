@@ -66,7 +66,7 @@ def test_tasks_take_free_gpus_first_and_say_when_they_share(machine, monkeypatch
         ({"resources": {"memory": "900TB"}}, "asks for 921600 GB"),
         ({"resources": {"image_id": "docker:ubuntu"}}, "--image-id none"),
         ({"resources": {"instance_type": "p5.48xlarge"}}, "--instance-type none"),
-        ({"resources": {"infra": "azure"}}, "no target for azure. .* --infra aws, gcp, k8s, ssh, slurm or local"),
+        ({"resources": {"infra": "azure"}}, "no target for azure. .* --infra with one of local, kubernetes, ssh"),
         ({"resources": {"infra": None}, "config": {"allowed_clouds": ["azure"]}}, "allows none of"),
         (
             {

@@ -28,8 +28,6 @@ def check(query: PlacementQuery, findings: Findings) -> None:
         findings.errors.append(query.says(message, "disk_size"))
     if fields.accelerator_args:
         findings.warnings.append(query.says("is for TPUs, and has no effect on aws.", "accelerator_args"))
-    if query.task.source.get("config", "gcp") and query.request.location.cloud:
-        findings.warnings.append(query.task.source.says("has no effect on aws.", "config", "gcp"))
     if not findings.errors:
         _check_order(query, findings)
 

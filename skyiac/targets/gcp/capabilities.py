@@ -26,8 +26,6 @@ def check(query: PlacementQuery, findings: Findings) -> None:
     if not _SMALLEST_DISK_GB <= fields.disk_size <= _LARGEST_DISK_GB:
         message = f"a boot disk on GCP has {_SMALLEST_DISK_GB} to {_LARGEST_DISK_GB} GB."
         findings.errors.append(query.says(message, "disk_size"))
-    if query.task.source.get("config", "aws") and query.request.location.cloud:
-        findings.warnings.append(query.task.source.says("has no effect on gcp.", "config", "aws"))
     if accelerator and accelerator.name.lower().startswith("tpu"):
         _check_tpu(query, accelerator.name, findings)
     elif fields.accelerator_args:

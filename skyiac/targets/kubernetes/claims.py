@@ -6,6 +6,7 @@ from pathlib import Path
 
 from skyiac.graph import Resource
 from skyiac.storage.model import Mount, StorageSpec, StorageStatus
+from skyiac.storage.stores import clouds_by_store
 from skyiac.targets.api.placement import PinnedPlacement
 from skyiac.targets.api.storage import Purpose
 from skyiac.targets.kubernetes import names
@@ -21,10 +22,10 @@ def address_of(data: StorageSpec) -> Address:
 
 
 def is_in_a_cloud(context: str) -> str | None:
-    """By the names that the clouds' own tools give a context."""
-    return (
-        "gcp" if context.startswith("gke_") else "aws" if re.match(r"arn:aws.*:eks:|.*\.eksctl\.io$", context) else None
-    )
+    """Tells the cloud from the names that the clouds' own tools give a context."""
+    if context.startswith("gke_"):
+        return clouds_by_store().get("gcs")
+    return clouds_by_store().get("s3") if re.match(r"arn:aws.*:eks:|.*\.eksctl\.io$", context) else None
 
 
 class Claims:

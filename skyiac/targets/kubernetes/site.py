@@ -34,8 +34,8 @@ class ClusterMounts:
 
     @cached_property
     def _cloud(self) -> str | None:
-        by_autoscaler = {"gke": "gcp", "karpenter": "aws"}.get(self.settings.autoscaler or "")
-        return claims.is_in_a_cloud(self.settings.context or "") or by_autoscaler
+        store = {"gke": "gcs", "karpenter": "s3"}.get(self.settings.autoscaler or "", "")
+        return claims.is_in_a_cloud(self.settings.context or "") or stores.clouds_by_store().get(store)
 
     @cached_property
     def _listed_drivers(self) -> list[str] | None:

@@ -86,9 +86,10 @@ def _check_image(query: PlacementQuery, findings: Findings) -> None:
 def _check_config(query: PlacementQuery, cloud: str, findings: Findings) -> None:
     task, says, settings = query.task, query.task.source.says, settings_of(query, cloud)
     refuse_pod_settings(query, findings, f"To run without it, add --infra {cloud}.")
-    # Another cloud's section is no mistake, since that cloud may be a fallback.
-    clouds = [name for name, descriptor in descriptors().items() if descriptor.prices]
-    warn_of_unused_sections(query, findings, cloud, (*other_targets(*clouds), "nvidia_gpus"))
+    # In a task that names no cloud, another cloud's section is no mistake, since that one may be chosen too.
+    priced = [name for name, descriptor in descriptors().items() if descriptor.prices]
+    possible = [cloud] if query.request.location.cloud else priced
+    warn_of_unused_sections(query, findings, cloud, (*other_targets(*possible), "nvidia_gpus"))
     if for_this_task(settings.get("remote_identity"), query) in ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT"):
         message = "has no effect: nodes never get your credentials, and may do nothing more. Name an identity of yours."
         findings.warnings.append(says(message, "config", cloud, "remote_identity"))
