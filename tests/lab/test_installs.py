@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from skyiac import conda_forge
+from skyiac.plugins import plugin_named
 from skyiac.spec.controller import SOURCE
 from skyiac.spec.load import load
 from skyiac.spec.project import find_project
@@ -93,5 +94,7 @@ def test_what_a_controller_installs_on_its_node_can_apply_a_stack(machine):
     SKYIAC_CACHE={CACHE} "$SKYIAC_PYTHON" -I -m skyiac up inner.yaml --yes --down 2>/dev/null
     """
     shutil.copytree(ROOT / "skyiac", machine.cwd / "source/skyiac", ignore=shutil.ignore_patterns("__pycache__"))
+    metadata = Path(plugin_named("local").metadata_folder)  # its entry points name the targets
+    shutil.copytree(metadata, machine.cwd / "source" / metadata.name)
     machine.task(file_mounts={SOURCE: "source"}, setup=controller.spec.setup, run=run)
     assert machine.up().lines[-1] == "applied from there"

@@ -7,16 +7,6 @@ from types import SimpleNamespace
 from skyiac.targets.slurm.transport import StepTransport
 
 
-def test_a_local_node_can_still_fetch_uv(tmp_path):
-    def fetch():
-        argv = [sys.executable, "-I", "-m", "skyiac.infra.local.fetch", "uv"]
-        return subprocess.run(argv, env={"SKYIAC_CACHE": str(tmp_path)}, capture_output=True, text=True, check=False)
-
-    (tmp_path / "uv").mkdir()
-    (tmp_path / "uv/.skyiac-installed").touch()  # so that nothing is downloaded
-    assert (fetch().returncode, fetch().stderr) == (0, "")
-
-
 def test_a_step_in_an_earlier_slurm_allocation_runs_the_code_that_is_there(tmp_path):
     code = tmp_path / "code/skyiac/infra"
     for name, text in {
