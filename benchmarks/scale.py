@@ -55,18 +55,27 @@ def queued_jobs(count: int) -> Works:
 
 
 def ledger_entries(count: int) -> Works:
-    """Copies of the two entries of a real `exec`, which would take too long to run so often."""
+    """Copies of the two entries of a real `exec`, which would take too long to run so often.
+
+    One more real `exec` then writes the ledger's snapshot, as the commands that made such a ledger would have.
+    """
     run(SKYIAC, "up", file := write(name := f"ledger{count}", LOCAL), "--yes")
     run(SKYIAC, "exec", name, "--", "true")
     stack, _ = open_stack(name)
     stored = [json.loads(raw) for _, raw in sorted(stack.store.read_all(stack.key("ledger")).items())]
-    pair = [entry for entry in stored if entry.get("job") == 2]
-    for number in range(count - len(stored)):
+    pair, ledger = [entry for entry in stored if entry.get("job") == 2], stack.store.root / stack.key("ledger")
+    for number in range((count - len(stored)) // 2 * 2):
         entry = pair[number % 2] | {"job": 3 + number // 2}
-        stack.store.write(stack.key("ledger", f"{len(stored) + number + 1:08}.json"), json.dumps(entry).encode())
-        stack.store.write(stack.key("logs", name, entry["job"], "empty"), b"")
-    works = {"status": usually("status", name), "up with nothing to do": usually("up", file, "--yes")}
-    return works | {"queue": usually("queue", name)}
+        (ledger / f"{len(stored) + number + 1:08}.json").write_text(json.dumps(entry))
+    run(SKYIAC, "exec", name, "--", "true")
+    return {
+        "status": usually("status", name),
+        "status as JSON": usually("status", name, "--format", "json"),
+        "up with nothing to do": usually("up", file, "--yes"),
+        "exec": usually("exec", name, "--", "true"),
+        "logs": usually("logs", name),
+        "queue, which lists every job": usually("queue", name),
+    }
 
 
 def bare_resources(count: int) -> Works:
@@ -93,7 +102,7 @@ def main() -> None:
             *rows("tasks", tasks, 10, 100),
             *rows("nodes", nodes, 6, 64),
             *rows("queued jobs", queued_jobs, 100, 1000),
-            *rows("ledger entries", ledger_entries, 1000, 10_000),
+            *rows("ledger entries", ledger_entries, 1000, 100_000),
             *rows("bare resources", bare_resources, 100, 1000),
         ]
     print(table(("SIZES", "WORK", "TIME", "RATIO", "LARGEST PROCESS", "RATIO"), found))

@@ -145,13 +145,16 @@ def status(
     refresh: Annotated[
         bool, typer.Option("--refresh", "-r", help="Has no effect: status always asks the nodes.")
     ] = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Show nodes that take longer to answer as last recorded.")
+    ] = 15,
     form: FormatOption = Format.TEXT,
 ) -> None:
     """Show stacks, their nodes and their latest jobs."""
     from skyiac.commands.status import status
     from skyiac.views.reports import status_text
 
-    report = status(stack)
+    report = status(stack, timeout=timeout)
     if form is Format.JSON:
         common.print_json(report)
     elif report.stacks or not report.errors:

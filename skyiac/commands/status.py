@@ -31,6 +31,7 @@ from skyiac.targets.cluster import ClusterStatus
 from skyiac.targets.storage_drivers import core_of, driver_for
 
 TIMEOUT_SECONDS = 15
+_LONGEST_TIMEOUT_SECONDS = 86_400
 _STATE_SECONDS = 5
 """How long the state itself may still take to answer, once the nodes' time is up."""
 
@@ -96,8 +97,8 @@ def status(stack: Reference | None = None, *, timeout: float = TIMEOUT_SECONDS) 
 
     What does not answer within `timeout` seconds is shown as it was last recorded, and is named in `errors`.
     """
-    if timeout <= 0:
-        raise SkyiacError(f"The timeout is {timeout:g}, but must be more than 0 seconds.")
+    if not 0 < timeout <= _LONGEST_TIMEOUT_SECONDS:
+        raise SkyiacError(f"The timeout is {timeout:g} s. Give more than 0, and at most {_LONGEST_TIMEOUT_SECONDS:,}.")
     if stack is not None:
         state, task = open_stack(stack)
         project, calls = state.project, {state: partial(_stack_status, state, task, timeout)}

@@ -10,7 +10,7 @@ from skyiac.state.store import FileStore
 
 def note(stack: StackState, task: str, job_id: int) -> None:
     with suppress(OSError):  # the nodes are asked before each job in any case
-        folders.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folders.ensure_home()
         FileStore(folders.home()).write(f"last-jobs/{stack.owner}/{task}", b"%d" % job_id)
 
 

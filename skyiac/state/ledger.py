@@ -194,7 +194,7 @@ class Ledger:
         return entry
 
     def _list(self, *, after: int) -> dict[int, bytes]:
-        found = self._store.read_all(self._prefix)
+        found = self._store.read_all(self._prefix, after=f"{after:08}.json" if after else "")
         return {int(name[:8]): raw for name, raw in found.items() if re.fullmatch(r"[0-9]{8}\.json", name)}
 
     def _key(self, number: int) -> str:

@@ -22,8 +22,11 @@ class Store(Protocol):
 
     def read(self, key: str) -> bytes | None: ...
 
-    def read_all(self, prefix: str) -> dict[str, bytes]:
-        """Returns the objects directly under a key, by name, in as few round trips as possible."""
+    def read_all(self, prefix: str, *, after: str = "") -> dict[str, bytes]:
+        """Returns the objects directly under a key, by name, in as few round trips as possible.
+
+        Only the names that sort later than `after` are read.
+        """
 
     def write(self, key: str, data: bytes) -> None: ...
 
@@ -78,9 +81,9 @@ class FileStore:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def read_all(self, prefix: str) -> dict[str, bytes]:
+    def read_all(self, prefix: str, *, after: str = "") -> dict[str, bytes]:
         found, started = {}, time.monotonic()
-        for name in self.names(prefix):
+        for name in self.names(prefix, after=after):
             with suppress(IsADirectoryError):
                 if (data := self.read(f"{prefix}/{name}")) is not None:
                     found[name] = data
@@ -97,9 +100,9 @@ class FileStore:
             return True
         return False
 
-    def names(self, prefix: str) -> list[str]:
+    def names(self, prefix: str, *, after: str = "") -> list[str]:
         try:
-            return sorted(name for name in os.listdir(self.root / prefix) if not name.startswith("."))
+            return sorted(name for name in os.listdir(self.root / prefix) if name > after and not name.startswith("."))
         except (FileNotFoundError, NotADirectoryError):
             return []
 

@@ -71,6 +71,7 @@ class StoreContract:
         store.write("a/2", b"new")
         store.delete("a/3")
         assert store.read_all("a") == {"1": b"old", "2": b"new"}
+        assert (store.read_all("a", after="1"), store.read_all("a", after="2")) == ({"2": b"new"}, {})
 
     def test_of_many_who_create_at_once_one_does(self, store, open_backend):
         with ThreadPoolExecutor(12) as pool:

@@ -10,8 +10,7 @@ from skyiac import folders
 from skyiac.names import digest
 from skyiac.state.address import Address
 from skyiac.state.errors import LockLostError
-from skyiac.state.remote.heartbeat import Heartbeat
-from skyiac.state.remote.lease import Lease, live_note
+from skyiac.state.remote.lock import Heartbeat, Lease, live_note
 from skyiac.state.remote.objects import ABSENT, MAX_CONCURRENT_REQUESTS, ObjectClient
 from skyiac.state.remote.packed import PackedFolders
 from skyiac.state.store import FileStore, log_lock_attempt
@@ -27,7 +26,7 @@ class BucketStore(PackedFolders):
         found = self._client.get(self._prefix + key)
         return found.data if found else None
 
-    def read_all(self, prefix: str) -> dict[str, bytes]:
+    def read_all(self, prefix: str, *, after: str = "") -> dict[str, bytes]:
         """Fetches only the objects that this machine has not cached, which it tells by the versions in the listing."""
         start, cache = f"{self._prefix}{prefix}/", FileStore(folders.cache() / "ledgers")
         cache_key, cached = digest([str(self._address), prefix])[:32], dict[str, tuple[str, bytes]]()
@@ -36,7 +35,7 @@ class BucketStore(PackedFolders):
                 key: (version, base64.b64decode(data))
                 for key, version, data in json.loads(cache.read(cache_key) or "[]")
             }
-        versions = self._client.list_versions(start, deep=False)
+        versions = self._client.list_versions(start, deep=False, after=start + after if after else "")
         listed = {key: version for key, version in versions.items() if not key.endswith("/")}
         current = {key: known for key, known in cached.items() if listed.get(key) == known[0]}
         if new := [key for key in listed if key not in current]:

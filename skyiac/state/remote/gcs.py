@@ -81,15 +81,17 @@ class Gcs:
         response = self._request("POST", f"upload/{self._objects}", query, data, allowed_status=412)
         return None if response.status_code == 412 else str(response.json()["generation"])
 
-    def list_versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
+    def list_versions(self, prefix: str, *, deep: bool, after: str = "") -> dict[str, str]:
         query = {"prefix": prefix, "fields": "items(name,generation),prefixes,nextPageToken"}
         query |= {} if deep else {"delimiter": "/"}
+        query |= {"startOffset": after} if after else {}
         found: dict[str, str] = {}
         while True:
             page = self._request("GET", self._objects, query).json()
             found |= {item["name"]: str(item["generation"]) for item in page.get("items") or ()}
             found |= dict.fromkeys(page.get("prefixes") or (), ABSENT)
             if not page.get("nextPageToken"):
+                found.pop(after, None)  # startOffset includes the key itself
                 return found
             query["pageToken"] = page["nextPageToken"]
 

@@ -29,8 +29,11 @@ class ObjectClient(Protocol):
         With `if_version`, writes nothing and returns None unless the object has that version.
         """
 
-    def list_versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
-        """Maps each key under the prefix to its version. Unless `deep`, a subfolder is one key that ends in a slash."""
+    def list_versions(self, prefix: str, *, deep: bool, after: str = "") -> dict[str, str]:
+        """Maps each key under the prefix to its version. Unless `deep`, a subfolder is one key that ends in a slash.
+
+        The listing begins with the first key that sorts later than `after`.
+        """
 
     def remove(self, keys: Sequence[str]) -> None: ...
 

@@ -21,7 +21,7 @@ from skyiac.errors import SkyiacError
 from skyiac.events import timed
 from skyiac.state.address import Address
 from skyiac.state.errors import LockLostError, StateError, UnwritableError, damaged
-from skyiac.state.remote import heartbeat
+from skyiac.state.remote import lock
 from skyiac.state.remote.packed import PackedFolders
 from skyiac.state.store import log_lock_attempt
 
@@ -60,16 +60,17 @@ class PostgresStore(PackedFolders):
             raise SkyiacError(f"The table in {address} must be a plain name, as in table=skyiac_state.")
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
         self._connection_lock = threading.RLock()
-        self._locks: dict[str, heartbeat.Heartbeat] = {}
+        self._locks: dict[str, lock.Heartbeat] = {}
 
     def read(self, key: str) -> bytes | None:
         rows = self._select("SELECT data->>'data' FROM {table} WHERE key = %s", self._prefix + key)
         return _decoded(rows[0][0], key) if rows else None
 
-    def read_all(self, prefix: str) -> dict[str, bytes]:
+    def read_all(self, prefix: str, *, after: str = "") -> dict[str, bytes]:
         under = self._like_pattern(prefix)
+        statement = "SELECT key, data->>'data' FROM {table} WHERE key LIKE %s AND key NOT LIKE %s"
         rows = self._select(
-            "SELECT key, data->>'data' FROM {table} WHERE key LIKE %s AND key NOT LIKE %s", under, f"{under}/%"
+            statement + ' AND key COLLATE "C" > %s', under, f"{under}/%", f"{self._prefix}{prefix}/{after}"
         )
         return {key.rpartition("/")[2]: _decoded(data, key) for key, data in rows}
 
@@ -101,7 +102,7 @@ class PostgresStore(PackedFolders):
                 and self._change(f"SELECT pg_try_advisory_lock({_LOCK_ID})", _lock_number(key))[0][0]
             )
             if is_free:
-                self._locks[key] = heartbeat.Heartbeat(self._is_connected)
+                self._locks[key] = lock.Heartbeat(self._is_connected)
         log_lock_attempt(key, is_free)
         if not is_free:
             yield False
@@ -196,7 +197,7 @@ class PostgresStore(PackedFolders):
         with timed(_log, "Connecting to %s", address):
             connection = psycopg.connect(address.url(options), password=address.password, autocommit=True)
         weakref.finalize(self, connection.close)
-        connection.execute(_SESSION, [f"{heartbeat.EXPIRY_SECONDS:.0f}s"])
+        connection.execute(_SESSION, [f"{lock.EXPIRY_SECONDS:.0f}s"])
         if search_path:
             connection.execute("SELECT set_config('search_path', %s, false)", [search_path])
         return connection

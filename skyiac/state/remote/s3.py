@@ -96,11 +96,12 @@ class S3:
                         raise
                     time.sleep(delay)
 
-    def list_versions(self, prefix: str, *, deep: bool) -> dict[str, str]:
+    def list_versions(self, prefix: str, *, deep: bool, after: str = "") -> dict[str, str]:
         found: dict[str, str] = {}
         with self._request(f"LIST {prefix}") as client:
             pages = client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
+            options = ({} if deep else {"Delimiter": "/"}) | ({"StartAfter": after} if after else {})
+            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, **options):
                 found |= {item["Key"]: item["ETag"] for item in page.get("Contents", ())}
                 found |= {item["Prefix"]: ABSENT for item in page.get("CommonPrefixes", ())}
         return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from skyiac.agent.node.paths import NodeState
 from skyiac.graph import Deployed, Resource
@@ -14,9 +14,6 @@ from skyiac.targets.api.target import (
     Target,
 )
 from skyiac.targets.hosts.nodes import HostNode, collect
-
-if TYPE_CHECKING:
-    pass
 
 
 class _Identities(ControllerIdentities):

@@ -11,9 +11,9 @@ import pytest
 import skyiac
 from skyiac.state.entries import Approved
 from skyiac.state.errors import LockLostError, StateError
-from skyiac.state.remote import heartbeat
+from skyiac.state.remote import lock
+from skyiac.state.remote.lock import Process
 from skyiac.state.remote.packed import PART_BYTES
-from skyiac.state.remote.process import Process
 from tests.lab.state.servers import PASSWORD, REMOTE, installed, unused_port
 from tests.state.contract import hold_the_lock, stack_in
 from tests.support import eventually, is_alive, until
@@ -141,7 +141,7 @@ def test_not_one_write_follows_a_lost_connection_and_releasing_raises_nothing(se
 
 @pytest.mark.parametrize("kind", ["s3", "gs"])
 def test_a_holder_whose_lock_was_taken_stops_and_leaves_the_new_one_alone(open_backend, monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
     first, second = open_backend().store, open_backend().store
     old, new = first.try_lock(LOCK, b"first"), second.try_lock(LOCK, b"second")
     assert old.__enter__()
@@ -161,11 +161,11 @@ def test_a_holder_on_another_machine_is_alive_until_its_heartbeat_is_old(machine
     eventually(lambda: stack.store.read(LOCK) != first_beat, "a heartbeat")
     psutil.Process(holder.process.pid).suspend()
     with monkeypatch.context() as patch:
-        patch.setattr(heartbeat, "EXPIRY_SECONDS", -1)
+        patch.setattr(lock, "EXPIRY_SECONDS", -1)
         assert stack.lock_holder(), "on this machine, it is seen to live"
     monkeypatch.setattr(Process, "this", lambda: Process(space="another machine", pid=1, started="1"))
     assert stack.lock_holder()
-    monkeypatch.setattr(heartbeat, "EXPIRY_SECONDS", 1)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 1)
     with stack.lock("destroy", print):
         assert stack.store.read(LOCK).count(b"another machine") == 1
 
