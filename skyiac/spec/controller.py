@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from skyiac.names import CONTROLLER
 from skyiac.plugins import Plugin, all_plugins, descriptors
@@ -23,8 +23,10 @@ echo 'export SKYIAC_PYTHON=~/controller/bin/python' >>~/.bashrc
 """
 
 
-def controller_task(stack: Node, names: Sequence[str], tasks: Sequence[Node], findings: Findings) -> Node | None:
-    """`names` are the secrets that the controller is to have."""
+def controller_task(
+    stack: Node, names: Sequence[str], tasks: Sequence[Node], stores: Collection[str], findings: Findings
+) -> Node | None:
+    """`names` are the secrets that the controller is to have. `stores` are the tasks' log and object stores."""
     written = stack.fields["controller"]
     if written.is_scalar:
         written = written.holding({"resources": written.holding({"infra": written})})
@@ -37,7 +39,7 @@ def controller_task(stack: Node, names: Sequence[str], tasks: Sequence[Node], fi
     # A controller on this machine uses the client's own Python. An unknown target is reported when the task is read.
     descriptor = descriptors().get(canonical_name(infra.text.partition("/")[0]))
     if descriptor and not descriptor.runs_on_this_machine:
-        plugins = _needed_plugins(descriptor.name, [stack, written, *tasks])
+        plugins = _needed_plugins(descriptor.name, stores)
         fields: dict[str, object] = {"resources": dict(descriptor.controller_resources)}
         if plugins:
             fields["envs"] = {PLUGINS_VARIABLE: ",".join(plugin.name for plugin in plugins)}
@@ -50,11 +52,14 @@ def controller_task(stack: Node, names: Sequence[str], tasks: Sequence[Node], fi
     return merged(own, written.with_field("secrets", written.holding(secrets)))
 
 
-def _needed_plugins(own_target: str, parts: Sequence[Node]) -> list[Plugin]:
-    """A controller manages only tasks on its own target, but their logs may go to another target's store."""
-    stores = (store.text.lower() for part in parts if (store := part.get("config", "logs", "store")))
-    needed = {own_target, *stores}
-    return [plugin for plugin in all_plugins() if plugin.name in needed and not plugin.is_built_in and not plugin.error]
+def _needed_plugins(own_target: str, stores: Collection[str]) -> list[Plugin]:
+    """A controller manages only tasks on its own target, but their logs and buckets may be in another one's stores."""
+    return [
+        plugin
+        for plugin in all_plugins()
+        if plugin.descriptor and not plugin.is_built_in
+        if not {plugin.name, *plugin.descriptor.bucket_drivers}.isdisjoint({own_target, *stores})
+    ]
 
 
 def _install_script(plugins: Sequence[Plugin]) -> str:

@@ -229,7 +229,10 @@ class _Loader:
 
     def _add_controller(self, stack: Node, secrets: Sequence[str]) -> None:
         """It takes neither the stack's defaults nor the flags, which are meant for the work."""
-        if written := controller_task(stack, secrets, self.loaded.sources, self._findings):
+        tasks = self.loaded.tasks
+        stores = {task.config.logs.store for task in tasks if task.config.logs}
+        stores |= {getattr(mount, "store", None) or "" for task in tasks for mount in task.spec.file_mounts.values()}
+        if written := controller_task(stack, secrets, self.loaded.sources, stores, self._findings):
             entry = Entry(CONTROLLER, [normal_task(written, self._findings)])
             source, task = self._task(entry, OverrideLayer(Overrides(), self._findings))
             self.loaded.sources.append(source)

@@ -1,7 +1,9 @@
 """A target from another package, which skyiac knows only through its entry point."""
 
 import ast
+import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 
 from skyiac.testing import Conformance, eventually, until
 from tests.review.repository import commit
+from tests.support import ROOT
 
 
 class TestToy(Conformance):
@@ -92,15 +95,23 @@ print(json.dumps({"setup": controller.spec.setup, "files": own_code(task).source
 """
 
 
-def test_a_controller_elsewhere_is_sent_the_plugin_that_it_runs_on_and_no_other(machine):
-    def upload(infra):
-        machine.write("s.yaml", json.dumps({"controller": infra, "tasks": {"t": {"resources": {"infra": infra}}}}))
+def test_a_controller_elsewhere_is_sent_the_plugins_that_it_needs_and_no_other(machine):
+    def upload(infra, **fields):
+        task = {"resources": {"infra": infra}, **fields}
+        machine.write("s.yaml", json.dumps({"controller": infra, "tasks": {"t": task}}))
         return json.loads(machine.start_program([machine.python, "-c", UPLOAD, infra]).finish().out)
 
     without, needed = upload("aws"), upload("toy")
     assert not any("toy" in place.rpartition("skyiac-source")[2] for place in without["files"])
     assert "'platformdirs>=3'" in needed["setup"] and "'platformdirs>=3'" not in without["setup"]
     assert "skyiac" not in needed["setup"].splitlines()[2]
+
+    fields = "name='buckets', interface_version=1, target='x:y', type_prefixes=(), bucket_drivers={'r2': 'x:y'}"
+    (machine.packages / "buckets.py").write_text(f"from skyiac.targets.api import Descriptor\nD = Descriptor({fields})")
+    machine.register("skyiac-buckets", {"buckets": "buckets:D"})
+    assert upload("toy") == needed
+    with_a_bucket = upload("toy", file_mounts={"/data": {"name": "data", "store": "r2"}})
+    assert "~/skyiac-source/buckets.py" in with_a_bucket["files"]
 
     # As on the controller's node: only the upload has skyiac and the plugin, and the rest are their dependencies.
     for place, source in needed["files"].items():
@@ -116,3 +127,10 @@ def test_a_controller_elsewhere_is_sent_the_plugin_that_it_runs_on_and_no_other(
     (machine.packages / "skyiac.pth").write_text(f"{machine.scratch / 'skyiac-source'}\n{dependencies}\n")
     machine.task(run="echo from the copy")
     assert machine.up().out == "from the copy\n"
+
+
+def test_the_manuals_snippets_run():
+    snippets = re.findall(r"```py\n(.*?)```", (ROOT / "docs/targets.md").read_text(), re.DOTALL)
+    defined = {}
+    exec("".join(snippets), defined)
+    assert defined["DESCRIPTOR"].name == "toy" and not inspect.isabstract(defined["ToyUser"])

@@ -14,13 +14,13 @@ BRANDS = ("NVIDIA", "TESLA", "GEFORCE", "QUADRO")
 class Gpu:
     index: str
     model: str
-    """As nvidia-smi has it: NVIDIA A100-SXM4-80GB."""
+    """The name that nvidia-smi gives, such as NVIDIA A100-SXM4-80GB."""
     memory_gb: int
     uuid: str = ""
 
     @property
     def names(self) -> list[str]:
-        """What a task may call it, the usual name first: A100, A100-80GB, A100-SXM4-80GB."""
+        """The names that a task may use for the GPU, the usual one first: A100, A100-80GB, A100-SXM4-80GB."""
         short, rest = split_name(self.model, BRANDS)
         longer = ["-".join([short, *rest[: n + 1]]) for n in range(len(rest))]
         return [short, f"{short}-{self.memory_gb}GB", *longer]
@@ -36,7 +36,7 @@ class Gpu:
 
 
 def split_name(text: str, brands: Collection[str]) -> tuple[str, list[str]]:
-    """The model, and whatever follows it: ("A100", ["SXM4", "80GB"])."""
+    """Returns the model and the words that follow it: ("A100", ["SXM4", "80GB"])."""
     words = [word for word in re.split(r"[\s_-]+", text.upper()) if word not in brands]
     last = next((n for n, word in enumerate(words) if re.search(r"\d", word)), len(words) - 1)
     return "".join(words[: last + 1]), words[last + 1 :]
@@ -59,7 +59,7 @@ def listed_in(answer: str, machine_gb: float) -> list[Gpu]:
 
 
 def _nominal_gb(megabytes: str, machine_gb: float) -> int:
-    """What the box says. The driver reports up to 7% less, which ECC and firmware take."""
+    """Returns the advertised size. The driver reports up to 7% less, which ECC and firmware take."""
     if not megabytes.isdigit():  # [N/A], where the GPU shares the machine's memory
         return round(machine_gb)
     reported = int(megabytes) / 1024

@@ -17,7 +17,7 @@ _UNDISTURBED = ["sh", "-c", 'trap "" INT HUP; exec "$@"', "sh"]
 
 
 def sockets() -> Path:
-    """Not under TMPDIR, since a socket's path may have only about 100 bytes."""
+    """The folder for control sockets. It is not under TMPDIR, since a socket's path may have only about 100 bytes."""
     folder = Path(f"/tmp/skyiac-ssh-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -31,7 +31,7 @@ def flags_for(options: dict[str, str]) -> list[str]:
 
 
 def quoted(path: object) -> str:
-    """As the value of an option."""
+    """Quotes a path as the value of an ssh option."""
     return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
@@ -42,7 +42,7 @@ def is_open(ssh: Callable[..., list[str]]) -> bool:
 
 
 def share(ssh: Callable[..., list[str]], socket: Path, idle_seconds: int, *, may_ask: bool = False) -> str | None:
-    """Opens the connection unless it is open, and returns ssh's complaint. `ssh` makes a command of some flags."""
+    """Opens the connection unless it is open, and returns ssh's error text. `ssh` builds a command from flags."""
     with socket.with_suffix(".lock").open("w") as lock, tempfile.TemporaryFile() as errors:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if is_open(ssh):

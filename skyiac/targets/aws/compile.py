@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
@@ -25,6 +26,8 @@ _WITH_NEURON = "/aws/service/neuron/dlami/multi-framework/ubuntu-24.04/latest/im
 _LAUNCH_ATTEMPTS = "5"
 _WITHOUT_TAGS = (names.ROLE_POLICY, names.BUCKET_POLICY, names.VOLUME_ATTACHMENT)
 _ALL_TRAFFIC = {"protocol": "-1", "fromPort": 0, "toPort": 0}
+
+_PLATFORM_API = Path(__file__).with_name("on_node") / "platform_api.py"
 
 
 def why_no_stop(placement: Placement) -> str | None:
@@ -248,7 +251,7 @@ class _Compiler:
 
     def _user_data(self) -> str:
         facts = {"bucket": self._bucket, "region": self._region, "spot": self._placement.spot}
-        script = parts.boot_script(self._order, can_stop=not why_no_stop(self._placement), **facts)
+        script = parts.boot_script(self._order, _PLATFORM_API, can_stop=not why_no_stop(self._placement), **facts)
         commands = self._settings.get("post_provision_runcmd")
         lines = ["#cloud-config", *([f"runcmd: {_as_yaml(commands)}"] if commands else []), "write_files:"]
         lines += ["- path: /var/lib/cloud/scripts/per-boot/skyiac", "  permissions: '0700'", "  content: |"]

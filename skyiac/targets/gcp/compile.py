@@ -1,6 +1,7 @@
 """A task on GCP: its VMs or TPUs, and the firewall rules, service account and bucket that they need."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from skyiac.graph import Key, Resource, ref
@@ -22,6 +23,8 @@ _MOST_SOURCE_TAGS = 30
 """GCP's limit for one firewall rule."""
 _USER = "gcpuser"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+
+_PLATFORM_API = Path(__file__).with_name("on_node") / "platform_api.py"
 
 
 def why_no_stop(placement: Placement, settings: Mapping[str, Any]) -> str | None:
@@ -162,7 +165,9 @@ class _Compiler:
         metadata = {
             "ssh-keys": ref(KEY, prefix=f"{_USER}:"),
             "enable-oslogin": "FALSE",
-            "startup-script": parts.boot_script(order, can_stop=not why_no_stop(placement, self._settings), **facts),
+            "startup-script": parts.boot_script(
+                order, _PLATFORM_API, can_stop=not why_no_stop(placement, self._settings), **facts
+            ),
         }
         labels = parts.node_tags(order, placement, rank, *made_of)
         node = self._add(

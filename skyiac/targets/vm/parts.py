@@ -86,14 +86,17 @@ def node_tags(order: InstanceRequest, placement: Placement, rank: int, *facts: o
     return order.tags | {names.RANK: str(rank), names.SPEC: spec[:16]}
 
 
-def boot_script(order: InstanceRequest, *, can_stop: bool, **facts: object) -> str:
-    """Installs the watchdog. It holds no secret, and little else, since it cannot be changed once the node exists."""
+def boot_script(order: InstanceRequest, platform_api: Path, *, can_stop: bool, **facts: object) -> str:
+    """Installs the watchdog, which reaches the cloud through the module at `platform_api`.
+
+    The script holds no secret, and little else, since it cannot be changed once the node exists.
+    """
     timers = order.timers
     if not timers.get("autostop") and (event := idle_event(order.idle_default, can_stop=can_stop)):
         timers = timers | {"autostop": {"idle_minutes": IDLE_MINUTES, "down": event == "down"}}
     config = json.dumps({"timers": timers, **facts}, sort_keys=True)
     files = {"watchdog.py": _compact(_HERE / "on_node" / "watchdog.py"), "config.json": config}
-    files["platform_api.py"] = _compact(_HERE.parent / order.cloud / "on_node" / "platform_api.py")
+    files["platform_api.py"] = _compact(platform_api)
     written = "".join(f"cat >{name} <<'END_OF_FILE'\n{text}\nEND_OF_FILE\n" for name, text in files.items())
     return (_HERE / "on_node" / "boot.sh").read_text().replace("# FILES\n", written)
 
