@@ -55,20 +55,6 @@ class Deployed(Resource):
     """When, as the engine wrote it."""
 
 
-class Step(Record):
-    """One thing that the engine would do, or does, to a resource."""
-
-    operation: Operation
-    task: str
-    resource: Resource
-    changed: tuple[str, ...] = ()
-    """What differs; for a replacement, what forces it."""
-
-    @property
-    def is_destructive(self) -> bool:
-        return self.operation in ("replace", "delete")
-
-
 class GroupKey(NamedTuple):
     """Identifies a group of resources that are created and deleted together, such as a task's nodes or a bucket."""
 
@@ -77,6 +63,11 @@ class GroupKey(NamedTuple):
     name: str
     """For a bucket or a volume, this is STORE/LABEL."""
     replica: int = 0
+
+    @classmethod
+    def of_task(cls, name: str) -> "GroupKey":
+        """The key of a task's first replica."""
+        return cls("task", name)
 
     @classmethod
     def parse(cls, stored: str) -> "GroupKey":
@@ -102,15 +93,23 @@ class GroupKey(NamedTuple):
         return self.kind in ("bucket", "volume")
 
 
-Graph = Mapping[str, Sequence[Resource]]
-"""Resources by task, or by the name of something that the tasks share."""
+class Step(Record):
+    """One thing that the engine would do, or does, to a resource."""
+
+    operation: Operation
+    group: GroupKey
+    resource: Resource
+    changed: tuple[str, ...] = ()
+    """What differs; for a replacement, what forces it."""
+
+    @property
+    def task(self) -> str:
+        """The name of the task, or the stored name of a group that is no task's."""
+        return self.group.name if self.group.is_task else str(self.group)
+
+    @property
+    def is_destructive(self) -> bool:
+        return self.operation in ("replace", "delete")
 
 
-def is_shared(name: str) -> bool:
-    """No task's name has a colon."""
-    return ":" in name
-
-
-def is_data(name: str) -> bool:
-    """A bucket or a volume, named KIND:STORE/LABEL."""
-    return name.startswith(("bucket:", "volume:"))
+Graph = Mapping[GroupKey, Sequence[Resource]]

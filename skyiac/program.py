@@ -4,6 +4,7 @@ import os
 
 from skyiac.engine.program import Keys, preview_under_plain_pulumi
 from skyiac.graph import Graph
+from skyiac.planner.draft import draft_of
 from skyiac.planner.inputs import read_inputs
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
@@ -18,6 +19,6 @@ def pulumi_program() -> None:
 
 def _graph(stack: str) -> tuple[Graph, Keys]:
     options = PlanOptions()
-    inputs = read_inputs(stack, options, to_apply=False)
-    proposal = propose(inputs.draft, inputs.snapshot, options)
+    draft = draft_of(read_inputs(stack, options))
+    proposal = propose(draft, draft.snapshot, options)
     return proposal.graph, proposal.settled

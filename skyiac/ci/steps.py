@@ -16,12 +16,12 @@ from skyiac.commands.up import up
 from skyiac.errors import ExitCode, SkyiacError, worst
 from skyiac.events import Emit, Planned, Progress, Warned
 from skyiac.git import Revision
-from skyiac.names import CONTROLLER
+from skyiac.lifecycle.workloads import workload_named
+from skyiac.planner.draft import draft_of
 from skyiac.planner.folder_stacks import stack_named, stacks_of
 from skyiac.planner.inputs import read_inputs
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.plan_files import read_plan
-from skyiac.planning.policy import as_data
 from skyiac.plans.file import SavedPlan
 from skyiac.spec.load import load
 from skyiac.spec.overrides import Overrides
@@ -145,7 +145,7 @@ def _must_stay_attached(saved: SavedPlan) -> bool:
     starts_later = any(
         task.has_work and (task.after or task.sweep or task.membership or task.action == "wait") for task in tasks
     )
-    return starts_later and not any(task.name == CONTROLLER for task in tasks)
+    return starts_later and not any(workload_named(task.name).is_system for task in tasks)
 
 
 def _apply(saved: SavedPlan, raw: bytes, secret_file: Path | None, emit: Emit) -> ExitCode:
@@ -163,7 +163,7 @@ def apply_now(name: str, secret_file: Path | None, emit: Emit) -> ExitCode:
     file = project.stack_files().get(name)
     tasks = load(file, project, user_config=False).tasks if file else ()
     must_stay_attached = any(task.after or task.sweep or task.spec.on_change == "wait" for task in tasks)
-    must_stay_attached &= not any(task.name == CONTROLLER for task in tasks)
+    must_stay_attached &= not any(workload_named(task.name).is_system for task in tasks)
     return up(name, options, yes=True, detach=not must_stay_attached, emit=emit).exit_code
 
 
@@ -181,8 +181,8 @@ def run_scheduled(secret_file: Path | None, emit: Emit) -> ExitCode:
         if (last := state.approval()) and f"--run-key {key}" in last.flags:
             emit(Progress(f"{name} has had its turn for {key}."))
             return ExitCode.DONE
-        draft = read_inputs(name, PlanOptions(), to_apply=False).draft
-        if last is None or _as_written(last.tasks, last.policies) != _as_written(draft.tasks, as_data(draft.policies)):
+        draft = draft_of(read_inputs(name, PlanOptions()))
+        if last is None or _as_written(last.tasks, last.policies) != _as_written(draft.tasks, draft.approval.policies):
             raise SkyiacError(
                 f"it differs from what was last applied, and a schedule applies no change. {_MANUAL_RUN_ADVICE}"
             )

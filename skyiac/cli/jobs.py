@@ -10,7 +10,6 @@ import typer
 from skyiac.cli import common
 from skyiac.cli.common import Detach, Format, FormatOption, IgnoredYes, StackOption, StackReference
 from skyiac.cli.task_flags import with_task_flags
-from skyiac.names import CONTROLLER
 
 app = typer.Typer()
 
@@ -41,7 +40,7 @@ def logs(
         return
     state, name = open_stack(stack)
     approval = state.approval()
-    tasks = [task for task in approval.tasks if task.name != CONTROLLER] if approval else []
+    tasks = approval.user_tasks if approval else []
     has_several_tasks = sum(name is None or (task.sweep is not None and task.sweep.name == name) for task in tasks) > 1
     with common.live_view(name_tasks=has_several_tasks, one_rank=rank is not None) as view:
         common.finish(logs(stack, job, follow=follow, tail=tail, rank=rank, emit=view), view, Format.TEXT)

@@ -68,7 +68,7 @@ def cp(
     if upload and job is not None:
         raise SkyiacError("--job is for fetching a job's artifacts. Leave it out to copy to a node.")
     stack, snapshot, name = _look_at(remote["task"])
-    is_up = name in snapshot.clusters and snapshot.clusters[name].status == "UP"
+    is_up = (cluster := snapshot.cluster_of(name)) is not None and cluster.status == "UP"
     if download and (job is not None or not is_up):
         from skyiac.commands.fetch import Fetch
 

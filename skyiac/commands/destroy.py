@@ -10,7 +10,7 @@ from skyiac.commands.confirm import require_consent, require_no_violations
 from skyiac.engine.failure import EngineError
 from skyiac.errors import SkyiacError
 from skyiac.events import Confirm, Emit, Planned, Progress, Warned, ignore
-from skyiac.graph import Graph, Step, is_data
+from skyiac.graph import Graph, GroupKey, Step
 from skyiac.lifecycle.cost import hourly_now
 from skyiac.lifecycle.diff import settled
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -20,7 +20,7 @@ from skyiac.observe.reports import JobReport, Result
 from skyiac.observe.snapshot import observe
 from skyiac.planner.destroy import is_over, plan_removal, removal_draft, tell_what_is_kept
 from skyiac.planner.folder_stacks import standing_namesakes
-from skyiac.planner.inputs import Inputs, check_engine_can_open
+from skyiac.planner.inputs import check_engine_can_open
 from skyiac.planner.lookup import Reference, find_stack, source_of
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
@@ -160,7 +160,7 @@ def carry_out(
     return Result(stack=state.name, jobs=[JobReport.of(jobs[job.task][job.id]) for job in cancelled])
 
 
-def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[str], dict[str, Sequence[str]]]:
+def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[GroupKey], dict[GroupKey, Sequence[str]]]:
     """The buckets and volumes that go, and those that stay only because other stacks use them, with their users.
 
     Data that another `up` has made since the plan was shown stays too, unless it comes and goes with a task's nodes.
@@ -168,13 +168,16 @@ def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[str], dic
     at_stake = snapshot.storage.keys() - (() if shown.delete_data else snapshot.lasting.keys())
     used = snapshot.used_by_others(at_stake)
     shared = snapshot.last_approval.shared if snapshot.last_approval else ()
-    listed = {change.task for change in shown.changes} | {one.name for one in shared if one.goes_with}
+    listed = {GroupKey.parse(change.task) for change in shown.changes} | {one.key for one in shared if one.goes_with}
     return (at_stake & listed) - used.keys(), used
 
 
 def _require_shown(state: StackState, history: History, before: StackSnapshot) -> None:
     """Raises if an `up` has added a task since the plan was made, because the plan does not list its nodes."""
-    shown = {*before.clusters, *(task.name for task in (before.last_approval.tasks if before.last_approval else ()))}
+    shown = {
+        *before.task_clusters,
+        *(task.name for task in (before.last_approval.tasks if before.last_approval else ())),
+    }
     approval = state.approval(history) if history.is_live else None
     if approval and (added := [task.name for task in approval.tasks if task.name not in shown]):
         raise SkyiacError(
@@ -191,8 +194,8 @@ def _destroy_tasks(
     check: Callable[[History], None],
 ) -> Result:
     """As an `up` of the stack without them."""
-    inputs, options = Inputs(state, before, removal_draft(state, before, targets), {}, {}, {}), PlanOptions()
-    shown = propose(inputs.draft, before, options)
+    draft, options = removal_draft(state, before, targets), PlanOptions()
+    shown = propose(draft, before, options)
     with (
         Followers(state, emit, refresh) as followers,
         lock_stack(state, "destroy", followers.emit, lock_timeout) as locked,
@@ -201,17 +204,17 @@ def _destroy_tasks(
         if history.serial != before.history.serial:
             raise SkyiacError("The stack has been applied since the plan was made. Nothing was changed. Run it again.")
         reconciler = Reconciler(state, shown.approval, before, JobInputs(state), followers, "up")
-        reconciler.adopt(approve(locked, inputs, shown, options))
+        reconciler.adopt(approve(locked, draft, {}, shown, options))
         reconciler.converge(locked)
         after = locked.refresh()
-    if left := [name for name in targets if name in after.clusters]:
+    if left := [name for name in targets if after.cluster_of(name)]:
         raise SkyiacError(f"{first_few(left)} is still there, as a job has not ended yet. Run the command again.")
     emit(Progress(f"Destroyed {', '.join(targets)}. The next `up` without --target makes it again."))
     cancelled = (after.jobs[name][job.id] for name in targets for job in before.active(name))
     return Result(stack=state.name, jobs=list(map(JobReport.of, cancelled)))
 
 
-def _unprotected(graph: Graph, names: Collection[str]) -> Graph:
+def _unprotected(graph: Graph, names: Collection[GroupKey]) -> Graph:
     """The engine deletes nothing that is protected, so that takes a pass of its own."""
     return {
         name: [one.model_copy(update={"protect": one.protect and name not in names}) for one in graph[name]]
@@ -233,7 +236,7 @@ def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None
     from skyiac.engine import driver
 
     try:
-        has_gaps = any(one.has_gaps and (one.target.bills or is_data(one.task)) for one in before.clusters.values())
+        has_gaps = any(one.has_gaps and (one.target.bills or one.key.is_data) for one in before.clusters.values())
         may_go = approved_to_go(locked.stack, _deletions(before, kept), before)
         driver.apply(locked.stack, kept, settled(kept, ()), may_go, locked.emit, refresh=has_gaps, is_destroy=True)
     except EngineError as error:
@@ -249,16 +252,17 @@ def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None
 
 def _deletions(snapshot: StackSnapshot, kept: Graph) -> list[Step]:
     going = {name: cluster for name, cluster in snapshot.clusters.items() if name not in kept}
-    return [Step(operation="delete", task=name, resource=one) for name in going for one in going[name].resources]
+    return [Step(operation="delete", group=name, resource=one) for name in going for one in going[name].resources]
 
 
 def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot, data: Graph) -> NoReturn:
     kept = {**snapshot.in_use, **snapshot.lasting, **data}
     if steps := _deletions(snapshot, kept):
         apply(locked, kept, steps, snapshot, {})
+    kept_for_users = ", ".join(f"{group.kind} {group.name}" for group in snapshot.in_use)
     users = [user for name in snapshot.in_use for user in snapshot.clusters[name].seen.used_by]
     raise SkyiacError(
-        f"All is gone but {', '.join(snapshot.in_use).replace(':', ' ')}, which is in use by {first_few(users)}. "
+        f"All is gone but {kept_for_users}, which is in use by {first_few(users)}. "
         "Run `destroy` again when that work has ended or moved."
     )
 
@@ -288,18 +292,18 @@ def _forget(
 def _make_room(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
     """Nothing can be recorded on a full disk, and the nodes may be what has filled it. So they go first."""
     emit(Warned("The disk is full, so the nodes are deleted first, with no hooks. Unfinished logs are lost."))
-    for cluster in (one for one in snapshot.clusters.values() if not is_data(one.task)):
+    for cluster in (one for one in snapshot.clusters.values() if not one.key.is_data):
         if cluster.target.orphans:
             cluster.target.orphans.collect_garbage(state.owner, cluster.resources, keep=())
     state.ledger.append(DestroyRequested())
-    for job in (job for task in snapshot.clusters for job in snapshot.active(task)):
+    for job in (job for task in snapshot.task_clusters for job in snapshot.active(task)):
         record_end(state, replace(job, status="CANCELLED", detail=f"the stack was destroyed by {who()}"))
 
 
 def _end_jobs(locked: LockedStack) -> list[Job]:
     snapshot, reason = locked.refresh(), f"the stack was destroyed by {who()}"
     cancelled = []
-    for task, cluster in snapshot.clusters.items():
+    for task, cluster in snapshot.task_clusters.items():
         if jobs := snapshot.active(task):
             cancelled += jobs
             locked.emit(Progress(f"cancelling job {', '.join(str(job.id) for job in jobs)}", task))
@@ -308,8 +312,8 @@ def _end_jobs(locked: LockedStack) -> list[Job]:
             except SkyiacError as error:
                 locked.emit(Warned(f"Could not stop the jobs of {task} gently: {error}"))
     snapshot = locked.refresh()
-    if any(map(snapshot.active, snapshot.clusters)):  # one broken connection must not cost a job its logs
+    if any(map(snapshot.active, snapshot.task_clusters)):  # one broken connection must not cost a job its logs
         snapshot = locked.refresh()
-    for job in (job for task in snapshot.clusters for job in snapshot.active(task)):
+    for job in (job for task in snapshot.task_clusters for job in snapshot.active(task)):
         record_end(locked.stack, replace(job, status="CANCELLED", detail=reason))
     return cancelled

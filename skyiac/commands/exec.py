@@ -107,7 +107,7 @@ def _save_output(stack: StackState, name: str, emit: Emit) -> None:
 
     with lock_stack(stack, "exec", emit) as locked:
         snapshot = locked.refresh()
-        task, cluster = snapshot.approved_task(name), snapshot.clusters.get(name)
+        task, cluster = snapshot.approved_task(name), snapshot.cluster_of(name)
         if task and cluster and not snapshot.active(name) and is_save_due(task, cluster, snapshot):
             save_or_stop(locked, task, cluster, snapshot)
             if warning := warning_of_unsaved_output(stack.name, name, locked.refresh()):

@@ -81,7 +81,7 @@ class Fetch:
         return said + self._hint_at_nodes()
 
     def _hint_at_nodes(self) -> str:
-        cluster = self._snapshot.clusters.get(self._task)
+        cluster = self._snapshot.cluster_of(self._task)
         if cluster and cluster.nodes_that_are("stopped"):
             return f" The nodes are stopped: `skyiac start {self._stack.name}/{self._task}` lets `cp` read them."
         return " Without --job, `cp` reads the node." * bool(cluster and cluster.status == "UP")
@@ -166,7 +166,7 @@ class Fetch:
     @contextmanager
     def _opened(self, mount: Mount, name: str) -> Iterator[Path]:
         """Something in a bucket or volume, or a copy of it, on this machine. It may not exist."""
-        cluster, approved = self._snapshot.clusters.get(self._task), self._snapshot.approved_task(self._task)
+        cluster, approved = self._snapshot.cluster_of(self._task), self._snapshot.approved_task(self._task)
         is_mounted = cluster and cluster.status == "UP" and approved and mount in approved.pin.mounts
         if mount.remote:
             with self._scratch() as copy:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, ignore
+from skyiac.graph import GroupKey
 from skyiac.lifecycle.phase import in_force
 from skyiac.lifecycle.recovery import end_of
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -72,6 +73,6 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
         emit(Progress("No such job is under way, so nothing was cancelled."))
     for name in names:
         if active := [job for job in jobs if job.task == name and job.is_active]:
-            cancel_jobs(state, snapshot.clusters[name], active, f"cancelled by {who()}")
+            cancel_jobs(state, snapshot.clusters[GroupKey.of_task(name)], active, f"cancelled by {who()}")
     after = refresh(state)
     return Result(stack=state.name, jobs=[JobReport.of(after.jobs[job.task].get(job.id, job)) for job in jobs])

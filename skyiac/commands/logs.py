@@ -172,7 +172,7 @@ def provision_logs(stack: Reference, *, follow: bool = True, tail: int | None = 
             emit(Progress(f"{stamp}  {line.task + ': ' if line.task else ''}{line.text}"))
         if lines:
             seen, delays = lines[-1].number, slowing()
-        clusters = {} if is_busy else observe_nodes(state).clusters
+        clusters = {} if is_busy else observe_nodes(state).task_clusters
         for name, wait in ((name, clusters[name].wait) for name in names if name in clusters):
             if wait and wait.reason != told.get(name):
                 told[name] = wait.reason

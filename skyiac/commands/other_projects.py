@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import is_shared
 from skyiac.lifecycle.cost import total
 from skyiac.names import printable
 from skyiac.planning.describe_storage import holdings
@@ -48,7 +47,7 @@ def other_stacks(backend: Backend, listed: Sequence[StackState]) -> list[OtherSt
 def _what_bills(stack: StackState, current: Backend) -> OtherStack | None:
     try:
         resources = stack.checkpoint().resources
-        recorded = {task: sum(map(is_node, resources[task])) for task in resources if not is_shared(task)}
+        recorded = {group.name: sum(map(is_node, resources[group])) for group in resources if group.is_task}
         nodes, prices = _as_last_seen(stack, recorded) if recorded else (0, [])
         storage = [holding.title for holding in holdings(resources).values()]
         if not (nodes or storage):

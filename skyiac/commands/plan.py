@@ -9,12 +9,13 @@ from skyiac.git import Revision
 from skyiac.observe.snapshot import observe
 from skyiac.planner.base_revision import Base, open_base
 from skyiac.planner.destroy import plan_removal
+from skyiac.planner.draft import Drafter, draft_of
 from skyiac.planner.folder_stacks import stack_named
-from skyiac.planner.inputs import Inputs, drafter_for, inputs_of, observed, read_files, without_state
-from skyiac.planner.lookup import Reference, find_stack, open_target, project_to_plan, source_of
+from skyiac.planner.inputs import Inputs, inputs_from, read_inputs, without_state
+from skyiac.planner.lookup import Reference, find_stack, project_to_plan, source_of
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.plan_files import is_plan_file, saved_destroy, saved_plan, write_plan
-from skyiac.planning.build import Proposal, propose
+from skyiac.planning.build import Draft, Proposal, propose
 from skyiac.plans.file import SavedPlan
 from skyiac.plans.model import Plan
 from skyiac.spec.commands import with_commands
@@ -56,9 +57,9 @@ def plan(
 
 
 def _to_apply(target: Reference, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
-    reading = read_files(*open_target(target, options.stack, options.overrides, offline=offline), offline=offline)
-    inputs = observed(reading, options, to_apply=False, offline=offline)
-    return saved_plan(_proposed(inputs, options, offline, emit), reading, inputs, options, {})
+    inputs = read_inputs(target, options, offline=offline)
+    draft = draft_of(inputs)
+    return saved_plan(_proposed(inputs, draft, emit), inputs, draft, {})
 
 
 def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
@@ -69,23 +70,20 @@ def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> Sav
     project = (
         base.project if offline else project_to_plan(base.project, base.path, loaded, is_named=bool(options.stack))
     )
-    written = read_files(project, base.path, loaded, offline=offline, stack=stack)
+    written = inputs_from(project, base.path, loaded, options, offline=offline, stack=stack)
     commands = base.commands_for(loaded)
-    reading = replace(written, loaded=with_commands(loaded, commands))
-    if offline:
-        snapshot, manifests = base.as_if_applied(options)
-        drafter = replace(drafter_for(reading, options, snapshot, offline=True), earlier_manifest=manifests.get)
-    else:
-        drafter = drafter_for(reading, options, observe(reading.stack), offline=False)
-    inputs = inputs_of(reading, replace(drafter, base_policies=base.policies()))
-    inputs = replace(inputs, draft=replace(inputs.draft, revision=base.revision.name, notices=tuple(base.notices)))
-    return saved_plan(_proposed(inputs, options, offline, emit), written, inputs, options, commands)
+    inputs = replace(written, loaded=with_commands(loaded, commands))
+    snapshot, manifests = base.as_if_applied(options) if offline else (observe(inputs.stack), {})
+    earlier_manifest = manifests.get if offline else None
+    draft = Drafter(inputs, snapshot, base_policies=base.policies(), earlier_manifest=earlier_manifest).run()
+    draft = replace(draft, revision=base.revision.name, notices=tuple(base.notices))
+    return saved_plan(_proposed(inputs, draft, emit), written, draft, commands)
 
 
-def _proposed(inputs: Inputs, options: PlanOptions, offline: bool, emit: Emit) -> Plan:
-    proposal = propose(inputs.draft, inputs.snapshot, options, offline=offline)
-    is_unsettled = offline or any(task.pin.missing_login for task in inputs.draft.tasks)
-    return (proposal if is_unsettled else with_engine_steps(proposal, inputs, options, emit)).plan
+def _proposed(inputs: Inputs, draft: Draft, emit: Emit) -> Plan:
+    proposal = propose(draft, draft.snapshot, inputs.options, offline=inputs.offline)
+    can_ask_engine = not (inputs.offline or any(task.pin.missing_login for task in draft.tasks))
+    return (with_engine_steps(proposal, inputs, draft, emit) if can_ask_engine else proposal).plan
 
 
 def _to_destroy(
@@ -106,8 +104,8 @@ def _to_destroy(
     return saved_destroy(shown.model_copy(update={"base": base.revision.name if base else None}), stack, snapshot)
 
 
-def with_engine_steps(proposal: Proposal, inputs: Inputs, options: PlanOptions, emit: Emit) -> Proposal:
+def with_engine_steps(proposal: Proposal, inputs: Inputs, draft: Draft, emit: Emit) -> Proposal:
     from skyiac.engine.driver import preview
 
     steps = preview(inputs.stack, proposal.graph, proposal.settled, emit)
-    return propose(inputs.draft, inputs.snapshot, options, engine_steps=steps)
+    return propose(draft, draft.snapshot, inputs.options, engine_steps=steps)

@@ -126,7 +126,7 @@ def _require_stoppable(cluster: Cluster, advice: str) -> None:
 
 
 def _clusters(state: StackState, snapshot: StackSnapshot, task: str | None) -> list[Cluster]:
-    found = (snapshot.clusters.get(name) for name in task_names(state, snapshot, task))
+    found = (snapshot.cluster_of(name) for name in task_names(state, snapshot, task))
     clusters = [cluster for cluster in found if cluster and cluster.existing]
     if not clusters:
         raise SkyiacError(f"{task or state.name} has no nodes. `skyiac up {state.name}` makes them.")

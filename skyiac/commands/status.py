@@ -10,7 +10,7 @@ from pathlib import Path
 
 from skyiac.commands.other_projects import OtherStack, other_stacks
 from skyiac.errors import SkyiacError
-from skyiac.graph import is_data, is_shared
+from skyiac.graph import GroupKey
 from skyiac.lifecycle.phase import State, TaskPhase, in_force
 from skyiac.lifecycle.saving import why_nodes_stay
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -139,7 +139,7 @@ def _stack_status(
 ) -> tuple[StackStatus | None, list[str]]:
     snapshot = observe(state, deadline=deadline)
     names = task_names(state, snapshot, task, with_controller=True)
-    silent = [name for name in names if name in snapshot.unanswered]
+    silent = [name for name in names if GroupKey.of_task(name) in snapshot.unanswered]
     late = (
         f"The nodes of {first_few(silent)} in {state.name} did not answer within {timeout:g} s, and are shown as they "
         "were last recorded. Raise --timeout to wait longer."
@@ -156,16 +156,16 @@ def _stack_status(
         locked_by=state.lock_holder(),
         tasks=[_task_status(name, now.get(name), snapshot) for name in names],
         shared=[
-            name
+            str(name)
             for name, cluster in snapshot.clusters.items()
-            if is_shared(name) and not is_data(name) and cluster.existing
+            if not name.is_task and not name.is_data and cluster.existing
         ],
         storage=list(storage.values()),
     )
     return found, [late] if silent else []
 
 
-def _measured(group: str, holding: StorageStatus, snapshot: StackSnapshot) -> StorageStatus:
+def _measured(group: GroupKey, holding: StorageStatus, snapshot: StackSnapshot) -> StorageStatus:
     """A bucket that cannot be listed has an unknown price."""
     core, counted = core_of(group, snapshot.clusters[group].existing), None
     with suppress(SkyiacError, OSError):
@@ -178,7 +178,7 @@ def _measured(group: str, holding: StorageStatus, snapshot: StackSnapshot) -> St
 
 
 def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) -> TaskStatus:
-    approved, cluster = snapshot.approved_task(name), snapshot.clusters.get(name)
+    approved, cluster = snapshot.approved_task(name), snapshot.cluster_of(name)
     nodes = cluster.nodes_left if cluster else []
     told = snapshot.history.configured.get(name)
     is_pending = phase is not None and phase.is_pending and not nodes

@@ -6,6 +6,7 @@ from functools import partial
 
 from skyiac.commands.confirm import require_consent, require_no_violations
 from skyiac.commands.plan import with_engine_steps
+from skyiac.engine.stale_lock import wait_for_orphan
 from skyiac.errors import InputError, SkyiacError
 from skyiac.events import Confirm, Emit, Planned, Progress, ignore
 from skyiac.lifecycle.workloads import needs_job
@@ -13,12 +14,13 @@ from skyiac.names import first_few
 from skyiac.observe.follow import Followers
 from skyiac.observe.reports import Result
 from skyiac.planner.destroy import is_over, plan_removal
+from skyiac.planner.draft import draft_of
 from skyiac.planner.folder_stacks import folder_stacks, stack_named
-from skyiac.planner.inputs import Inputs, check_engine_can_open, read_inputs
+from skyiac.planner.inputs import check_engine_can_open, read_inputs
 from skyiac.planner.lookup import Reference
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.plan_files import inputs_for, is_plan_file, project_of, read_plan, require_appliable, require_fresh
-from skyiac.planning.build import propose
+from skyiac.planning.build import Draft, propose
 from skyiac.plans.file import SavedPlan, beyond
 from skyiac.plans.model import Plan
 from skyiac.reconciler import outcome
@@ -49,38 +51,46 @@ def up(
         require_appliable(saved, options)
         if saved.plan.destroy:
             return _destroy(saved, emit, lock_timeout)
-        inputs, options = inputs_for(saved, options.overrides, refresh)
+        inputs = inputs_for(saved, options.overrides)
     else:
-        inputs = read_inputs(target, options, to_apply=True, emit=emit, lock_timeout=lock_timeout, look=refresh)
-    shown = propose(inputs.draft, inputs.snapshot, options)
+        inputs = read_inputs(target, options)
+        if not inputs.loaded.findings.errors:
+            wait_for_orphan(inputs.stack, emit, lock_timeout)
+    options, draft = (
+        inputs.options,
+        draft_of(inputs, to_apply=True, choices=saved.choices if saved else None, look=refresh),
+    )
+    shown = propose(draft, draft.snapshot, options)
     to_run = [task.name for task in shown.approval.tasks if task.intent.pending and needs_job(task)]
-    if missing := [found for name in to_run for found in inputs.missing_secrets[name]]:
+    if missing := inputs.missing_secrets(to_run):
         raise InputError(missing)
     # A create or a delete is certain. Whether a change means a replacement is for the provider to say.
     if any(change.action in ("update", "replace") for change in shown.plan.changes):
-        shown = with_engine_steps(shown, inputs, options, emit)
+        shown = with_engine_steps(shown, inputs, draft, emit)
     if saved:
         _require_within(saved, shown.plan, inputs.stack)
-        inputs = replace(inputs, draft=replace(inputs.draft, unasked=()))  # it said where they would run
+        draft = replace(draft, unasked=())  # it said where they would run
     emit(Planned(shown.plan))
-    _get_consent(shown.plan, inputs, yes or saved is not None, confirm)
+    _get_consent(shown.plan, draft, yes or saved is not None, confirm)
     if agreed := tuple(task.name for task in shown.plan.tasks if task.action == "refuse"):
-        inputs = replace(inputs, draft=replace(inputs.draft, may_restart=agreed))
-        shown = propose(inputs.draft, inputs.snapshot, options)
-    if (last := inputs.snapshot.last_approval) and inputs.stack.project.stack_folder:
+        draft = replace(draft, may_restart=agreed)
+        shown = propose(draft, draft.snapshot, options)
+    if (last := draft.snapshot.last_approval) and inputs.stack.project.stack_folder:
         with suppress(OSError):  # the folder may have been moved, though there is nothing to approve
             inputs.stack.note_folder(last)
     with Followers(inputs.stack, emit, refresh) as followers:
-        job_inputs = JobInputs(inputs.stack, inputs.manifests, inputs.secrets)
-        reconciler = Reconciler(inputs.stack, shown.approval, inputs.snapshot, job_inputs, followers, "up")
+        job_inputs = JobInputs(inputs.stack, inputs.manifests, inputs.secrets())
+        reconciler = Reconciler(inputs.stack, shown.approval, draft.snapshot, job_inputs, followers, "up")
         reconciler.is_detaching = detach
-        if shown.plan.has_work or ((yes or saved) and not same_input(shown.approval, inputs.snapshot.approval)):
+        if shown.plan.has_work or ((yes or saved) and not same_input(shown.approval, draft.snapshot.approval)):
             with lock_stack(inputs.stack, "up", followers.emit, lock_timeout) as locked:
                 if saved:
                     require_fresh(saved, inputs.stack, inputs.stack.ledger.read())
-                reconciler.adopt(approve(locked, inputs, shown, options, retry_until_up=retry_until_up))
+                reconciler.adopt(
+                    approve(locked, draft, inputs.manifests, shown, options, retry_until_up=retry_until_up)
+                )
                 reconciler.converge(locked, is_attended=True)
-        return outcome.detach(reconciler) if detach else outcome.follow(reconciler, inputs.snapshot.history)
+        return outcome.detach(reconciler) if detach else outcome.follow(reconciler, draft.snapshot.history)
 
 
 def _require_within(saved: SavedPlan, fresh: Plan, stack: StackState) -> None:
@@ -127,11 +137,11 @@ def _stack_to_destroy(saved: SavedPlan) -> StackState:
     )
 
 
-def _get_consent(plan: Plan, inputs: Inputs, yes: bool, confirm: Confirm | None) -> None:
+def _get_consent(plan: Plan, draft: Draft, yes: bool, confirm: Confirm | None) -> None:
     require_no_violations(plan)
     if not plan.has_work:
         return
-    if yes and (unasked := [task.name for task in plan.tasks if task.has_work and task.name in inputs.draft.unasked]):
+    if yes and (unasked := [task.name for task in plan.tasks if task.has_work and task.name in draft.unasked]):
         raise SkyiacError(
             f"{', '.join(unasked)} would run on this machine, which --yes accepts only where it is named. "
             "Add --infra local, or write `infra: local` under `resources`."

@@ -43,13 +43,13 @@ def check_run(
 
     A run that only deletes can be aimed at skyiac's own resources, so it may go ahead beside foreign ones.
     """
-    wanted = {(task, resource.key): resource for task, resources in graph.items() for resource in resources}
+    wanted = {(group, resource.key): resource for group, resources in graph.items() for resource in resources}
     if not checkpoint.resources or any(key not in settled for _, key in wanted):
         require_own(stack, checkpoint)
     unapproved = []
-    for task, resources in checkpoint.resources.items():
+    for group, resources in checkpoint.resources.items():
         for old in (resource for resource in resources if resource.key not in may_go):
-            if (new := wanted.get((task, old.key))) is None:
+            if (new := wanted.get((group, old.key))) is None:
                 unapproved.append(f"delete {old.name}")
             elif new.inputs != old.inputs and target_of(old.type).diff(old, new)[0]:
                 unapproved.append(f"replace {old.name}")

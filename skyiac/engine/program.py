@@ -10,7 +10,7 @@ import pulumi
 from skyiac.engine.install import install_plugin
 from skyiac.engine.plugins import package_of, plugin_version
 from skyiac.errors import SkyiacError
-from skyiac.graph import REF, TASK_COMPONENT, Graph, Resource, is_ref, is_shared
+from skyiac.graph import REF, TASK_COMPONENT, Graph, Resource, is_ref
 from skyiac.names import digest
 from skyiac.targets.registry import target_of
 
@@ -41,9 +41,9 @@ def register(graph: Graph, settled: Keys) -> None:
             return {key: resolved(item) for key, item in value.items()}
         return list(map(resolved, value)) if isinstance(value, list) else value
 
-    for task in sorted(graph, key=lambda name: not is_shared(name)):
-        parent = pulumi.ComponentResource(TASK_COMPONENT, task)
-        for resource in graph[task]:
+    for group in sorted(graph, key=lambda group: group.is_task):
+        parent = pulumi.ComponentResource(TASK_COMPONENT, str(group))
+        for resource in graph[group]:
             earlier = [made[name] for name in map("::".join, resource.after) if name in made]
             options = pulumi.ResourceOptions(
                 parent=parent,
@@ -55,7 +55,7 @@ def register(graph: Graph, settled: Keys) -> None:
             )
             one = pulumi.CustomResource(resource.type, resource.name, resolved(resource.inputs), options)
             made["::".join(resource.key)] = one
-            shared += [one] if is_shared(task) else []
+            shared += [] if group.is_task else [one]
 
 
 def _ignored(resource: Resource, settled: Keys) -> list[str] | None:

@@ -7,7 +7,7 @@ from pulumi.automation import EngineEvent, OpType
 from pulumi.automation.events import StepEventMetadata
 
 from skyiac.events import Emit, ResourceProgress
-from skyiac.graph import TASK_COMPONENT, Graph, Key, Operation, Resource, Step
+from skyiac.graph import TASK_COMPONENT, Graph, GroupKey, Key, Operation, Resource, Step
 from skyiac.state.checkpoint import key_in, name_in
 
 _OPERATIONS: dict[OpType, Operation] = {
@@ -53,7 +53,7 @@ class EventReader:
         resource = Resource(type=metadata.type, name=name_in(metadata.urn), inputs=dict(state.inputs or {}))
         return Step(
             operation=operation,
-            task=name_in(state.parent),
+            group=GroupKey.parse(name_in(state.parent)),
             resource=resource if operation == "delete" else self._desired[resource.key],
             changed=tuple(sorted((metadata.keys if operation == "replace" else metadata.diffs) or ())),
         )

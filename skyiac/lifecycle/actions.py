@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyiac.agent.protocol import capabilities
-from skyiac.graph import Key, Resource, Step
+from skyiac.graph import GroupKey, Key, Resource, Step
 from skyiac.lifecycle.desired import desired_graph, shared_groups
 from skyiac.lifecycle.diff import disrupts, keeps_the_nodes, steps_for
 from skyiac.lifecycle.log_settings import log_settings
@@ -43,7 +43,7 @@ class Actions:
     """Tasks whose nodes lack the latest settings."""
     upgrade: list[ApprovedTask] = field(default_factory=list)
     """Tasks whose nodes are idle, and whose agents are of an earlier release."""
-    graph: dict[str, Sequence[Resource]] = field(default_factory=dict)
+    graph: dict[GroupKey, Sequence[Resource]] = field(default_factory=dict)
     """All that should exist after this pass. `steps` lead there."""
     blockers: list[Job] = field(default_factory=list)
     """Running jobs whose end will let another action happen."""
@@ -73,16 +73,17 @@ def next_actions(approval: Approval, snapshot: StackSnapshot, left_alone: Collec
     actions = Actions(graph=snapshot.existing, phases=phases(approval, snapshot))
     goal = desired_graph(approval, snapshot, actions.phases, left_alone)
     for task in (task for task in approval.tasks if task.name not in left_alone):
-        _advance_task(task, goal[task.name], approval, snapshot, actions)
+        _advance_task(task, goal[task.key], approval, snapshot, actions)
     # What goes with a task's nodes is created when they are, and is deleted when they are.
-    coming = {task.name: goal[task.name] for task in (*actions.launch, *actions.start)}
+    coming = {task.key: goal[task.key] for task in (*actions.launch, *actions.start)}
     shared_now = shared_groups(approval, snapshot, actions.graph | coming)
     for shared in (shared for shared in approval.shared if shared.goes_with not in left_alone):
-        _converge(shared.name, shared_now.get(shared.name, ()), snapshot, actions)
-    for name in snapshot.clusters.keys() - goal.keys() - {shared.name for shared in approval.shared}:
-        cancels = approval.removed[name].cancels if name in approval.removed else ()
-        if _is_clear(snapshot.active(name), cancels, actions):
-            _converge(name, (), snapshot, actions)
+        _converge(shared.key, shared_now.get(shared.key, ()), snapshot, actions)
+    kept = goal.keys() | {shared.key for shared in approval.shared}
+    for group in snapshot.clusters.keys() - kept:
+        removal = approval.removed.get(group.name)
+        if not group.is_task or _is_clear(snapshot.active(group.name), removal.cancels if removal else (), actions):
+            _converge(group, (), snapshot, actions)
     actions.graph = {name: resources for name, resources in actions.graph.items() if resources}
     return actions
 
@@ -114,7 +115,7 @@ def settings_digest(task: ApprovedTask, cluster: Cluster) -> str:
 def _advance_task(
     task: ApprovedTask, goal: Sequence[Resource], approval: Approval, snapshot: StackSnapshot, actions: Actions
 ) -> None:
-    cluster, phase, active = snapshot.clusters.get(task.name), actions.phases[task.name], snapshot.active(task.name)
+    cluster, phase, active = snapshot.clusters.get(task.key), actions.phases[task.name], snapshot.active(task.name)
     if phase.is_pending:
         _bring_up(task, goal, approval, snapshot, actions)
         return
@@ -131,10 +132,10 @@ def _advance_task(
         actions.save.append(task)
     elif is_released:
         if _is_clear(active, task.intent.cancels, actions) and not goal:
-            _converge(task.name, goal, snapshot, actions)
+            _converge(task.key, goal, snapshot, actions)
     elif cluster.status in ("UP", "PENDING") and phase.state != "BLOCKED":
         if goal is task.pin.resources:
-            _converge(task.name, goal, snapshot, actions)
+            _converge(task.key, goal, snapshot, actions)
         if _lacks_settings(task, cluster, approval, snapshot):
             actions.configure.append(task)
         elif not active and _has_older_agents(cluster, snapshot):
@@ -144,8 +145,8 @@ def _advance_task(
 def _bring_up(
     task: ApprovedTask, goal: Sequence[Resource], approval: Approval, snapshot: StackSnapshot, actions: Actions
 ) -> None:
-    cluster, phase, active = snapshot.clusters.get(task.name), actions.phases[task.name], snapshot.active(task.name)
-    steps = steps_for(task.name, goal, cluster) if cluster else []
+    cluster, phase, active = snapshot.clusters.get(task.key), actions.phases[task.name], snapshot.active(task.name)
+    steps = steps_for(task.key, goal, cluster) if cluster else []
     if (
         cluster
         and cluster.may_have_read_deferred_job
@@ -167,11 +168,11 @@ def _bring_up(
             return
     if phase.not_before > snapshot.at:
         if cluster and phase.lacks_machines and task.intent.release and not active:
-            _converge(task.name, (), snapshot, actions)  # the nodes that it has would bill while it waits for the rest
+            _converge(task.key, (), snapshot, actions)  # the nodes that it has would bill while it waits for the rest
         actions.wait_until(phase.not_before)
         return
     steps_before = len(actions.steps)
-    _converge(task.name, goal, snapshot, actions)
+    _converge(task.key, goal, snapshot, actions)
     if cluster and cluster.nodes_that_are("stopped"):
         actions.start.append(task)
     elif len(actions.steps) > steps_before or _is_group_up(task, approval, snapshot, actions):
@@ -189,7 +190,7 @@ def to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> J
     """The job that must be known to have stopped first. A lost job may still be running on the nodes that are left."""
     if phase.state == "RECOVERING":
         return phase.run
-    last, cluster = snapshot.latest_run(task.name), snapshot.clusters.get(task.name)
+    last, cluster = snapshot.latest_run(task.name), snapshot.clusters.get(task.key)
     left = {node.id for node in cluster.nodes_that_are("up")} if cluster else set()
     return last if last and last.status == "LOST" and left.intersection(last.node_ids) else None
 
@@ -197,8 +198,8 @@ def to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> J
 def _is_group_up(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, actions: Actions) -> bool:
     """The jobs of a job group start only once all of them have their nodes."""
     members = members_with(task, approval)
-    awaited = (member.name for member in members if member is task or actions.phases[member.name].state == "STARTING")
-    return all(name in snapshot.clusters and snapshot.clusters[name].status == "UP" for name in awaited)
+    awaited = (member.key for member in members if member is task or actions.phases[member.name].state == "STARTING")
+    return all(group in snapshot.clusters and snapshot.clusters[group].status == "UP" for group in awaited)
 
 
 def _lacks_settings(task: ApprovedTask, cluster: Cluster, approval: Approval, snapshot: StackSnapshot) -> bool:
@@ -224,13 +225,13 @@ def _is_clear(running: list[Job], may_cancel: tuple[int, ...], actions: Actions)
     return not running
 
 
-def _converge(group: str, wanted: Sequence[Resource], snapshot: StackSnapshot, actions: Actions) -> None:
+def _converge(group: GroupKey, wanted: Sequence[Resource], snapshot: StackSnapshot, actions: Actions) -> None:
     """Adds the steps that bring a group to `wanted`, or those that must have a pass of their own first."""
     cluster = snapshot.clusters.get(group)
     if cluster and wanted and cluster.target is not target_of(wanted[0].type):
         # No failure may leave a task on two targets at once.
         actions.graph[group] = []
-        actions.steps += [Step(operation="delete", task=group, resource=resource) for resource in cluster.resources]
+        actions.steps += [Step(operation="delete", group=group, resource=resource) for resource in cluster.resources]
         return
     steps = steps_for(group, wanted, cluster)
     if cluster and cluster.target.deletes_before_replacing and any(step.operation == "replace" for step in steps):
@@ -241,6 +242,6 @@ def _converge(group: str, wanted: Sequence[Resource], snapshot: StackSnapshot, a
 
 
 def _delete(keys: Collection[Key], cluster: Cluster, actions: Actions) -> None:
-    actions.graph[cluster.task] = [resource for resource in cluster.existing if resource.key not in keys]
+    actions.graph[cluster.key] = [resource for resource in cluster.existing if resource.key not in keys]
     going = (resource for resource in cluster.existing if resource.key in keys)
-    actions.steps += [Step(operation="delete", task=cluster.task, resource=resource) for resource in going]
+    actions.steps += [Step(operation="delete", group=cluster.key, resource=resource) for resource in going]

@@ -61,14 +61,15 @@ def as_it_stands(cluster: Cluster | None, task: ApprovedTask | None) -> float | 
 
 
 def hourly_now(snapshot: StackSnapshot) -> float | None:
-    return total(as_it_stands(cluster, snapshot.approved_task(name)) for name, cluster in snapshot.clusters.items())
+    with_nodes = (cluster for group, cluster in snapshot.clusters.items() if group.is_task)
+    return total(as_it_stands(cluster, snapshot.approved_task(cluster.task)) for cluster in with_nodes)
 
 
 def node_changes(snapshot: StackSnapshot) -> list[NodesChanged]:
     """The ledger entries for the tasks that have more or fewer running or stopped nodes than it last recorded."""
     meters, changes = snapshot.history.meters, []
     for name in meters.keys() | snapshot.task_clusters.keys():
-        cluster, task = snapshot.clusters.get(name), snapshot.approved_task(name)
+        cluster, task = snapshot.cluster_of(name), snapshot.approved_task(name)
         last, nodes = meters[name].latest if name in meters else None, cluster.nodes if cluster else ()
         up, stopped = (sum(node.state == state for node in nodes) for state in ("up", "stopped"))
         up_before, stopped_before = (last.up, last.stopped) if last else (0, 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from skyiac.graph import Graph, Resource
+from skyiac.graph import Graph, GroupKey, Resource
 from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
 from skyiac.lifecycle.phase import TaskPhase
 from skyiac.lifecycle.saving import is_save_due, why_nodes_stay
@@ -13,29 +13,33 @@ from skyiac.targets.registry import is_node
 
 def desired_graph(
     approval: Approval, snapshot: StackSnapshot, phases: Mapping[str, TaskPhase], left_alone: Collection[str] = ()
-) -> dict[str, Sequence[Resource]]:
+) -> dict[GroupKey, Sequence[Resource]]:
     """What exists once every task has had its turn. A group that is missing or empty is to be deleted."""
-    graph: dict[str, Sequence[Resource]] = {
-        task.name: _resources_of(task, phases[task.name], snapshot)
+    graph: dict[GroupKey, Sequence[Resource]] = {
+        task.key: _resources_of(task, phases[task.name], snapshot)
         for task in approval.tasks
         if task.name not in left_alone
     }
-    graph |= {name: snapshot.clusters[name].existing for name in left_alone if name in snapshot.clusters}
+    graph |= {
+        group: cluster.existing
+        for group, cluster in snapshot.clusters.items()
+        if group.is_task and group.name in left_alone
+    }
     return graph | shared_groups(approval, snapshot, graph)
 
 
-def shared_groups(approval: Approval, snapshot: StackSnapshot, tasks: Graph) -> dict[str, Sequence[Resource]]:
+def shared_groups(approval: Approval, snapshot: StackSnapshot, tasks: Graph) -> dict[GroupKey, Sequence[Resource]]:
     """The buckets, volumes, queues and other groups that should exist while the tasks have these resources."""
     declared = {
-        shared.name: shared.resources
+        shared.key: shared.resources
         for shared in approval.shared
-        if shared.goes_with is None or any(map(is_node, tasks.get(shared.goes_with, ())))
+        if shared.goes_with is None or any(map(is_node, tasks.get(GroupKey.of_task(shared.goes_with), ())))
     }
     return snapshot.in_use | snapshot.lasting | declared
 
 
 def _resources_of(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> Sequence[Resource]:
-    cluster = snapshot.clusters.get(task.name)
+    cluster = snapshot.clusters.get(task.key)
     # A plan against a git revision must show new nodes even where no job is to run.
     if phase.is_pending or (snapshot.revision and task.intent.pending):
         return task.pin.resources
@@ -46,6 +50,6 @@ def _resources_of(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot)
         return cluster.existing if has_unsaved_output else ()
     # With no job to run, nodes may be updated in place, but are never created, replaced or brought back.
     is_live = cluster.status in ("UP", "PENDING") and phase.state != "BLOCKED"
-    if is_live and keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster)):
+    if is_live and keeps_the_nodes(steps_for(task.key, task.pin.resources, cluster)):
         return task.pin.resources
     return cluster.existing

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 
-from skyiac.graph import Graph, Operation, Resource, Step
+from skyiac.graph import Graph, GroupKey, Operation, Resource, Step
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.targets.cluster import Cluster
 from skyiac.targets.registry import is_node, target_of
 
 
-def steps_for(task: str, wanted: Sequence[Resource], cluster: Cluster | None) -> list[Step]:
+def steps_for(group: GroupKey, wanted: Sequence[Resource], cluster: Cluster | None) -> list[Step]:
     existing = {resource.key: resource for resource in cluster.existing} if cluster else {}
     gains_a_node = any(is_node(resource) and resource.key not in existing for resource in wanted)
     steps: list[Step] = []
     replaced_nodes = set()
 
     def add(operation: Operation, resource: Resource, changed: Iterable[object] = ()) -> None:
-        steps.append(Step(operation=operation, task=task, resource=resource, changed=tuple(map(str, changed))))
+        steps.append(Step(operation=operation, group=group, resource=resource, changed=tuple(map(str, changed))))
 
     for resource in wanted:
         old, target = existing.pop(resource.key, None), target_of(resource.type)
@@ -59,5 +59,5 @@ def by_name(steps: Sequence[Step]) -> list[Step]:
 
 
 def steps_to(graph: Graph, snapshot: StackSnapshot) -> list[Step]:
-    names = dict.fromkeys([*graph, *snapshot.clusters])
-    return [step for name in names for step in steps_for(name, graph.get(name, ()), snapshot.clusters.get(name))]
+    groups = dict.fromkeys([*graph, *snapshot.clusters])
+    return [step for group in groups for step in steps_for(group, graph.get(group, ()), snapshot.clusters.get(group))]

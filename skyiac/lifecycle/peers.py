@@ -20,8 +20,8 @@ def peers_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) ->
     return {
         f"{one.name}-{node.rank}.{task.membership.group}": _address(node, one, task)
         for one in members_with(task, approval)
-        if one.name in snapshot.clusters
-        for node in snapshot.clusters[one.name].nodes_that_are("up")
+        if one.key in snapshot.clusters
+        for node in snapshot.clusters[one.key].nodes_that_are("up")
     }
 
 

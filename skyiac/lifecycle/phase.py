@@ -218,7 +218,7 @@ def _in_their_sweep(
     """A place is free only once the nodes that had it have gone, or have stopped for the sake of their output."""
 
     def has_a_place(task: ApprovedTask) -> bool:
-        phase, cluster = found[task.name], snapshot.clusters.get(task.name)
+        phase, cluster = found[task.name], snapshot.clusters.get(task.key)
         has_stopped = cluster is not None and cluster.status == "STOPPED" and phase.is_over
         has_nodes = cluster is not None and cluster.status != "DOWN" and (task.intent.release or not phase.is_over)
         has_nodes &= not has_stopped

@@ -60,6 +60,6 @@ def is_save_due(task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -
 
 def why_nodes_stay(task: str, snapshot: StackSnapshot) -> str | None:
     """Why the task's nodes are not deleted, though their time has come."""
-    cluster, last = snapshot.clusters.get(task), snapshot.history.saves.get(task)
+    cluster, last = snapshot.cluster_of(task), snapshot.history.saves.get(task)
     jobs = jobs_on(cluster, snapshot) if cluster else []
     return last.problem if last and jobs and last.job >= jobs[-1].id else None

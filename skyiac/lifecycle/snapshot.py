@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from skyiac.graph import Resource, is_data, is_shared
+from skyiac.graph import GroupKey, Resource
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.entries import JobCreated
 from skyiac.state.history import History, Job
@@ -18,7 +18,7 @@ class StackSnapshot:
     history: History = field(default_factory=History)
     last_approval: Approval | None = None
     """The latest approval, even if `destroy` has ended it."""
-    clusters: dict[str, Cluster] = field(default_factory=dict)
+    clusters: dict[GroupKey, Cluster] = field(default_factory=dict)
     jobs: dict[str, dict[int, Job]] = field(default_factory=dict)
     """By task and id: the history's jobs, with what the nodes say of those that the ledger has no end for."""
     revision: str | None = None
@@ -27,7 +27,7 @@ class StackSnapshot:
     """The jobs that only their nodes knew until this moment."""
     was_unlocked: bool = True
     """Nobody else held the stack's lock. Jobs are submitted under the lock, so none was on its way to a node."""
-    unanswered: frozenset[str] = frozenset()
+    unanswered: frozenset[GroupKey] = frozenset()
     """The groups that did not answer in time. They are shown as they were last recorded."""
     at: float = field(default_factory=time.time)
     users_of: Callable[[StorageStatus], Sequence[str]] = field(default=lambda _: (), compare=False, repr=False)
@@ -36,7 +36,7 @@ class StackSnapshot:
     def update(self, task: str, cluster: Cluster | None, jobs: Iterable[Job] = ()) -> None:
         """Adds what has been learnt of a task. Only the code that takes the snapshot may call this."""
         if cluster:
-            self.clusters[task] = cluster
+            self.clusters[cluster.key] = cluster
         for job in jobs:
             self.jobs[task][job.id] = job
 
@@ -47,35 +47,39 @@ class StackSnapshot:
 
     @property
     def task_clusters(self) -> dict[str, Cluster]:
-        return {name: cluster for name, cluster in self.clusters.items() if not is_shared(name)}
+        """The first replica of each task, by the task's name."""
+        return {key.name: cluster for key, cluster in self.clusters.items() if key == GroupKey.of_task(key.name)}
+
+    def cluster_of(self, task: str) -> Cluster | None:
+        return self.clusters.get(GroupKey.of_task(task))
 
     @property
-    def existing(self) -> dict[str, Sequence[Resource]]:
+    def existing(self) -> dict[GroupKey, Sequence[Resource]]:
         """The graph that would leave everything as it is."""
-        return {name: resources for name, cluster in self.clusters.items() if (resources := cluster.existing)}
+        return {key: resources for key, cluster in self.clusters.items() if (resources := cluster.existing)}
 
     @property
-    def in_use(self) -> dict[str, Sequence[Resource]]:
+    def in_use(self) -> dict[GroupKey, Sequence[Resource]]:
         """The shared resources that other people's work still uses. They are kept, whatever the stack says."""
-        return {name: cluster.existing for name, cluster in self.clusters.items() if cluster.seen.used_by}
+        return {key: cluster.existing for key, cluster in self.clusters.items() if cluster.seen.used_by}
 
     @property
-    def storage(self) -> dict[str, StorageStatus]:
+    def storage(self) -> dict[GroupKey, StorageStatus]:
         """The stack's buckets and volumes."""
-        groups = ((name, cluster.existing) for name, cluster in self.clusters.items() if is_data(name))
-        return {name: status for name, resources in groups if (status := storage_status_of(name, resources))}
+        groups = ((key, cluster.existing) for key, cluster in self.clusters.items() if key.is_data)
+        return {key: status for key, resources in groups if (status := storage_status_of(key, resources))}
 
     @property
-    def lasting(self) -> dict[str, Sequence[Resource]]:
+    def lasting(self) -> dict[GroupKey, Sequence[Resource]]:
         """The buckets and volumes that only --delete-data removes."""
-        return {name: self.clusters[name].existing for name, status in self.storage.items() if status.persistent}
+        return {key: self.clusters[key].existing for key, status in self.storage.items() if status.persistent}
 
-    def used_by_others(self, groups: Iterable[str]) -> dict[str, Sequence[str]]:
+    def used_by_others(self, groups: Iterable[GroupKey]) -> dict[GroupKey, Sequence[str]]:
         """Of these buckets and volumes, those that other stacks use, with their users. They must not be deleted."""
         declared = self.last_approval.shared if self.last_approval else ()
-        candidates = self.storage.keys() - {shared.name for shared in declared if shared.goes_with}
-        found = {name: self.users_of(self.storage[name]) for name in groups if name in candidates}
-        return {name: users for name, users in found.items() if users}
+        candidates = self.storage.keys() - {shared.key for shared in declared if shared.goes_with}
+        found = {key: self.users_of(self.storage[key]) for key in groups if key in candidates}
+        return {key: users for key, users in found.items() if users}
 
     def approved_task(self, name: str) -> ApprovedTask | None:
         return self.last_approval.task(name) if self.last_approval else None

@@ -19,6 +19,8 @@ class Workload:
     """The task is skyiac's own. It has no results, and commands leave it out unless it is named."""
     keeps_nodes_for_exec = False
     """The nodes themselves are what the user wants, so they stay even under --down."""
+    restarts_on_its_node = False
+    """The agent starts the job again when it fails, though the task has no `service` section."""
 
     def needs_job(self, task: ApprovedTask) -> bool:
         """Whether bringing the task up includes a job. Otherwise its nodes get only their settings and uploads."""
@@ -67,6 +69,7 @@ class Controller(Workload):
     """The job that runs the stack's reconciler while no client does."""
 
     is_system = True
+    restarts_on_its_node = True
 
     def is_ready(self, job: Job, history: History) -> bool:
         return job.is_ready or history.watching == job.id

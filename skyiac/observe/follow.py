@@ -86,7 +86,7 @@ class _Follower:
     def _read(self) -> bool:
         """Whether it got to the end. Only the job's own record says so, never the end of a stream."""
         snapshot = self._look(self._stack, only=[self._job.task])
-        job, cluster = snapshot.jobs[self._job.task].get(self._job.id, self._job), snapshot.clusters.get(self._job.task)
+        job, cluster = snapshot.jobs[self._job.task].get(self._job.id, self._job), snapshot.cluster_of(self._job.task)
         head = head_of(job, cluster)
         self._forward(job, snapshot)
         if folder := self._stack.kept_logs(job):
@@ -224,7 +224,7 @@ class Followers:
 
     def _forward(self, job: Job, snapshot: StackSnapshot) -> None:
         """Brings the ports of the job's task to this machine, once its head is up."""
-        task, cluster = snapshot.approved_task(job.task), snapshot.clusters.get(job.task)
+        task, cluster = snapshot.approved_task(job.task), snapshot.cluster_of(job.task)
         head = head_of(job, cluster)
         if not (task and task.ports and cluster and head and head.state == "up" and job.is_active):
             return
@@ -291,7 +291,7 @@ def follow_to_the_end(
 
 def shipping_notes(snapshot: StackSnapshot, job: Job) -> list[str]:
     """For a job whose output is read from the state. The node would have said so with it."""
-    task, cluster = snapshot.approved_task(job.task), snapshot.clusters.get(job.task)
+    task, cluster = snapshot.approved_task(job.task), snapshot.cluster_of(job.task)
     head = head_of(job, cluster)
     if task and task.log_store and cluster and head and head.state == "up":
         with suppress(SkyiacError), Connection(cluster.target, head) as connection:

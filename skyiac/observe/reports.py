@@ -115,7 +115,7 @@ def forward_command(stack: str, task: ApprovedTask, port: object) -> str:
 
 def url_of(task: ApprovedTask, snapshot: StackSnapshot) -> str | None:
     assert task.job.server
-    cluster, port = snapshot.clusters[task.name], task.job.server.port
+    cluster, port = snapshot.clusters[task.key], task.job.server.port
     for endpoint in endpoints_of(task, cluster):
         if endpoint.startswith("http://"):
             if endpoint.endswith(f"/{port}"):

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Protocol
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import Deployed, Key
+from skyiac.graph import Deployed, GroupKey, Key
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.observe.background import results_by
 from skyiac.observe.jobs import HeadConnection, JobObserver, unknown_jobs
@@ -43,7 +43,7 @@ def observe(
 
     def look_at(task: str) -> tuple[Cluster | None, list[Job]]:
         with HeadConnection() as head:
-            observer = JobObserver(stack, snapshot.clusters.get(task), head, was_unlocked=snapshot.was_unlocked)
+            observer = JobObserver(stack, snapshot.cluster_of(task), head, was_unlocked=snapshot.was_unlocked)
             jobs = [report.presumed for report in observer.look_at(snapshot.active(task))]
         return observer.cluster, jobs
 
@@ -51,7 +51,9 @@ def observe(
     answers = results_by(deadline, {task: partial(look_at, task) for task in tasks})
     for task, (cluster, jobs) in answers.items():
         snapshot.update(task, cluster, jobs)
-    return replace(snapshot, unanswered=snapshot.unanswered | (set(tasks) - answers.keys()))
+    return replace(
+        snapshot, unanswered=snapshot.unanswered | {GroupKey.of_task(task) for task in tasks if task not in answers}
+    )
 
 
 def observe_nodes(
@@ -62,11 +64,15 @@ def observe_nodes(
     approval = stack.approval(history)
     was_unlocked = stack.lock_holder() is None
     recorded = stack.checkpoint().resources
-    wanted = {name: resources for name, resources in recorded.items() if only is None or name in only}
-    calls = {name: partial(Cluster.observe, name, resources, offline=offline) for name, resources in wanted.items()}
+    wanted = {
+        group: resources
+        for group, resources in recorded.items()
+        if only is None or (group.is_task and group.name in only)
+    }
+    calls = {group: partial(Cluster.observe, group, resources, offline=offline) for group, resources in wanted.items()}
     answers = results_by(deadline, calls)
-    clusters = {name: answers.get(name) or call(offline=True) for name, call in calls.items()}
-    _log.debug("Observed %s: %s", stack.name, {name: cluster.status for name, cluster in clusters.items()})
+    clusters = {group: answers.get(group) or call(offline=True) for group, call in calls.items()}
+    _log.debug("Observed %s: %s", stack.name, {str(group): cluster.status for group, cluster in clusters.items()})
     if not offline:
         results_by(deadline, {None: partial(_load_credentials, stack, clusters.values(), recorded)})
     return StackSnapshot(
@@ -82,7 +88,7 @@ def observe_nodes(
 
 def with_unknown_jobs(stack: StackState, snapshot: StackSnapshot, deadline: float | None = None) -> StackSnapshot:
     """Adds to the snapshot the jobs that only their nodes know, as after the state was restored from a backup."""
-    found = results_by(deadline, {None: partial(unknown_jobs, stack, snapshot.clusters)}).get(None, [])
+    found = results_by(deadline, {None: partial(unknown_jobs, stack, snapshot.task_clusters)}).get(None, [])
     for created in found:
         snapshot.history.add(created)
     return replace(snapshot, adopted=found)
@@ -92,7 +98,7 @@ def tasks_to_ask(snapshot: StackSnapshot, only: Collection[str] | None, *, offli
     """The tasks that have a job whose end the ledger lacks."""
 
     def may_ask(task: str) -> bool:
-        cluster = snapshot.clusters.get(task)
+        cluster = snapshot.cluster_of(task)
         return not offline or cluster is None or cluster.target.runs_on_this_machine
 
     return [
@@ -101,7 +107,7 @@ def tasks_to_ask(snapshot: StackSnapshot, only: Collection[str] | None, *, offli
 
 
 def _load_credentials(
-    stack: StackState, clusters: Collection[Cluster], recorded: Mapping[str, Sequence[Deployed]]
+    stack: StackState, clusters: Collection[Cluster], recorded: Mapping[GroupKey, Sequence[Deployed]]
 ) -> None:
     def reveal(key: Key, output: str) -> str:
         if not (provider := stack.seal()).key_url:

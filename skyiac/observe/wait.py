@@ -65,7 +65,7 @@ class NodeWatcher:
         told, delays, reached = None, slowing(), time.monotonic()
         while not self._stopped.is_set():
             try:
-                cluster = self._look(self._stack, only=[self._task]).clusters.get(self._task)
+                cluster = self._look(self._stack, only=[self._task]).cluster_of(self._task)
             except UnreachableError:
                 if time.monotonic() - reached > RECONNECT_SECONDS:
                     raise

@@ -11,7 +11,7 @@ from skyiac.git import Revision
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import safe_name
 from skyiac.planner.draft import Drafter
-from skyiac.planner.inputs import scanner_for, without_state
+from skyiac.planner.inputs import Inputs, scanner_for, without_state
 from skyiac.planner.lookup import Reference, is_file
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.simulate import as_if_applied
@@ -68,22 +68,14 @@ class Base:
         stack = without_state(self.old_project, old.name)
         scanner = scanner_for(old, stack)
         manifests = {task.name: scanner.scan(task.source) for task in old.tasks}
-        drafter = Drafter(
-            project=self.old_project,
-            path=self.old_path,
-            loaded=old,
-            manifests=manifests,
-            owner=without_state(self.project, old.name).owner,
-            snapshot=StackSnapshot(),
-            options=PlanOptions(run_key=options.run_key),
-            offline=True,
-        )
+        inputs = Inputs(self.old_path, old, stack, manifests, PlanOptions(run_key=options.run_key), offline=True)
         try:
-            draft = replace(drafter.run(), source=self.project.relative(self.path))
+            draft = Drafter(inputs, StackSnapshot(), owner=without_state(self.project, old.name).owner).run()
         except InputError:
             why = _said(old.findings)
             self.notices.append(f"The stack cannot be planned in {self.revision.name}, so it counts as new: {why}")
             return StackSnapshot(revision=self.revision.name), {}
+        draft = replace(draft, approval=draft.approval.model_copy(update={"source": self.project.relative(self.path)}))
         return as_if_applied(draft, self.revision.name), {one.digest: one for one in manifests.values()}
 
 

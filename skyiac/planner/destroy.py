@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress
-from skyiac.graph import is_data
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, safe_name
 from skyiac.observe.orphans import find_orphans
@@ -59,21 +58,16 @@ def removal_draft(
     others = tuple(task for task in last.tasks if task.name not in names)
     used = {mount.data.group for task in others for mount in task.pin.mounts if mount.data}
     used |= snapshot.used_by_others(snapshot.storage.keys() - snapshot.lasting.keys() - used).keys()
+    shared = tuple(group for group in last.shared if group.key in used or not group.key.is_data)
+    stored_policies = {origin: Policy.stored(rules) for origin, rules in last.policies.items()}
     return Draft(
         project=stack.project.name,
         stack=stack.name,
-        source=last.source,
-        base=last.base,
-        own_name=last.own_name,
-        own_files=last.own_files,
-        variable_files=last.variable_files,
-        flags=last.flags,
-        tasks=others,
-        shared=tuple(one for one in last.shared if one.name in used or not is_data(one.name)),
-        policies={origin: Policy.stored(rules) for origin, rules in last.policies.items()},
-        base_policies=together(policies_of(stack, snapshot, Findings()), more_policies or {}),
-        targets=names,
-        held=frozenset(task.name for task in others),
+        approval=last.model_copy(update={"tasks": others, "shared": shared, "retries_until_up": False}),
+        snapshot=snapshot,
+        policies=together(stored_policies, policies_of(stack, snapshot, Findings()), more_policies or {}),
+        only_tasks=names,
+        excluded=frozenset(task.name for task in others),
         destroys=True,
         may_restart=names,
     )

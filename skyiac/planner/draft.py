@@ -1,37 +1,39 @@
 """Places a loaded stack's tasks, and makes the draft that a plan is built from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 
 from skyiac.errors import Diagnostic, SkyiacError, did_you_mean, in_reading_order
-from skyiac.graph import Resource, is_data
+from skyiac.graph import GroupKey, Resource
 from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
 from skyiac.lifecycle.log_settings import with_logs
 from skyiac.lifecycle.peers import kept_together
 from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import CONTROLLER, printable, safe_name, size
+from skyiac.observe.orphans import find_orphans
+from skyiac.observe.snapshot import Look, observe
 from skyiac.placement.place import is_unasked, place, place_as_reviewed
 from skyiac.planner.controller import check_controller, plan_identity
-from skyiac.planner.options import PlanOptions
+from skyiac.planner.inputs import Inputs, check_engine_can_open
+from skyiac.planner.node_settings import missing_key
 from skyiac.planner.storage import declare_storage, staging_object_for
-from skyiac.planner.variables import secrets_of
+from skyiac.planner.variables import missing_secrets, secrets_of
 from skyiac.planning.build import Draft
 from skyiac.planning.edits import FileEdit, file_changes
-from skyiac.planning.policy import objection, protects, together, trimmed
+from skyiac.planning.policy import as_data, objection, protects, together, trimmed
 from skyiac.planning.storage import Stock
 from skyiac.planning.task import draft
 from skyiac.plans.file import Choices
-from skyiac.spec.load import Loaded, LoadedTask
+from skyiac.spec.load import LoadedTask
 from skyiac.spec.mounts import is_url
 from skyiac.spec.policy import Policies
-from skyiac.spec.project import Project
 from skyiac.spec.tree import Findings
-from skyiac.state.approval import ApprovedTask
+from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.part import part_of
-from skyiac.state.secrets_provider import SecretsProvider
 from skyiac.state.stack import StackState
+from skyiac.state.uploads import kept_manifest
 from skyiac.targets.api.identity import StatePart
 from skyiac.targets.api.target import PinnedPlacement, Placement, PlacementQuery, Shared
 from skyiac.targets.registry import TARGETS, shared_resources
@@ -40,23 +42,42 @@ from skyiac.uploads.manifest import Manifest, differing_paths, short_path
 from skyiac.uploads.routes import to_nodes
 
 
-@dataclass(frozen=True, kw_only=True)
+def draft_of(
+    inputs: Inputs, *, to_apply: bool = False, choices: Choices | None = None, look: Look | None = None
+) -> Draft:
+    """Drafts against the stack as it is now. Unless it is `to_apply`, that writes nothing and needs no secret."""
+    stack, loaded = inputs.stack, inputs.loaded
+    missing = [error for source in loaded.sources for error in missing_secrets(source)]
+    missing += [error for task in loaded.tasks for error in missing_key(task, loaded.base)]
+    if not to_apply:
+        loaded.findings.warnings += missing
+    elif (loaded.findings.errors or not stack.exists) and not inputs.options.targets:
+        loaded.findings.errors += missing
+    if to_apply and not loaded.findings.errors:
+        check_engine_can_open(stack)
+        stack.backend.initialise()
+    snapshot = look(stack) if look else observe(stack, offline=inputs.offline)
+    return Drafter(inputs, snapshot, to_apply=to_apply, choices=choices).run()
+
+
 class Drafter:
-    project: Project
-    path: Path
-    loaded: Loaded
-    manifests: Mapping[str, Manifest]
-    owner: str
-    snapshot: StackSnapshot
-    options: PlanOptions
-    offline: bool
-    to_apply: bool = False
-    base_policies: Policies = field(default_factory=dict)
-    choices: Choices | None = None
-    """Those of a saved plan."""
-    earlier_manifest: Callable[[str], Manifest | None] = lambda _: None
-    """By its digest."""
-    seal: Callable[[], SecretsProvider] = SecretsProvider
+    def __init__(
+        self,
+        inputs: Inputs,
+        snapshot: StackSnapshot,
+        *,
+        to_apply: bool = False,
+        choices: Choices | None = None,
+        base_policies: Policies | None = None,
+        owner: str | None = None,
+        earlier_manifest: Callable[[str], Manifest | None] | None = None,
+    ) -> None:
+        """`choices` are those of a saved plan. `owner` and `earlier_manifest` take the place of the state's own."""
+        self.inputs, self.snapshot, self.to_apply, self.choices = inputs, snapshot, to_apply, choices
+        self.project, self.loaded, self.manifests = inputs.stack.project, inputs.loaded, inputs.manifests
+        self.options, self.offline, self.base_policies = inputs.options, inputs.offline, base_policies or {}
+        self.owner = owner or inputs.stack.owner
+        self.earlier_manifest = earlier_manifest or partial(kept_manifest, inputs.stack)
 
     def run(self) -> Draft:
         """Raises every error in the input at once."""
@@ -81,10 +102,9 @@ class Drafter:
             check_controller(loaded, [*tasks.values(), *held.values()], project)
         findings.raise_errors()
         changed_files, files = self._files([task for task in loaded.tasks if task.name in tasks])
-        return Draft(
-            project=project.name,
-            stack=loaded.name,
-            source=printable(project.relative(self.path)),
+        approval = Approval.model_construct(
+            serial=0,
+            source=printable(project.relative(self.inputs.path)),
             base=printable(project.relative(loaded.base)),
             own_name=loaded.own_name,
             own_files=tuple(sorted(printable(project.relative(file)) for file in loaded.own_files)),
@@ -92,19 +112,27 @@ class Drafter:
             flags=self.options.flags(),
             tasks=(*trimmed(policies, kept_together(list(tasks.values()))), *held.values()),
             shared=tuple(shared),
-            policies=loaded.policies,
-            base_policies=self.base_policies,
+            policies=as_data(loaded.policies),
+        )
+        has_orphans_to_show = not (self.offline or self.inputs.stack.lock_holder())
+        return Draft(
+            project=project.name,
+            stack=loaded.name,
+            approval=approval,
+            snapshot=self.snapshot,
+            policies=policies,
+            orphans=find_orphans(self.snapshot) if has_orphans_to_show else {},
             changed_files=changed_files,
             files=files,
-            targets=tuple(map(safe_name, self.options.targets)),
-            held=frozenset(held),
+            only_tasks=tuple(map(safe_name, self.options.targets)),
+            excluded=frozenset(held),
             warnings=(*(printable(str(one)) for one in in_reading_order(findings.warnings)), *stock.notices),
             unasked=tuple(unasked),
             upgrades=self.options.upgrade,
         )
 
     def _state_part(self) -> StatePart:
-        return part_of(StackState(self.project, self.loaded.name), self.seal())
+        return part_of(StackState(self.project, self.loaded.name), self.inputs.stack.seal())
 
     def _chosen(self) -> set[str]:
         """The targets, which may have left the stack, with all that they come after."""
@@ -118,7 +146,7 @@ class Drafter:
             self.loaded.findings.errors.append(Diagnostic(f"the stack has no task '{name}'.{advice}", "--target"))
         for task in reversed(tasks):
             chosen.update(task.after if task.name in chosen else ())
-        return chosen | {CONTROLLER} if chosen else set(known)
+        return chosen | {name for name in known if workload_named(name).is_system} if chosen else set(known)
 
     def _task(
         self, task: LoadedTask, planned: Sequence[Resource], policies: Policies, stock: Stock, near: Placement | None
@@ -126,7 +154,7 @@ class Drafter:
         snapshot, options, findings = self.snapshot, self.options, self.loaded.findings
         if any(protects(policy, self.loaded.name, task.name, task.sweep) for policy in self.loaded.policies.values()):
             task = replace(task, spec=task.spec.model_copy(update={"keep_nodes": True}))
-        last, cluster = snapshot.approved_task(task.name), snapshot.clusters.get(task.name)
+        last, cluster = snapshot.approved_task(task.name), snapshot.cluster_of(task.name)
         stored = last.pin if last and snapshot.approval and not options.upgrade else None
         if stored and stock.lacks_data_of(stored):
             stored = stored.model_copy(update={"request": ""})
@@ -176,8 +204,8 @@ class Drafter:
 
         may_differ = in_use and (_has_ports(task) or in_use.mounts) and TARGETS[in_use.placement.infra].controls_ports
         if may_differ and not self.options.upgrade:
-            pin = placed(in_use, found := Findings())
-            if pin is None or keeps_the_nodes(steps_for(task.name, pin.resources, self.snapshot.clusters[task.name])):
+            pin, group = placed(in_use, found := Findings()), GroupKey.of_task(task.name)
+            if pin is None or keeps_the_nodes(steps_for(group, pin.resources, self.snapshot.clusters[group])):
                 findings.errors += found.errors
                 findings.warnings += found.warnings
                 return pin
@@ -187,7 +215,7 @@ class Drafter:
         """The runs of one matrix are independent, so they do not count for each other."""
         if not _has_ports(task):
             return []
-        others = (one for one in self.loaded.tasks if one.name not in (task.name, CONTROLLER))
+        others = (one for one in self.loaded.tasks if one.name != task.name and not workload_named(one.name).is_system)
         return [one.name for one in others if not (one.sweep and task.sweep and one.sweep.name == task.sweep.name)]
 
     def _near(self, task: LoadedTask, placed: Mapping[str, ApprovedTask]) -> Placement | None:
@@ -218,7 +246,7 @@ class Drafter:
         before = snapshot.approval.shared if snapshot.approval and not self.options.upgrade else ()
         resources = [
             *planned,
-            *(one for name, cluster in snapshot.clusters.items() if not is_data(name) for one in cluster.resources),
+            *(one for name, cluster in snapshot.clusters.items() if not name.is_data for one in cluster.resources),
         ]
         declared = shared_resources(self.loaded, self.owner, before, resources, offline=self.offline)
         return list({one.name: one for one in declared}.values())

@@ -2,29 +2,21 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
 from skyiac import folders
 from skyiac.engine.install import check_postgres_support
-from skyiac.engine.stale_lock import wait_for_orphan
 from skyiac.errors import Diagnostic, SkyiacError
 from skyiac.events import Emit, ignore
-from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.observe.orphans import find_orphans
-from skyiac.observe.snapshot import Look, observe
-from skyiac.planner.draft import Drafter
 from skyiac.planner.lookup import Reference, open_target
 from skyiac.planner.node_settings import key_files, missing_key
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.variables import check_variables, missing_secrets, secrets_of
-from skyiac.planning.build import Draft
-from skyiac.plans.file import Choices
 from skyiac.spec.load import Loaded
 from skyiac.spec.project import Project
 from skyiac.spec.secret_files import SecretFiles, remember_secret_file
-from skyiac.state import LOCK_TIMEOUT_SECONDS
 from skyiac.state.approval import Approval
 from skyiac.state.backend import Backend
 from skyiac.state.secret_paths import secret_paths
@@ -43,46 +35,44 @@ _CREDENTIAL_FILES = (
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A stack's files and uploads, before anything is placed or observed."""
+class Inputs:
+    """A stack's files, uploads and options, before anything is placed or observed."""
 
     path: Path
-    loaded: Loaded
+    loaded: Loaded = field(repr=False)
     stack: StackState
     manifests: Mapping[str, Manifest]
+    """By task."""
+    options: PlanOptions = field(repr=False)
+    offline: bool
+
+    def secrets(self) -> dict[str, dict[str, str]]:
+        """By task."""
+        return {task.name: secrets_of(task) for task in self.loaded.tasks}
+
+    def missing_secrets(self, tasks: Collection[str]) -> list[Diagnostic]:
+        """The secrets and keys that these tasks lack. They are errors only for a task whose job is to run."""
+        named = (task for task in self.loaded.tasks if task.name in tasks)
+        return [
+            error for task in named for error in (*missing_secrets(task.source), *missing_key(task, self.loaded.base))
+        ]
 
 
-@dataclass(frozen=True)
-class Inputs:
-    stack: StackState
-    snapshot: StackSnapshot
-    draft: Draft
-    manifests: Mapping[str, Manifest]
-    secrets: Mapping[str, Mapping[str, str]] = field(repr=False)
-    missing_secrets: Mapping[str, list[Diagnostic]]
-    """By task. They are errors only if its job is to run."""
+def read_inputs(stack_ref: Reference, options: PlanOptions, *, offline: bool = False) -> Inputs:
+    """Errors in the files are gathered in `loaded.findings`, and drafting raises them all at once."""
+    project, path, loaded = open_target(stack_ref, options.stack, options.overrides, offline=offline)
+    return inputs_from(project, path, loaded, options, offline=offline)
 
 
-def read_inputs(
-    target: Reference,
+def inputs_from(
+    project: Project,
+    path: Path,
+    loaded: Loaded,
     options: PlanOptions,
     *,
-    to_apply: bool,
-    offline: bool = False,
-    emit: Emit = ignore,
-    lock_timeout: float = LOCK_TIMEOUT_SECONDS,
-    look: Look | None = None,
+    offline: bool,
+    stack: StackState | None = None,
 ) -> Inputs:
-    """Raises every error in the input at once. Unless it is `to_apply`, it writes nothing and needs no secret."""
-    reading = read_files(*open_target(target, options.stack, options.overrides, offline=offline), offline=offline)
-    if to_apply and not reading.loaded.findings.errors:
-        wait_for_orphan(reading.stack, emit, lock_timeout)
-    return observed(reading, options, to_apply=to_apply, offline=offline, look=look)
-
-
-def read_files(
-    project: Project, path: Path, loaded: Loaded, *, offline: bool, stack: StackState | None = None
-) -> Reading:
     stack = stack or _state_for(project, loaded, offline=offline)
     if approval := stack.approval():
         loaded.variable_files.update(project.root / file for file in approval.variable_files)
@@ -91,7 +81,7 @@ def read_files(
     for source in loaded.sources:
         check_variables(source, loaded.findings)
         scanner.scan(source)
-    return Reading(path, loaded, stack, _manifests(loaded, stack, scanner))
+    return Inputs(path, loaded, stack, _manifests(loaded, stack, scanner), options, offline)
 
 
 def _manifests(loaded: Loaded, stack: StackState, scanner: Scanner) -> dict[str, Manifest]:
@@ -127,61 +117,6 @@ def _state_for(project: Project, loaded: Loaded, *, offline: bool) -> StackState
 
 def without_state(project: Project, name: str) -> StackState:
     return StackState(project, name, Backend(folders.cache() / "no-state"))
-
-
-def drafter_for(reading: Reading, options: PlanOptions, snapshot: StackSnapshot, *, offline: bool) -> Drafter:
-    stack = reading.stack
-    return Drafter(
-        project=stack.project,
-        path=reading.path,
-        loaded=reading.loaded,
-        manifests=reading.manifests,
-        owner=stack.owner,
-        snapshot=snapshot,
-        options=options,
-        offline=offline,
-        earlier_manifest=partial(kept_manifest, stack),
-        seal=stack.seal,
-    )
-
-
-def observed(
-    reading: Reading,
-    options: PlanOptions,
-    *,
-    to_apply: bool,
-    offline: bool = False,
-    choices: Choices | None = None,
-    look: Look | None = None,
-) -> Inputs:
-    stack, findings = reading.stack, reading.loaded.findings
-    missing = [found for source in reading.loaded.sources for found in missing_secrets(source)]
-    missing += [found for task in reading.loaded.tasks for found in missing_key(task, reading.loaded.base)]
-    if not to_apply:
-        findings.warnings += missing
-    elif (findings.errors or not stack.exists) and not options.targets:
-        findings.errors += missing
-    if to_apply and not findings.errors:
-        check_engine_can_open(stack)
-        stack.backend.initialise()
-    snapshot = look(stack) if look else observe(stack, offline=offline)
-    drafter = drafter_for(reading, options, snapshot, offline=offline)
-    return inputs_of(reading, replace(drafter, to_apply=to_apply, choices=choices))
-
-
-def inputs_of(reading: Reading, drafter: Drafter) -> Inputs:
-    stack, tasks, draft = reading.stack, reading.loaded.tasks, drafter.run()
-    orphans = {} if drafter.offline or stack.lock_holder() else find_orphans(drafter.snapshot)
-    return Inputs(
-        stack=stack,
-        snapshot=drafter.snapshot,
-        draft=replace(draft, orphans=orphans),
-        manifests=reading.manifests,
-        secrets={task.name: secrets_of(task) for task in tasks},
-        missing_secrets={
-            one.name: missing_secrets(one.source) + missing_key(one, reading.loaded.base) for one in tasks
-        },
-    )
 
 
 def scanner_for(loaded: Loaded, stack: StackState, also_left_out: Collection[Path] = ()) -> Scanner:

@@ -163,7 +163,7 @@ def only_task(stack: StackState, names: Sequence[str]) -> str:
 
 def usable_cluster(stack: StackState, snapshot: StackSnapshot, name: str) -> tuple[ApprovedTask, Cluster]:
     """A task whose nodes are all up and have been prepared."""
-    task, cluster = snapshot.approved_task(name), snapshot.clusters.get(name)
+    task, cluster = snapshot.approved_task(name), snapshot.cluster_of(name)
     told = snapshot.history.configured.get(name)
     if cluster and cluster.status == "STOPPED":
         raise SkyiacError(f"The nodes of {name} are stopped. Run `skyiac start {stack.name}/{name}`.")

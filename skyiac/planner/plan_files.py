@@ -11,10 +11,10 @@ from typing import Any
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import digest, printable, who
-from skyiac.observe.snapshot import Look
-from skyiac.planner.inputs import Inputs, Reading, observed, read_files
+from skyiac.planner.inputs import Inputs, inputs_from
 from skyiac.planner.lookup import Reference, project_to_plan
 from skyiac.planner.options import PlanOptions
+from skyiac.planning.build import Draft
 from skyiac.planning.policy import as_data
 from skyiac.plans.file import KIND, Choices, Digests, Flags, SavedPlan, differences
 from skyiac.plans.model import Plan
@@ -86,12 +86,11 @@ def saved_destroy(plan: Plan, stack: StackState, snapshot: StackSnapshot) -> Sav
     )
 
 
-def saved_plan(
-    plan: Plan, reading: Reading, inputs: Inputs, options: PlanOptions, commands: Mapping[str, Any]
-) -> SavedPlan:
-    """`reading` has the tasks as they are written, and `commands` what --base has put in their place."""
-    root, tasks = reading.stack.project.root, inputs.draft.tasks
-    stored = {task.name: task.pin for task in inputs.snapshot.approval.tasks} if inputs.snapshot.approval else {}
+def saved_plan(plan: Plan, inputs: Inputs, draft: Draft, commands: Mapping[str, Any]) -> SavedPlan:
+    """`inputs` has the tasks as they are written, and `commands` what --base has put in their place."""
+    options = inputs.options
+    root, tasks = inputs.stack.project.root, draft.tasks
+    stored = {task.name: task.pin for task in draft.snapshot.approval.tasks} if draft.snapshot.approval else {}
     rented = (task for task in tasks if TARGETS[task.pin.placement.infra].has_fallbacks)
     choices = Choices(
         pins={task.name: task.pin for task in rented if options.upgrade or task.pin != stored.get(task.name)},
@@ -99,14 +98,14 @@ def saved_plan(
         commands=dict(commands),
     )
     facts = {
-        "source": _within(reading.path, root),
-        "base": _within(reading.loaded.base, root),
-        "variable_files": tuple(sorted(_within(file, root) for file in reading.loaded.variable_files)),
-        "flags": _flags(options, reading),
-        "digests": _digests(reading),
+        "source": _within(inputs.path, root),
+        "base": _within(inputs.loaded.base, root),
+        "variable_files": tuple(sorted(_within(file, root) for file in inputs.loaded.variable_files)),
+        "flags": _flags(options, inputs),
+        "digests": _digests(inputs),
         "choices": choices,
     }
-    return saved_destroy(plan, reading.stack, inputs.snapshot).model_copy(update=facts)
+    return saved_destroy(plan, inputs.stack, draft.snapshot).model_copy(update=facts)
 
 
 def _within(path: Path, root: Path) -> str:
@@ -114,8 +113,8 @@ def _within(path: Path, root: Path) -> str:
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 
-def _flags(options: PlanOptions, reading: Reading) -> Flags:
-    given, root, tasks = options.overrides, reading.stack.project.root, reading.loaded.tasks
+def _flags(options: PlanOptions, inputs: Inputs) -> Flags:
+    given, root, tasks = options.overrides, inputs.stack.project.root, inputs.loaded.tasks
     secrets = {name for task in tasks for name in task.spec.secrets}
     return Flags(
         run={name: getattr(options, name) for name in _RUN_FLAGS if getattr(options, name)},
@@ -130,19 +129,19 @@ def _flags(options: PlanOptions, reading: Reading) -> Flags:
         },
         env_file=_within(given.env_file, root) if given.env_file else None,
         config=tuple(one if "=" in one else _within(Path(one), root) for one in given.config),
-        secret_names=reading.loaded.given_secrets,
+        secret_names=inputs.loaded.given_secrets,
     )
 
 
-def _digests(reading: Reading) -> Digests:
-    loaded, manifests = reading.loaded, {one.digest: one for one in reading.manifests.values()}
+def _digests(inputs: Inputs) -> Digests:
+    loaded, manifests = inputs.loaded, {one.digest: one for one in inputs.manifests.values()}
     queues = {name: queue.model_dump(mode="json", exclude_defaults=True) for name, queue in loaded.queues.items()}
     volumes = {name: one.model_dump(mode="json", exclude_defaults=True) for name, one in loaded.volumes.items()}
     of_the_stack = {"policy": as_data(loaded.policies), "queues": queues, "volumes": volumes}
     return Digests(
         stack={key: digest(value)[:16] for key, value in of_the_stack.items()},
         tasks={task.name: _parts(task) for task in loaded.tasks},
-        manifests={name: manifest.digest for name, manifest in reading.manifests.items()},
+        manifests={name: manifest.digest for name, manifest in inputs.manifests.items()},
         files={
             key: {printable(short_path(path)): digest(facts)[:12] for path, facts in one.facts.items()}
             for key, one in manifests.items()
@@ -204,7 +203,7 @@ def require_fresh(saved: SavedPlan, stack: StackState, history: History, changes
         raise SkyiacError(f"The plan is stale: {'; '.join(reasons)}. Nothing was changed. Make a new plan.")
 
 
-def inputs_for(saved: SavedPlan, given: Overrides, look: Look) -> tuple[Inputs, PlanOptions]:
+def inputs_for(saved: SavedPlan, given: Overrides) -> Inputs:
     """`given` has the secrets."""
     project, flags = project_of(saved), saved.flags
 
@@ -227,10 +226,11 @@ def inputs_for(saved: SavedPlan, given: Overrides, look: Look) -> tuple[Inputs, 
     loaded = load(path, project, overrides, name=saved.plan.stack, base=project.root / saved.base)
     loaded.variable_files.update(project.root / file for file in saved.variable_files)
     is_named = saved.serial > 0 or loaded.name != loaded.own_name
-    reading = read_files(project_to_plan(project, path, loaded, is_named=is_named), path, loaded, offline=False)
+    inputs = inputs_from(
+        project_to_plan(project, path, loaded, is_named=is_named), path, loaded, options, offline=False
+    )
     if loaded.findings.errors:
         lines = "\n".join(map(str, loaded.findings.errors))
         raise SkyiacError(f"{lines}\nThe plan is stale, or was made in another checkout. Nothing was changed.")
-    require_fresh(saved, reading.stack, reading.stack.ledger.read(), differences(saved.digests, _digests(reading)))
-    reading = replace(reading, loaded=with_commands(loaded, saved.choices.commands))
-    return observed(reading, options, to_apply=True, choices=saved.choices, look=look), options
+    require_fresh(saved, inputs.stack, inputs.stack.ledger.read(), differences(saved.digests, _digests(inputs)))
+    return replace(inputs, loaded=with_commands(loaded, saved.choices.commands))

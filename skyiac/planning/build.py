@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from skyiac.graph import Resource, Step
+from skyiac.graph import Graph, Resource, Step
 from skyiac.lifecycle import peers
 from skyiac.lifecycle.cost import at_most
 from skyiac.lifecycle.desired import desired_graph
@@ -28,39 +28,32 @@ from skyiac.planning.describe import (
 from skyiac.planning.describe_storage import data_plans, data_risks, holdings
 from skyiac.planning.edits import FileEdit, policy_changes
 from skyiac.planning.estimate import cost_of, footprints_after
-from skyiac.planning.policy import approved_policies, as_data, together, unprotected, violations
+from skyiac.planning.policy import approved_policies, together, unprotected, violations
 from skyiac.planning.timers import missing_timers, with_timer
 from skyiac.plans.model import Plan, TaskPlan
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
-from skyiac.targets.api.target import Shared
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A stack's input, read and placed, before it meets what exists."""
+    """An approval that has no serial and no decisions yet, with what its plan must tell the reviewer."""
 
     project: str
     stack: str
-    source: str
-    base: str
-    own_name: str
-    own_files: tuple[str, ...]
-    variable_files: tuple[str, ...]
-    flags: tuple[str, ...]
-    tasks: tuple[ApprovedTask, ...]
-    shared: tuple[Shared, ...] = ()
+    approval: Approval
+    snapshot: StackSnapshot
+    """The stack as it was when the tasks were placed."""
     policies: Policies = field(default_factory=dict)
-    base_policies: Policies = field(default_factory=dict)
-    """Those of --base. They hold too, but are not stored."""
+    """All that must hold: the approval's own, and those of --base, which are not stored."""
     revision: str | None = None
     """As given with --base."""
     changed_files: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By task: the watched ones, since its latest run."""
     files: Mapping[str, Sequence[FileEdit]] = field(default_factory=dict)
     """By task: all that differ."""
-    targets: tuple[str, ...] = ()
-    held: frozenset[str] = frozenset()
+    only_tasks: tuple[str, ...] = ()
+    excluded: frozenset[str] = frozenset()
     """Tasks that --target leaves as they were last applied."""
     destroys: bool = False
     """All it does is to remove the targets."""
@@ -75,12 +68,16 @@ class Draft:
     upgrades: bool = False
     """--upgrade was given, so nodes that exist get today's defaults."""
 
+    @property
+    def tasks(self) -> tuple[ApprovedTask, ...]:
+        return self.approval.tasks
+
 
 @dataclass(frozen=True)
 class Proposal:
     approval: Approval
     plan: Plan
-    graph: Mapping[str, Sequence[Resource]]
+    graph: Graph
     """What exists once every task has had its turn."""
     settled: Collection[tuple[str, str]]
     """Those of its resources that stay as they are."""
@@ -100,7 +97,6 @@ def propose(
         return replace(options, replace_running=True) if name in draft.may_restart else options
 
     decisions = _decisions(draft, snapshot, options_for)
-    policies = together(draft.policies, draft.base_policies)
     tasks = [_with_intent(task, decisions[task.name].intent, snapshot, options) for task in draft.tasks]
     tasks = [with_timer(task, snapshot, down=options.down, upgrade=draft.upgrades) for task in tasks]
     removals = {name: _removal(name, snapshot, options_for(name)) for name in _removed(draft, snapshot)}
@@ -109,17 +105,20 @@ def propose(
             name: replace(one, reason="it is destroyed", intent=one.intent.model_copy(update={"discards_output": True}))
             for name, one in removals.items()
         }
-    approval = approval_of(draft, snapshot.history.serial + 1, tasks, removals)
+    removed = {name: decision.intent for name, decision in removals.items()}
+    approval = draft.approval.model_copy(
+        update={"serial": snapshot.history.serial + 1, "tasks": tuple(tasks), "removed": removed}
+    )
     now = phases(approval, snapshot)
-    graph = desired_graph(approval, snapshot, now, left_alone=draft.held)
+    graph = desired_graph(approval, snapshot, now, left_alone=draft.excluded)
     steps = _with_engine_steps(steps_to(graph, snapshot), engine_steps or ())
     steps_by_task: dict[str, list[Step]] = {}
-    steps = [step for step in steps if step.task not in draft.held]
+    steps = [step for step in steps if step.task not in draft.excluded]
     for step in by_name(steps):
         steps_by_task.setdefault(step.task, []).append(step)
     later = {name for name, phase in now.items() if phase.state == "WAITING"}
     later |= {name for name, decision in (decisions | removals).items() if decision.action == "wait"}
-    later |= {task.name for task in tasks if not graph.get(task.name) and snapshot.active(task.name)}
+    later |= {task.name for task in tasks if not graph.get(task.key) and snapshot.active(task.name)}
     plans = [
         task_plan(
             task, decisions[task.name], steps_by_task.get(task.name, []), snapshot, draft.files.get(task.name, ())
@@ -129,8 +128,8 @@ def propose(
     plans += [leaving(name, decision, snapshot) for name, decision in removals.items()]
     stored = holdings(graph)
     used = {mount.data.group for task in tasks for mount in task.pin.mounts if mount.data}
-    shared = (*shared_plans(draft.shared, snapshot), *data_plans(stored, used, snapshot))
-    later |= {one.name for one in draft.shared if one.goes_with in later}
+    shared = (*shared_plans(approval.shared, snapshot), *data_plans(stored, used, snapshot))
+    later |= {one.name for one in approval.shared if one.goes_with in later}
     changes = orphan_changes(draft.orphans) + [
         change_for(step, snapshot, is_later=name in later)
         for name in [one.name for one in shared] + [task.name for task in plans]
@@ -141,8 +140,8 @@ def propose(
     busy = {plan.name for plan in plans if plan.has_work}
     cautions = (one for task in tasks if task.name in busy for mount in task.pin.mounts for one in mount.warnings)
     footprints = footprints_after(tasks, plans, snapshot)
-    broken = violations(policies, [one for one in tasks if not one.intent.excluded], footprints)
-    harmed = unprotected(together(policies, approved_policies(last)), draft.stack, plans, changes)
+    broken = violations(draft.policies, [one for one in tasks if not one.intent.excluded], footprints)
+    harmed = unprotected(together(draft.policies, approved_policies(last)), draft.stack, plans, changes)
     about_turns = [*held_quota(tasks), *peers.cautions(tasks), *missing_timers(tasks)]
     plan = Plan(
         project=draft.project,
@@ -150,7 +149,7 @@ def propose(
         offline=offline,
         destroy=draft.destroys,
         base=draft.revision,
-        targets=draft.targets,
+        targets=draft.only_tasks,
         tasks=tuple(plans),
         changes=tuple(changes),
         shared=shared,
@@ -167,33 +166,17 @@ def propose(
     return Proposal(approval, plan, graph, settled(graph, steps))
 
 
-def approval_of(draft: Draft, serial: int, tasks: Sequence[ApprovedTask], removals: Mapping[str, Decision]) -> Approval:
-    return Approval(
-        serial=serial,
-        source=draft.source,
-        base=draft.base,
-        own_name=draft.own_name,
-        own_files=draft.own_files,
-        variable_files=draft.variable_files,
-        flags=draft.flags,
-        tasks=tuple(tasks),
-        shared=draft.shared,
-        policies=as_data(draft.policies),
-        removed={name: decision.intent for name, decision in removals.items()},
-    )
-
-
 def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str], RunOptions]) -> dict[str, Decision]:
     found: dict[str, Decision] = {}
-    so_far = in_force(snapshot) if draft.held else {}
+    so_far = in_force(snapshot) if draft.excluded else {}
 
     def decided(task: ApprovedTask, **more: bool) -> Decision:
         options = replace(options_for(task.name), **more)
         return decide(task, snapshot, found, options, draft.changed_files.get(task.name, ()))
 
-    others = [task for task in draft.tasks if not workload_of(task).is_system or task.name in draft.held]
+    others = [task for task in draft.tasks if not workload_of(task).is_system or task.name in draft.excluded]
     for task in others:
-        if task.name in draft.held:
+        if task.name in draft.excluded:
             found[task.name] = held(task, so_far.get(task.name), was_given_up=task.name in snapshot.history.gave_up)
         else:
             found[task.name] = decided(task)
@@ -206,7 +189,7 @@ def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str
 def _with_intent(task: ApprovedTask, intent: Intent, snapshot: StackSnapshot, options: RunOptions) -> ApprovedTask:
     if intent.excluded:
         return task.model_copy(update={"intent": intent})
-    cluster, before = snapshot.clusters.get(task.name), snapshot.approved_task(task.name)
+    cluster, before = snapshot.clusters.get(task.key), snapshot.approved_task(task.name)
     made_with = {cluster.id: before.placement_of(cluster.id)} if before and cluster and cluster.status != "DOWN" else {}
     release = task.is_ephemeral or (options.down and not workload_of(task).keeps_nodes_for_exec)
     return task.model_copy(
@@ -242,11 +225,11 @@ def _removal(name: str, snapshot: StackSnapshot, options: RunOptions) -> Decisio
 
 
 def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], offline: bool) -> list[str]:
-    notices = [*draft.notices, *other_source(draft.stack, draft.source, snapshot)]
+    notices = [*draft.notices, *other_source(draft.stack, draft.approval.source, snapshot)]
     notices += outside_uploads(plans)
     busy = [task.name for task in plans if task.has_work]
     flags_before = snapshot.approval.flags if snapshot.approval else ()
-    if busy and (dropped := [flag for flag in flags_before if flag not in draft.flags]):
+    if busy and (dropped := [flag for flag in flags_before if flag not in draft.approval.flags]):
         notices.append(f"The last `up` had {' '.join(dropped)}, and this plan does not. That is a cause of the change.")
     if unasked := [name for name in draft.unasked if name in busy]:
         notices.append(

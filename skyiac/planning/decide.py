@@ -44,7 +44,7 @@ def decide(
     changed_files: Sequence[str] = (),
 ) -> Decision:
     """`earlier` holds the decisions on the tasks that this one comes after."""
-    steps = steps_for(task.name, task.pin.resources, snapshot.clusters.get(task.name))
+    steps = steps_for(task.key, task.pin.resources, snapshot.clusters.get(task.key))
     latest = snapshot.latest_run(task.name)
     if stuck := next((name for name in task.after if earlier[name].is_dead_end), None):
         return Decision("none", f"it comes after {stuck}, which is not known to have succeeded", Intent(), (), True)
@@ -158,7 +158,7 @@ def _was_the_same_setup(task: ApprovedTask, latest: Job, snapshot: StackSnapshot
 def _ready_dev_box(
     task: ApprovedTask, latest: Job | None, snapshot: StackSnapshot, steps: list[Step], options: RunOptions
 ) -> Decision:
-    cluster, synced = snapshot.clusters.get(task.name), snapshot.history.synced.get(task.name)
+    cluster, synced = snapshot.clusters.get(task.key), snapshot.history.synced.get(task.name)
     # None when any node is about to be made or deleted, since nothing that was done then counts.
     nodes = cluster.id if cluster and keeps_the_nodes(steps) else None
     is_set_up = (
@@ -224,7 +224,7 @@ def for_the_controller(
     is_new = any(one.intent.pending for one in theirs)
     is_under_way = any(one.action == "attach" or one.intent.still_pending for one in theirs)
     is_under_way |= any(snapshot.active(one.name) for one in others if decisions[one.name].intent.excluded)
-    steps = steps_for(task.name, task.pin.resources, snapshot.clusters.get(task.name))
+    steps = steps_for(task.key, task.pin.resources, snapshot.clusters.get(task.key))
     is_current = last is not None and last.created.fingerprint == task.fingerprint and not disrupts(steps)
     if last and last.is_active and not is_new and (is_current or not is_under_way):
         return Decision("attach", f"job {last.id} is under way", Intent(follows=last.id))

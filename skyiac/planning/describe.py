@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from skyiac.graph import Resource, Step, is_data, is_shared
+from skyiac.graph import GroupKey, Resource, Step
 from skyiac.lifecycle.actions import settings_digest
 from skyiac.lifecycle.cost import as_it_stands, hourly
 from skyiac.lifecycle.diff import steps_for
@@ -28,7 +28,7 @@ def task_plan(
     task: ApprovedTask, decision: Decision, steps: list[Step], snapshot: StackSnapshot, files: Sequence[FileEdit]
 ) -> TaskPlan:
     runs = decision.action in RUNS and not task.is_dev_box
-    cluster = snapshot.clusters.get(task.name)
+    cluster = snapshot.clusters.get(task.key)
     is_left_alone = not (task.intent.pending or task.intent.excluded or steps)
     if is_left_alone and asks_for_other_machines(task, snapshot):
         place, price = task.pin.placement, hourly(task.pin.placement, task.job.num_nodes)
@@ -37,7 +37,7 @@ def task_plan(
         decision = replace(
             decision, reason=f"{decision.reason.removesuffix(', and nothing has changed since')}; {later}"
         )
-    elif is_left_alone and cluster and cluster.status == "UP" and steps_for(task.name, task.pin.resources, cluster):
+    elif is_left_alone and cluster and cluster.status == "UP" and steps_for(task.key, task.pin.resources, cluster):
         decision = replace(decision, reason=f"{decision.reason}; its nodes will change when it next runs")
     pins = (task.pin, *task.pin.fallbacks)
     before = snapshot.approval.task(task.name) if snapshot.approval else None
@@ -97,7 +97,7 @@ def asks_for_other_machines(task: ApprovedTask, snapshot: StackSnapshot) -> bool
 
 
 def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapshot) -> ClusterAction:
-    cluster, told = snapshot.clusters.get(task.name), snapshot.history.configured.get(task.name)
+    cluster, told = snapshot.clusters.get(task.key), snapshot.history.configured.get(task.name)
     operations = [step.operation for step in steps if is_node(step.resource)]
     if cluster is None or cluster.status == "DOWN":
         return "create" if "create" in operations else "delete" if steps else "none"
@@ -116,7 +116,7 @@ def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapsh
 
 
 def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
-    cluster, before = snapshot.clusters[name], snapshot.approved_task(name)
+    cluster, before = snapshot.clusters[GroupKey.of_task(name)], snapshot.approved_task(name)
     return TaskPlan(
         name=name,
         action=decision.action,
@@ -132,7 +132,7 @@ def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
 
 
 def change_for(step: Step, snapshot: StackSnapshot, *, is_later: bool) -> Change:
-    cluster = snapshot.clusters.get(step.task)
+    cluster = snapshot.clusters.get(step.group)
     old = next((one for one in cluster.resources if one.key == step.resource.key), None) if cluster else None
     reason, fields = "", list[FieldChange]()
     if old and step.operation == "create":
@@ -155,22 +155,22 @@ def change_for(step: Step, snapshot: StackSnapshot, *, is_later: bool) -> Change
         reason=reason,
         inputs=old.inputs if old and step.operation == "delete" else step.resource.inputs,
         fields=tuple(fields),
-        loses_data=bool(has_a_disk or (is_data(step.task) and core_of(step.task, [step.resource])))
+        loses_data=bool(has_a_disk or (step.group.is_data and core_of(step.group, [step.resource])))
         and step.is_destructive,
     )
 
 
 def drift(snapshot: StackSnapshot) -> list[Drift]:
     found = []
-    for task, cluster in snapshot.clusters.items():
-        last = snapshot.latest_run(task)
+    for group, cluster in snapshot.clusters.items():
+        last = snapshot.latest_run(group.name) if group.is_task else None
         # Cancelling a job that waits for its nodes removes them.
         is_own_doing = last and last.cancelled_by and not last.has_started and last.created.cluster == cluster.id
         facts = {node.resource.key: node.ending.reason for node in cluster.nodes if node.ending and not is_own_doing}
         facts |= {resource.key: "it was deleted" for resource in cluster.seen.missing}
         for key, edits in cluster.seen.edits.items():
             facts[key] = f"it was edited: {first_few(list(map(str, edits)))}"
-        found += [Drift(task=task, type=key[0], name=key[1], description=text) for key, text in facts.items()]
+        found += [Drift(task=str(group), type=key[0], name=key[1], description=text) for key, text in facts.items()]
     return found
 
 
@@ -195,7 +195,7 @@ def held_quota(tasks: Sequence[ApprovedTask]) -> list[str]:
 
 def lost_disks(changes: Sequence[Change]) -> list[str]:
     lost: dict[str, list[str]] = {}
-    for change in (change for change in changes if change.loses_data and not is_data(change.task)):
+    for change in (change for change in changes if change.loses_data and not GroupKey.parse(change.task).is_data):
         lost.setdefault(change.task, []).append(change.name)
     advice = "will be lost, with what jobs wrote there. `skyiac cp` can save files first."
     return [f"The disk{'s' if names[1:] else ''} of {first_few(names)} {advice}" for names in lost.values()]
@@ -217,8 +217,8 @@ def other_source(stack: str, source: str | None, snapshot: StackSnapshot) -> lis
 
 
 def shared_plans(declared: Sequence[Shared], snapshot: StackSnapshot) -> tuple[SharedPlan, ...]:
-    going = {name: "will be deleted" for name, one in snapshot.clusters.items() if is_shared(name) and one.existing}
+    going = {name: "will be deleted" for name, one in snapshot.clusters.items() if not name.is_task and one.existing}
     for name in snapshot.in_use:
         going[name] = f"is kept for now, as it is in use by {first_few(snapshot.clusters[name].seen.used_by)}"
-    summaries = going | {one.name: one.summary for one in declared}
-    return tuple(SharedPlan(name=name, summary=summary) for name, summary in summaries.items() if not is_data(name))
+    summaries = going | {one.key: one.summary for one in declared}
+    return tuple(SharedPlan(name=str(name), summary=summary) for name, summary in summaries.items() if not name.is_data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from skyiac.graph import Graph, is_data
+from skyiac.graph import Graph, GroupKey
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few
 from skyiac.plans.model import Change, MountPlan, SharedPlan
@@ -11,8 +11,8 @@ from skyiac.storage.model import Mount, StorageStatus
 from skyiac.targets.storage_drivers import storage_status_of
 
 
-def holdings(graph: Graph) -> dict[str, StorageStatus]:
-    return {name: one for name in graph if is_data(name) and (one := storage_status_of(name, graph[name]))}
+def holdings(graph: Graph) -> dict[GroupKey, StorageStatus]:
+    return {name: one for name in graph if name.is_data and (one := storage_status_of(name, graph[name]))}
 
 
 def price_text(holding: StorageStatus) -> str:
@@ -49,7 +49,9 @@ def _source(mount: Mount) -> str:
     return f"{whole}/{mount.sub_path}" if mount.sub_path else whole
 
 
-def data_plans(after: Mapping[str, StorageStatus], used: set[str], snapshot: StackSnapshot) -> list[SharedPlan]:
+def data_plans(
+    after: Mapping[GroupKey, StorageStatus], used: set[GroupKey], snapshot: StackSnapshot
+) -> list[SharedPlan]:
     """`used` are those that a task asks for."""
     found = []
     for name, one in (snapshot.storage | dict(after)).items():
@@ -60,12 +62,12 @@ def data_plans(after: Mapping[str, StorageStatus], used: set[str], snapshot: Sta
             )
         facts = [one.location, *([f"{one.gigabytes:g} GB"] if one.gigabytes else []), price_text(one), fate]
         summary = ", ".join(facts) if name in after else f"{one.location}, will be deleted with all that it holds"
-        found.append(SharedPlan(name=name, summary=summary))
+        found.append(SharedPlan(name=str(name), summary=summary))
     return found
 
 
 def data_risks(
-    after: Mapping[str, StorageStatus],
+    after: Mapping[GroupKey, StorageStatus],
     tasks: Sequence[ApprovedTask],
     changes: Sequence[Change],
     snapshot: StackSnapshot,

@@ -35,8 +35,8 @@ def propose_destroy(
         cancels = tuple(job.id for job in snapshot.active(name))
         plans.append(leaving(name, Decision("none", "the stack is destroyed", Intent(cancels=cancels)), snapshot))
     steps = steps_to(snapshot.in_use | kept, snapshot)
-    for name, cluster in snapshot.clusters.items():
-        steps += [Step(operation="delete", task=name, resource=resource) for resource in cluster.seen.leftovers]
+    for group, cluster in snapshot.clusters.items():
+        steps += [Step(operation="delete", group=group, resource=resource) for resource in cluster.seen.leftovers]
     changes = [change_for(step, snapshot, is_later=False) for step in by_name(steps) if step.operation == "delete"]
     changes += orphan_changes(orphans)
     at_stake = data_risks(stored, (), changes, snapshot)

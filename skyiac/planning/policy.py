@@ -147,7 +147,7 @@ def _trim_to(limit: float, key: str, tasks: list[ApprovedTask], reason: str) -> 
 
 
 def footprint_now(name: str, snapshot: StackSnapshot) -> Footprint:
-    place, running, stopped = billed_nodes(snapshot.clusters.get(name), snapshot.approved_task(name))
+    place, running, stopped = billed_nodes(snapshot.cluster_of(name), snapshot.approved_task(name))
     return Footprint([place], running, stopped)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from skyiac.graph import Deployed, Resource
+from skyiac.graph import Deployed, GroupKey, Resource
 from skyiac.lifecycle.actions import settings_digest
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_of
-from skyiac.planning.build import Draft, approval_of
+from skyiac.planning.build import Draft
 from skyiac.state import entries
 from skyiac.state.history import History
 from skyiac.targets.api.nodes import AgentLocation, Node, Observation
@@ -17,9 +17,9 @@ from skyiac.targets.registry import is_node, target_of
 def as_if_applied(draft: Draft, revision: str) -> StackSnapshot:
     history = History()
     history.add(entries.Approved(serial=1))
-    clusters = {one.name: _cluster(one.name, one.resources) for one in draft.shared}
+    clusters = {one.key: _cluster(one.key, one.resources) for one in draft.approval.shared}
     for task in draft.tasks:
-        cluster = clusters[task.name] = _cluster(task.name, task.pin.resources, task.pin.placement.hosts)
+        cluster = clusters[task.key] = _cluster(task.key, task.pin.resources, task.pin.placement.hosts)
         facts = {"task": task.name, "cluster": cluster.id, "serial": 1}
         told = {"settings": settings_digest(task, cluster), "autostop": task.autostop}
         history.add(entries.Configured.model_validate(facts | told))
@@ -36,14 +36,14 @@ def as_if_applied(draft: Draft, revision: str) -> StackSnapshot:
             made_of = {"fingerprint": task.fingerprint, "manifest": task.manifest}
             history.add(entries.JobCreated.model_validate(facts | job | made_of))
             history.add(entries.JobEnded(task=task.name, job=1, status="SUCCEEDED"))
-    return StackSnapshot(history, approval_of(draft, 1, draft.tasks, {}), clusters, history.jobs, revision)
+    return StackSnapshot(history, draft.approval.model_copy(update={"serial": 1}), clusters, history.jobs, revision)
 
 
-def _cluster(name: str, resources: Sequence[Resource], hosts: int = 1) -> Cluster:
+def _cluster(group: GroupKey, resources: Sequence[Resource], hosts: int = 1) -> Cluster:
     deployed = [Deployed.model_construct(**vars(one), outputs={}) for one in resources]
     machines = [one for one in deployed if is_node(one) for _ in range(hosts)]
     nodes = [
         Node(resource=one, rank=rank, id=str(rank), state="up", address="", cpus=0, gpus=(), site=AgentLocation("", ""))
         for rank, one in enumerate(machines)
     ]
-    return Cluster(name, target_of(resources[0].type), deployed, Observation(nodes))
+    return Cluster(group, target_of(resources[0].type), deployed, Observation(nodes))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import Resource
+from skyiac.graph import GroupKey, Resource
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planning.describe_storage import kept_for_others
 from skyiac.storage.model import StorageSpec, StorageStatus
@@ -14,10 +14,10 @@ from skyiac.targets.storage_drivers import Purpose, bucket_driver_for, core_of, 
 class Stock:
     def __init__(self, snapshot: StackSnapshot) -> None:
         self._snapshot, self._before = snapshot, snapshot.storage
-        self._declared: dict[str, Shared] = {}
+        self._declared: dict[GroupKey, Shared] = {}
         self._users: dict[tuple[str, str], tuple[str, StorageSpec]] = {}
         """By kind and label: the first task that asked for it, and how."""
-        self.held: dict[str, StorageStatus] = dict(self._before)
+        self.held: dict[GroupKey, StorageStatus] = dict(self._before)
         """With those that the tasks so far are to get."""
         self.notices: list[str] = []
 
@@ -26,7 +26,7 @@ class Stock:
         """With what no task asks for any more and would be deleted, were another stack not using it."""
         unwanted = [name for name, one in self._before.items() if name not in self._declared and not one.persistent]
         for name, users in self._snapshot.used_by_others(unwanted).items():
-            self._declared[name] = Shared(name=name, summary="", resources=tuple(self._as_it_is(name)))
+            self._declared[name] = Shared(name=str(name), summary="", resources=tuple(self._as_it_is(name)))
             self.notices.append(kept_for_others(self._before[name], users))
         return list(self._declared.values())
 
@@ -38,7 +38,7 @@ class Stock:
     def keep_for(self, pin: PinnedPlacement) -> None:
         """For a task that is left as it was last applied."""
         groups = {mount.data.group for mount in pin.mounts if mount.data}
-        self._declared |= {one.name: one for one in self._last_shared() if one.name in groups}
+        self._declared |= {one.key: one for one in self._last_shared() if one.key in groups}
 
     def add(self, data: StorageSpec, purpose: Purpose) -> None:
         """Raises a SkyiacError for what cannot be."""
@@ -61,7 +61,9 @@ class Stock:
         core = core.model_copy(update={"protect": lasts})
         others = [*resources, *(bucket_driver_for(data.store).granted(data, core) if data.user else ())]
         resources = (core, *{one.key: one for one in others if one.key != core.key}.values())
-        self._declared[data.group] = Shared(name=data.group, summary="", resources=resources, goes_with=data.goes_with)
+        self._declared[data.group] = Shared(
+            name=str(data.group), summary="", resources=resources, goes_with=data.goes_with
+        )
         self.held[data.group] = storage_status_of(data.group, resources) or holding
         if not (earlier or there):
             self._tell_of_namesakes(data)
@@ -69,11 +71,11 @@ class Stock:
     def _last_shared(self) -> Sequence[Shared]:
         return self._snapshot.last_approval.shared if self._snapshot.last_approval else ()
 
-    def _as_it_is(self, group: str) -> list[Resource]:
+    def _as_it_is(self, group: GroupKey) -> list[Resource]:
         """As it was approved, if that is what exists, since a provider rewrites the inputs in the state."""
         if group not in self._before:
             return []
-        approved = next((one.resources for one in self._last_shared() if one.name == group), ())
+        approved = next((one.resources for one in self._last_shared() if one.key == group), ())
         if storage_status_of(group, approved) == self._before[group]:
             return list(approved)
         existing = self._snapshot.clusters[group].existing

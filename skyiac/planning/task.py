@@ -2,7 +2,8 @@
 
 import json
 
-from skyiac.names import CONTROLLER, digest
+from skyiac.lifecycle.workloads import workload_named
+from skyiac.names import digest
 from skyiac.spec import mounts
 from skyiac.spec.config import HOOK_EVENTS
 from skyiac.spec.idle import idle_default_of
@@ -39,7 +40,7 @@ def draft(
         conda=conda,
         checkout=checkout,
         artifacts=tuple(map(mounts.destination, spec.artifacts)),
-        server=Server() if task.name == CONTROLLER else _server(task, fields.ports or ()),
+        server=Server() if workload_named(task.name).restarts_on_its_node else _server(task, fields.ports or ()),
         setup_key=digest([spec.setup, envs, sorted(spec.secrets), spec.num_nodes, conda, setup_inputs]),
     )
     hooks = [Hook(**vars(hook)) for hook in task.config.hooks]
@@ -138,7 +139,7 @@ def _fingerprint(task: LoadedTask, job: JobSpec, manifest: Manifest, run_key: st
         "accelerators": sorted({request.accelerator_key for request in requests}),
         "mounts": sorted(map(mounts.destination, (*spec.file_mounts, *spec.volumes))),
         "files": manifest.digest if spec.watch is None else digest_of(manifest.watched(spec.watch)),
-        "run_key": None if task.name == CONTROLLER else run_key,
+        "run_key": None if workload_named(task.name).is_system else run_key,
     }
     if job.server:
         parts["run"] = [job.run, job.server.model_dump(exclude_defaults=True)]

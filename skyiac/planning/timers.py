@@ -25,7 +25,7 @@ def with_timer(task: ApprovedTask, snapshot: StackSnapshot, *, down: bool, upgra
         task = task.model_copy(update={"idle_default": None})
     if told and told.autostop and told.autostop.by_hand and cluster.status == "UP":
         return task.model_copy(update={"autostop": told.autostop})
-    if keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster)):
+    if keeps_the_nodes(steps_for(task.key, task.pin.resources, cluster)):
         return task.with_default_timer(can_stop=can_stop(task.pin))
     # The pin is for the next run. To be told to stop would delete a spot machine that is there until then.
     if not cluster.target.has_default_timer:
@@ -34,10 +34,10 @@ def with_timer(task: ApprovedTask, snapshot: StackSnapshot, *, down: bool, upgra
 
 
 def _staying_nodes(task: ApprovedTask, snapshot: StackSnapshot) -> Cluster | None:
-    cluster = snapshot.clusters.get(task.name)
+    cluster = snapshot.clusters.get(task.key)
     if cluster is None or cluster.status == "DOWN":
         return None
-    is_made_anew = task.intent.pending and not keeps_the_nodes(steps_for(task.name, task.pin.resources, cluster))
+    is_made_anew = task.intent.pending and not keeps_the_nodes(steps_for(task.key, task.pin.resources, cluster))
     return None if is_made_anew else cluster
 
 

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from skyiac.graph import Operation
+from skyiac.names import CONTROLLER
 from skyiac.record import Record
 from skyiac.spec.roles import Membership, Sweep
 from skyiac.state.approval import Recovery
@@ -95,6 +96,11 @@ class TaskPlan(Record):
     files_changed: int = 0
     hourly_usd_before: float | None = 0
     hourly_usd_after: float | None = 0
+
+    @property
+    def is_system(self) -> bool:
+        """Whether the task is skyiac's own controller, and none of the user's."""
+        return self.name == CONTROLLER
 
     @property
     def has_work(self) -> bool:

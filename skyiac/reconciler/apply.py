@@ -8,7 +8,7 @@ from skyiac.engine.failure import EngineError
 from skyiac.engine.guard import check_run, not_in_the_plan
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Warned
-from skyiac.graph import Graph, GroupKey, Key, Resource, Step, is_data, is_shared
+from skyiac.graph import Graph, GroupKey, Key, Resource, Step
 from skyiac.lifecycle.cost import is_within_ceiling
 from skyiac.lifecycle.diff import settled
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -54,18 +54,18 @@ def apply(
     remove_orphans(snapshot, locked.emit)
     for cluster in (one for one in snapshot.clusters.values() if one.target.nodes_go_together):
         # The engine makes new nodes first, and they may need the quota that the old ones hold.
-        if any(step.task == cluster.task and step.operation == "replace" and is_node(step.resource) for step in steps):
+        if any(step.group == cluster.key and step.operation == "replace" and is_node(step.resource) for step in steps):
             cluster.target.clear([node.resource for node in cluster.nodes])
             # Nodes that come back unchanged, for the sake of a missing one, are made only after a refresh.
-            is_stale |= any(step.task == cluster.task and step.operation == "create" for step in steps)
+            is_stale |= any(step.group == cluster.key and step.operation == "create" for step in steps)
     new: dict[str, list[Resource]] = {}
-    for step in (step for step in steps if step.operation in ("create", "replace") and not is_data(step.task)):
+    for step in (step for step in steps if step.operation in ("create", "replace") and not step.group.is_data):
         new.setdefault(step.task, []).append(step.resource)
     for task, resources in new.items():
         target = target_of(resources[0].type)
         is_stale |= target.clear(resources)
         target.prepare(resources, variables.get(task, {}))
-    stores = [step.resource.inputs for step in steps if is_data(step.task) and "keys" in step.resource.inputs]
+    stores = [step.resource.inputs for step in steps if step.group.is_data and "keys" in step.resource.inputs]
     keys = {name: key for store in stores for some in variables.values() for name, key in keys_in(store, some).items()}
     try:
         with meanwhile() as on_interrupt:
@@ -93,10 +93,8 @@ def apply(
 
 def _require_within_bounds(graph: Graph, steps: Sequence[Step], snapshot: StackSnapshot) -> None:
     """Raises if new nodes would take a task beyond its approved number of replicas or its price ceiling."""
-    growing = {
-        GroupKey.parse(step.task).name for step in steps if step.operation != "delete" and is_node(step.resource)
-    }
-    groups = (GroupKey.parse(name) for name, resources in graph.items() if resources)
+    growing = {step.group.name for step in steps if step.operation != "delete" and is_node(step.resource)}
+    groups = (group for group, resources in graph.items() if resources)
     replicas = Counter(group.name for group in groups if group.is_task)
     for task in filter(None, map(snapshot.approved_task, growing)):
         if replicas[task.name] > task.replicas.most:
@@ -117,9 +115,9 @@ def approved_to_go(stack: StackState, steps: Sequence[Step], snapshot: StackSnap
     harmful = [step for step in steps if step.is_destructive and step.resource.key in existing]
     if approval := snapshot.approval:
         known = {task.name for task in approval.tasks} | approval.removed.keys()
-        if unknown := [step for step in harmful if not is_shared(step.task) and step.task not in known]:
+        if unknown := [step for step in harmful if step.group.is_task and step.task not in known]:
             raise not_in_the_plan(stack, [f"{step.operation} {step.resource.name}" for step in unknown])
-    data = {step.task for step in harmful if is_data(step.task) and core_of(step.task, [step.resource])}
+    data = {step.group for step in harmful if step.group.is_data and core_of(step.group, [step.resource])}
     for name, users in snapshot.used_by_others(data).items():
         raise SkyiacError(f"{kept_for_others(snapshot.storage[name], users)} Run the command again for a new plan.")
     recorded = {one.key for cluster in snapshot.clusters.values() for one in cluster.resources}
@@ -136,14 +134,14 @@ def _is_only_a_refusal(error: SkyiacError, steps: Sequence[Step]) -> bool:
 def roll_back(locked: LockedStack, tasks: Collection[str], before: StackSnapshot) -> None:
     """Deletes the nodes that these tasks have gained since `before`, and all else of a task that had none."""
     now, steps = locked.refresh(), []
-    graph: dict[str, Sequence[Resource]] = {name: cluster.existing for name, cluster in now.clusters.items()}
-    for name in now.clusters.keys() & tasks:
+    graph: dict[GroupKey, Sequence[Resource]] = {name: cluster.existing for name, cluster in now.clusters.items()}
+    for name in now.clusters.keys() & map(GroupKey.of_task, tasks):
         cluster, nodes_before = now.clusters[name], before.clusters[name].nodes if name in before.clusters else ()
         old = {node.id for node in nodes_before if node.state != "gone"}
         new = {node.resource.key for node in cluster.nodes if node.id not in old}
         graph[name] = [one for one in cluster.existing if old and not new.intersection([one.key, *one.after])]
         steps += [
-            Step(operation="delete", task=name, resource=one) for one in cluster.resources if one not in graph[name]
+            Step(operation="delete", group=name, resource=one) for one in cluster.resources if one not in graph[name]
         ]
     if steps:
         apply(locked, {name: some for name, some in graph.items() if some}, steps, now, {})
@@ -154,13 +152,11 @@ def roll_back(locked: LockedStack, tasks: Collection[str], before: StackSnapshot
 def collect_garbage(locked: LockedStack, snapshot: StackSnapshot, keep: Sequence[Resource]) -> None:
     """Removes what a crashed apply made but never recorded, and sees out what the engine has deleted. Never data."""
     known: list[Resource] = [
-        one for name, cluster in snapshot.clusters.items() if not is_data(name) for one in cluster.resources
+        one for name, cluster in snapshot.clusters.items() if not name.is_data for one in cluster.resources
     ]
     if snapshot.last_approval:
         known += [one for task in snapshot.last_approval.tasks for one in task.pin.resources]
-        known += [
-            one for shared in snapshot.last_approval.shared if not is_data(shared.name) for one in shared.resources
-        ]
+        known += [one for shared in snapshot.last_approval.shared if not shared.key.is_data for one in shared.resources]
     targets = [target_of(resource.type) for resource in known]
     if not keep:  # the owner alone finds what is on this machine, even if the state has lost all trace of it
         targets += targets_on_this_machine()
@@ -172,7 +168,7 @@ def collect_garbage(locked: LockedStack, snapshot: StackSnapshot, keep: Sequence
 def remove_orphans(snapshot: StackSnapshot, emit: Emit) -> None:
     unrecorded = {(name, one.key) for name, orphans in find_orphans(snapshot).items() for one in orphans}
     for name, orphans in find_orphans(snapshot, with_gone=True).items():
-        if finder := snapshot.clusters[name].target.orphans:
+        if finder := snapshot.clusters[GroupKey.of_task(name)].target.orphans:
             finder.delete_orphans(orphans)
         for orphan in (one for one in orphans if (name, one.key) in unrecorded):
             emit(Warned(f"Removed {orphan.type} {orphan.name}, which an interrupted run had left."))

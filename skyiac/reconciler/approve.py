@@ -1,5 +1,6 @@
 """Stores a plan as the stack's approval, with the files that will be needed later."""
 
+from collections.abc import Mapping
 from functools import cache, partial
 
 from skyiac.agent.node.files import FILE
@@ -8,10 +9,9 @@ from skyiac.events import Emit, Warned
 from skyiac.lifecycle.phase import phases
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, printable
-from skyiac.planner.inputs import Inputs
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.stack_keys import ensure_upload_key
-from skyiac.planning.build import Proposal, propose
+from skyiac.planning.build import Draft, Proposal, propose
 from skyiac.plans.file import beyond
 from skyiac.reconciler.apply import remove_orphans
 from skyiac.reconciler.locked_stack import LockedStack
@@ -20,6 +20,7 @@ from skyiac.state import job_logs, uploads
 from skyiac.state.approval import Approval
 from skyiac.state.entries import Approved, TaskRemoved
 from skyiac.state.secret_paths import note_secret_paths
+from skyiac.state.stack import StackState
 from skyiac.uploads.manifest import Manifest
 
 
@@ -34,14 +35,20 @@ def same_input(one: Approval, other: Approval | None) -> bool:
 
 
 def approve(
-    locked: LockedStack, inputs: Inputs, shown: Proposal, options: PlanOptions, *, retry_until_up: bool = False
+    locked: LockedStack,
+    draft: Draft,
+    manifests: Mapping[str, Manifest],
+    shown: Proposal,
+    options: PlanOptions,
+    *,
+    retry_until_up: bool = False,
 ) -> Approval:
     """Plans again under the lock, and stores the result if it stays within what was shown."""
-    stack, snapshot = inputs.stack, locked.refresh()
+    stack, snapshot = locked.stack, locked.refresh()
     request = snapshot.history.destroy
-    if request and request != inputs.snapshot.history.destroy:
+    if request and request != draft.snapshot.history.destroy:
         raise SkyiacError(f"{request.by} has destroyed the stack since the plan was made. Nothing was changed.")
-    fresh = propose(inputs.draft, snapshot, options)
+    fresh = propose(draft, snapshot, options)
     if excess := beyond(fresh.plan, shown.plan):
         raise SkyiacError(
             f"The stack has changed since the plan was made, and `up` would now also {', '.join(excess)}. "
@@ -52,7 +59,7 @@ def approve(
     if not fresh.plan.has_work and same_input(fresh.approval, snapshot.approval):
         return fresh.approval  # another `up` of the same input got there first
     approval = fresh.approval.model_copy(update={"retries_until_up": retry_until_up})
-    needed = _keep_uploads(inputs, fresh, snapshot, locked.emit)
+    needed = _keep_uploads(stack, manifests, fresh, snapshot, locked.emit)
     note_secret_paths(stack, SecretFiles().paths)
     remove_orphans(snapshot, locked.emit)  # only the old approval knows where they are
     stack.store_approval(approval)
@@ -66,15 +73,17 @@ def approve(
     return approval
 
 
-def _keep_uploads(inputs: Inputs, proposal: Proposal, snapshot: StackSnapshot, emit: Emit) -> set[str]:
+def _keep_uploads(
+    stack: StackState, manifests: Mapping[str, Manifest], proposal: Proposal, snapshot: StackSnapshot, emit: Emit
+) -> set[str]:
     """Returns the manifests of all tasks that are not over. Copying takes time, so only some have their files kept."""
     approval, waiting = proposal.approval, {task.name for task in proposal.plan.tasks if task.action == "wait"}
-    stack, now, checked, listed, kept = inputs.stack, phases(approval, snapshot), set(), set(), set()
+    now, checked, listed, kept = phases(approval, snapshot), set(), set(), set()
     upload_key = cache(partial(ensure_upload_key, stack))
     unfinished = [task for task in approval.tasks if not now[task.name].is_over]
     has_controller = approval.controller is not None
     for task in (task for task in unfinished if not task.intent.excluded and (task.intent.pending or task.recovery)):
-        manifest = inputs.manifests[task.name]
+        manifest = manifests[task.name]
         if id(manifest.sources) not in checked:  # tasks with the same uploads share it
             checked.add(id(manifest.sources))
             _require_as_planned(manifest, emit)

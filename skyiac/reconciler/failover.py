@@ -113,7 +113,7 @@ class Failover:
         attempts.refused.append((here, refusal))
         if TARGETS[here.infra].has_fallbacks:
             locked.emit(Warned(f"{task.name}: {here.instance_type} in {here.where}: {refusal.reason}."))
-        cluster = before.clusters.get(task.name)
+        cluster = before.clusters.get(task.key)
         # To move would lose the disks of nodes that the plan said would stay.
         is_anchored = cluster is not None and any(map(is_node, cluster.existing))
         fence, last = before.history.recovering.get(task.name), before.latest_run(task.name)

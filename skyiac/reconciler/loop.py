@@ -17,7 +17,7 @@ from typing import Literal
 from skyiac.agent.node.waiting import backoff
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
-from skyiac.graph import Step, is_shared
+from skyiac.graph import GroupKey, Step
 from skyiac.lifecycle.actions import Actions, next_actions
 from skyiac.lifecycle.phase import phases
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -168,7 +168,7 @@ class Reconciler:
 
     def _failed_nodes(self, new: Sequence[str] = ()) -> tuple[ApprovedTask, str] | None:
         """A task whose nodes will never come up, and why. Only nodes that are `new` or were waited for count."""
-        approval, clusters = self.snapshot.approval, self.snapshot.clusters
+        approval, clusters = self.snapshot.approval, self.snapshot.task_clusters
         names = {*new, *(name for name, cluster in clusters.items() if cluster.id == self._awaited.get(name))}
         if not (approval and names):
             return None
@@ -238,7 +238,7 @@ class Reconciler:
         """The actions without the tasks that must wait for their nodes, and the bootstraps that those wait for."""
         actions, booting, waiting = self.actions, [], set()
         for task in (*actions.launch, *actions.configure):
-            if (cluster := self.snapshot.clusters.get(task.name)) is None:
+            if (cluster := self.snapshot.clusters.get(task.key)) is None:
                 continue
             if (bootstrap := turn.bootstraps.get((task.name, cluster.id))) and not bootstrap.done():
                 booting.append(bootstrap)
@@ -266,7 +266,7 @@ class Reconciler:
             from skyiac.reconciler.save_output import save_or_stop
 
             for task in actions.save:
-                save_or_stop(locked, task, snapshot.clusters[task.name], snapshot)
+                save_or_stop(locked, task, snapshot.clusters[task.key], snapshot)
         elif provisioner.fill_buckets(approval, actions, snapshot):
             pass
         elif actions.steps == last_steps != []:
@@ -280,24 +280,26 @@ class Reconciler:
         elif actions.start:
             for task in actions.start:
                 with retry.starting(task):
-                    nodes.start_stopped_nodes(locked, snapshot.clusters[task.name])
+                    nodes.start_stopped_nodes(locked, snapshot.clusters[task.key])
         elif actions.launch or actions.configure:
             self._submit_all(turn, [*actions.launch, *actions.configure])
         else:
             for task in actions.upgrade:
                 self._tried_to_upgrade.add(task.name)
-                nodes.upgrade_agents(locked, snapshot.clusters[task.name])
+                nodes.upgrade_agents(locked, snapshot.clusters[task.key])
 
     def _cancel(self, locked: LockedStack, jobs: Sequence[Job], reason: str, cause: str | None = None) -> None:
         for name in dict.fromkeys(job.task for job in jobs):
             own = [job for job in jobs if job.task == name]
             locked.emit(Progress(f"cancelling job {', '.join(str(job.id) for job in own)}", name))
-            cancel_jobs(self.stack, self.snapshot.clusters[name], own, reason, keep_place=True, cause=cause)
+            cancel_jobs(
+                self.stack, self.snapshot.clusters[GroupKey.of_task(name)], own, reason, keep_place=True, cause=cause
+            )
 
     def _submit_all(self, turn: _Turn, tasks: Sequence[ApprovedTask]) -> None:
         created_at = turn.provisioner.created_at
         for task in tasks:
-            cluster = _after_grace(self.snapshot.clusters[task.name], created_at.get(task.name))
+            cluster = _after_grace(self.snapshot.clusters[task.key], created_at.get(task.name))
             if not self._is_in_force(self.approval) or (task.name in created_at and why_stop_waiting(cluster, {})):
                 return
             with retry.starting(*([task] if self.actions.phases[task.name].is_pending else [])):
@@ -378,11 +380,11 @@ class Reconciler:
         # The checkpoint shows when a create is done. Any other step may be under way until the engine returns.
         busy = {step.task for step in steps if step.operation != "create"} | {step.task for step in self.actions.steps}
         if self.snapshot.adopted or any(
-            is_shared(step.task) and step.operation != "delete" for step in self.actions.steps
+            not step.group.is_task and step.operation != "delete" for step in self.actions.steps
         ):
             return
         for task in (task for task in self.actions.launch if task.name not in busy | tried):
-            cluster = self.snapshot.clusters[task.name]
+            cluster = self.snapshot.clusters[task.key]
             if cluster.status != "UP" or cluster.has_deferred_job or turn.provisioner.has_buckets_to_fill(task):
                 continue
             bootstrap = self._bootstrap_in_background(turn, task, cluster)
@@ -440,7 +442,7 @@ class Reconciler:
 
     def watch(self) -> bool:
         """Follows the nodes and jobs that are under way. Returns whether there is any reason to stay."""
-        for task in (task for task in self.tasks() if is_awaited(self.snapshot.clusters.get(task.name))):
+        for task in (task for task in self.tasks() if is_awaited(self.snapshot.clusters.get(task.key))):
             self.await_nodes(task)
         for task in self.tasks():
             self._follow(task)
@@ -471,7 +473,7 @@ class Reconciler:
                 self.actions.wait_until(time.time() + _LEDGER_POLL_SECONDS)
 
     def await_nodes(self, task: ApprovedTask) -> None:
-        approved, cluster = self.snapshot.approved_task(task.name) or task, self.snapshot.clusters[task.name]
+        approved, cluster = self.snapshot.approved_task(task.name) or task, self.snapshot.clusters[task.key]
         if self._awaited.get(task.name) != cluster.id and task in self.undeferrable() and self._role == "up":
             self.followers.emit(Warned(f"{self.why_undeferrable(task)}, so this command must stay until they are up."))
         self._awaited[task.name] = cluster.id
@@ -480,11 +482,11 @@ class Reconciler:
     def undeferrable(self) -> list[ApprovedTask]:
         """The tasks whose nodes are on their way, and whose job could not be left for those nodes."""
         clusters = self.snapshot.clusters
-        launching = (task for task in self.actions.launch if task.name in clusters)
-        return [task for task in launching if clusters[task.name].status == "PENDING"]
+        launching = (task for task in self.actions.launch if task.key in clusters)
+        return [task for task in launching if clusters[task.key].status == "PENDING"]
 
     def why_undeferrable(self, task: ApprovedTask) -> str:
-        deferred_jobs = self.snapshot.clusters[task.name].target.deferred_jobs
+        deferred_jobs = self.snapshot.clusters[task.key].target.deferred_jobs
         return (
             f"The uploads of {task.name} ({size(sum(upload.bytes for upload in task.uploads))}) are too large to wait "
             f"with its nodes, which can hold {size(deferred_jobs.limit if deferred_jobs else 0)} compressed"

@@ -82,14 +82,14 @@ def _must_stay(reconciler: Reconciler) -> bool:
     actions, clusters = reconciler.actions, reconciler.snapshot.clusters
     if _has_controller(reconciler) or not reconciler.is_in_charge:
         return False
-    waits = ((task, clusters[task.name].wait) for task in reconciler.undeferrable())
+    waits = ((task, clusters[task.key].wait) for task in reconciler.undeferrable())
     starting = [*actions.starting, *(task for task, wait in waits if wait and wait.stage == "start")]
     controller, own = reconciler.approval.controller, _controller_phase(reconciler)
     if controller and own and not own.is_over and controller.name not in reconciler.missing_inputs:
         starting += [controller] if controller in reconciler.tasks() else []
         if own.run and own.run.is_active and not own.run.is_deferred:
             reconciler.followers.add(own.run, quiet=True, in_background=True)
-    for task in (task for task in starting if task.name in clusters and is_awaited(clusters[task.name])):
+    for task in (task for task in starting if task.key in clusters and is_awaited(clusters[task.key])):
         reconciler.await_nodes(task)
     is_unplaced = reconciler.approval.retries_until_up and any(one.lacks_machines for one in actions.phases.values())
     return bool(starting) or is_unplaced
@@ -127,7 +127,7 @@ def _say_what_will_not_happen(reconciler: Reconciler) -> None:
         "start": [task.name for task in tasks if now[task.name].is_pending and task not in reconciler.undeferrable()],
         "be recovered if it is lost": [task.name for task in running if task.recovery],
         "be ended with its group": [task.name for task in running if _is_auxiliary(task)],
-        "be removed": [one for one in reconciler.approval.removed if one in reconciler.snapshot.clusters],
+        "be removed": [one for one in reconciler.approval.removed if reconciler.snapshot.cluster_of(one)],
     }
     if undone := [f"{first_few(names)} will not {what}" for what, names in left.items() if names]:
         reconciler.warn(

@@ -9,7 +9,7 @@ from skyiac.engine.failure import EngineError
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.executor.connection import Connection
-from skyiac.graph import Step, is_data
+from skyiac.graph import Step
 from skyiac.lifecycle.actions import Actions
 from skyiac.lifecycle.diff import steps_for
 from skyiac.lifecycle.phase import TaskPhase
@@ -53,9 +53,9 @@ class Provisioner:
         Returns True if the buckets first had to be created, which takes this pass.
         """
         uploading = list(filter(self.has_buckets_to_fill, (*actions.start, *actions.launch)))
-        steps = [step for step in actions.steps if is_data(step.task) and step.operation == "create"]
+        steps = [step for step in actions.steps if step.group.is_data and step.operation == "create"]
         if uploading and steps:
-            graph = snapshot.existing | {step.task: actions.graph[step.task] for step in steps}
+            graph = snapshot.existing | {step.group: actions.graph[step.group] for step in steps}
             with retry.starting(*uploading):
                 apply(self._locked, graph, steps, snapshot, self._variables(approval))
             return True
@@ -129,7 +129,7 @@ class Provisioner:
         self, approval: Approval, task: ApprovedTask, why: str, phase: TaskPhase, snapshot: StackSnapshot
     ) -> None:
         """Deletes nodes that will never come up. The task then waits for others, or is given up."""
-        locked, cluster, run = self._locked, snapshot.clusters[task.name], phase.run
+        locked, cluster, run = self._locked, snapshot.clusters[task.key], phase.run
         # Nodes that only took too long for a first attempt have met the limit that the task set for that.
         is_a_later_attempt = run is not None and (run.created.attempt > 1 or not run.is_active)
         tries_again = task.recovery and not _is_broken(cluster) and (is_a_later_attempt or cluster.ending)
@@ -138,8 +138,8 @@ class Provisioner:
                 record_end(locked.stack, replace(job, status="CANCELLED", detail=why, cause=UNPLACED))
             else:
                 record_end(locked.stack, replace(job, status="FAILED_SETUP", detail=why, cause="failed_to_start"))
-        others = {name: resources for name, resources in snapshot.existing.items() if name != task.name}
-        apply(locked, others, steps_for(task.name, (), cluster), snapshot, {})
+        others = {name: resources for name, resources in snapshot.existing.items() if name != task.key}
+        apply(locked, others, steps_for(task.key, (), cluster), snapshot, {})
         locked.without_work.discard(task.name)
         reason = f"The nodes of {task.name} did not come up, and have been removed: {why.rstrip('.')}."
         if tries_again:
@@ -161,7 +161,7 @@ class Provisioner:
         try:
             yield
         except SkyiacError as error:
-            clusters = self._locked.refresh().clusters
+            clusters = self._locked.refresh().task_clusters
             idle = self._before_new_nodes.keys() & self._locked.without_work & clusters.keys()
             billing = sorted(name for name in idle if clusters[name].target.bills and self._has_grown(clusters[name]))
             for name in billing:
@@ -171,7 +171,7 @@ class Provisioner:
             raise SkyiacError(f"{error}\nThe new nodes of {', '.join(billing)} have been removed.") from error
 
     def _has_grown(self, cluster: Cluster) -> bool:
-        before = self._before_new_nodes[cluster.task].clusters.get(cluster.task)
+        before = self._before_new_nodes[cluster.task].clusters.get(cluster.key)
         return not {node.id for node in cluster.nodes} <= {node.id for node in (before.nodes if before else ())}
 
     def after_interrupt(self, approval: Approval) -> None:

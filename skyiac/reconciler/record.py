@@ -66,7 +66,7 @@ def record_end(stack: StackState, job: Job) -> None:
 
 
 def _refresh_jobs(stack: StackState, snapshot: StackSnapshot, task: str) -> None:
-    cluster, active = snapshot.clusters.get(task), snapshot.active(task)
+    cluster, active = snapshot.cluster_of(task), snapshot.active(task)
     with HeadConnection(_restart_if_hung) as head:
         if cluster and _is_reachable(cluster):
             _report_lost_nodes(cluster, active, head)

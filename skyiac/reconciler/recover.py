@@ -22,7 +22,7 @@ def recover(
     locked: LockedStack, task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot, failover: Failover
 ) -> None:
     """A node that does not say that the attempt has stopped there is deleted, which is as sure."""
-    job, cluster = to_fence(task, phase, snapshot), snapshot.clusters.get(task.name)
+    job, cluster = to_fence(task, phase, snapshot), snapshot.clusters.get(task.key)
     assert job
     if cluster and phase.state != "RECOVERING":
         return _before_a_new_run(locked, cluster, job.id)

@@ -14,6 +14,7 @@ from skyiac.agent.workdir import output
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.executor.connection import Connection, on_each
+from skyiac.graph import GroupKey
 from skyiac.lifecycle.saving import failed_save, fell_short, has_storage, jobs_on, why_nodes_stay
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named
@@ -62,9 +63,9 @@ def save_or_stop(locked: LockedStack, task: ApprovedTask, cluster: Cluster, snap
 def warning_of_unsaved_output(stack: str, task: str, snapshot: StackSnapshot) -> str | None:
     if (why := why_nodes_stay(task, snapshot)) is None:
         return None
-    is_stopped = snapshot.clusters[task].status == "STOPPED"
+    is_stopped = snapshot.clusters[GroupKey.of_task(task)].status == "STOPPED"
     how = f"STOPPED, not deleted, because {why}. Run `skyiac start {stack}/{task}`, fetch"
-    if snapshot.clusters[task].status == "DOWN":
+    if snapshot.clusters[GroupKey.of_task(task)].status == "DOWN":
         return f"The nodes of {task} have gone, but their files are kept, because {why}. `skyiac up` tries again."
     if not is_stopped:
         how = f"KEPT RUNNING, and no timer will delete them, because {why}. Fetch"

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from skyiac.graph import GroupKey
 from skyiac.names import CONTROLLER
 from skyiac.record import Record, stored_as
 from skyiac.spec.limits import MAX_WAIT_SECONDS
@@ -130,6 +131,11 @@ class ApprovedTask(Record):
     intent: Intent = Intent.model_construct()
     outdated: dict[str, Placement] = {}
     """By their cluster's id: nodes that were made for an earlier pin, and stand until the task next runs."""
+
+    @property
+    def key(self) -> GroupKey:
+        """The resource group of the task's first replica."""
+        return GroupKey.of_task(self.name)
 
     @property
     def is_dev_box(self) -> bool:

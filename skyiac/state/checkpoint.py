@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import TASK_COMPONENT, Deployed, Key
+from skyiac.graph import TASK_COMPONENT, Deployed, GroupKey, Key
 from skyiac.state.secrets_provider import SecretsProvider
 from skyiac.state.store import Store
 
@@ -21,8 +21,7 @@ Entry = dict[str, Any]
 @dataclass(frozen=True)
 class Checkpoint:
     exists: bool = False
-    resources: dict[str, list[Deployed]] = field(default_factory=dict)
-    """By task."""
+    resources: dict[GroupKey, list[Deployed]] = field(default_factory=dict)
     is_empty: bool = True
     """Not even the stack's own entry is left."""
     was_interrupted: bool = False
@@ -119,9 +118,13 @@ def _settings(provider: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def _parse(latest: dict[str, Any]) -> Checkpoint:
     entries = latest.get("resources") or []
-    tasks = {one["urn"]: name_in(one["urn"]) for one in entries if one["type"] == TASK_COMPONENT and _is_own(one)}
+    tasks = {
+        one["urn"]: GroupKey.parse(name_in(one["urn"]))
+        for one in entries
+        if one["type"] == TASK_COMPONENT and _is_own(one)
+    }
     providers = {f"{entry['urn']}::{entry.get('id')}": entry for entry in entries}
-    resources: dict[str, list[Deployed]] = {}
+    resources: dict[GroupKey, list[Deployed]] = {}
     for entry in entries:
         # In the middle of a replacement the old resource is still listed, marked as one of these.
         if entry.get("parent") in tasks and not entry.get("delete") and not entry.get("pendingReplacement"):

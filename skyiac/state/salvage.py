@@ -1,6 +1,5 @@
 """Makes a stack with an unreadable ledger or approval usable for `destroy`. It changes and deletes no stored object."""
 
-from skyiac.graph import is_data
 from skyiac.state.approval import Approval
 from skyiac.state.entries import Approved, DestroyRequested, DisksUsed
 from skyiac.state.errors import UnreadableError
@@ -32,7 +31,7 @@ def salvage(stack: StackState) -> None:
     """
     view, approval = _lenient(stack)
     # The entry that said that a disk holds data may be among the unreadable ones.
-    stored = (one for name, resources in view.checkpoint().resources.items() if is_data(name) for one in resources)
+    stored = (one for name, resources in view.checkpoint().resources.items() if name.is_data for one in resources)
     view.ledger.append(DisksUsed(disks=tuple(f"{one.id} {one.created}" for one in stored)))
     if approval:
         view.ledger.append(Approved(serial=approval.serial))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from skyiac.errors import SkyiacError
-from skyiac.graph import Deployed, is_data
+from skyiac.graph import Deployed, GroupKey
 from skyiac.targets.api.nodes import Node, Observation, Termination, Wait
 from skyiac.targets.api.target import Power, Target
 from skyiac.targets.registry import target_of
@@ -17,23 +17,28 @@ ClusterStatus = Literal["UP", "STOPPED", "PENDING", "INIT", "DOWN"]
 
 @dataclass(frozen=True)
 class Cluster:
-    task: str
+    key: GroupKey
     target: Target
     resources: Sequence[Deployed]
     """As in the state, which does not yet know of nodes that have gone."""
     seen: Observation
 
     @classmethod
-    def observe(cls, task: str, resources: Sequence[Deployed], *, offline: bool = False) -> "Cluster":
+    def observe(cls, key: GroupKey, resources: Sequence[Deployed], *, offline: bool = False) -> "Cluster":
         target = target_of(resources[0].type)
-        if is_data(task):
-            return cls(task, target, resources, Observation([], missing=() if offline else _gone(task, resources)))
+        if key.is_data:
+            return cls(key, target, resources, Observation([], missing=() if offline else _gone(key, resources)))
         seen = target.observe(resources, offline=offline)
         as_seen = {node.resource.key: node.resource for node in seen.nodes}
-        return cls(task, target, [as_seen.get(one.key, one) for one in resources], seen)
+        return cls(key, target, [as_seen.get(one.key, one) for one in resources], seen)
 
     def again(self) -> "Cluster":
-        return self.observe(self.task, self.resources)
+        return self.observe(self.key, self.resources)
+
+    @property
+    def task(self) -> str:
+        """The name of the task, for the group of a task's nodes."""
+        return self.key.name
 
     @property
     def power(self) -> Power:
@@ -111,7 +116,7 @@ class Cluster:
         return [node for node in self.nodes if node.state == state]
 
 
-def _gone(group: str, resources: Sequence[Deployed]) -> Sequence[Deployed]:
+def _gone(group: GroupKey, resources: Sequence[Deployed]) -> Sequence[Deployed]:
     """Data is taken to be there until it is seen not to be, so that no login is needed to keep it."""
     core = core_of(group, resources)
     with suppress(SkyiacError):

@@ -8,7 +8,6 @@ import select
 from typing import IO, TYPE_CHECKING
 
 from skyiac.events import Event, JobChanged, Output, Planned, Progress, ResourceProgress, Warned
-from skyiac.names import CONTROLLER
 from skyiac.views.text import Style, inert
 
 if TYPE_CHECKING:
@@ -109,7 +108,7 @@ class LiveView:
     def _show_plan(self, plan: Plan) -> None:
         from skyiac.views.plan import plan_text
 
-        self._name_tasks = sum(one.cluster_action != "delete" and one.name != CONTROLLER for one in plan.tasks) > 1
+        self._name_tasks = sum(task.cluster_action != "delete" and not task.is_system for task in plan.tasks) > 1
         print(plan_text(plan, self._style), file=self._messages, flush=True)
         self.warn_of(plan)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from skyiac.graph import is_data
+from skyiac.graph import GroupKey
 from skyiac.names import counted, first_few, size
 from skyiac.plans.model import Change, MountPlan, Plan, TaskPlan
 from skyiac.uploads.upload import Upload
@@ -139,7 +139,9 @@ def change_lines(changes: Sequence[Change]) -> Iterator[str]:
     for number, change in enumerate(changes):
         is_repeat = bool(number and change.fields and changes[number - 1].fields == change.fields)
         notes = ["likewise" if is_repeat else "" if change.fields else change.reason]
-        notes += ["its data will be lost" if is_data(change.task) else "its disk will be lost"] * change.loses_data
+        notes += [
+            "its data will be lost" if GroupKey.parse(change.task).is_data else "its disk will be lost"
+        ] * change.loses_data
         notes += ["later, when its turn comes"] * (change.when == "later")
         note = "; ".join(filter(None, notes))
         yield f"{SIGNS[change.action]} {change.type} {change.name}" + f"  ({note})" * bool(note)
