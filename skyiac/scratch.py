@@ -15,7 +15,7 @@ _PREFIX = "skyiac-scratch-"
 _IN_USE = "in-use"
 
 
-def remove_leftovers() -> None:
+def remove_abandoned() -> None:
     for marker in _markers(""):
         with suppress(OSError), marker.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -42,7 +42,7 @@ def _markers(label: str) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(label: str = "") -> Iterator[Path]:
-    remove_leftovers()
+    remove_abandoned()
     with tempfile.TemporaryDirectory(prefix=_PREFIX + label) as name, Path(name, "new").open("wb") as file:
         # The marker is locked before it gets its name, so that no other process takes the folder for abandoned.
         fcntl.flock(file, fcntl.LOCK_SH)

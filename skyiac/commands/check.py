@@ -58,20 +58,24 @@ def gpus(overrides: Overrides | None = None, *, accelerator: str | None = None, 
         wanted = parse_accelerators(accelerator).options[0] if accelerator else None
     except ValueError as error:
         raise SkyiacError(str(error)) from error
-    stock = [] if location.cloud in CLOUDS or (location.region and not location.cloud) else _stock(overrides, emit)
+    storage_planner = (
+        [] if location.cloud in CLOUDS or (location.region and not location.cloud) else _stock(overrides, emit)
+    )
     offerings, sources = offerings_at(location) if location.cloud in (None, *CLOUDS) else ([], [])
     if accelerator and wanted:
         any_count = wanted.name == accelerator.strip()
-        names = {*(one.accelerator for one in stock), *(one.accelerator or "" for one in offerings)}
-        stock = [one for one in stock if meets(one.accelerator, GIGABYTES.get(one.accelerator), wanted)]
+        names = {*(one.accelerator for one in storage_planner), *(one.accelerator or "" for one in offerings)}
+        storage_planner = [
+            one for one in storage_planner if meets(one.accelerator, GIGABYTES.get(one.accelerator), wanted)
+        ]
         of_model = [one for one in offerings if meets(one.accelerator or "", one.accelerator_memory_gb, wanted)]
         offerings = [one for one in of_model if any_count or one.accelerator_count == wanted.count]
-        if not (stock or offerings):
+        if not (storage_planner or offerings):
             sizes = sorted({(one.accelerator_count, one.accelerator) for one in of_model})
             others = ", ".join(f"{name}:{count:g}" for count, name in sizes)
             advice = f" There is {others}." if others else did_you_mean(wanted.name, names)
             raise SkyiacError(f"No machine has {accelerator}.{advice or ' `skyiac gpus` lists what there is.'}")
-    return GpuReport(accelerators=stock, prices=cheapest_of_each(offerings), sources=sources)
+    return GpuReport(accelerators=storage_planner, prices=cheapest_of_each(offerings), sources=sources)
 
 
 def _stock(overrides: Overrides | None, emit: Emit) -> list[GpuAvailability]:

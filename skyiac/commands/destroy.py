@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -19,13 +20,14 @@ from skyiac.observe.follow import Followers
 from skyiac.observe.reports import JobReport, Result
 from skyiac.observe.snapshot import observe
 from skyiac.planner.destroy import is_over, plan_removal, removal_draft, tell_what_is_kept
-from skyiac.planner.folder_stacks import standing_namesakes
+from skyiac.planner.folder_stacks import live_namesakes
 from skyiac.planner.inputs import check_engine_can_open
 from skyiac.planner.lookup import Reference, find_stack, source_of
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
 from skyiac.planning.describe_storage import kept_for_others
 from skyiac.plans.model import Plan
+from skyiac.plugins import PluginError
 from skyiac.reconciler.apply import apply, approved_to_go, collect_garbage, remove_orphans
 from skyiac.reconciler.approve import approve
 from skyiac.reconciler.cancel import cancel_jobs
@@ -39,7 +41,7 @@ from skyiac.state.entries import Destroyed, DestroyRequested
 from skyiac.state.history import History, Job
 from skyiac.state.salvage import as_if_salvaged, salvage, why_unreadable
 from skyiac.state.stack import StackState
-from skyiac.targets.vm import keyring
+from skyiac.targets.registry import TARGETS
 from skyiac.transport import UnreachableError, with_second_try
 
 
@@ -85,7 +87,7 @@ def destroy(
         raise UnreachableError(f"{error}\nNothing was deleted. {advice}") from error
     if not damage and is_over(state, before, delete_data=delete_data or forget):
         emit(Progress(f"Stack {state.name} has nothing to destroy."))
-        for other in standing_namesakes(state):
+        for other in live_namesakes(state):
             emit(Progress(f"The stack of that name that was started from {other} is another, and is left alone."))
         tell_what_is_kept(state, before, emit)
         return Result(stack=state.name)
@@ -143,7 +145,7 @@ def carry_out(
         collect_garbage(locked, snapshot, keep=())
         after = locked.refresh()
         _remove_staging_objects(locked, after)
-        keyring.forget(state.owner)
+        _forget_credentials(state, before)
         uploads.drop_unused(state, (), ())
         if shown.delete_data:
             saved_output.drop_all(state)
@@ -282,11 +284,19 @@ def _forget(
             record_end(state, replace(job, status="LOST", detail=f"the stack was forgotten by {who()}"))
         state.set_checkpoint_aside()
         locked.refresh()
-        keyring.forget(state.owner)
+        _forget_credentials(state, before)
         uploads.drop_unused(state, (), ())
         state.ledger.append(Destroyed())
         locked.emit(Progress(f"Forgot stack {state.name}."))
     return Result(stack=state.name)
+
+
+def _forget_credentials(state: StackState, before: StackSnapshot) -> None:
+    """The approval's targets count too, since an interrupted `destroy` may have deleted all of their resources."""
+    names = {task.pin.placement.infra for task in before.last_approval.tasks} if before.last_approval else set()
+    for name in names | {cluster.target.name for cluster in before.clusters.values()}:
+        with suppress(PluginError):  # a target that has no resource left may have been uninstalled
+            TARGETS[name].forget_credentials(state.owner)
 
 
 def _make_room(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:

@@ -133,7 +133,7 @@ class Fetch:
                 )
         return copied
 
-    def _from_kept_output(self, kept: saved_output.KeptOutput) -> Copied | None:
+    def _from_kept_output(self, kept: saved_output.SavedOutput) -> Copied | None:
         from skyiac.reconciler.save_output import opened
 
         with opened(self._stack, self._task, kept) as home, agent_errors():

@@ -26,7 +26,7 @@ from skyiac.state.backend import Backend
 from skyiac.state.entries import AFTER_THE_JOB, AutostopRule
 from skyiac.state.stack import StackState
 from skyiac.storage.model import StorageStatus
-from skyiac.targets.api.target import Placement
+from skyiac.targets.api.placement import Placement
 from skyiac.targets.cluster import ClusterStatus
 from skyiac.targets.storage_drivers import core_of, driver_for
 

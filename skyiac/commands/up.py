@@ -6,7 +6,7 @@ from functools import partial
 
 from skyiac.commands.confirm import require_consent, require_no_violations
 from skyiac.commands.plan import with_engine_steps
-from skyiac.engine.stale_lock import wait_for_orphan
+from skyiac.engine.stale_lock import wait_for_detached_engine
 from skyiac.errors import InputError, SkyiacError
 from skyiac.events import Confirm, Emit, Planned, Progress, ignore
 from skyiac.lifecycle.workloads import needs_job
@@ -32,6 +32,7 @@ from skyiac.reconciler.record import refresh
 from skyiac.state import LOCK_TIMEOUT_SECONDS
 from skyiac.state.backend import Backend
 from skyiac.state.stack import StackState
+from skyiac.targets.registry import targets_on_this_machine
 
 
 def up(
@@ -55,7 +56,7 @@ def up(
     else:
         inputs = read_inputs(target, options)
         if not inputs.loaded.findings.errors:
-            wait_for_orphan(inputs.stack, emit, lock_timeout)
+            wait_for_detached_engine(inputs.stack, emit, lock_timeout)
     options, draft = (
         inputs.options,
         draft_of(inputs, to_apply=True, choices=saved.choices if saved else None, look=refresh),
@@ -142,9 +143,10 @@ def _get_consent(plan: Plan, draft: Draft, yes: bool, confirm: Confirm | None) -
     if not plan.has_work:
         return
     if yes and (unasked := [task.name for task in plan.tasks if task.has_work and task.name in draft.unasked]):
+        here = targets_on_this_machine()[0].name
         raise SkyiacError(
             f"{', '.join(unasked)} would run on this machine, which --yes accepts only where it is named. "
-            "Add --infra local, or write `infra: local` under `resources`."
+            f"Add --infra {here}, or write `infra: {here}` under `resources`."
         )
     if doomed := [task.name for task in plan.tasks if (task.action, task.cluster_action) == ("attach", "replace")]:
         raise SkyiacError(

@@ -57,7 +57,7 @@ def wait_for_engine(stack: StackState, emit: Emit, timeout: float) -> None:
             stack.store.delete(f"{_locks_prefix(stack)}/{name}")
 
 
-def wait_for_orphan(stack: StackState, emit: Emit, timeout: float) -> None:
+def wait_for_detached_engine(stack: StackState, emit: Emit, timeout: float) -> None:
     """Waits for an engine that outlived its client.
 
     Call it before planning, as that engine is still changing the stack.

@@ -8,7 +8,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.spec.roles import Sweep
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.entries import NodesChanged
-from skyiac.targets.api.target import Placement
+from skyiac.targets.api.placement import Placement
 from skyiac.targets.cluster import Cluster
 
 Amount = TypeVar("Amount", float, float | None)

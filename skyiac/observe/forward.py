@@ -14,7 +14,8 @@ from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, Warned
 from skyiac.executor.connection import Connection
 from skyiac.targets.api.nodes import Node
-from skyiac.targets.api.target import Target, port_numbers
+from skyiac.targets.api.placement import port_numbers
+from skyiac.targets.api.target import Target
 
 MOST_AUTOMATIC_PORTS = 20
 _POLL_SECONDS = 0.1

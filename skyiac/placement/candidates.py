@@ -114,7 +114,7 @@ def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
     own: list[Candidate] = []
     for target in sorted(targets, key=lambda one: one.capacity is not None):
         # A cluster that the user has comes before any machine to rent. So does this one, where nothing is set up.
-        has_nodes = query.standing is not None and query.standing.infra == target.name
+        has_nodes = query.current is not None and query.current.infra == target.name
         if target.capacity and not has_nodes and any(not (one.target.runs_on_this_machine and allowed) for one in own):
             continue
         answers = _ask(alternative, query, target, found)

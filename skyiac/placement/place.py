@@ -22,7 +22,7 @@ def place(
     queries: Sequence[PlacementQuery], pinned: PinnedPlacement | None, findings: Findings
 ) -> PinnedPlacement | None:
     """There is a question for each alternative. None, with errors in `findings`, when nothing can run the task."""
-    standing, is_ordered = queries[0].standing, queries[0].task.spec.resources.is_ordered
+    standing, is_ordered = queries[0].current, queries[0].task.spec.resources.is_ordered
     is_allowed = pinned and (standing or not queries[0].objection(pinned.placement))
     if pinned and is_allowed and pinned.request == _request_digest(queries[0], pinned.placement.infra):
         # The nodes stay as they are, but the task may have gained a field that they cannot honour.

@@ -76,8 +76,8 @@ def plan_identity(
     request = IdentityRequest(
         owner=owner,
         pins={name: task.pin for name, task in tasks.items()},
-        held=[task.pin for task in held.values()],
-        standing={name: made[name] for name in (*kept, *busy) if name in made},
+        excluded=[task.pin for task in held.values()],
+        existing={name: made[name] for name in (*kept, *busy) if name in made},
         at_work=[one for name in busy for one in made[name]],
         data=[one for some in (*(one.resources for one in data), *snapshot.lasting.values()) for one in some],
         state=state_part() if has_a_machine else StatePart(),

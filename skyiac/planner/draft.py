@@ -23,7 +23,7 @@ from skyiac.planner.variables import missing_secrets, secrets_of
 from skyiac.planning.build import Draft
 from skyiac.planning.edits import FileEdit, file_changes
 from skyiac.planning.policy import as_data, objection, protects, together, trimmed
-from skyiac.planning.storage import Stock
+from skyiac.planning.storage import StoragePlanner
 from skyiac.planning.task import draft
 from skyiac.plans.file import Choices
 from skyiac.spec.load import LoadedTask
@@ -33,9 +33,9 @@ from skyiac.spec.tree import Findings
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.part import part_of
 from skyiac.state.stack import StackState
-from skyiac.state.uploads import kept_manifest
+from skyiac.state.uploads import read_manifest
 from skyiac.targets.api.identity import StatePart
-from skyiac.targets.api.target import PinnedPlacement, Placement, PlacementQuery, Shared
+from skyiac.targets.api.placement import PinnedPlacement, Placement, PlacementQuery, Shared
 from skyiac.targets.registry import TARGETS, shared_resources
 from skyiac.uploads.checkout import TOKEN, Checkout, pinned
 from skyiac.uploads.manifest import Manifest, differing_paths, short_path
@@ -77,7 +77,7 @@ class Drafter:
         self.project, self.loaded, self.manifests = inputs.stack.project, inputs.loaded, inputs.manifests
         self.options, self.offline, self.base_policies = inputs.options, inputs.offline, base_policies or {}
         self.owner = owner or inputs.stack.owner
-        self.earlier_manifest = earlier_manifest or partial(kept_manifest, inputs.stack)
+        self.earlier_manifest = earlier_manifest or partial(read_manifest, inputs.stack)
 
     def run(self) -> Draft:
         """Raises every error in the input at once."""
@@ -87,17 +87,17 @@ class Drafter:
         held = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
         planned = [resource for task in held.values() for resource in task.pin.resources]
         tasks: dict[str, ApprovedTask] = {}
-        unasked, stock = [], Stock(self.snapshot)
+        unasked, storage_planner = [], StoragePlanner(self.snapshot)
         for one in held.values():
-            stock.keep_for(one.pin)
+            storage_planner.keep_for(one.pin)
         for task in (task for task in loaded.tasks if task.name in chosen):
-            if drafted := self._task(task, planned, policies, stock, self._near(task, held | tasks)):
+            if drafted := self._task(task, planned, policies, storage_planner, self._near(task, held | tasks)):
                 tasks[task.name] = drafted
                 planned += drafted.pin.resources
                 unasked += [task.name] * is_unasked(task, drafted.pin)
-        facts = (loaded, self.owner, tasks, held, stock.shared, self.snapshot, self._state_part)
+        facts = (loaded, self.owner, tasks, held, storage_planner.shared, self.snapshot, self._state_part)
         tasks, for_the_controller = plan_identity(*facts, offline=self.offline)
-        shared = [*self._shared(planned), *for_the_controller, *stock.shared]
+        shared = [*self._shared(planned), *for_the_controller, *storage_planner.shared]
         if CONTROLLER in tasks and not findings.errors:
             check_controller(loaded, [*tasks.values(), *held.values()], project)
         findings.raise_errors()
@@ -126,7 +126,7 @@ class Drafter:
             files=files,
             only_tasks=tuple(map(safe_name, self.options.targets)),
             excluded=frozenset(held),
-            warnings=(*(printable(str(one)) for one in in_reading_order(findings.warnings)), *stock.notices),
+            warnings=(*(printable(str(one)) for one in in_reading_order(findings.warnings)), *storage_planner.notices),
             unasked=tuple(unasked),
             upgrades=self.options.upgrade,
         )
@@ -149,14 +149,19 @@ class Drafter:
         return chosen | {name for name in known if workload_named(name).is_system} if chosen else set(known)
 
     def _task(
-        self, task: LoadedTask, planned: Sequence[Resource], policies: Policies, stock: Stock, near: Placement | None
+        self,
+        task: LoadedTask,
+        planned: Sequence[Resource],
+        policies: Policies,
+        storage_planner: StoragePlanner,
+        near: Placement | None,
     ) -> ApprovedTask | None:
         snapshot, options, findings = self.snapshot, self.options, self.loaded.findings
         if any(protects(policy, self.loaded.name, task.name, task.sweep) for policy in self.loaded.policies.values()):
             task = replace(task, spec=task.spec.model_copy(update={"keep_nodes": True}))
         last, cluster = snapshot.approved_task(task.name), snapshot.cluster_of(task.name)
         stored = last.pin if last and snapshot.approval and not options.upgrade else None
-        if stored and stock.lacks_data_of(stored):
+        if stored and storage_planner.lacks_data_of(stored):
             stored = stored.model_copy(update={"request": ""})
         in_use = last.pin if last and cluster and cluster.status != "DOWN" else None
         facts = (self.owner, planned, self.loaded.queues, self.offline, stored.placement if stored and in_use else None)
@@ -169,7 +174,7 @@ class Drafter:
                 options.down or task.is_ephemeral,
                 partial(objection, policies),
                 in_use,
-                stock.held,
+                storage_planner.held,
                 self.loaded.volumes,
                 peers=peers,
                 near=near,
@@ -184,7 +189,7 @@ class Drafter:
         manifest = self.manifests[task.name]
         _warn_of_limits(task, manifest, findings)
         declare_storage(
-            task, pin, manifest, stock, self.owner, findings, offline=self.offline or bool(pin.missing_login)
+            task, pin, manifest, storage_planner, self.owner, findings, offline=self.offline or bool(pin.missing_login)
         )
         staging_object = staging_object_for(task, pin, self.owner, findings)
         if pin.is_queued and manifest.entries and not staging_object:

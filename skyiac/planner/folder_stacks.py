@@ -189,7 +189,7 @@ def goes_by_its_name(stack: StackState, project: Project, backend: Backend) -> b
     return (named.key(), named.backend) == (stack.key(), stack.backend)
 
 
-def standing_namesakes(stack: StackState) -> list[FolderStack]:
+def live_namesakes(stack: StackState) -> list[FolderStack]:
     """The stacks of other folders that have this one's name."""
     if stack.project.is_declared:
         return []

@@ -21,7 +21,7 @@ from skyiac.state.approval import Approval
 from skyiac.state.backend import Backend
 from skyiac.state.secret_paths import secret_paths
 from skyiac.state.stack import StackState
-from skyiac.state.uploads import kept_manifest
+from skyiac.state.uploads import read_manifest
 from skyiac.uploads.manifest import Manifest
 from skyiac.uploads.scan import Scanner
 
@@ -86,7 +86,7 @@ def inputs_from(
 
 def _manifests(loaded: Loaded, stack: StackState, scanner: Scanner) -> dict[str, Manifest]:
     """By task. Each continues the manifest that the task last ran with or, having no job, was last sent."""
-    history, kept, manifests = stack.ledger.read(), cache(partial(kept_manifest, stack)), {}
+    history, kept, manifests = stack.ledger.read(), cache(partial(read_manifest, stack)), {}
     for task in loaded.tasks:
         now, synced = scanner.scan(task.source), history.synced.get(task.name)
         jobs = (job.created for job in reversed(history.jobs.get(task.name, {}).values()))

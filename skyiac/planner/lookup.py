@@ -12,7 +12,7 @@ from skyiac.engine.guard import require_own
 from skyiac.errors import Diagnostic, NotFoundError, SkyiacError, did_you_mean
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import printable, safe_name
-from skyiac.planner.folder_stacks import is_standing, project_for, stack_named, stacks_of, standing_namesakes
+from skyiac.planner.folder_stacks import is_standing, live_namesakes, project_for, stack_named, stacks_of
 from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, find_project, root_around
 from skyiac.state.backend import Backend
 from skyiac.state.neighbours import all_stacks, title_of
@@ -76,7 +76,7 @@ def project_to_plan(project: Project, path: Path, loaded: Loaded, *, is_named: b
     elif project.stored_as:
         loaded.findings.warnings += [
             Diagnostic(f"Another stack called {stack.name} was started from {other}. This one is new, and separate.")
-            for other in standing_namesakes(stack)
+            for other in live_namesakes(stack)
         ]
     return project
 

@@ -3,7 +3,7 @@
 from skyiac.agent.node.files import LINK
 from skyiac.errors import SkyiacError
 from skyiac.names import counted, printable
-from skyiac.planning.storage import Stock
+from skyiac.planning.storage import StoragePlanner
 from skyiac.spec import mounts
 from skyiac.spec.load import LoadedTask
 from skyiac.spec.tree import Findings
@@ -21,7 +21,7 @@ def declare_storage(
     task: LoadedTask,
     pin: PinnedPlacement,
     manifest: Manifest,
-    stock: Stock,
+    storage_planner: StoragePlanner,
     owner: str,
     findings: Findings,
     *,
@@ -37,7 +37,7 @@ def declare_storage(
             findings.warnings.append(task.source.says(message, *where))
         try:
             if mount.data:
-                stock.add(mount.data, Purpose(owner, task, pin.placement, mount.remote, offline))
+                storage_planner.add(mount.data, Purpose(owner, task, pin.placement, mount.remote, offline))
         except SkyiacError as error:
             findings.errors.append(task.source.says(str(error), *where))
 

@@ -17,7 +17,7 @@ from skyiac.planning.edits import FileEdit, as_file_change, script_diffs, task_e
 from skyiac.planning.timers import timer_note
 from skyiac.plans.model import RUNS, Change, ClusterAction, Drift, FieldChange, SharedPlan, TaskPlan
 from skyiac.state.approval import ApprovedTask
-from skyiac.targets.api.target import Shared
+from skyiac.targets.api.placement import Shared
 from skyiac.targets.registry import TARGETS, is_node, target_of
 from skyiac.targets.storage_drivers import core_of
 

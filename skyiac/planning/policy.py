@@ -13,7 +13,7 @@ from skyiac.spec.location import parse_infra
 from skyiac.spec.policy import OF_THE_STACK, Policies, Policy
 from skyiac.spec.roles import Sweep
 from skyiac.state.approval import Approval, ApprovedTask
-from skyiac.targets.api.target import PinnedPlacement, Placement
+from skyiac.targets.api.placement import PinnedPlacement, Placement
 from skyiac.targets.registry import TARGETS
 
 

@@ -7,11 +7,11 @@ from skyiac.graph import GroupKey, Resource
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planning.describe_storage import kept_for_others
 from skyiac.storage.model import StorageSpec, StorageStatus
-from skyiac.targets.api.target import PinnedPlacement, Shared
+from skyiac.targets.api.placement import PinnedPlacement, Shared
 from skyiac.targets.storage_drivers import Purpose, bucket_driver_for, core_of, driver_for, storage_status_of
 
 
-class Stock:
+class StoragePlanner:
     def __init__(self, snapshot: StackSnapshot) -> None:
         self._snapshot, self._before = snapshot, snapshot.storage
         self._declared: dict[GroupKey, Shared] = {}

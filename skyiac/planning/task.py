@@ -14,7 +14,7 @@ from skyiac.spec.written import written_fields
 from skyiac.state.approval import ApprovedTask, Hook, JobSpec, Recovery, Server
 from skyiac.state.entries import AFTER_THE_JOB, AutostopRule, Fingerprint
 from skyiac.storage.requests import settings_of
-from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.api.placement import PinnedPlacement
 from skyiac.targets.registry import TARGETS, can_stop
 from skyiac.uploads.checkout import Checkout
 from skyiac.uploads.manifest import Manifest, digest_of

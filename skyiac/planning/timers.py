@@ -5,7 +5,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.default_timer import default_timer
 from skyiac.state.entries import AFTER_THE_JOB
-from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.api.placement import PinnedPlacement
 from skyiac.targets.cluster import Cluster
 from skyiac.targets.registry import TARGETS, can_stop
 

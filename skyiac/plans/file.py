@@ -10,7 +10,7 @@ from skyiac.errors import SkyiacError
 from skyiac.names import digest, first_few
 from skyiac.plans.model import RUNS, Plan
 from skyiac.record import Record
-from skyiac.targets.api.target import PinnedPlacement
+from skyiac.targets.api.placement import PinnedPlacement
 from skyiac.targets.registry import target_of
 
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ from skyiac.spec.roles import Membership, Sweep
 from skyiac.state.approval import Recovery
 from skyiac.state.entries import AutostopRule
 from skyiac.storage.model import StorageStatus
-from skyiac.targets.api.target import OpenPorts, Placement
+from skyiac.targets.api.placement import OpenPorts, Placement
 from skyiac.uploads.upload import Upload
 
 Action = Literal["run", "attach", "none", "refuse", "wait", "restart"]

@@ -89,12 +89,12 @@ def _keep_uploads(
             _require_as_planned(manifest, emit)
         if manifest.digest not in listed:
             listed.add(manifest.digest)
-            uploads.keep_manifest(stack, manifest)
+            uploads.store_manifest(stack, manifest)
         is_for_later = task.recovery or task.membership or task.name in waiting or not now[task.name].has_turn
         is_wanted = (has_controller or is_for_later) and manifest.digest not in kept
         if is_wanted and any(entry.kind == FILE for entry in manifest.own_entries):
             kept.add(manifest.digest)
-            uploads.keep_content(stack, manifest, upload_key())
+            uploads.store_content(stack, manifest, upload_key())
             if not has_controller:  # one that release 0.1.0 started can read only the copy in clear
                 uploads.drop_clear_content(stack, manifest)
     return {task.manifest for task in unfinished}

@@ -64,4 +64,4 @@ class BucketUpload:
 
 def _bucket(mount: Mount) -> str:
     assert mount.data
-    return mount.data.group
+    return str(mount.data.group)

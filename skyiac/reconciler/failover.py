@@ -14,7 +14,7 @@ from skyiac.reconciler.apply import roll_back
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.entries import Moved
-from skyiac.targets.api.target import CapacityFailure, PinnedPlacement, Placement, UnavailableError
+from skyiac.targets.api.placement import CapacityFailure, PinnedPlacement, Placement, UnavailableError
 from skyiac.targets.registry import TARGETS, is_node, target_of
 
 

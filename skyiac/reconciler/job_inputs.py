@@ -14,7 +14,7 @@ from skyiac.scratch import folder_until_exit
 from skyiac.spec.secret_files import SecretFiles
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState
-from skyiac.state.uploads import from_copies, has_content, kept_manifest
+from skyiac.state.uploads import from_copies, has_content, read_manifest
 from skyiac.uploads.manifest import Manifest
 
 
@@ -59,7 +59,7 @@ class JobInputs:
     def _open(self, digest: str) -> Manifest:
         """The copies come first: the checkout may have changed since."""
         fresh = self._in_the_checkout.get(digest)
-        listed = fresh or kept_manifest(self._stack, digest)
+        listed = fresh or read_manifest(self._stack, digest)
         assert listed is not None
         if not _has_files(listed) or (fresh and not has_content(self._stack, fresh)):
             return listed
@@ -75,7 +75,7 @@ class JobInputs:
     def _has_files_for(self, task: ApprovedTask) -> bool:
         if task.manifest in self._in_the_checkout or task.manifest in self._available:
             return True
-        listed = kept_manifest(self._stack, task.manifest)
+        listed = read_manifest(self._stack, task.manifest)
         if listed is not None and (not _has_files(listed) or has_content(self._stack, listed)):
             self._available.add(task.manifest)
         return task.manifest in self._available

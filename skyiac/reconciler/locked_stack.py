@@ -8,7 +8,7 @@ from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Event, Progress, ResourceProgress, Warned
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.reconciler.record import refresh
-from skyiac.scratch import remove_leftovers
+from skyiac.scratch import remove_abandoned
 from skyiac.state import LOCK_TIMEOUT_SECONDS
 from skyiac.state.provision_log import ProvisionLog
 from skyiac.state.stack import StackState
@@ -45,7 +45,7 @@ def lock_stack(
 ) -> Iterator[LockedStack]:
     with stack.lock(purpose, lambda message: emit(Progress(message)), timeout), ProvisionLog(stack) as log:
         wait_for_engine(stack, emit, timeout)
-        remove_leftovers()
+        remove_abandoned()
         try:
             yield LockedStack(stack, emit, log)
         except SkyiacError as error:

@@ -28,7 +28,7 @@ from skyiac.state.approval import ApprovedTask
 from skyiac.state.encryption import DecryptionError, decrypt, encrypt
 from skyiac.state.entries import OutputSaved
 from skyiac.state.errors import damaged
-from skyiac.state.saved_output import KeptOutput
+from skyiac.state.saved_output import SavedOutput
 from skyiac.state.stack import StackState
 from skyiac.targets.api.nodes import Node
 from skyiac.targets.cluster import Cluster
@@ -156,7 +156,7 @@ def _keep_in_the_state(stack: StackState, task: str, node: Node, channel: Channe
 
 
 @contextmanager
-def opened(stack: StackState, task: str, kept: KeptOutput) -> Iterator[Path]:
+def opened(stack: StackState, task: str, kept: SavedOutput) -> Iterator[Path]:
     """The node's home folder, as far as it was saved."""
     if kept.folder:
         yield kept.folder

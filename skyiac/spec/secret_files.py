@@ -32,7 +32,7 @@ def remember_secret_file(file: str | os.PathLike[str]) -> None:
         for path in {link, os.path.realpath(file)}:
             record = _Record(path, os.stat(os.path.dirname(path)).st_ino, _content_of(path))
             if not (stored := _folder() / f"{digest(record)[:32]}.json").exists():
-                folders.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+                folders.ensure_home()
                 _folder().mkdir(mode=0o700, exist_ok=True)
                 write_json(str(stored), record)
     except OSError as error:

@@ -10,7 +10,7 @@ from skyiac.spec.roles import Membership, Sweep
 from skyiac.state.default_timer import IdleDefault, default_timer
 from skyiac.state.entries import AutostopRule, Fingerprint
 from skyiac.storage.model import Remote
-from skyiac.targets.api.target import PinnedPlacement, Placement, Shared
+from skyiac.targets.api.placement import PinnedPlacement, Placement, Shared
 from skyiac.targets.log_stores.destination import Destination
 from skyiac.targets.registry import can_stop
 from skyiac.uploads.checkout import Checkout

@@ -8,7 +8,7 @@ from pydantic import Field
 from skyiac.names import who
 from skyiac.record import Record, stored_as
 from skyiac.storage.model import Mount, Remote
-from skyiac.targets.api.target import PinnedPlacement, Placement
+from skyiac.targets.api.placement import PinnedPlacement, Placement
 
 JobKind = Literal["run", "setup", "exec"]
 """`setup` readies a task that has no `run`."""

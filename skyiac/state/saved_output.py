@@ -16,7 +16,7 @@ _NAME = re.compile(r"(\d+)-(\d+)-(\d+)-\w+")
 
 
 @dataclass(frozen=True, order=True)
-class KeptOutput:
+class SavedOutput:
     """The output that one node had after a job. Its paths are relative to the node's home folder."""
 
     saved_ns: int
@@ -35,13 +35,13 @@ def key_of(stack: StackState, task: str, name: str = "") -> str:
     return stack.key("outputs", task, *filter(None, [name]))
 
 
-def of_task(stack: StackState, task: str) -> list[KeptOutput]:
+def of_task(stack: StackState, task: str) -> list[SavedOutput]:
     """Lists the task's saved outputs, oldest first."""
     places: dict[str, Path | None] = dict.fromkeys(stack.store.names(key_of(stack, task)))
     places |= {path.name: path for path in folder_here(stack, task).glob("*")}
     matches = filter(None, map(_NAME.fullmatch, places))
     return sorted(
-        KeptOutput(int(match[1]), int(match[2]), int(match[3]), match[0], places[match[0]]) for match in matches
+        SavedOutput(int(match[1]), int(match[2]), int(match[3]), match[0], places[match[0]]) for match in matches
     )
 
 

@@ -21,18 +21,18 @@ from skyiac.uploads.repository import Commit
 _COMMITS = "commits"
 
 
-def keep_manifest(stack: StackState, manifest: Manifest) -> None:
+def store_manifest(stack: StackState, manifest: Manifest) -> None:
     if stack.store.read(key := stack.key("manifests", f"{manifest.digest}.json")) != (raw := manifest.encoded()):
         stack.store.write(key, raw)
 
 
-def kept_manifest(stack: StackState, digest: str) -> Manifest | None:
+def read_manifest(stack: StackState, digest: str) -> Manifest | None:
     key = stack.key("manifests", f"{digest}.json")
     raw = stack.store.read(key)
     return None if raw is None else parse_stored(Manifest.decoded, raw, key)
 
 
-def keep_content(stack: StackState, manifest: Manifest, upload_key: bytes) -> None:
+def store_content(stack: StackState, manifest: Manifest, upload_key: bytes) -> None:
     """Stores an encrypted copy of each file under the hash of its content, and the manifest's commits."""
     files = {entry.content: entry for entry in manifest.own_entries if entry.kind == FILE}
     if not stack.store.has_folder(key := _encrypted_folder(stack, manifest)):

@@ -65,9 +65,8 @@ class StorageSpec(Record):
     """Who must be given access to it, beside nodes that see to that themselves."""
 
     @property
-    def group(self) -> str:
-        """The name under which the state holds its resources."""
-        return str(GroupKey(self.kind, f"{self.store}/{self.label}"))
+    def group(self) -> GroupKey:
+        return GroupKey(self.kind, f"{self.store}/{self.label}")
 
     @property
     def resource_name(self) -> str:

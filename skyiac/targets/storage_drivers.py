@@ -36,20 +36,19 @@ def artifact_driver_for(store: str) -> ArtifactStoreDriver:
     return driver_for(store)  # type: ignore[return-value]
 
 
-def store_of(group: str) -> str:
-    return GroupKey.parse(group).name.partition("/")[0]
+def store_of(group: GroupKey) -> str:
+    return group.name.partition("/")[0]
 
 
-def core_of(group: str, resources: Sequence[Resource]) -> Resource | None:
+def core_of(group: GroupKey, resources: Sequence[Resource]) -> Resource | None:
     """The resource of a bucket's or a volume's group that holds the data. The others have longer names."""
-    key = GroupKey.parse(group)
     return next(
-        (resource for resource in resources if resource.name == f"{key.kind}/{key.name.partition('/')[2]}"), None
+        (resource for resource in resources if resource.name == f"{group.kind}/{group.name.partition('/')[2]}"), None
     )
 
 
-def storage_status_of(group: str, resources: Sequence[Resource]) -> StorageStatus | None:
+def storage_status_of(group: GroupKey, resources: Sequence[Resource]) -> StorageStatus | None:
     if (core := core_of(group, resources)) is None:
         return None
-    facts = {"kind": GroupKey.parse(group).kind, "store": store_of(group), "persistent": core.protect}
+    facts = {"kind": group.kind, "store": store_of(group), "persistent": core.protect}
     return driver_for(store_of(group)).holding(core).model_copy(update=facts)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skyiac.plans.model import TaskPlan
-from skyiac.targets.api.target import OpenPorts, Placement
+from skyiac.targets.api.placement import OpenPorts, Placement
 from skyiac.views.text import dollars, table
 
 _HOURS_A_MONTH = 730

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from skyiac.commands.status import Status, TaskStatus
     from skyiac.observe.reports import EventReport, JobReport
     from skyiac.storage.model import StorageStatus
-    from skyiac.targets.api.target import Placement
+    from skyiac.targets.api.placement import Placement
 
 _BETWEEN_JOBS = (
     "WAITING",

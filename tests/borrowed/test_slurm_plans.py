@@ -10,7 +10,7 @@ from skyiac.placement.place import place
 from skyiac.spec.load import load
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts import rpc
 from skyiac.targets.slurm.cluster import minutes_in
 from tests.clouds.planning import planned, refused

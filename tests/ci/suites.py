@@ -7,7 +7,7 @@ from pathlib import Path
 DURATIONS = Path(__file__).with_name("durations.json")
 # A change to one of these can break any suite.
 SHARED_PATHS = ("pyproject.toml", "constraints.txt", "tests/conftest.py", "tests/support.py", "tests/lab/sandbox.sh")
-_TARGET_PATHS = ("skyiac/targets/api/", "skyiac/transport")
+_TARGET_PATHS = ("skyiac/targets/api/", "skyiac/transport", "skyiac/plugins", "skyiac/testing/")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,12 @@ SUITES = {
         Suite(
             "lab-logs",
             ("tests/lab/logs/",),
-            ("skyiac/agent/logs/", "skyiac/targets/log_stores/"),
+            (
+                "skyiac/agent/logs/",
+                "skyiac/targets/log_stores/",
+                "skyiac/targets/aws/cloudwatch",
+                "skyiac/targets/gcp/cloud_logging",
+            ),
             workers=3,
             startup_seconds=15,
             usual_seconds=6,

@@ -13,6 +13,7 @@ import yaml
 
 import skyiac
 from skyiac.graph import is_ref
+from skyiac.planner.draft import draft_of
 from skyiac.planner.inputs import PlanOptions, read_inputs
 from skyiac.targets.aws import names as aws_names
 from skyiac.targets.gcp import names as gcp_names
@@ -34,7 +35,7 @@ KINDS = [
 def compiled(machine, infra, resources, settings):
     """As with an account whose machines have four EFA interfaces, and a reservation."""
     planned(machine, infra, {infra: settings}, resources=resources, num_nodes=2)
-    pin = read_inputs("t.yaml", PlanOptions(), to_apply=False, offline=True).draft.tasks[0].pin
+    pin = draft_of(read_inputs("t.yaml", PlanOptions(), offline=True)).tasks[0].pin
     known = {f'aws efa_interfaces ["us-east-1", "{pin.placement.instance_type}"]': 4}
     reserved = pin.model_copy(
         update={"instance_request": pin.instance_request | {"reservation": "r", "is_prepaid_block": True}}
@@ -46,15 +47,15 @@ def compiled(machine, infra, resources, settings):
 def with_storage_and_logs(machine, infra):
     volume = {"name": "work", "size": 100, "config": {"disk_tier": "high"}}
     planned(machine, infra, {"logs": {"store": infra}}, file_mounts={"/b": {"name": "runs"}}, volumes={"/v": volume})
-    draft = read_inputs("t.yaml", PlanOptions(), to_apply=False, offline=True).draft
-    return [one for part in (draft.tasks[0].pin, *draft.shared) for one in part.resources]
+    draft = draft_of(read_inputs("t.yaml", PlanOptions(), offline=True))
+    return [one for part in (draft.tasks[0].pin, *draft.approval.shared) for one in part.resources]
 
 
 def with_a_controller(machine):
     machine.write("Pulumi.yaml", "name: p\nbackend: {url: 's3://state'}")
     machine.write("s.yaml", "controller: aws\ntasks: {t: {run: 'true', resources: {infra: aws}}}")
-    draft = read_inputs("s.yaml", PlanOptions(), to_apply=False, offline=True).draft
-    return [one for part in (*(task.pin for task in draft.tasks), *draft.shared) for one in part.resources]
+    draft = draft_of(read_inputs("s.yaml", PlanOptions(), offline=True))
+    return [one for part in (*(task.pin for task in draft.tasks), *draft.approval.shared) for one in part.resources]
 
 
 def mismatches(value, kind, path):

@@ -7,10 +7,13 @@ from fnmatch import fnmatchcase
 import pytest
 
 import skyiac
+from skyiac.graph import GroupKey
 from skyiac.lifecycle.diff import steps_for
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.planner.inputs import PlanOptions, drafter_for, read_files
+from skyiac.planner.draft import Drafter
+from skyiac.planner.inputs import inputs_from
 from skyiac.planner.lookup import load_target
+from skyiac.planner.options import PlanOptions
 from skyiac.planning.simulate import as_if_applied
 from skyiac.spec.overrides import Overrides
 from skyiac.state.secrets_provider import SecretsProvider
@@ -27,11 +30,12 @@ def write(machine, tasks, controller="aws", state="s3://state/team"):
     return machine.write("s.yaml", json.dumps({"tasks": tasks, "controller": controller}))
 
 
-def drafted(machine, tasks, controller="aws", state="s3://state/team", after=None, **more):
+def drafted(machine, tasks, controller="aws", state="s3://state/team", after=None, options=None):
     """`after` is a draft whose nodes are up."""
-    reading = read_files(*load_target(write(machine, tasks, controller, state), None, Overrides()), offline=True)
+    found = load_target(write(machine, tasks, controller, state), None, Overrides())
+    stack = inputs_from(*found, options or PlanOptions(), offline=True)
     snapshot = replace(as_if_applied(after, ""), revision=None) if after else StackSnapshot()
-    return replace(drafter_for(reading, PlanOptions(), snapshot, offline=True), **more).run()
+    return Drafter(stack, snapshot).run()
 
 
 def pin_of(draft, task):
@@ -48,7 +52,7 @@ def rights(draft):
 
 
 def boundary(draft):
-    [policy] = [one for shared in draft.shared for one in made(shared, names.POLICY)]
+    [policy] = [one for shared in draft.approval.shared for one in made(shared, names.POLICY)]
     return json.loads(policy["policy"])["Statement"]
 
 
@@ -155,13 +159,15 @@ def test_with_an_identity_of_the_users_or_no_machine_the_tasks_pins_are_as_witho
     alone = pin_of(drafted(machine, {"t": TASK}, None), "t")
     for controller in ("local", {"resources": {"infra": "aws"}, "config": {"aws": {"remote_identity": "mine"}}}):
         draft = drafted(machine, {"t": TASK}, controller)
-        assert pin_of(draft, "t") == alone and [one.name for one in draft.shared] == ["ssh:key"]
+        assert pin_of(draft, "t") == alone and [one.name for one in draft.approval.shared] == ["ssh:key"]
     assert made(pin_of(draft, OWN), names.INSTANCE)[0]["iamInstanceProfile"] == "mine"
 
 
 def test_a_controller_that_comes_or_goes_leaves_the_nodes_and_their_names(machine):
     def changes(before, now):
-        steps = steps_for("t", pin_of(now, "t").resources, as_if_applied(before, "").clusters["t"])
+        steps = steps_for(
+            GroupKey.of_task("t"), pin_of(now, "t").resources, as_if_applied(before, "").clusters[GroupKey.of_task("t")]
+        )
         return [(step.operation, step.resource.type) for step in steps]
 
     alone = drafted(machine, {"t": TASK}, None)

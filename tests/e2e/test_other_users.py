@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from skyiac.agent.protocol.wire import Channel
-from skyiac.scratch import remove_leftovers
+from skyiac.scratch import remove_abandoned
 from tests.support import eventually, until
 
 SECRET = "s3cr3t-marker-77d1"
@@ -121,7 +121,7 @@ def test_only_this_users_leftovers_are_touched(tmp_path, monkeypatch):
     marker.touch()
     with monkeypatch.context() as as_another:
         as_another.setattr(os, "getuid", lambda: marker.stat().st_uid + 1)
-        remove_leftovers()
+        remove_abandoned()
     assert marker.exists()
-    remove_leftovers()
+    remove_abandoned()
     assert not marker.parent.exists()

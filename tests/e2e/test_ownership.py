@@ -9,7 +9,7 @@ import pytest
 import skyiac
 from skyiac.engine import driver
 from skyiac.events import ignore
-from skyiac.graph import Step
+from skyiac.graph import GroupKey, Step
 from skyiac.observe.snapshot import observe
 from skyiac.planner.lookup import find_stack
 from skyiac.reconciler.apply import approved_to_go
@@ -87,7 +87,7 @@ def test_the_engine_removes_only_what_was_approved_and_is_skyiacs(machine):
             driver.apply(stack, graph | {"dev": wanted}, (), (), ignore, refresh=False)
     older = replace(now, last_approval=now.last_approval.model_copy(update={"tasks": ()}))
     with pytest.raises(skyiac.SkyiacError, match="would delete dev-0"):
-        approved_to_go(stack, [Step(operation="delete", task="dev", resource=node)], older)
+        approved_to_go(stack, [Step(operation="delete", group=GroupKey.of_task("dev"), resource=node)], older)
 
     def add_a_task(query):
         task = now.last_approval.tasks[0].model_copy(update={"name": "added"})

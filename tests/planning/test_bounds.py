@@ -45,8 +45,8 @@ class Allowed(Exception):
 )
 def test_no_node_is_created_beyond_the_range_or_the_ceiling(price, replicas, refusal):
     approved = priced(price, replicas=Replicas(least=1, most=3), max_hourly_usd=6)
-    graph = {str(GroupKey("task", "t", replica)): approved.pin.resources for replica in range(replicas)}
-    steps = [Step(operation="create", task=group, resource=graph[group][0]) for group in graph]
+    graph = {GroupKey("task", "t", replica): approved.pin.resources for replica in range(replicas)}
+    steps = [Step(operation="create", group=group, resource=graph[group][0]) for group in graph]
 
     def checkpoint():
         raise Allowed

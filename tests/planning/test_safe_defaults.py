@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import skyiac
+from skyiac.graph import GroupKey
 from skyiac.lifecycle.peers import peers_of
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.planner.inputs import drafter_for, read_files
+from skyiac.planner.draft import Drafter
+from skyiac.planner.inputs import inputs_from
 from skyiac.planner.lookup import load_target
 from skyiac.planning.build import propose
 from skyiac.planning.simulate import as_if_applied
@@ -33,14 +35,15 @@ def proposed(machine, content, snapshot=None, **flags):
     """Returns the draft and the proposal."""
     snapshot, options = snapshot or StackSnapshot(), skyiac.PlanOptions(**flags)
     machine.write("t.yaml", content if isinstance(content, str) else json.dumps(content))
-    reading = read_files(*load_target("t.yaml", None, options.overrides), offline=True)
-    draft = replace(drafter_for(reading, options, snapshot, offline=True), owner=EARLIER["owner"]).run()
+    stack = inputs_from(*load_target("t.yaml", None, options.overrides), options, offline=True)
+    draft = Drafter(stack, snapshot, owner=EARLIER["owner"]).run()
     return draft, propose(draft, snapshot, options, offline=True)
 
 
 def applied(draft, *tasks):
     """As if the tasks had their nodes, and their jobs had succeeded."""
-    return replace(as_if_applied(replace(draft, tasks=tasks or draft.tasks), ""), revision=None)
+    approval = draft.approval.model_copy(update={"tasks": tasks or draft.tasks})
+    return replace(as_if_applied(replace(draft, approval=approval), ""), revision=None)
 
 
 def fate(task):
@@ -126,8 +129,8 @@ def test_failover_brings_the_timer_that_suits_the_new_place(machine, keep_nodes,
 
 def test_spot_nodes_are_never_told_to_stop_because_the_next_run_would_be_on_demand(machine):
     snapshot = applied(proposed(machine, {"run": "true", "resources": {"infra": AWS, **SPOT}})[0])
-    cluster = snapshot.clusters["t"]
-    snapshot.clusters["t"] = replace(cluster, seen=Observation(cluster.nodes, why_no_stop="spot"))
+    cluster = snapshot.clusters[GroupKey.of_task("t")]
+    snapshot.clusters[GroupKey.of_task("t")] = replace(cluster, seen=Observation(cluster.nodes, why_no_stop="spot"))
     on_demand = {"run": "true", "resources": {"infra": AWS}}
     assert fate(proposed(machine, on_demand, snapshot)[1].plan.tasks[0]) == GOES
     assert fate(proposed(machine, on_demand, snapshot, rerun=True)[1].plan.tasks[0]) == STOPS
@@ -163,7 +166,7 @@ def test_ports_are_private_until_config_publishes_them(machine, target):
     assert outside_sources(published.plan.changes, 8888) == ["0.0.0.0/0"]
     assert "8888: published" in text_of(published.plan)
     taken_back = proposed(machine, task, applied(draft))[1]
-    assert taken_back.plan.changes and outside_sources(taken_back.graph["t"], 8888) == []
+    assert taken_back.plan.changes and outside_sources(taken_back.graph[GroupKey.of_task("t")], 8888) == []
 
 
 def test_the_stacks_other_tasks_are_let_in(machine):
@@ -190,9 +193,9 @@ def test_a_group_stays_in_one_region_and_speaks_at_private_addresses(machine):
     draft, proposal = proposed(machine, "\n---\n".join(map(json.dumps, documents)))
     assert {one.region for task in proposal.plan.tasks for one in (task.placement, *task.fallbacks)} == {"us-west-2"}
     snapshot = applied(draft)
-    cluster = snapshot.clusters["server"]
+    cluster = snapshot.clusters[GroupKey.of_task("server")]
     node = replace(cluster.nodes[0], address="10.0.0.5", outside_address="192.0.2.5")
-    snapshot.clusters["server"] = replace(cluster, seen=Observation([node]))
+    snapshot.clusters[GroupKey.of_task("server")] = replace(cluster, seen=Observation([node]))
     assert peers_of(draft.tasks[1], proposal.approval, snapshot)["server-0.g"] == "10.0.0.5"
     documents[2]["resources"]["infra"] = "aws/us-east-1"
     assert "different regions" in str(proposed(machine, "\n---\n".join(map(json.dumps, documents)))[1].plan.warnings)
@@ -205,7 +208,11 @@ def test_earlier_nodes_keep_their_ports_and_lack_of_a_timer_until_upgraded_or_ma
 
     def facts(proposal):
         said = [words in str(proposal.plan.warnings) for words in ("keep 8888", "has no idle timer")]
-        return outside_sources(proposal.graph["t"], 8888), proposal.plan.tasks[0].autostop is not None, said
+        return (
+            outside_sources(proposal.graph[GroupKey.of_task("t")], 8888),
+            proposal.plan.tasks[0].autostop is not None,
+            said,
+        )
 
     as_before, safe = (["0.0.0.0/0"], False, [True, True]), ([], True, [False, False])
     draft = proposed(machine, task())[0]
@@ -214,14 +221,14 @@ def test_earlier_nodes_keep_their_ports_and_lack_of_a_timer_until_upgraded_or_ma
     assert same.plan.changes == () and facts(same) == as_before
 
     another_port = proposed(machine, task(ports=[8888, 9000]), snapshot, rerun=True)[1]
-    assert facts(another_port) == as_before and outside_sources(another_port.graph["t"], 9000) == []
+    assert facts(another_port) == as_before and outside_sources(another_port.graph[GroupKey.of_task("t")], 9000) == []
     later = applied(draft, *another_port.approval.tasks)
     assert facts(proposed(machine, task(ports=[8888, 9000]), later)[1]) == as_before
 
     upgraded = proposed(machine, task(), snapshot, upgrade=True)[1]
     assert facts(upgraded) == safe and upgraded.plan.tasks[0].cluster_action == "update"
     assert facts(proposed(machine, task(disk_size=300), snapshot, rerun=True)[1]) == safe
-    del snapshot.clusters["t"]
+    del snapshot.clusters[GroupKey.of_task("t")]
     assert facts(proposed(machine, task(), snapshot, rerun=True)[1]) == safe
 
 
@@ -230,7 +237,7 @@ def test_pods_keep_the_options_of_their_bucket_mounts_until_made_anew(machine):
         return {"run": "true", "resources": {"infra": GKE, **resources}, "file_mounts": NAMED}
 
     def pod_of(proposal):
-        return next(one for one in proposal.graph["t"] if one.type.endswith(":Pod"))
+        return next(one for one in proposal.graph[GroupKey.of_task("t")] if one.type.endswith(":Pod"))
 
     uncached = ",metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0"
     draft = proposed(machine, task())[0]

@@ -3,14 +3,14 @@
 from itertools import count
 
 from skyiac.agent.protocol import capabilities
-from skyiac.graph import Deployed, Resource
+from skyiac.graph import Deployed, GroupKey, Resource
 from skyiac.lifecycle.actions import next_actions
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.state import entries
 from skyiac.state.approval import Approval, ApprovedTask, Intent, JobSpec
 from skyiac.state.history import History
 from skyiac.targets.api.nodes import AgentLocation, Node, Observation
-from skyiac.targets.api.target import PinnedPlacement, Placement
+from skyiac.targets.api.placement import PinnedPlacement, Placement
 from skyiac.targets.cluster import Cluster
 from skyiac.targets.local.names import NODE_TYPE
 from skyiac.targets.registry import TARGETS
@@ -67,7 +67,8 @@ class World:
                 )
                 for one, node in own
             ]
-            clusters[name] = Cluster(name, TARGETS["local"], [one for one, _ in own], Observation(nodes))
+            key = GroupKey.of_task(name)
+            clusters[key] = Cluster(key, TARGETS["local"], [one for one, _ in own], Observation(nodes))
         return StackSnapshot(self.history, self.approval, clusters, self.history.jobs, at=self.now)
 
     def actions(self):

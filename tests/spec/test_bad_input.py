@@ -161,11 +161,12 @@ CLEAN = "name: café\nresources: {infra: local}\nenvs: {CITY: Zürich}\nrun: |\n
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(machine, saved):
+    from skyiac.planner.draft import draft_of
     from skyiac.planner.inputs import PlanOptions, read_inputs
 
     def tasks(content):
         (machine.cwd / "t.yaml").write_bytes(content)
-        return read_inputs("t.yaml", PlanOptions(), to_apply=False).draft.tasks
+        return draft_of(read_inputs("t.yaml", PlanOptions())).tasks
 
     assert tasks(saved) == tasks(CLEAN.encode())
     assert tasks(saved)[0].job.run == "echo «$CITY»\necho done\n"

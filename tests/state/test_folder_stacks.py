@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 import skyiac
 from skyiac.commands.init import init
+from skyiac.planner.draft import draft_of
 from skyiac.planner.inputs import read_inputs
 from skyiac.planner.lookup import find_stack
 from skyiac.planner.options import PlanOptions
@@ -20,14 +22,15 @@ def task_in(machine, folder, name="train"):
     return machine.cwd / folder
 
 
-def planned(target, **options):
-    return read_inputs(target, PlanOptions(**options), to_apply=False)
+def planned(target, *, to_apply=False, **options):
+    inputs = read_inputs(target, PlanOptions(**options))
+    return SimpleNamespace(stack=inputs.stack, draft=draft_of(inputs, to_apply=to_apply))
 
 
 def approve(target, **options):
     """Stores what `up` stores before it makes anything."""
-    inputs = read_inputs(target, PlanOptions(**options), to_apply=True)
-    approval = propose(inputs.draft, inputs.snapshot, PlanOptions()).approval
+    inputs = planned(target, to_apply=True, **options)
+    approval = propose(inputs.draft, inputs.draft.snapshot, PlanOptions()).approval
     inputs.stack.store_approval(approval)
     inputs.stack.ledger.append(Approved(serial=approval.serial))
     return inputs.stack.owner
@@ -62,11 +65,11 @@ def test_a_namesake_or_a_copy_is_another_stack(machine, vision):
 
 def test_of_two_folders_that_take_one_name_at_once_the_second_changes_nothing(machine):
     os.chdir(task_in(machine, "text"))
-    late = read_inputs("train.yaml", PlanOptions(), to_apply=True)
+    late = planned("train.yaml", to_apply=True)
     os.chdir(task_in(machine, "vision"))
     approve("train.yaml")
     with pytest.raises(skyiac.SkyiacError, match="has just been started from"):
-        late.stack.store_approval(propose(late.draft, late.snapshot, PlanOptions()).approval)
+        late.stack.store_approval(propose(late.draft, late.draft.snapshot, PlanOptions()).approval)
     assert find_stack("train").approval().source.endswith("vision/train.yaml")
 
 
@@ -77,8 +80,11 @@ def test_a_moved_folder_keeps_its_stack_though_its_file_is_edited(machine, visio
     machine.write(f"{new}/train.yaml", "resources: {infra: local}\nrun: edited")
     for target in ("train.yaml", "train"):
         inputs = planned(target)
-        assert inputs.stack.owner == vision and inputs.draft.base == str(moved)
-        assert "has been moved from" in inputs.draft.warnings[0] and str(moved / ".env") in inputs.draft.variable_files
+        assert inputs.stack.owner == vision and inputs.draft.approval.base == str(moved)
+        assert (
+            "has been moved from" in inputs.draft.warnings[0]
+            and str(moved / ".env") in inputs.draft.approval.variable_files
+        )
     assert find_stack("train").approval().base == str(moved)
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from skyiac.planner.draft import draft_of
 from skyiac.planner.inputs import read_inputs
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import propose
@@ -18,8 +19,9 @@ VOLUME = {"volumes": {"/data": {"name": "weights", "size": 10}}}
 
 def proposal_for(machine, name, infra, fields):
     machine.write(f"{name}.yaml", json.dumps({"resources": {"infra": infra}, "run": "x", **fields}))
-    inputs = read_inputs(f"{name}.yaml", PlanOptions(), to_apply=False, offline=True)
-    return inputs.stack, propose(inputs.draft, inputs.snapshot, PlanOptions(), offline=True)
+    inputs = read_inputs(f"{name}.yaml", PlanOptions(), offline=True)
+    draft = draft_of(inputs)
+    return inputs.stack, propose(draft, draft.snapshot, PlanOptions(), offline=True)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 import skyiac
 from skyiac.names import digest
+from skyiac.planner.draft import draft_of
 from skyiac.planner.inputs import PlanOptions, read_inputs
 
 BASE = {
@@ -25,7 +26,7 @@ def drafted(machine):
 
     def drafted(run_key=None, **changes):
         machine.task(**BASE | changes)
-        [task] = read_inputs("t.yaml", PlanOptions(run_key=run_key), to_apply=False).draft.tasks
+        [task] = draft_of(read_inputs("t.yaml", PlanOptions(run_key=run_key))).tasks
         return task.fingerprint, task.job.setup_key
 
     return drafted
@@ -92,7 +93,7 @@ def test_stored_digests_never_change(machine):
     """A release that changed them would run finished jobs again."""
     machine.write("code/train.py", "print(1)\n")
     machine.write("t.yaml", "resources: {infra: local}\nworkdir: code\nenvs: {A: 1}\nsetup: a\nrun: b")
-    [task] = read_inputs("t.yaml", PlanOptions(), to_apply=False).draft.tasks
+    [task] = draft_of(read_inputs("t.yaml", PlanOptions())).tasks
     stored = digest([task.fingerprint.model_dump(), task.pin.request])
     assert stored == "e527287b097c208238654f9989643e808afbc9e7e7ac1a62c86914d3572ac4db"
 

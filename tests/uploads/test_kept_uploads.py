@@ -20,8 +20,8 @@ from tests.uploads.checkouts import commit_all, git, scanned
 
 def keep(machine):
     stack, manifest = StackState(find_project(), "s"), scanned(machine.cwd, workdir=".")[0]
-    uploads.keep_manifest(stack, manifest)
-    uploads.keep_content(stack, manifest, ensure_upload_key(stack))
+    uploads.store_manifest(stack, manifest)
+    uploads.store_content(stack, manifest, ensure_upload_key(stack))
     return stack, SimpleNamespace(name="t", manifest=manifest.digest, uploads=manifest.uploads)
 
 

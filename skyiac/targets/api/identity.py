@@ -28,9 +28,9 @@ class IdentityRequest:
     owner: str
     pins: Mapping[str, PinnedPlacement]
     """The pins by task, including the controller's."""
-    held: Sequence[PinnedPlacement]
+    excluded: Sequence[PinnedPlacement]
     """The pins of the tasks that --target excludes, which must stay as they are."""
-    standing: Mapping[str, Sequence[Resource]]
+    existing: Mapping[str, Sequence[Resource]]
     """The resources that tasks have now, and may still have after this `up`."""
     at_work: Sequence[Resource]
     """The resources of the tasks whose job has not ended."""

@@ -66,7 +66,7 @@ def storage_inputs(query: PlacementQuery) -> object:
 
 def existing_storage(query: PlacementQuery, data: StorageSpec) -> list[StorageStatus]:
     """The stack's buckets or volumes that have this one's kind and name, in any store."""
-    ours = (one for group, one in query.held.items() if group.partition("/")[2] == data.label)
+    ours = (one for group, one in query.existing_storage.items() if group.name.partition("/")[2] == data.label)
     return [one for one in ours if one.kind == data.kind]
 
 
@@ -146,7 +146,7 @@ class _Resolver:
 
     def _is_to_be_made(self, data: StorageSpec, remote: Remote) -> bool:
         keys = self._keys(remote) if remote.endpoint else {}
-        if data.group in self.query.held or self.query.offline or keys is None:
+        if data.group in self.query.existing_storage or self.query.offline or keys is None:
             return True
         whole = remote.model_copy(update={"path": remote.bucket})
         try:

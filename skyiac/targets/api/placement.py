@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from skyiac.errors import Diagnostic, SkyiacError
-from skyiac.graph import Resource
+from skyiac.graph import GroupKey, Resource
 from skyiac.record import Record, stored_as
 from skyiac.storage.model import Mount, StorageStatus
 
@@ -118,6 +118,10 @@ class Shared(Record):
     goes_with: str | None = None
     """If a task is named here, the resources exist only while that task has nodes."""
 
+    @property
+    def key(self) -> GroupKey:
+        return GroupKey.parse(self.name)
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -181,7 +185,7 @@ class PlacementQuery:
     """The queues that the stack itself creates."""
     offline: bool = False
     """The target must make no network call."""
-    standing: Placement | None = None
+    current: Placement | None = None
     """Where the task has nodes now. The target should offer that place if it still fits."""
     down: bool = False
     """The nodes are to be deleted when the job ends."""
@@ -189,7 +193,7 @@ class PlacementQuery:
     """Returns why a policy rules a placement out, if one does."""
     in_use: PinnedPlacement | None = None
     """The pin that the task's existing nodes were made from. It is given even with --upgrade."""
-    held: Mapping[str, StorageStatus] = field(default_factory=dict)
+    existing_storage: Mapping[GroupKey, StorageStatus] = field(default_factory=dict)
     """The buckets and volumes that the stack has, or that its earlier tasks are to get."""
     declared_volumes: Mapping[str, DeclaredVolume] = field(default_factory=dict)
     staying: PinnedPlacement | None = None

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 Sight = Literal["there", "missing", "empty", "denied"]
 """The outcome of looking a bucket up. `empty` means that the bucket exists, and has nothing at the path."""
-MOST_COUNTED = 5000
+MOST_COUNTED = 1000
+"""The most objects that are counted to measure a bucket. One request lists that many."""
 """A driver stops measuring a bucket after this many objects."""
 
 

@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 from skyiac.graph import Deployed, Key, Resource
 from skyiac.plugins import Descriptor
 from skyiac.record import Record
-from skyiac.targets.api.placement import CapacityFailure as CapacityFailure
-from skyiac.targets.api.placement import Exposure as Exposure
-from skyiac.targets.api.placement import Offer as Offer
-from skyiac.targets.api.placement import OpenPorts as OpenPorts
-from skyiac.targets.api.placement import PinnedPlacement as PinnedPlacement
-from skyiac.targets.api.placement import Placement as Placement
-from skyiac.targets.api.placement import PlacementQuery as PlacementQuery
-from skyiac.targets.api.placement import Shared as Shared
-from skyiac.targets.api.placement import UnavailableError as UnavailableError
-from skyiac.targets.api.placement import port_numbers as port_numbers
+from skyiac.targets.api.placement import (
+    CapacityFailure,
+    Exposure,
+    Offer,
+    PinnedPlacement,
+    PlacementQuery,
+    Shared,
+)
 
 if TYPE_CHECKING:
     from skyiac.agent.node.paths import NodeState
@@ -219,6 +217,10 @@ class Target(ABC):
 
     def load_credentials(self, owner: str, stored: Sequence[Deployed], reveal: Callable[[Key, str], str]) -> None:
         """Gets what `connect` needs from the stack's state. `reveal` decrypts a secret output of a stored resource."""
+        return
+
+    def forget_credentials(self, owner: str) -> None:
+        """Deletes whatever `load_credentials` has left on this machine, once the stack is destroyed."""
         return
 
     def collect(self, node: Node) -> NodeState | None:

@@ -26,9 +26,9 @@ def plan_identity(charge: IdentityRequest, capacity: ElasticCapacity) -> Control
     own = pins.pop(CONTROLLER, None)
     is_planned = own is not None and not own.instance_request.get("identity")
     for name, pin in pins.items():
-        pins[name] = _bounded(pin, charge.standing.get(name, ()), capacity, charge, has_controller=is_planned)
-    everyone = [*pins.values(), *filter(_is_here, charge.held)]
-    resources = [*(one for pin in everyone for one in pin.resources), *chain(*charge.standing.values())]
+        pins[name] = _bounded(pin, charge.existing.get(name, ()), capacity, charge, has_controller=is_planned)
+    everyone = [*pins.values(), *filter(_is_here, charge.excluded)]
+    resources = [*(one for pin in everyone for one in pin.resources), *chain(*charge.existing.values())]
     role = next(filter(_has_a_boundary, resources), None)
     if not (role or is_planned):
         return ControllerIdentity(pins)

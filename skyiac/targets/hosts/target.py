@@ -9,10 +9,7 @@ from skyiac.agent.node.paths import NodeState
 from skyiac.graph import Deployed, Resource
 from skyiac.targets.api.nodes import Difference, Node, compared
 from skyiac.targets.api.placement import Exposure, Offer, PinnedPlacement, PlacementQuery
-from skyiac.targets.api.target import (
-    ControllerIdentities,
-    Target,
-)
+from skyiac.targets.api.target import ControllerIdentities, Target
 from skyiac.targets.hosts.nodes import HostNode, collect
 
 

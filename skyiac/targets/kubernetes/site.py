@@ -136,7 +136,7 @@ class ClusterMounts:
         return mount
 
     def _found(self, mount: Mount, data: StorageSpec) -> Mount:
-        if held := self.settings.query.held.get(data.group):
+        if held := self.settings.query.existing_storage.get(data.group):
             if held.place != data.place:
                 raise SkyiacError(f"{held.title} is in {held.location}, and its task must run there.")
             return mount.with_data(access_mode=held.access_mode)

@@ -13,13 +13,7 @@ from skyiac.names import CONTROLLER
 from skyiac.spec.skypilot_names import POD_ONLY_SETTINGS, QUEUE_LABEL
 from skyiac.targets.api.nodes import Node, Observation
 from skyiac.targets.api.placement import Exposure, Offer, PinnedPlacement, PlacementQuery, Shared
-from skyiac.targets.api.target import (
-    ControllerIdentities,
-    DeferredJobs,
-    Inventory,
-    Orphans,
-    Target,
-)
+from skyiac.targets.api.target import ControllerIdentities, DeferredJobs, Inventory, Orphans, Target
 from skyiac.targets.kubernetes import compare, controller, names, remains, removal, secrets, stored
 from skyiac.targets.kubernetes.kubeconfig import contexts
 from skyiac.targets.kubernetes.names import Address

@@ -22,7 +22,7 @@ def check(pod: Deployed, *, is_there: bool) -> None:
     now = {"pod": stored.uid(pod), "authority": hashlib.sha256(authority).hexdigest(), "server": settings.host}
     if is_there and now != before:
         with suppress(OSError):
-            folders.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+            folders.ensure_home()
             file.parent.mkdir(exist_ok=True)
             write_json(str(file), now)
     elif before.get("pod") == now["pod"] and before["authority"] != now["authority"]:

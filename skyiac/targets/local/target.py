@@ -14,13 +14,7 @@ from skyiac.graph import Deployed, Resource
 from skyiac.names import user_name
 from skyiac.targets.api.nodes import AgentLocation, Difference, Node, Observation, compared
 from skyiac.targets.api.placement import Offer, PinnedPlacement, PlacementQuery
-from skyiac.targets.api.target import (
-    ControllerIdentities,
-    Inventory,
-    Orphans,
-    Power,
-    Target,
-)
+from skyiac.targets.api.target import ControllerIdentities, Inventory, Orphans, Power, Target
 from skyiac.targets.hosts.on_node.environment import plain_environment
 from skyiac.targets.local.folder import NodeFolder, stack_folder, sweep
 from skyiac.targets.local.names import NODE_TYPE, REPLACED_BY

@@ -19,7 +19,7 @@ def keep(login: Login, root: str, cluster: str, query: PlacementQuery, mount: Mo
     """By name alone, so that two stacks of one user meet in it as they would in a bucket."""
     assert mount.data
     folder = f"{root}/{mount.data.kind}s/{mount.data.name}"
-    if held := query.held.get(mount.data.group):  # it stays where it is, whatever the workdir is now
+    if held := query.existing_storage.get(mount.data.group):  # it stays where it is, whatever the workdir is now
         if held.place != cluster and not query.offline:
             raise SkyiacError(f"{held.title} is in {held.location}, and its task must run there. Or use another name.")
         folder = held.location.partition(":")[2]

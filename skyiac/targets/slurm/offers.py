@@ -39,7 +39,7 @@ def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
 
 def _tried(query: PlacementQuery, findings: Findings) -> Iterator[tuple[Offer | None, Findings]]:
     """Where the task has nodes comes first."""
-    standing, named = query.standing, query.request.location.region
+    standing, named = query.current, query.request.location.region
     try:
         logins = logins_for(query.task.config.section("slurm", SlurmConfig), named)
     except SkyiacError as error:
@@ -58,7 +58,7 @@ def _tried(query: PlacementQuery, findings: Findings) -> Iterator[tuple[Offer | 
 
 def _partitions(settings: Settings, cluster: Cluster | None) -> list[tuple[str, Partition | None]]:
     """Without GPUs to go by, a task is never put into a partition that nobody has named, such as one that preempts."""
-    query, standing = settings.query, settings.query.standing
+    query, standing = settings.query, settings.query.current
     named, wants_gpus = query.request.location.zone, query.request.accelerator is not None
     for_cpus = [] if wants_gpus else list(filter(None, [settings.values.cpu_partition]))
     names = [named] if named else list(mapped_partitions(settings)) or for_cpus

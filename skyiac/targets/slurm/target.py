@@ -11,11 +11,7 @@ from skyiac.agent.node.paths import NodeState
 from skyiac.graph import Deployed, Resource
 from skyiac.targets.api.nodes import Node, Observation
 from skyiac.targets.api.placement import CapacityFailure, Offer, PlacementQuery
-from skyiac.targets.api.target import (
-    DeferredJobs,
-    Inventory,
-    Orphans,
-)
+from skyiac.targets.api.target import DeferredJobs, Inventory, Orphans
 from skyiac.targets.hosts.target import HostTarget, host_nodes, not_kept, of_type, properties_of
 from skyiac.targets.slurm import names
 from skyiac.targets.slurm.allocating import pull, release, sweep

@@ -48,7 +48,7 @@ def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
     if not (fitting := [(one.offer, one) for one in tried if one.offer]):
         findings.errors += [error for one in tried for error in one.findings.errors]
         return []
-    standing = query.standing.where if query.standing else None
+    standing = query.current.where if query.current else None
     ranks = [
         (bool(query.objection(offer.placement)), offer.placement.where != standing, one.is_full)
         for offer, one in fitting

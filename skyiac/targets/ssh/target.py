@@ -9,11 +9,7 @@ from typing import TYPE_CHECKING
 from skyiac.graph import Deployed, Resource
 from skyiac.targets.api.nodes import Node, Observation
 from skyiac.targets.api.placement import CapacityFailure, Offer, PlacementQuery
-from skyiac.targets.api.target import (
-    Inventory,
-    Orphans,
-    Power,
-)
+from skyiac.targets.api.target import Inventory, Orphans, Power
 from skyiac.targets.hosts.target import HostTarget, host_nodes, not_kept, of_type, properties_of
 from skyiac.targets.ssh import names
 from skyiac.targets.ssh.claiming import claim_again, release, sweep

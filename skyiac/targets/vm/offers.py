@@ -170,7 +170,7 @@ def _best_in_each_zone(
     today: LiveAvailability,
     own: Mapping[tuple[str, str], Reservation | None],
 ) -> list[_Choice]:
-    named, standing = query.request.location.zone, query.standing
+    named, standing = query.request.location.zone, query.current
     images, is_spot = split_images(query)[0], query.request.fields.use_spot
     if images and "*" not in images and not (machines := [one for one in machines if one.region in images]):
         raise _NoFitError("image_id", "names no region that has a fitting machine. Add one.")

@@ -48,7 +48,7 @@ class CloudMounts:
         return self._found(mount, mount.data) if mount.data else mount
 
     def _found(self, mount: Mount, data: StorageSpec) -> Mount:
-        if held := self.query.held.get(data.group):
+        if held := self.query.existing_storage.get(data.group):
             self._tie(data, {held.place or "", held.location.rpartition("/")[2]})
             return mount
         if self.query.offline and data.must_exist:

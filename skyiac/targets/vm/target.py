@@ -15,14 +15,7 @@ from skyiac.graph import Deployed, Key, Resource
 from skyiac.plugins import Descriptor, descriptors
 from skyiac.targets.api.nodes import Difference, Node, Observation
 from skyiac.targets.api.placement import CapacityFailure, Exposure, Offer, PinnedPlacement, PlacementQuery, Shared
-from skyiac.targets.api.target import (
-    ControllerIdentities,
-    ElasticCapacity,
-    Inventory,
-    Orphans,
-    Power,
-    Target,
-)
+from skyiac.targets.api.target import ControllerIdentities, ElasticCapacity, Inventory, Orphans, Power, Target
 from skyiac.targets.log_stores.registry import written_to_by_nodes
 from skyiac.targets.vm import capabilities, keyring, names, ports
 from skyiac.targets.vm.cloud import Cloud
@@ -188,6 +181,9 @@ class CloudTarget(Target):
     def load_credentials(self, owner: str, stored: Sequence[Deployed], reveal: Callable[[Key, str], str]) -> None:
         for key in (resource for resource in stored if resource.type == names.KEY_TYPE):
             keyring.ensure(owner, key.id, partial(reveal, key.key, "privateKey"))
+
+    def forget_credentials(self, owner: str) -> None:
+        keyring.forget(owner)
 
     def connect(self, node: Node) -> Transport:
         [machine] = _machines([node])

@@ -8,7 +8,7 @@ from skyiac.spec.load import load
 from skyiac.spec.overrides import Overrides
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
-from skyiac.targets.api.target import PlacementQuery
+from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.kubernetes.names import POD
 from tests.support import CORPUS, needs_corpus
 

@@ -11,6 +11,7 @@ from skyiac.agent.node import processes
 from skyiac.agent.node.paths import NodeState, read_json, write_json
 from skyiac.executor.bundle import _sources
 from skyiac.lifecycle.actions import node_settings
+from skyiac.planner.draft import draft_of
 from skyiac.planner.inputs import read_inputs
 from skyiac.planner.options import PlanOptions
 from tests.clouds.planning import planned
@@ -39,7 +40,7 @@ def ship_as_planned(machine, store, head, **settings):
     plan = planned(machine, store.name, {"logs": logs})
     for change in (change for change in plan.changes if change.inputs.get("name") == "skyiac-logs"):
         store.statements = json.loads(change.inputs["policy"])["Statement"]
-    [task] = read_inputs("t.yaml", PlanOptions(), to_apply=False, offline=True).draft.tasks
+    [task] = draft_of(read_inputs("t.yaml", PlanOptions(), offline=True)).tasks
     shipping.configure(head, node_settings(task)["log_store"], None)
 
 
