@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from skyiac import folders
+from skyiac.agent.protocol import operations as ops
 from skyiac.commands.access import usable_node
 from skyiac.errors import SkyiacError
 from skyiac.executor.bundle import role_command
@@ -37,7 +38,7 @@ def ssh_config(task: Reference, *, rank: int = 0) -> str:
     """An entry for ~/.ssh/config. It stays good when the nodes are replaced."""
     target, node = _container(task, rank)
     with Connection(target, node) as connection:
-        user = connection.call("user")["name"]
+        user = connection.request(ops.USER({}))["name"]
     logins = [name for descriptor in descriptors().values() for name in descriptor.login_variables]
     variables = [f"{name}={os.environ[name]}" for name in (*_PASSED_ON, *logins) if name in os.environ]
     argv = ["env", *variables, sys.executable, "-P", "-m", "skyiac", "ssh", str(task), "--rank", str(rank), "--stdio"]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from skyiac.agent.node.paths import short_path
 from skyiac.agent.node.trees import LINK_SUFFIX, copy_tree, is_a_folder, receive_tree
 from skyiac.agent.protocol import operations as ops
 from skyiac.agent.storage.attachments import folder_of
@@ -25,7 +26,6 @@ from skyiac.storage.model import Mount
 from skyiac.storage.transfer import Bucket
 from skyiac.targets.storage_drivers import artifact_driver_for
 from skyiac.transport import agent_errors
-from skyiac.uploads.manifest import short_path
 
 Copied = tuple[int, int]
 """The number of files and of bytes."""

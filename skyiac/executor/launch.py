@@ -51,11 +51,6 @@ def own_settings(node: Node) -> Settings:
     }
 
 
-def renew_daemons(connections: Sequence[Connection]) -> None:
-    """Makes a cluster's daemons able to take a job. See `upgrade.prepare_for_work`."""
-    upgrade.prepare_for_work(connections)
-
-
 def configure(connections: Sequence[Connection], settings: Message) -> None:
     """Configures the head first, since the workers need the key and the port that it picks, and its certificate."""
     upgrade.prepare_for_work(connections)

@@ -129,7 +129,9 @@ class _Follower:
                 raise _NodeAbsent
 
         with Connection(cluster.target, head) as self._connection:
-            record = self._cursor.read_node(self._connection, on_record, follow=self._follow)
+            record = self._cursor.read_node(
+                self._connection, on_record, follow=self._follow, replace_hung=self._look is not observe
+            )
         if record and job.is_active and record["status"] in ("LOST", "FAILED", "FAILED_SETUP"):
             # Only a survey can tell whether a node is to blame.
             job = self._look(self._stack, only=[job.task]).jobs[job.task][job.id]

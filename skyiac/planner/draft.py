@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from skyiac.agent.node.paths import short_path
 from skyiac.errors import Diagnostic, SkyiacError, did_you_mean, in_reading_order
 from skyiac.graph import GroupKey, Resource
 from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
@@ -38,7 +39,7 @@ from skyiac.targets.api.identity import StatePart
 from skyiac.targets.api.placement import PinnedPlacement, Placement, PlacementQuery, Shared
 from skyiac.targets.registry import TARGETS, shared_resources
 from skyiac.uploads.checkout import TOKEN, Checkout, pinned
-from skyiac.uploads.manifest import Manifest, differing_paths, short_path
+from skyiac.uploads.manifest import Manifest, differing_paths
 from skyiac.uploads.routes import to_nodes
 
 

@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from skyiac.agent.node.paths import short_path
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import digest, printable, who
@@ -29,7 +30,6 @@ from skyiac.state.history import History
 from skyiac.state.stack import StackState
 from skyiac.state.store import FileStore
 from skyiac.targets.registry import TARGETS
-from skyiac.uploads.manifest import short_path
 
 _RUN_FLAGS = [one.name for one in fields(PlanOptions) if one.name not in ("stack", "overrides")]
 

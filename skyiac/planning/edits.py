@@ -4,11 +4,12 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from skyiac.agent.node.paths import short_path
 from skyiac.names import printable
 from skyiac.plans.model import FieldChange, FileChange
 from skyiac.spec.written import without_logins
 from skyiac.state.approval import ApprovedTask
-from skyiac.uploads.manifest import Manifest, short_path
+from skyiac.uploads.manifest import Manifest
 
 FileEdit = tuple[Literal["add", "change", "remove"], str]
 """Lighter than a FileChange, since there may be one for every file of a large workdir."""

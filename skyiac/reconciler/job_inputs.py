@@ -8,7 +8,7 @@ from functools import partial
 
 from skyiac.agent.node.files import FILE
 from skyiac.errors import SkyiacError
-from skyiac.lifecycle.workloads import workload_of
+from skyiac.lifecycle.workloads import workload_named
 from skyiac.planner.stack_keys import upload_key
 from skyiac.scratch import folder_until_exit
 from skyiac.spec.secret_files import SecretFiles
@@ -43,7 +43,7 @@ class JobInputs:
         return task.job.envs | self.secrets(task)
 
     def manifest(self, task: ApprovedTask) -> Manifest:
-        if workload_of(task).is_system:
+        if workload_named(task.name).is_system:
             from skyiac.reconciler.controller import own_code
 
             return own_code(task)

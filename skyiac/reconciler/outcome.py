@@ -1,5 +1,6 @@
 """The two ways in which a command leaves the loop, and what it then has to say."""
 
+from skyiac.agent.node.paths import short_path
 from skyiac.errors import ExitCode, SkyiacError, worst
 from skyiac.events import JobChanged, Progress
 from skyiac.lifecycle.phase import TaskPhase, is_work_left
@@ -13,7 +14,6 @@ from skyiac.reconciler.loop import Reconciler
 from skyiac.reconciler.record import refresh
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.history import History, Job
-from skyiac.uploads.manifest import short_path
 
 
 class GivenUpError(SkyiacError):

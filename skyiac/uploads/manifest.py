@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from skyiac.agent.node.files import FILE, FOLDER, Entry
+from skyiac.agent.node.paths import short_path
 from skyiac.names import digest
 from skyiac.scratch import folder_until_exit
-from skyiac.spec.mounts import WORKDIR
 from skyiac.uploads.hashes import Stamp, hash_file, stamp
 from skyiac.uploads.ignore import Rules
 from skyiac.uploads.repository import Commit
@@ -158,7 +158,3 @@ def digest_of(entries: Iterable[Entry]) -> str:
 
 def differing_paths(before: Iterable[Entry], after: Iterable[Entry]) -> list[str]:
     return sorted({short_path(path) for path, _ in facts_of(before).items() ^ facts_of(after).items()})
-
-
-def short_path(path: str) -> str:
-    return path.removeprefix(WORKDIR + "/")

@@ -17,6 +17,7 @@ from skyiac.planner.options import PlanOptions
 from skyiac.planning.simulate import as_if_applied
 from skyiac.spec.overrides import Overrides
 from skyiac.state.secrets_provider import SecretsProvider
+from skyiac.state.stack import StackState
 from skyiac.targets.aws import names
 from skyiac.targets.registry import TARGETS
 from tests.clouds.planning import inputs
@@ -122,9 +123,9 @@ def test_it_writes_only_its_own_stacks_part_of_the_state(machine, key, is_writte
     )
 
 
-def test_it_may_use_the_keys_of_the_state_and_no_bucket_for_a_database(machine):
-    sealed = {"seal": lambda: SecretsProvider(key_url="awskms://alias/team?region=us-east-1")}
-    given = rights(drafted(machine, {"t": TASK}, state="s3://state?ssetype=aws:kms&kmskeyid=1234", **sealed))
+def test_it_may_use_the_keys_of_the_state_and_no_bucket_for_a_database(machine, monkeypatch):
+    monkeypatch.setattr(StackState, "seal", lambda _: SecretsProvider(key_url="awskms://alias/team?region=us-east-1"))
+    given = rights(drafted(machine, {"t": TASK}, state="s3://state?ssetype=aws:kms&kmskeyid=1234"))
     by_alias = {"ForAnyValue:StringEquals": {"kms:ResourceAliases": "alias/team"}}
     assert granting(given, "kms:Decrypt", "arn:aws:kms:r:1:key/5678") == [by_alias]
     assert granting(given, "kms:GenerateDataKey", "arn:aws:kms:r:1:key/1234") == [None]
@@ -178,7 +179,7 @@ def test_a_controller_that_comes_or_goes_leaves_the_nodes_and_their_names(machin
     assert granting(boundary(joined), "s3:PutObject", f"arn:aws:s3:::{bucket['bucket']}/i-1/1-down")
     for before in (joined, drafted(machine, {"t": TASK})):
         again, left = (drafted(machine, {"t": TASK}, controller, after=before) for controller in ("aws", None))
-        assert (pin_of(again, OWN), again.shared) == (pin_of(before, OWN), before.shared)
+        assert (pin_of(again, OWN), again.approval.shared) == (pin_of(before, OWN), before.approval.shared)
         assert changes(before, left) == [] and boundary(left) == boundary(before)
 
 

@@ -80,14 +80,14 @@ def test_the_engine_removes_only_what_was_approved_and_is_skyiacs(machine):
     stack = find_stack("dev")
     now, path = observe(stack), machine.data / "state/.pulumi/stacks/p/dev.json"
     graph = {name: cluster.existing for name, cluster in now.clusters.items()}
-    [node] = graph["dev"]
+    [node] = graph[dev := GroupKey.of_task("dev")]
     other = node.model_copy(update={"inputs": node.inputs | {"python": "another"}})
     for wanted, harm in (([], "delete"), ([other], "replace")):
         with pytest.raises(skyiac.SkyiacError, match=f"would {harm} dev-0, which the approved plan does not list"):
-            driver.apply(stack, graph | {"dev": wanted}, (), (), ignore, refresh=False)
+            driver.apply(stack, graph | {dev: wanted}, (), (), ignore, refresh=False)
     older = replace(now, last_approval=now.last_approval.model_copy(update={"tasks": ()}))
     with pytest.raises(skyiac.SkyiacError, match="would delete dev-0"):
-        approved_to_go(stack, [Step(operation="delete", group=GroupKey.of_task("dev"), resource=node)], older)
+        approved_to_go(stack, [Step(operation="delete", group=dev, resource=node)], older)
 
     def add_a_task(query):
         task = now.last_approval.tasks[0].model_copy(update={"name": "added"})

@@ -2,8 +2,8 @@
 
 import subprocess
 
+from skyiac.agent.node.paths import short_path
 from skyiac.spec.tree import Findings, Node
-from skyiac.uploads.manifest import short_path
 from skyiac.uploads.scan import Scanner
 
 
