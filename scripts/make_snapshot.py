@@ -8,12 +8,20 @@ from skyiac.plugins import load_part
 
 
 def by_region(offerings: Iterable[Offering]) -> list[Offering]:
+    """Merges offerings that differ only in their zone, and sorts the result."""
     zones: dict[Offering, set[str]] = {}
-    for one in offerings:
-        zones.setdefault(one._replace(zones=""), set()).add(one.zones)
-    joined = (one._replace(zones=" ".join(sorted(some))) for one, some in zones.items())
+    for offering in offerings:
+        zones.setdefault(offering._replace(zones=""), set()).add(offering.zones)
+    joined = (offering._replace(zones=" ".join(sorted(names))) for offering, names in zones.items())
     return sorted(
-        joined, key=lambda one: (one.cloud, one.instance_type, one.accelerator or "", one.accelerator_count, one.region)
+        joined,
+        key=lambda offering: (
+            offering.cloud,
+            offering.instance_type,
+            offering.accelerator or "",
+            offering.accelerator_count,
+            offering.region,
+        ),
     )
 
 

@@ -119,7 +119,7 @@ class Plugin:
     def load(self, reference: Reference, base: type | None = None) -> Any:
         """Imports a part of the plugin, which must be a subclass of `base` if that is given.
 
-        A failure sets the whole plugin aside, so that it is never used by halves.
+        A failure sets the whole plugin aside, so that no part of a broken plugin is used.
         """
         if self.error:
             raise PluginError(self.error)
@@ -135,6 +135,7 @@ class Plugin:
         return found
 
     def set_aside(self, reason: str, advice: str | None = None) -> PluginError:
+        """Marks the plugin as unusable, and returns the error that says why and what to do."""
         if advice is None and self.is_built_in:
             advice = "Install skyiac again."
         elif advice is None:
@@ -148,7 +149,7 @@ class Plugin:
 
 @cache
 def all_plugins() -> tuple[Plugin, ...]:
-    """Every entry point in the targets' order, those that have been set aside too."""
+    """Returns every entry point in the targets' order, including those that have been set aside."""
     # The built-in targets come first, so that no other package can take their names or types.
     found = sorted(_entry_points(), key=lambda plugin: (not plugin.is_built_in, plugin.name, plugin.package))
     for plugin in found:
@@ -192,7 +193,7 @@ def _clash(new: Descriptor, other: Descriptor) -> str | None:
 
 
 def _entry_points() -> Iterator[Plugin]:
-    """Reads the files that `importlib.metadata.entry_points` would, which takes that function ten times as long."""
+    """Yields the group's entry points. `importlib.metadata.entry_points` reads the same files, ten times slower."""
     seen = set()
     for folder in sys.path:
         try:
@@ -224,17 +225,17 @@ def _package_name(metadata_folder: str) -> str:
 
 
 def descriptors() -> dict[str, Descriptor]:
-    """The targets that are not known to be broken, by name and in order."""
+    """Returns the descriptors of the targets that are not known to be broken, by name and in order."""
     return {plugin.name: plugin.descriptor for plugin in all_plugins() if plugin.descriptor}
 
 
 def is_installed(name: str) -> bool:
-    """True for a broken plugin too."""
+    """Whether a plugin of this name is installed, even a broken one."""
     return any(plugin.name == name for plugin in all_plugins())
 
 
 def plugin_named(name: str) -> Plugin:
-    """Raises a PluginError that says what to do if the target is broken or not installed."""
+    """Returns the plugin. Raises a PluginError that says what to do if it is broken or not installed."""
     named = [plugin for plugin in all_plugins() if plugin.name == name]
     if not named:
         raise PluginError(f"The target {name} is not installed. {how_to_install(name)}")
@@ -244,7 +245,7 @@ def plugin_named(name: str) -> Plugin:
 
 
 def descriptor_of(name: str) -> Descriptor:
-    """Raises a PluginError as `plugin_named` does."""
+    """Returns the target's descriptor. Raises a PluginError if the target is broken or not installed."""
     descriptor = plugin_named(name).descriptor
     assert descriptor
     return descriptor

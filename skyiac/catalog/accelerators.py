@@ -15,11 +15,20 @@ _BY_SIZE = {
 }
 GIGABYTES = {name: size for size, names in _BY_SIZE.items() for name in names.split()}
 
-_NOT_NVIDIAS = {"MI": "amd", "Radeon": "amd", "tpu": "google", "Inferentia": "aws", "Trainium": "aws", "Gaudi": "intel"}
+_MAKERS_BY_PREFIX = {
+    "MI": "amd",
+    "Radeon": "amd",
+    "tpu": "google",
+    "Inferentia": "aws",
+    "Trainium": "aws",
+    "Gaudi": "intel",
+}
 
 
 def named(name: str, mebibytes: float | None) -> tuple[str, int | None]:
-    """As SkyPilot names it, with its size. AWS gives one name to both sizes of the A100 and the V100."""
+    """Returns SkyPilot's name for an accelerator, and its memory in GB. The memory is part of some names, because AWS
+    gives one name to both sizes of the A100 and the V100.
+    """
     name = name.replace("RTX PRO Server ", "RTXPRO").replace("RTX PRO ", "RTXPRO")
     reported = round(mebibytes / 1024) if mebibytes else None
     name = f"{name}-{reported}GB" if f"{name}-{reported}GB" in GIGABYTES else name
@@ -27,4 +36,4 @@ def named(name: str, mebibytes: float | None) -> tuple[str, int | None]:
 
 
 def maker(name: str) -> str:
-    return next((who for start, who in _NOT_NVIDIAS.items() if name.startswith(start)), "nvidia")
+    return next((company for prefix, company in _MAKERS_BY_PREFIX.items() if name.startswith(prefix)), "nvidia")

@@ -1,4 +1,4 @@
-"""A cloud's catalog as SQLite in the cache, so that a question reads only the rows that answer it."""
+"""Keeps each cloud's catalog in the cache as SQLite, so that a query reads only the rows that it needs."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from skyiac import folders
 from skyiac.catalog import snapshot
 from skyiac.catalog.offering import Offering, Source
 
-_LAYOUT = 2
+_SCHEMA_VERSION = 2
 _SCHEMA = """
 CREATE TABLE source (json TEXT);
 CREATE TABLE machines (
@@ -25,7 +25,7 @@ CREATE TABLE places (
 );
 CREATE INDEX by_machine ON places (machine);
 """
-_OF_THE_MACHINE = Offering._fields.index("region")
+_MACHINE_COLUMNS = Offering._fields.index("region")
 _PLACES = """
 SELECT region, zones, hourly_usd, spot_hourly_usd, is_estimate FROM places
 WHERE machine = :machine AND region = coalesce(:region, region)
@@ -36,6 +36,8 @@ LIMIT :most
 
 
 class Where(NamedTuple):
+    """A filter on the locations of a machine. `priced` leaves out those that have no known price."""
+
     region: str | None = None
     zone: str | None = None
     priced: bool = False
@@ -47,7 +49,7 @@ class Catalog:
         self.source = Source.model_validate_json(connection.execute("SELECT json FROM source").fetchone()[0])
 
     def size(self) -> int:
-        """The pairs of a machine and a zone."""
+        """Returns the number of pairs of a machine and a zone."""
         counted = "SELECT sum(length(zones) - length(replace(zones, ' ', '')) + 1) FROM places"
         return int(self._connection.execute(counted).fetchone()[0] or 0)
 
@@ -55,7 +57,7 @@ class Catalog:
         return [row[0] for row in self._connection.execute("SELECT DISTINCT region FROM places ORDER BY 1")]
 
     def zones(self) -> dict[str, str]:
-        """With the region of each."""
+        """Returns the region of each zone, by zone."""
         pairs = self._connection.execute("SELECT DISTINCT zones, region FROM places")
         return {zone: region for zones, region in pairs for zone in zones.split()}
 
@@ -63,29 +65,34 @@ class Catalog:
         return [row[0] for row in self._connection.execute("SELECT DISTINCT instance_type FROM machines ORDER BY 1")]
 
     def accelerators(self) -> dict[str, int | None]:
-        """With the memory of each."""
+        """Returns the memory of each accelerator in GB, by name."""
         query = "SELECT accelerator, max(accelerator_memory_gb) FROM machines WHERE accelerator > '' GROUP BY 1"
         return dict(self._connection.execute(query))
 
     def with_accelerators(self, region: str | None = None) -> list[Offering]:
         machines = self._connection.execute("SELECT * FROM machines WHERE accelerator IS NOT NULL")
-        return [one for machine in machines for one in self._offerings(machine, Where(region))]
+        return [offering for machine in machines for offering in self._offerings(machine, Where(region))]
 
     def machines(
         self, accelerators: Sequence[str] | None, patterns: Sequence[str], where: Where
     ) -> dict[int, Offering]:
-        """By id, each in just one of its places. No `accelerators` means those without one, and None means any."""
+        """Returns one offering, by machine id, for each machine whose type matches a glob in `patterns`.
+
+        An empty `accelerators` selects machines that have none, and None selects all. `in_every_place` finds the
+        machines' other offerings.
+        """
         conditions = [f"({' OR '.join(['instance_type GLOB ?'] * len(patterns))})"]
         if accelerators is not None:
             marks = ", ".join("?" * len(accelerators))
             conditions.append(f"accelerator IN ({marks})" if accelerators else "accelerator IS NULL")
         query = f"SELECT * FROM machines WHERE {' AND '.join(conditions)}"
         machines = self._connection.execute(query, [*patterns, *(accelerators or ())])
-        return {machine[0]: one for machine in machines for one in self._offerings(machine, where, most=1)}
+        return {machine[0]: offering for machine in machines for offering in self._offerings(machine, where, most=1)}
 
     def in_every_place(self, machines: Mapping[int, Offering], where: Where) -> list[Offering]:
-        rows = ((number, *one[:_OF_THE_MACHINE]) for number, one in machines.items())
-        return [one for row in rows for one in self._offerings(row, where)]
+        """Returns all offerings within `where` of the machines that the method `machines` returned."""
+        rows = ((number, *offering[:_MACHINE_COLUMNS]) for number, offering in machines.items())
+        return [offering for row in rows for offering in self._offerings(row, where)]
 
     def _offerings(self, machine: tuple[Any, ...], where: Where, most: int = -1) -> list[Offering]:
         number, *facts = machine
@@ -97,11 +104,11 @@ class Catalog:
 
 
 def refreshed_path(cloud: str) -> Path:
-    return folders.cache() / "catalog" / f"{cloud}-{_LAYOUT}.sqlite"
+    return folders.cache() / "catalog" / f"{cloud}-{_SCHEMA_VERSION}.sqlite"
 
 
 def open_catalog(cloud: str) -> Catalog:
-    """The refreshed one, unless it is damaged or the snapshot is newer."""
+    """Opens the refreshed catalog, or the bundled snapshot if that is newer or the refreshed one is unusable."""
     prices = snapshot.price_list(cloud)
     bundled = prices.source(cloud)
     if refreshed := _open(refreshed_path(cloud)):
@@ -109,16 +116,17 @@ def open_catalog(cloud: str) -> Catalog:
             return refreshed
         refreshed.close()
     version = hashlib.sha256(prices.rows_file.read_bytes()).hexdigest()[:12]
-    path = refreshed_path(cloud).with_stem(f"{cloud}-{_LAYOUT}-bundled-{version}")
+    path = refreshed_path(cloud).with_stem(f"{cloud}-{_SCHEMA_VERSION}-bundled-{version}")
     if found := _open(path):
         return found
     with suppress(OSError, sqlite3.Error):
         store(path, bundled, prices.rows())
     # The cache may be read-only.
-    return _open(path) or Catalog(_filled(sqlite3.connect(":memory:"), bundled, prices.rows()))
+    return _open(path) or Catalog(_fill(sqlite3.connect(":memory:"), bundled, prices.rows()))
 
 
 def _open(path: Path) -> Catalog | None:
+    """Returns None if the file is missing, truncated or not a catalog."""
     with suppress(sqlite3.Error):
         connection = sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)
         with suppress(sqlite3.Error, ValueError, TypeError):
@@ -130,25 +138,25 @@ def _open(path: Path) -> Catalog | None:
 
 
 def store(path: Path, source: Source, rows: Iterable[Sequence[object]]) -> None:
-    """Readers see the old catalog or the new, never a part."""
+    """Writes a catalog atomically, so that readers see either the old one or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(f".{os.getpid()}")
     try:
         with closing(sqlite3.connect(unfinished)) as connection:
-            _filled(connection, source, rows)
+            _fill(connection, source, rows)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
 
 
-def _filled(connection: sqlite3.Connection, source: Source, rows: Iterable[Sequence[object]]) -> sqlite3.Connection:
+def _fill(connection: sqlite3.Connection, source: Source, rows: Iterable[Sequence[object]]) -> sqlite3.Connection:
     connection.executescript(_SCHEMA)
     with connection:
         connection.execute("INSERT INTO source VALUES (?)", [source.model_dump_json()])
         ids: dict[tuple[object, ...], int] = {}
-        places = [(ids.setdefault(tuple(row[:_OF_THE_MACHINE]), len(ids)), *row[_OF_THE_MACHINE:]) for row in rows]
+        places = [(ids.setdefault(tuple(row[:_MACHINE_COLUMNS]), len(ids)), *row[_MACHINE_COLUMNS:]) for row in rows]
         places.sort(key=itemgetter(0))  # so that a machine's rows are read together
         connection.executemany("INSERT INTO places VALUES (?, ?, ?, ?, ?, ?)", places)
         machines = ((number, *machine) for machine, number in ids.items())
-        connection.executemany(f"INSERT INTO machines VALUES (?{', ?' * _OF_THE_MACHINE})", machines)
+        connection.executemany(f"INSERT INTO machines VALUES (?{', ?' * _MACHINE_COLUMNS})", machines)
     return connection

@@ -34,11 +34,11 @@ def read(cloud: str, raw: bytes) -> Reading:
     try:
         if missing := [name for name in _COLUMNS if name not in (reader.fieldnames or ())]:
             raise DamagedError(f"it is no price list with commas between its columns: it has no {missing[0]}")
-        found = price_list(cloud).read_hosted(_whole(reader), reading.warnings)
+        found = price_list(cloud).read_hosted(_complete_rows(reader), reading.warnings)
         reading.offerings = list(dict.fromkeys(found))
     except (ValueError, csv.Error) as error:
         raise DamagedError(f"line {reader.line_num}: {error}") from error
-    if not any(one.hourly_usd for one in reading.offerings):
+    if not any(offering.hourly_usd for offering in reading.offerings):
         raise DamagedError("it has no prices")
     return reading
 
@@ -50,21 +50,21 @@ def _text(raw: bytes) -> str:
         raise DamagedError("it is not text") from None
 
 
-def _whole(reader: "csv.DictReader[str]") -> Iterator[Row]:
+def _complete_rows(reader: "csv.DictReader[str]") -> Iterator[Row]:
     for row in reader:
         if None in row or None in row.values():
             raise ValueError("it does not have as many cells as the header")
         row = {key: value.strip() for key, value in row.items()}  # noqa: PLW2901
-        if row["AvailabilityZone"]:  # without one, it is priced but offered nowhere
+        if row["AvailabilityZone"]:  # a machine with no zone is priced but offered nowhere
             yield row
 
 
 def number_in(row: Row, column: str) -> float | None:
-    """Returns None for an empty cell, and for 0, since nothing is free."""
+    """Returns the number in a cell, or None if it is empty or 0: these lists write 0 for an unknown value."""
     try:
         number = float(row.get(column) or 0)
     except ValueError:
         number = math.nan
     if not 0 <= number < math.inf:
-        raise ValueError(f"{column} is '{row[column][:40]}', which is no amount")
+        raise ValueError(f"{column} is '{row[column][:40]}', which is not a valid amount")
     return number or None

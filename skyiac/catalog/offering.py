@@ -12,19 +12,19 @@ class Offering(NamedTuple):
     instance_type: str
     cpus: float | None
     memory_gb: float | None
-    """Both are None for a TPU, whose hosts come with it."""
+    """The CPUs and the memory are None for a TPU, whose hosts come with it."""
     arch: str
     accelerator: str | None
     accelerator_count: float
     accelerator_memory_gb: int | None
-    """Of one whole device, as its box says."""
+    """The advertised memory of one whole device."""
     local_disk_gb: int
     region: str
     zones: str
-    """With spaces between. AWS's are ids, such as use1-az2, since their names differ between accounts."""
+    """The zones, separated by spaces. On AWS they are ids such as use1-az2, since names differ between accounts."""
     hourly_usd: float | None
     spot_hourly_usd: float | None
-    """None is unknown, never free."""
+    """A price of None is unknown, and never means free."""
     is_estimate: bool
 
 

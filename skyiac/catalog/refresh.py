@@ -1,4 +1,4 @@
-"""Replaces a cloud's catalog with today's. The lists have no licence, so they are cached and never passed on."""
+"""Downloads a cloud's current prices. The lists have no licence, so they are cached and never redistributed."""
 
 import http.client
 import os
@@ -20,10 +20,11 @@ ADDRESSES = (
     "https://skypilot-catalog.s3.us-east-1.amazonaws.com/catalogs/v8",
 )
 _LARGEST_BYTES = 200 << 20
-_ANSWER_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 
 
 def addresses(chosen: str | None) -> Sequence[str]:
+    """Returns the base URLs to try: `chosen`, else $SKYIAC_CATALOG_URL, else SkyPilot's own."""
     chosen = chosen or os.environ.get("SKYIAC_CATALOG_URL")
     if chosen and not re.match(r"(https?|file)://", chosen):
         if not os.path.isdir(chosen):
@@ -61,11 +62,11 @@ def _without_login(url: str) -> str:
 def _download(url: str) -> bytes:
     if "@" in urlsplit(url).netloc:
         raise ValueError("a login in the address is not supported")
-    with urllib.request.urlopen(url, timeout=_ANSWER_SECONDS) as answer:
-        raw: bytes = answer.read(_LARGEST_BYTES + 1)
-        promised = int(answer.headers.get("Content-Length") or 0)
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        raw: bytes = response.read(_LARGEST_BYTES + 1)
+        expected = int(response.headers.get("Content-Length") or 0)
     if len(raw) > _LARGEST_BYTES:
         raise hosted.DamagedError("it is far larger than any price list")
-    if len(raw) < promised:
-        raise hosted.DamagedError(f"the download ended after {len(raw):,} of {promised:,} bytes")
+    if len(raw) < expected:
+        raise hosted.DamagedError(f"the download ended after {len(raw):,} of {expected:,} bytes")
     return raw

@@ -22,7 +22,7 @@ class PriceList:
     read_hosted: Callable[[Iterator[dict[str, str]], list[str]], Iterable[Offering]]
     """Converts the rows of the CLOUD/vms.csv that SkyPilot hosts. It may append warnings to the list."""
     rebuild: Reference | None = None
-    """For `make catalog`: a function that returns the two arguments of `write`."""
+    """The function that `make catalog` calls, which returns the two arguments of `write`."""
 
     @property
     def rows_file(self) -> Path:
@@ -33,13 +33,13 @@ class PriceList:
         return Source(cloud=cloud, date=facts["date"], origin=facts["origin"], is_bundled=True)
 
     def rows(self) -> Iterator[list[str | None]]:
-        """The cells are text, which the database's columns convert."""
+        """Yields the snapshot's rows. The cells are text, which SQLite converts to each column's type."""
         with gzip.open(self.rows_file, "rt", newline="") as file:
             next(file)  # the header
             yield from ([cell or None for cell in row] for row in csv.reader(file))
 
     def write(self, offerings: Iterable[Offering], facts: Mapping[str, Any]) -> None:
-        """`facts` has the prices' `date`, as YYYY-MM-DD, and their `origin`."""
+        """Writes the snapshot. `facts` has the prices' `date`, as YYYY-MM-DD, and their `origin`."""
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(Offering._fields)

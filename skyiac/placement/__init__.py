@@ -1,1 +1,1 @@
-"""A task's requests and the targets' offers in; ranked candidates out, with a reason for each rejection."""
+"""Chooses where a task runs: ranks the targets' offers for its requests, and gives a reason for each rejection."""

@@ -1,4 +1,4 @@
-"""Puts each of a task's alternatives to the targets that count for it, and ranks the answers."""
+"""Asks the eligible targets for offers for each of a task's alternatives, and ranks the offers."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from skyiac.targets.registry import TARGETS
 
 @dataclass(frozen=True)
 class Candidate:
+    """One target's offer for one of a task's alternatives, which `alternative` indexes."""
+
     alternative: int
     query: PlacementQuery
     target: Target
@@ -26,9 +28,11 @@ class Candidate:
         return math.inf if hourly is None else hourly * self.offer.placement.hosts
 
     @property
-    def is_a_stranger(self) -> bool:
-        """To one of the task's buckets, which another cloud's nodes could log in to."""
-        return any(one.remote and one.remote.login == "none" and cloud_of(one.remote) for one in self.offer.mounts)
+    def lacks_bucket_access(self) -> bool:
+        """Whether these nodes have no login for one of the task's buckets, which another cloud's nodes would have."""
+        return any(
+            mount.remote and mount.remote.login == "none" and cloud_of(mount.remote) for mount in self.offer.mounts
+        )
 
     @property
     def is_named(self) -> bool:
@@ -37,55 +41,58 @@ class Candidate:
 
 @dataclass
 class Field:
-    """All that was considered."""
+    """The candidates for a task, best first, and the reasons why other options were rejected."""
 
     ranked: list[Candidate] = field(default_factory=list)
     rejections: list[Diagnostic] = field(default_factory=list)
-    """As errors, for when nothing is left."""
+    """The rejections as errors, which are reported if no candidate is left."""
     passed_over: list[str] = field(default_factory=list)
-    """The same in short, for when something is."""
-    has_objections: bool = False
-    """A policy has ruled something out."""
+    """The rejections as short notes, which the plan shows if a candidate is chosen."""
+    has_policy_rejections: bool = False
+    """Whether a policy has ruled out an offer."""
 
     def reject(self, query: PlacementQuery, target: Target, errors: Sequence[Diagnostic]) -> None:
         self.passed_over.append(f"{target.name}: {errors[0].message.partition('. ')[0].rstrip('.')}")
-        nearby = [name for name, descriptor in descriptors().items() if descriptor.runs_on_this_machine]
-        has_advice = nearby and not (target.runs_on_this_machine or target.capacity)
-        here = f" To run on this machine, add --infra {nearby[0]}." if has_advice else ""
+        local_targets = [name for name, descriptor in descriptors().items() if descriptor.runs_on_this_machine]
+        has_advice = local_targets and not (target.runs_on_this_machine or target.capacity)
+        advice = f" To run on this machine, add --infra {local_targets[0]}." if has_advice else ""
         self.rejections += [
             error
             if query.request.location.cloud
-            else replace(error, message=f"rules out {target.name}: {error.message}{here}")
+            else replace(error, message=f"rules out {target.name}: {error.message}{advice}")
             for error in errors
         ]
 
 
 def gather(queries: Sequence[PlacementQuery], *, is_ordered: bool) -> Field:
+    """Collects and ranks the offers for `queries`, of which there is one for each alternative."""
     found = Field()
     for alternative, query in enumerate(queries):
-        _ask_all(alternative, query, found)
-    # Offline, credentials count for nothing, unless with none at all a live plan would choose this machine.
-    has_a_cloud = any(one.target.capacity and not one.offer.missing_login for one in found.ranked)
-    fits_here = any(one.target.runs_on_this_machine for one in found.ranked)
+        _ask_targets(alternative, query, found)
+    # An offline plan ignores credentials, unless there are none for any cloud and the task fits on this machine, which
+    # a live plan would then choose.
+    has_a_cloud = any(candidate.target.capacity and not candidate.offer.missing_login for candidate in found.ranked)
+    fits_here = any(candidate.target.runs_on_this_machine for candidate in found.ranked)
     needs_login = not queries[0].offline or (fits_here and not has_a_cloud)
 
-    def rank(one: Candidate) -> tuple[object, ...]:
-        is_out_of_reach = needs_login and one.offer.missing_login is not None
-        kind = 2 if one.target.runs_on_this_machine else 1 if one.target.capacity else 0
+    def rank(candidate: Candidate) -> tuple[object, ...]:
+        lacks_login = needs_login and candidate.offer.missing_login is not None
+        kind = 2 if candidate.target.runs_on_this_machine else 1 if candidate.target.capacity else 0
         return (
-            is_out_of_reach,
-            one.alternative * is_ordered,
+            lacks_login,
+            candidate.alternative if is_ordered else 0,
             kind,
-            one.is_a_stranger,
-            not one.offer.is_reserved,
-            one.price,
+            candidate.lacks_bucket_access,
+            not candidate.offer.is_reserved,
+            candidate.price,
         )
 
     found.ranked.sort(key=rank)
     return found
 
 
-def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
+def _ask_targets(alternative: int, query: PlacementQuery, found: Field) -> None:
+    """Adds to `found` the offers and rejections of the target that the query names, or else of the default targets."""
     named, allowed = query.request.location.cloud, query.task.config.allowed_clouds
     written_as = "infra" if query.request.fields.infra else "cloud"
     if named and not is_installed(named):
@@ -99,7 +106,7 @@ def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
         found.passed_over.append(f"{named}: this release has no target for it")
         return
     try:
-        targets = [TARGETS[named]] if named else _unnamed_choices(query)
+        targets = [TARGETS[named]] if named else _default_targets(query)
     except PluginError as error:
         found.rejections.append(query.says(str(error), written_as))
         found.passed_over.append(f"{named}: its plugin cannot be used")
@@ -111,19 +118,24 @@ def _ask_all(alternative: int, query: PlacementQuery, found: Field) -> None:
     if not targets:
         message = f"allows none of this release's targets ({', '.join(descriptors())}). Name one with --infra."
         found.rejections.append(query.task.source.says(message, "config", "allowed_clouds"))
-    own: list[Candidate] = []
-    for target in sorted(targets, key=lambda one: one.capacity is not None):
-        # A cluster that the user has comes before any machine to rent. So does this one, where nothing is set up.
+    existing: list[Candidate] = []
+    for target in sorted(targets, key=lambda target: target.capacity is not None):
+        # A cloud is not asked if the task fits on a cluster that the user already has, unless the task has nodes in
+        # that cloud. This machine counts as such a cluster unless `allowed_clouds` is set.
         has_nodes = query.current is not None and query.current.infra == target.name
-        if target.capacity and not has_nodes and any(not (one.target.runs_on_this_machine and allowed) for one in own):
+        fits_existing = any(not (candidate.target.runs_on_this_machine and allowed) for candidate in existing)
+        if target.capacity and not has_nodes and fits_existing:
             continue
-        answers = _ask(alternative, query, target, found)
-        own += [] if target.capacity else answers
+        answers = _ask_target(alternative, query, target, found)
+        existing += [] if target.capacity else answers
         found.ranked += answers
 
 
-def _unnamed_choices(query: PlacementQuery) -> list[Target]:
-    """This machine counts only when it is allowed by name, or when nothing else is set up."""
+def _default_targets(query: PlacementQuery) -> list[Target]:
+    """Returns the targets to ask for a task that names none.
+
+    This machine is among them only if `allowed_clouds` lists it, or if no other target is configured.
+    """
     if (allowed := query.task.config.allowed_clouds) is not None:
         return [TARGETS[name] for name in descriptors() if name in allowed and name in TARGETS]
     configured = [target for target in TARGETS.values() if target.is_configured(query)]
@@ -131,7 +143,8 @@ def _unnamed_choices(query: PlacementQuery) -> list[Target]:
     return [target for target in TARGETS.values() if target in set_up or target.capacity]
 
 
-def _ask(alternative: int, query: PlacementQuery, target: Target, found: Field) -> list[Candidate]:
+def _ask_target(alternative: int, query: PlacementQuery, target: Target, found: Field) -> list[Candidate]:
+    """Returns the target's offers that meet the policy and `max_hourly_cost`. Records rejections in `found`."""
     findings, limit = target.validate(query), query.request.fields.max_hourly_cost
     offers = target.offers(query, findings)
     if findings.errors:
@@ -139,7 +152,7 @@ def _ask(alternative: int, query: PlacementQuery, target: Target, found: Field) 
         return []
     objections = [query.objection(offer.placement) for offer in offers]
     found.passed_over += [why for why in dict.fromkeys(objections) if why]
-    found.has_objections |= any(objections)
+    found.has_policy_rejections |= any(objections)
     if not (offers := [offer for offer, why in zip(offers, objections, strict=True) if not why]):
         return []
     prices = [_machine_price(offer) for offer in offers]

@@ -1,4 +1,4 @@
-"""Which of the other candidates a reviewer is asked to approve, in case the first has no machine left."""
+"""Chooses the fallbacks that a plan asks its reviewer to approve, in case the first choice has no capacity."""
 
 import math
 from collections import Counter
@@ -7,31 +7,32 @@ from collections.abc import Sequence
 from skyiac.placement.candidates import Candidate
 
 MOST = 30
-_LEAST_OF_EACH_KIND = 3
+_RESERVED_PER_TARGET = 3
 
 
 def fallbacks_for(chosen: Candidate, others: Sequence[Candidate]) -> tuple[list[Candidate], list[str]]:
-    """In order, and why the rest are out."""
+    """Returns the fallbacks in ranked order, and the reasons why other candidates cannot be fallbacks."""
     usable: dict[object, Candidate] = {}
     reasons: dict[tuple[str, str], Candidate] = {}
-    for other in (one for one in others if chosen.target.capacity and one.target.capacity):
+    for other in (candidate for candidate in others if chosen.target.capacity and candidate.target.capacity):
         place = other.offer.placement
-        if why := _why_not(chosen, other):
+        if why := _why_not_a_fallback(chosen, other):
             reasons.setdefault((place.infra, why), other)
         elif not place.is_same_machine(chosen.offer.placement):
             usable.setdefault((place.where, place.instance_type, str(place.accelerators), place.spot), other)
-    # Or one cloud's many zones would crowd out every other cloud and GPU.
+    # The best few of each alternative on each target are kept first. Otherwise one cloud's many zones would crowd out
+    # every other cloud and GPU.
     seen: Counter[tuple[int, str]] = Counter()
     depths = []
-    for one in usable.values():
-        seen[one.alternative, one.target.name] += 1
-        depths.append(seen[one.alternative, one.target.name])
-    kept = sorted(sorted(range(len(depths)), key=lambda n: depths[n] > _LEAST_OF_EACH_KIND)[:MOST])
+    for candidate in usable.values():
+        seen[candidate.alternative, candidate.target.name] += 1
+        depths.append(seen[candidate.alternative, candidate.target.name])
+    kept = sorted(sorted(range(len(depths)), key=lambda n: depths[n] > _RESERVED_PER_TARGET)[:MOST])
     ranked = list(usable.values())
-    return [ranked[n] for n in kept], [f"{_described(one)}: {why}" for (_, why), one in reasons.items()]
+    return [ranked[n] for n in kept], [f"{_described(candidate)}: {why}" for (_, why), candidate in reasons.items()]
 
 
-def _why_not(chosen: Candidate, other: Candidate) -> str | None:
+def _why_not_a_fallback(chosen: Candidate, other: Candidate) -> str | None:
     offer = other.offer
     if offer.refused_login:
         return offer.refused_login.partition(". ")[0].rstrip(".")
@@ -42,25 +43,28 @@ def _why_not(chosen: Candidate, other: Candidate) -> str | None:
     if offer.caveat and offer.caveat != chosen.offer.caveat:
         return f"it {offer.caveat.partition('. ')[0]}"
     if offer.placement.hosts != chosen.offer.placement.hosts:
-        return "it has another number of nodes"
+        return "it has a different number of nodes"
     if other.query.request.fields.ports != chosen.query.request.fields.ports:
-        return "it has other ports"
+        return "it opens different ports"
     if offer.mounts != chosen.offer.mounts and _storage_of(other) != _storage_of(chosen):
         return "the task's storage is not there"
-    if any(one.is_disk for one in offer.mounts) and offer.placement.zone != chosen.offer.placement.zone:
+    if any(mount.is_disk for mount in offer.mounts) and offer.placement.zone != chosen.offer.placement.zone:
         return "the task's volume is in another zone"
     return None
 
 
-def _described(one: Candidate) -> str:
-    place = one.offer.placement
-    price = f" at ${one.price:,.2f} an hour" if one.price < math.inf else ""
+def _described(candidate: Candidate) -> str:
+    place = candidate.offer.placement
+    price = f" at ${candidate.price:,.2f} an hour" if candidate.price < math.inf else ""
     return f"{place.infra} {place.instance_type}{price}"
 
 
-def _storage_of(one: Candidate) -> list[object]:
-    """Secrets open a bucket from anywhere, as well as an identity does."""
+def _storage_of(candidate: Candidate) -> list[object]:
+    """Returns what must be equal for two candidates to have the same storage.
+
+    Only whether a bucket has a login counts, because secrets give the same access as a node's identity.
+    """
     return [
         (mount.destination, mount.data, mount.read_only, mount.remote and mount.remote.login == "none")
-        for mount in one.offer.mounts
+        for mount in candidate.offer.mounts
     ]

@@ -13,7 +13,7 @@ from skyiac.targets.api.mounts import storage_inputs
 from skyiac.targets.api.placement import PinnedPlacement, PlacementQuery, UnavailableError
 from skyiac.targets.registry import TARGETS
 
-# They reach the nodes over the transport, or concern the job, so they never move a task.
+# These fields reach the nodes over the transport, or concern only the job, so changing one never moves a task.
 _NOT_INFRASTRUCTURE = {"autostop", "max_duration", "job_recovery", "priority"}
 _ALREADY_RESOLVED = {"infra", "cloud", "region", "zone", "accelerators"}
 
@@ -21,31 +21,41 @@ _ALREADY_RESOLVED = {"infra", "cloud", "region", "zone", "accelerators"}
 def place(
     queries: Sequence[PlacementQuery], pinned: PinnedPlacement | None, findings: Findings
 ) -> PinnedPlacement | None:
-    """There is a question for each alternative. None, with errors in `findings`, when nothing can run the task."""
-    standing, is_ordered = queries[0].current, queries[0].task.spec.resources.is_ordered
-    is_allowed = pinned and (standing or not queries[0].objection(pinned.placement))
+    """Returns `pinned` if the task's request is unchanged, or else the best new placement.
+
+    `queries` has one query for each alternative. Returns None, with errors in `findings`, if nothing can run the task.
+    """
+    current, is_ordered = queries[0].current, queries[0].task.spec.resources.is_ordered
+    is_allowed = pinned and (current or not queries[0].objection(pinned.placement))
     if pinned and is_allowed and pinned.request == _request_digest(queries[0], pinned.placement.infra):
         # The nodes stay as they are, but the task may have gained a field that they cannot honour.
         checked = TARGETS[pinned.placement.infra].validate(queries[pinned.alternative])
         findings.errors += checked.errors
         findings.warnings += checked.warnings
         return pinned
-    field = gather(queries, is_ordered=is_ordered)
-    if field.has_objections and not field.ranked:  # the plan then shows the best fit, with the rule that it breaks
-        field = gather(_without_policy(queries), is_ordered=is_ordered)
-    if (near := queries[0].near) and field.ranked:
-        wanted = field.ranked[0].alternative if is_ordered else None
-        field.ranked.sort(key=lambda one: not (wanted in (None, one.alternative) and near.is_near(one.offer.placement)))
+    ranking = gather(queries, is_ordered=is_ordered)
+    if ranking.has_policy_rejections and not ranking.ranked:
+        # Ignoring the policy lets the plan show the best fit, with the rule that it breaks.
+        ranking = gather(_without_policy(queries), is_ordered=is_ordered)
+    if (near := queries[0].near) and ranking.ranked:
+        wanted = ranking.ranked[0].alternative if is_ordered else None
+        ranking.ranked.sort(
+            key=lambda candidate: (
+                not (wanted in (None, candidate.alternative) and near.is_near(candidate.offer.placement))
+            )
+        )
     # A new port or label must not move nodes to wherever is cheapest today.
-    field.ranked.sort(
-        key=lambda one: not (standing and one.target.capacity and standing.is_same_machine(one.offer.placement))
+    ranking.ranked.sort(
+        key=lambda candidate: (
+            not (current and candidate.target.capacity and current.is_same_machine(candidate.offer.placement))
+        )
     )
-    while field.ranked:
-        best = field.ranked.pop(0)
+    while ranking.ranked:
+        best = ranking.ranked.pop(0)
         try:
-            pin = _settled(best, pinned if standing else None, queries[0])
+            pin = _compile_and_resolve(best, pinned if current else None, queries[0])
         except UnavailableError as error:
-            field.reject(best.query, best.target, [best.query.says(str(error), "infra")])
+            ranking.reject(best.query, best.target, [best.query.says(str(error), "infra")])
         except SkyiacError as error:
             advice = "" if best.is_named or not best.offer.refused_login else " To run elsewhere, add --infra."
             findings.errors.append(best.query.says(f"{error}{advice}", "infra"))
@@ -54,8 +64,8 @@ def place(
             findings.warnings += best.warnings
             if caveat := best.offer.caveat:
                 findings.warnings.append(best.query.says(f"{pin.placement.instance_type} {caveat}", "accelerators"))
-            return _with_the_rest(pin, best, field, queries[0])
-    findings.errors += list(dict.fromkeys(field.rejections))[:12]
+            return _with_fallbacks(pin, best, ranking, queries[0])
+    findings.errors += list(dict.fromkeys(ranking.rejections))[:12]
     return None
 
 
@@ -66,7 +76,10 @@ def _without_policy(queries: Sequence[PlacementQuery]) -> list[PlacementQuery]:
 def place_as_reviewed(
     queries: Sequence[PlacementQuery], reviewed: PinnedPlacement, findings: Findings
 ) -> PinnedPlacement | None:
-    """With the machines, prices and look-ups of a saved plan. Its names may have been provisional."""
+    """Places a task with the machines, prices and look-ups of a saved plan.
+
+    If the saved plan had a provisional owner, its resources are compiled again for the real one.
+    """
     owner, capacity = queries[0].owner, TARGETS[reviewed.placement.infra].capacity
 
     def owned(pin: PinnedPlacement) -> PinnedPlacement:
@@ -74,35 +87,42 @@ def place_as_reviewed(
 
     if capacity and reviewed.instance_request["owner"] != owner:
         if any(mount.mode == "ARTIFACTS" or (mount.data and mount.data.goes_with) for mount in reviewed.mounts):
-            return place(queries, None, findings)  # these were named after the owner too
+            return place(queries, None, findings)  # the storage's names depend on the owner too
         reviewed = owned(reviewed).model_copy(update={"fallbacks": tuple(map(owned, reviewed.fallbacks))})
         reviewed = capacity.resolve(reviewed, reviewed.found, offline=False)
     return place(queries, reviewed, findings)
 
 
 def is_unasked(task: LoadedTask, pin: PinnedPlacement) -> bool:
-    """Whether the task would run on this machine though nobody named it."""
+    """Whether the task would run on this machine although the user did not ask for that."""
     named = task.spec.resources.requests[pin.alternative].location.cloud
     infra = pin.placement.infra
     return TARGETS[infra].runs_on_this_machine and not named and task.config.allowed_clouds != (infra,)
 
 
-def _settled(one: Candidate, standing: PinnedPlacement | None, first: PlacementQuery) -> PinnedPlacement:
-    offer, offline = one.offer, one.query.offline
-    if why := offer.refused_login or (offer.missing_login if one.is_named and not offline else None):
+def _compile_and_resolve(
+    candidate: Candidate, previous: PinnedPlacement | None, first_query: PlacementQuery
+) -> PinnedPlacement:
+    """Compiles the candidate's resources, and looks up the cloud values that they need, reusing those of `previous`.
+
+    Raises a SkyiacError if the login was refused, or if a live plan has no login for a target that the task names.
+    """
+    offer, offline = candidate.offer, candidate.query.offline
+    if why := offer.refused_login or (offer.missing_login if candidate.is_named and not offline else None):
         raise SkyiacError(why)
-    resources = tuple(one.target.compile(one.query, offer))
-    pin = _pin(one, _request_digest(first, one.target.name)).model_copy(update={"resources": resources})
-    if capacity := one.target.capacity:
-        return capacity.resolve(pin, standing.found if standing else {}, offline=offline or bool(offer.missing_login))
+    resources = tuple(candidate.target.compile(candidate.query, offer))
+    request = _request_digest(first_query, candidate.target.name)
+    pin = _uncompiled_pin(candidate, request).model_copy(update={"resources": resources})
+    if capacity := candidate.target.capacity:
+        return capacity.resolve(pin, previous.found if previous else {}, offline=offline or bool(offer.missing_login))
     return pin
 
 
-def _pin(one: Candidate, request: str) -> PinnedPlacement:
-    offer = one.offer
+def _uncompiled_pin(candidate: Candidate, request: str) -> PinnedPlacement:
+    offer = candidate.offer
     return PinnedPlacement(
         request=request,
-        alternative=one.alternative,
+        alternative=candidate.alternative,
         placement=offer.placement,
         resources=(),
         timeouts=offer.timeouts,
@@ -118,19 +138,24 @@ def _pin(one: Candidate, request: str) -> PinnedPlacement:
     )
 
 
-def _with_the_rest(pin: PinnedPlacement, best: Candidate, field: Field, first: PlacementQuery) -> PinnedPlacement:
+def _with_fallbacks(
+    pin: PinnedPlacement, best: Candidate, ranking: Field, first_query: PlacementQuery
+) -> PinnedPlacement:
     if not best.target.capacity:
         return pin
-    others, left_out = fallbacks_for(best, field.ranked)
-    requests = {name: _request_digest(first, name) for name in {one.target.name for one in others}}
-    fallbacks = tuple(_pin(one, requests[one.target.name]) for one in others)
-    passed_over = tuple(dict.fromkeys([*left_out, *field.passed_over]))
+    others, left_out = fallbacks_for(best, ranking.ranked)
+    requests = {name: _request_digest(first_query, name) for name in {candidate.target.name for candidate in others}}
+    fallbacks = tuple(_uncompiled_pin(candidate, requests[candidate.target.name]) for candidate in others)
+    passed_over = tuple(dict.fromkeys([*left_out, *ranking.passed_over]))
     return pin.model_copy(update={"fallbacks": fallbacks, "passed_over": passed_over})
 
 
-def _request_digest(first: PlacementQuery, infra: str) -> str:
-    """Only values that differ from their default count, so that a new field changes no digest."""
-    task = first.task
+def _request_digest(first_query: PlacementQuery, infra: str) -> str:
+    """Returns a digest of everything that decides the task's placement on `infra`.
+
+    Only values that differ from their default count, so that adding a field to skyiac changes no digest.
+    """
+    task = first_query.task
     requests = [
         [
             request.location.cloud,
@@ -144,5 +169,5 @@ def _request_digest(first: PlacementQuery, infra: str) -> str:
         for request in task.spec.resources.requests
     ]
     config = task.config.model_dump(mode="json", include={infra, "allowed_clouds"}, exclude_defaults=True)
-    more = filter(None, (TARGETS[infra].also_depends_on(first), storage_inputs(first)))
+    more = filter(None, (TARGETS[infra].also_depends_on(first_query), storage_inputs(first_query)))
     return digest([task.spec.num_nodes, task.spec.resources.is_ordered, requests, config, *more])

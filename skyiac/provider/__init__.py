@@ -3,4 +3,4 @@
 from skyiac.targets.api.provider import KEYS_VARIABLE as KEYS_VARIABLE
 
 VERSION = "1.0.0"
-"""Of the resource schema. It is not skyiac's version, because a new one would show up in every plan."""
+"""The version of the resource schema. It is not skyiac's, because each new version would show up in every plan."""

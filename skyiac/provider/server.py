@@ -24,6 +24,7 @@ from skyiac.targets.registry import handler_of
 
 @contextmanager
 def _handler(urn: str, context: grpc.ServicerContext) -> Iterator[ResourceHandler]:
+    """Yields the handler for the URN's resource type, and turns its expected errors into gRPC errors."""
     try:
         yield handler_of(urn.split("::")[2].rpartition("$")[2])
     except (SkyiacError, AgentError, OSError, ValueError) as error:
@@ -54,8 +55,8 @@ class _Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     def Check(self, request: Any, context: Any) -> Any:
         with _handler(request.urn, context) as handler:
-            wrong = handler.check(MessageToDict(request.news))
-        failures = [provider_pb2.CheckFailure(property=name, reason=reason) for name, reason in wrong.items()]
+            problems = handler.check(MessageToDict(request.news))
+        failures = [provider_pb2.CheckFailure(property=name, reason=reason) for name, reason in problems.items()]
         return provider_pb2.CheckResponse(inputs=request.news, failures=failures)
 
     def Diff(self, request: Any, context: Any) -> Any:
@@ -67,7 +68,7 @@ class _Provider(provider_pb2_grpc.ResourceProviderServicer):
                 changes=provider_pb2.DiffResponse.DIFF_SOME if changed else provider_pb2.DiffResponse.DIFF_NONE,
                 diffs=changed,
                 replaces=[name for name in changed if name in handler.replaced_by],
-                deleteBeforeReplace=True,  # the new one may need the old one's name
+                deleteBeforeReplace=True,  # the new resource may need the old one's name
             )
 
     def Create(self, request: Any, context: Any) -> Any:
@@ -94,9 +95,9 @@ class _Provider(provider_pb2_grpc.ResourceProviderServicer):
 
 
 def main() -> None:
-    # Ctrl-C is the engine's business: a create that is under way must finish and be recorded.
+    # The engine handles Ctrl-C. A create that is under way here must finish and be recorded.
     signal.signal(signal.SIGINT, lambda *_: None)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_engine, args=(os.getppid(),), daemon=True).start()
     server = grpc.server(ThreadPoolExecutor(max_workers=16))
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(_Provider(), server)
     port = server.add_insecure_port("127.0.0.1:0")
@@ -105,12 +106,12 @@ def main() -> None:
     server.wait_for_termination()
 
 
-def _end_with(engine: int) -> None:
-    """An engine that was killed cannot end its plugins."""
+def _exit_with_engine(engine: int) -> None:
+    """Exits once the engine's process is gone, because an engine that was killed cannot end its plugins."""
     while os.getppid() == engine:
         time.sleep(0.2)
     if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)  # with whatever a create had started
+        os.killpg(0, signal.SIGKILL)  # this also ends any process that a create started
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""Every way of asking for accelerators."""
+"""Parses each form of `resources.accelerators`: a name, a count, an amount of memory, a set or a list."""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Accelerator:
         return _BY_MEMORY.fullmatch(self.name) is not None
 
     def fits_memory(self, maker: str, memory_gb: float) -> bool:
-        """Whether this is a request by memory that such a device meets."""
+        """Whether this request is by memory, and a device of this maker and size satisfies it."""
         wanted = _BY_MEMORY.fullmatch(self.name)
         if not wanted:
             return False
@@ -41,6 +41,8 @@ class Accelerator:
 
 @dataclass(frozen=True)
 class Choices:
+    """The accelerators that a task accepts. `ordered` is true if they are listed in order of preference."""
+
     options: tuple[Accelerator, ...]
     ordered: bool
 
@@ -62,8 +64,8 @@ def _parse_one(value: object) -> Accelerator:
     name, count = text, "1"
     if ":" in text and not _BY_MEMORY.fullmatch(text):
         name, count = text.rsplit(":", 1)
-    named = re.fullmatch(_NAME, name) or _BY_MEMORY.fullmatch(name)
-    if not named or not _COUNT.fullmatch(count) or not float(count):
+    has_valid_name = re.fullmatch(_NAME, name) or _BY_MEMORY.fullmatch(name)
+    if not has_valid_name or not _COUNT.fullmatch(count) or not float(count):
         raise ValueError(
             f"{quoted(value)} is not an accelerator request. Write A100, A100:8, L4:0.5, 80GB+:2, "
             "or a choice such as [L4, A100:2]. The count is exact and above 0."

@@ -1,4 +1,4 @@
-"""The door of the Python API: checks each argument against its annotation, and lets only `SkyiacError` out."""
+"""Guards the Python API: checks each argument against its annotation, and lets only `SkyiacError` out."""
 
 import dataclasses
 import functools
@@ -17,12 +17,15 @@ _CONFIG = ConfigDict(
     arbitrary_types_allowed=True, coerce_numbers_to_str=True, revalidate_instances="always", extra="forbid"
 )
 # The command line sets the same bounds on the flags of these names.
-_LEAST = {"tail": 0, "lock_timeout": 0, "number": 1}
+_MINIMUMS = {"tail": 0, "lock_timeout": 0, "number": 1}
 _LARGEST_NUMBER = 2**63
 
 
 def checked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a public function. An exception from the caller's own `emit` or `confirm` passes through unchanged."""
+    """Wraps a public function, so that it validates its arguments and raises only `SkyiacError`.
+
+    An exception from the caller's own `emit` or `confirm` passes through unchanged.
+    """
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -31,14 +34,14 @@ def checked(function: Callable[..., Any]) -> Callable[..., Any]:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError([Diagnostic(f"{error}.", f"{function.__name__}()")]) from None
-        callers_own: list[BaseException] = []
+        callback_errors: list[BaseException] = []
         for name, given in bound.arguments.items():
-            value = _argument(function, signature.parameters[name], given)
-            bound.arguments[name] = _noting_errors(value, callers_own) if callable(value) else value
+            value = _validated_argument(function, signature.parameters[name], given)
+            bound.arguments[name] = _recording_errors(value, callback_errors) if callable(value) else value
         try:
             return function(*bound.args, **bound.kwargs)
         except Exception as error:
-            if isinstance(error, SkyiacError) or any(error is own for own in callers_own):
+            if isinstance(error, SkyiacError) or any(error is own for own in callback_errors):
                 raise
             raise SkyiacError(
                 cause_of(error) or f"Unexpected {type(error).__name__}. This is a bug in skyiac."
@@ -48,7 +51,9 @@ def checked(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _noting_errors(callback: Callable[[Any], Any], errors: list[BaseException]) -> Callable[[Any], Any]:
+def _recording_errors(callback: Callable[[Any], Any], errors: list[BaseException]) -> Callable[[Any], Any]:
+    """Wraps a callback, so that each exception that it raises is also appended to `errors`."""
+
     def call(argument: Any) -> Any:
         try:
             return callback(argument)
@@ -59,13 +64,16 @@ def _noting_errors(callback: Callable[[Any], Any], errors: list[BaseException]) 
     return call
 
 
-def _argument(function: Callable[..., Any], parameter: inspect.Parameter, given: object) -> Any:
-    """No message repeats the value, which may be a secret. None stands for the default, where there is one."""
+def _validated_argument(function: Callable[..., Any], parameter: inspect.Parameter, given: object) -> Any:
+    """Returns the validated argument, or the parameter's default if `given` is None.
+
+    No error message repeats the value, which may be a secret.
+    """
     where = f"{function.__name__}()"
     if given is None and parameter.default is not parameter.empty:
         return parameter.default
     try:
-        return _adapter(function, parameter.name).validate_python(_plain(given, where, (parameter.name,)))
+        return _adapter(function, parameter.name).validate_python(_normalized(given, where, (parameter.name,)))
     except ValidationError as error:
         details = error.errors()[0]
         fields = [part for part in details["loc"] if isinstance(part, int) or part.isidentifier()]
@@ -81,10 +89,10 @@ def _adapter(function: Callable[..., Any], name: str) -> TypeAdapter[Any]:
     hint = get_type_hints(function)[name]
     if inspect.signature(function).parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
         hint = tuple[hint, ...]  # type: ignore[valid-type]
-    return TypeAdapter(Annotated[hint, Field(ge=_LEAST[name])] if name in _LEAST else hint, config=_CONFIG)
+    return TypeAdapter(Annotated[hint, Field(ge=_MINIMUMS[name])] if name in _MINIMUMS else hint, config=_CONFIG)
 
 
-def _plain(value: object, where: str, path: tuple[str | int, ...]) -> object:
+def _normalized(value: object, where: str, path: tuple[str | int, ...]) -> object:
     """Turns paths into text and collections into tuples, and refuses what no command line could carry."""
 
     def refusal(message: str) -> InputError:
@@ -103,9 +111,14 @@ def _plain(value: object, where: str, path: tuple[str | int, ...]) -> object:
         raise refusal("is too large a number.")
     elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("skyiac.") and not callable(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return dataclasses.replace(value, **{key: _plain(item, where, (*path, key)) for key, item in fields.items()})
+        return dataclasses.replace(
+            value, **{key: _normalized(item, where, (*path, key)) for key, item in fields.items()}
+        )
     elif isinstance(value, Mapping):
-        return {str(_plain(key, where, path)): _plain(item, where, (*path, str(key))) for key, item in value.items()}
+        return {
+            str(_normalized(key, where, path)): _normalized(item, where, (*path, str(key)))
+            for key, item in value.items()
+        }
     elif isinstance(value, Iterable) and not callable(value):
-        return tuple(_plain(item, where, (*path, number)) for number, item in enumerate(value))
+        return tuple(_normalized(item, where, (*path, number)) for number, item in enumerate(value))
     return value

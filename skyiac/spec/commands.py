@@ -16,15 +16,16 @@ from skyiac.spec.load import Loaded, LoadedTask
 from skyiac.spec.tree import Node
 
 Commands = Mapping[str, Mapping[str, Any]]
-"""By task, and then by the setting's dotted path below `config`. None stands for the default."""
+"""The values of such settings, by task name and then by dotted path below `config`. None means the default."""
 
-_Holder = TypeVar("_Holder", bound=WithSections)
+_Parent = TypeVar("_Parent", bound=WithSections)
 
 
 def _commands_of(task: LoadedTask) -> dict[str, Any]:
+    """Returns the task's non-default settings that may name a program, by dotted path."""
     found = {}
-    for prefix, holder in (("", task.config), ("logs.", task.config.logs)):
-        for target, section in holder.sections.items() if holder else ():
+    for prefix, parent in (("", task.config), ("logs.", task.config.logs)):
+        for target, section in parent.sections.items() if parent else ():
             for key, value in section.model_dump(mode="json", exclude_defaults=True).items():
                 if prefix + key not in descriptor_of(target).safe_settings:
                     found[f"{prefix}{target}.{key}"] = value
@@ -47,11 +48,12 @@ def in_place_of_new(tasks: Sequence[LoadedTask], trusted: Iterable[LoadedTask]) 
 
 
 def with_commands(loaded: Loaded, commands: Commands) -> Loaded:
+    """Returns the loaded file with the values in `commands` in place of its own."""
     return replace(loaded, tasks=[_with_substitutes(task, commands.get(task.name, {})) for task in loaded.tasks])
 
 
 def _with_substitutes(task: LoadedTask, substitutes: Mapping[str, Any]) -> LoadedTask:
-    """Changes the settings as they were written too, because a target may read those instead of `task.config`."""
+    """Sets each substitute in `task.config`, and also in the task's YAML, because a target may read either."""
     for setting, value in substitutes.items():
         *_, target, key = path = setting.split(".")
         if ".".join([*path[:-2], key]) in descriptor_of(target).safe_settings:
@@ -61,31 +63,33 @@ def _with_substitutes(task: LoadedTask, substitutes: Mapping[str, Any]) -> Loade
         else:
             logs = task.config.logs and _with_value(task.config.logs, target, key, value)
             config = task.config.model_copy(update={"logs": logs})
-        layers = tuple(_rewritten(layer, path, value) for layer in task.config_layers)
-        source = _rewritten(task.source, ["config", *path], value)
+        layers = tuple(_with_yaml_value(layer, path, value) for layer in task.config_layers)
+        source = _with_yaml_value(task.source, ["config", *path], value)
         task = replace(task, config=config, config_layers=layers, source=source)
     return task
 
 
-def _with_value(holder: _Holder, target: str, key: str, value: Any) -> _Holder:
-    section = holder.sections.get(target)
+def _with_value(parent: _Parent, target: str, key: str, value: Any) -> _Parent:
+    """Returns `parent` with `key` set in the target's section. A `value` of None restores the default."""
+    section = parent.sections.get(target)
     if section is None or key not in type(section).model_fields:
-        return holder
+        return parent
     field = type(section).model_fields[key]
     if value is not None:
         hint: Any = Annotated[field.annotation, field]
         value = TypeAdapter(hint).validate_python(value)
-    elif field.is_required():  # the section cannot stand without it, so it counts as left out
-        return holder.model_copy(update={target: None})
+    elif field.is_required():  # the section is invalid without this key, so the whole section is dropped
+        return parent.model_copy(update={target: None})
     else:
         value = field.get_default(call_default_factory=True)
-    return holder.model_copy(update={target: section.model_copy(update={key: value})})
+    return parent.model_copy(update={target: section.model_copy(update={key: value})})
 
 
-def _rewritten(node: Node, path: Sequence[str], value: Any) -> Node:
+def _with_yaml_value(node: Node, path: Sequence[str], value: Any) -> Node:
+    """Returns `node` with the value at `path` replaced, or removed if `value` is None. Adds no new key."""
     first, *rest = path
     if first not in node.fields:
         return node
     if rest:
-        return node.with_field(first, _rewritten(node.fields[first], rest, value))
+        return node.with_field(first, _with_yaml_value(node.fields[first], rest, value))
     return node.without(first) if value is None else node.with_field(first, Node.of(value, "the base branch"))

@@ -30,11 +30,14 @@ from skyiac.spec.units import DiskSize, Minutes
 
 HOOK_EVENTS = ("stop", "preemption", "down")
 SERVER_SECTIONS = ("jobs", "serve", "admin_policy", "api_server", "workspaces", "active_workspace", "rbac")
-"""They configure SkyPilot's server and controllers, and mean nothing here."""
+"""These sections configure SkyPilot's server and controllers, so skyiac ignores them."""
 
 
 def either(description: str, accepts: Any, *types: type) -> Any:
-    """A check with one plain message, for a value that may have several shapes."""
+    """Returns a validator that accepts any of `types`, and says "must be DESCRIPTION" otherwise.
+
+    `accepts` is the type that the JSON Schema shows.
+    """
 
     def check(value: object) -> object:
         if not isinstance(value, types):
@@ -54,7 +57,7 @@ class Hook(Model):
     run: str
     events: Annotated[tuple[Annotated[str, one_of(*HOOK_EVENTS)], ...], read_with(as_list, list[str])] = HOOK_EVENTS
     timeout: Count = 3600
-    """Seconds."""
+    """How long the script may run, in seconds."""
 
 
 class Quota(Model):
@@ -63,24 +66,27 @@ class Quota(Model):
 
 
 class PodSettings(Model):
-    """SkyPilot runs pods on several of its clouds, whose sections all have these keys."""
+    """The keys that are common to the config sections of all clouds on which SkyPilot runs pods."""
 
     pod_config: Anything = {}
     custom_metadata: Anything = {}
     provision_timeout: Integer | None = None
-    """Seconds from admission until every pod has a node; negative for no limit."""
+    """The seconds that may pass from admission until every pod has a node. A negative number means no limit."""
 
 
 class Pricing(Model):
-    """US dollars an hour."""
+    """The prices of a cluster's resources, in US dollars an hour."""
 
     cpu: Price = 0
     memory: Price = 0
-    """For each GB."""
+    """The price of one GB."""
     accelerators: dict[str, Price] = {}
 
     def hourly(self, cpus: float, memory_gb: float, gpus: Mapping[str, float]) -> float | None:
-        """As in SkyPilot, the accelerators' price stands for the whole node."""
+        """Returns a node's hourly price, or None if its accelerator has no price.
+
+        As in SkyPilot, the accelerators' price covers the whole node.
+        """
         by_name = {name.lower(): price for name, price in self.accelerators.items()}
         for name, count in gpus.items():
             return round(by_name[name.lower()] * count, 4) if name.lower() in by_name else None
@@ -92,7 +98,7 @@ class _Section:
     """Carries a section's model to the validator of extra keys, which is not told the key."""
 
     model: type[Model] | None
-    """None for one of SkyPilot's sections that no target reads."""
+    """The model is None for a section of SkyPilot's that no target reads."""
     data: object
 
 
@@ -116,7 +122,7 @@ class WithSections(Model):
 
     @classmethod
     def section_model(cls, name: str) -> type[Model] | None:
-        """Raises a PluginError if the target's plugin is broken."""
+        """Returns the model that validates the named section. Raises a PluginError if its plugin is broken."""
         raise NotImplementedError
 
     @classmethod
@@ -140,7 +146,10 @@ class WithSections(Model):
         return {name: value for name, value in (self.model_extra or {}).items() if isinstance(value, Model)}
 
     def section(self, name: str, model: type[M]) -> M | None:
-        """The section of the named target if it is given. `model` is the one that the target's descriptor names."""
+        """Returns the named target's section, or None if it is not given.
+
+        `model` must be the class that the target's descriptor names.
+        """
         section = self.sections.get(name)
         return section if isinstance(section, model) else None
 
@@ -177,7 +186,7 @@ Endpoint = Annotated[str, AfterValidator(_endpoint)]
 
 
 class Endpoints(Model):
-    """Where each store answers. With one for s3, that is an S3-compatible server such as MinIO."""
+    """The URL of each object store. Setting `s3` selects an S3-compatible server, such as MinIO."""
 
     s3: Endpoint | None = None
     gcs: Endpoint | None = None
@@ -200,9 +209,9 @@ class StorageSettings(Model):
     bucket: str | None = None
     """An existing bucket or prefix, for artifacts and for uploads that are too large to wait in a queue."""
     drain_timeout: Minutes = 60
-    """How long uploads and artifacts may take, once a job has ended or its nodes are to go."""
+    """How long uploads and artifacts may take to finish, after a job ends or before its nodes are deleted."""
     claim: Claim | None = None
-    """What stands in for a bucket on a cluster with no cloud behind it."""
+    """The volume claim that replaces a bucket on a Kubernetes cluster that is not in a cloud."""
 
 
 class Docker(Model):

@@ -1,4 +1,4 @@
-"""A stack's `controller`, as the task that it becomes."""
+"""Turns a stack's `controller` block into an ordinary task."""
 
 import os
 import re
@@ -10,9 +10,9 @@ from skyiac.spec.location import canonical_name
 from skyiac.spec.tree import Findings, Node, merged
 
 SOURCE = "~/skyiac-source"
-"""Where a controller gets a copy of the client's skyiac and plugins, which no package index need have."""
+"""The folder on a controller that gets the client's skyiac and plugins, which may be on no package index."""
 PLUGINS_VARIABLE = "SKYIAC_PLUGINS"
-"""In the controller's `envs`: the targets from other packages that it needs, with commas between them."""
+"""This variable of the controller lists the third-party targets that it needs, separated by commas."""
 _RUN = 'exec "${SKYIAC_PYTHON:-python}" -I -m skyiac run-controller'
 _INSTALL = """\
 set -e
@@ -24,9 +24,12 @@ echo 'export SKYIAC_PYTHON=~/controller/bin/python' >>~/.bashrc
 
 
 def controller_task(
-    stack: Node, names: Sequence[str], tasks: Sequence[Node], stores: Collection[str], findings: Findings
+    stack: Node, secret_names: Sequence[str], tasks: Sequence[Node], stores: Collection[str], findings: Findings
 ) -> Node | None:
-    """`names` are the secrets that the controller is to have. `stores` are the tasks' log and object stores."""
+    """Returns the controller's task as YAML, or None with an error in `findings` if it has no `infra`.
+
+    `secret_names` are the secrets that the controller gets. `stores` are the tasks' log and object stores.
+    """
     written = stack.fields["controller"]
     if written.is_scalar:
         written = written.holding({"resources": written.holding({"infra": written})})
@@ -34,8 +37,8 @@ def controller_task(
         message = "is required. Write the target that is to run the controller."
         findings.errors.append(stack.says(message, "controller", "resources", "infra"))
         return None
-    secrets = {name: _value(name, stack, tasks, findings) for name in names}
-    own = Node.of({"name": CONTROLLER, "run": _RUN}, written.file)
+    secrets = {name: _secret_value(name, stack, tasks, findings) for name in secret_names}
+    generated = Node.of({"name": CONTROLLER, "run": _RUN}, written.file)
     # A controller on this machine uses the client's own Python. An unknown target is reported when the task is read.
     descriptor = descriptors().get(canonical_name(infra.text.partition("/")[0]))
     if descriptor and not descriptor.runs_on_this_machine:
@@ -45,15 +48,18 @@ def controller_task(
             fields["envs"] = {PLUGINS_VARIABLE: ",".join(plugin.name for plugin in plugins)}
         if not written.get("setup"):
             fields["setup"] = _install_script(plugins)
-        own = merged(own, Node.of(fields, own.file))
+        generated = merged(generated, Node.of(fields, generated.file))
         if section := stack.get("config", descriptor.name):
             inherited = {key: value for key, value in section.fields.items() if key in descriptor.controller_settings}
-            own = own.with_field("config", section.holding({descriptor.name: section.holding(inherited)}))
-    return merged(own, written.with_field("secrets", written.holding(secrets)))
+            generated = generated.with_field("config", section.holding({descriptor.name: section.holding(inherited)}))
+    return merged(generated, written.with_field("secrets", written.holding(secrets)))
 
 
 def _needed_plugins(own_target: str, stores: Collection[str]) -> list[Plugin]:
-    """A controller manages only tasks on its own target, but their logs and buckets may be in another one's stores."""
+    """Returns the third-party plugins that provide the controller's target or one of `stores`.
+
+    A controller manages only tasks on its own target, but their logs and buckets may be in another target's stores.
+    """
     return [
         plugin
         for plugin in all_plugins()
@@ -63,7 +69,7 @@ def _needed_plugins(own_target: str, stores: Collection[str]) -> list[Plugin]:
 
 
 def _install_script(plugins: Sequence[Plugin]) -> str:
-    """Installs what skyiac and the plugins depend on. They themselves are uploaded to `SOURCE`."""
+    """Returns a script that installs the dependencies of skyiac and the plugins, whose own code goes to `SOURCE`."""
     from importlib.metadata import Distribution, requires
     from shlex import join
 
@@ -78,7 +84,8 @@ def _install_script(plugins: Sequence[Plugin]) -> str:
     return _INSTALL.format(requirements=join(wanted), source=SOURCE)
 
 
-def _value(name: str, stack: Node, tasks: Sequence[Node], findings: Findings) -> Node:
+def _secret_value(name: str, stack: Node, tasks: Sequence[Node], findings: Findings) -> Node:
+    """Returns the value that the tasks give the secret, or else the value of that environment variable."""
     values = {found.value for task in tasks if (found := task.get("secrets", name)) and found.is_scalar}
     if len(values) > 1:
         message = f"has {name}, for which the tasks have different values. Give each a name of its own."

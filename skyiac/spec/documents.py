@@ -1,4 +1,4 @@
-"""What a file's documents are: a stack, or tasks under a header that makes them a pipeline or a group."""
+"""Tells whether a file's YAML documents are a stack, a single task, a pipeline or a job group."""
 
 import re
 from collections.abc import Mapping
@@ -18,18 +18,22 @@ class Entry:
 
     name: str
     parts: list[Node]
-    """They are laid one over another, the weakest first."""
+    """The layers that are merged to make the task, weakest first."""
     after: tuple[str, ...] = ()
     sweep: Sweep | None = None
     membership: Membership | None = None
     point: Node | None = None
-    """The values that a matrix gives this task. It is also the last of `parts`."""
+    """The values that a matrix gives this task. This layer is also the last of `parts`."""
 
 
 def documents_as_entries(
     tasks: list[Node], header: Node | None, settings: Header | None, stack: str, title: str, findings: Findings
 ) -> list[Entry]:
-    """`title` is the name that the file gives itself."""
+    """Returns an entry for each task document of a file that is not a stack.
+
+    `settings` is the validated `header`. `stack` is the stack's name, and `title` is the name that the file gives
+    itself.
+    """
     parallel = settings is not None and settings.execution == "parallel"
     names: list[str] = []
     entries = []
@@ -50,10 +54,12 @@ def documents_as_entries(
 
 
 def _check_group(header: Node, settings: Header, names: list[str], findings: Findings) -> None:
+    """Reports header fields that name an unknown task, or that have no effect outside a job group."""
     mentioned = {"primary_tasks": settings.primary_tasks, "termination_delay": settings.termination_delay}
     for key, others in mentioned.items():
+        allowed = [*names, "default"] if key == "termination_delay" else names
         for other in others:
-            if safe_name(other) not in (*names, *["default"] * (key == "termination_delay")):
+            if safe_name(other) not in allowed:
                 findings.errors.append(header.says(no_such_task(other, names), key))
         if others and settings.execution != "parallel":
             findings.warnings.append(header.says("has no effect without `execution: parallel`.", key))
@@ -74,6 +80,7 @@ def is_stack(document: Node) -> bool:
 
 
 def split_header(documents: list[Node]) -> tuple[Node | None, list[Node]]:
+    """Returns the header of a pipeline or job group, if the file has one, and the task documents."""
     keys = documents[0].fields.keys()
     if len(documents) > 1 and (keys == {"name"} or keys & (Header.model_fields.keys() - {"name"})):
         return documents[0], documents[1:]

@@ -13,15 +13,15 @@ from skyiac.spec.spellings import LOGIN_LIKE
 from skyiac.spec.text import read_text
 from skyiac.spec.tree import Findings, Node
 
-_SHORTEST_TELLING_SECRET = 8
+_SHORTEST_DISTINCTIVE_SECRET = 8
 """A shorter value, such as `1`, can be part of another variable by chance."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    """One `${NAME}` in the value of the variable `holder`."""
+    """One `${NAME}` in the value of the variable `variable`."""
 
-    holder: str
+    variable: str
     name: str
     value: str = field(repr=False)
     is_from_shell: bool
@@ -36,25 +36,25 @@ class EnvFile:
 
 
 def read_env_file(path: Path | None, findings: Findings) -> EnvFile:
-    """No diagnostic repeats any part of a line, because the line may hold a secret."""
+    """Reads the file, adding errors to `findings`. No error quotes a line, because the line may hold a secret."""
     if path is None:
         return EnvFile()
     try:
-        return _resolved(read_text(path, str(path), findings.warnings), str(path), findings)
+        return _parse_with_references(read_text(path, str(path), findings.warnings), str(path), findings)
     except InputError as error:
         findings.errors += error.diagnostics
         return EnvFile()
 
 
 def leaked_secrets(file: EnvFile, secret_names: Collection[str], secret_values: Collection[str]) -> list[Diagnostic]:
-    """An error for each reference that would copy a secret into a plain env."""
-    telling = [value for value in secret_values if len(value) >= _SHORTEST_TELLING_SECRET]
+    """Returns an error for each reference that would copy a secret into a plain env."""
+    distinctive = [value for value in secret_values if len(value) >= _SHORTEST_DISTINCTIVE_SECRET]
     errors = []
     for reference in file.references:
-        if reference.holder in secret_names:
+        if reference.variable in secret_names:
             continue
         name = reference.name
-        if name in secret_names or any(value in reference.value for value in telling):
+        if name in secret_names or any(value in reference.value for value in distinctive):
             what = f"the secret {name}"
         elif reference.is_from_shell and LOGIN_LIKE.search(name):
             what = f"this shell's {name}, which looks like a secret"
@@ -62,13 +62,13 @@ def leaked_secrets(file: EnvFile, secret_names: Collection[str], secret_values: 
             continue
         message = (
             f"refers to {what}, but envs are stored and shown. "
-            f"Declare {reference.holder} under 'secrets', or build its value in the script."
+            f"Declare {reference.variable} under 'secrets', or build its value in the script."
         )
-        errors.append(Diagnostic(message, reference.file, reference.line, reference.holder))
+        errors.append(Diagnostic(message, reference.file, reference.line, reference.variable))
     return errors
 
 
-def _resolved(text: str, shown: str, findings: Findings) -> EnvFile:
+def _parse_with_references(text: str, shown: str, findings: Findings) -> EnvFile:
     """Does what `dotenv_values` does, one line at a time, so that the limits apply before a value is built."""
     from dotenv.variables import Variable, parse_variables
 

@@ -14,15 +14,21 @@ IdleDefault = Literal["off", "stop", "stop_or_delete"]
 
 
 def idle_default_of(task: LoadedTask) -> IdleDefault:
-    """For a target that has a default timer. A task whose nodes go with its job needs none."""
+    """Returns what may happen to the task's idle nodes, on a target that has a default idle timer.
+
+    An ephemeral task needs no timer, because its nodes are deleted when its job ends.
+    """
     spec = task.spec
-    if task.is_ephemeral or any(_names_autostop(task, request) for request in spec.resources.requests):
+    if task.is_ephemeral or any(_sets_autostop(task, request) for request in spec.resources.requests):
         return "off"
     return "stop" if spec.keep_nodes or not (spec.run or "").strip() else "stop_or_delete"
 
 
-def _names_autostop(task: LoadedTask, request: Request) -> bool:
-    """`autostop: false` and a null both read as None, so the source tells them apart."""
+def _sets_autostop(task: LoadedTask, request: Request) -> bool:
+    """Whether the task sets `autostop`, even to false.
+
+    The model reads both `autostop: false` and a null as None, so this checks the YAML too.
+    """
     resources = task.source.get("resources")
     if resources and (own := request.own_paths.get("autostop")):
         resources = resources.fields[str(own[0])].items[int(own[1])]
@@ -30,7 +36,7 @@ def _names_autostop(task: LoadedTask, request: Request) -> bool:
 
 
 def idle_event(allowed: IdleDefault, *, can_stop: bool) -> Literal["stop", "down"] | None:
-    """Idle nodes stop. Those that cannot are deleted if that is allowed, and otherwise stay."""
+    """Returns "stop" if idle nodes can stop, "down" if they cannot but may be deleted, and None if they stay."""
     if allowed == "off":
         return None
     if can_stop:

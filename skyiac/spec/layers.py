@@ -1,4 +1,4 @@
-"""Lays one part of a task over another: defaults, the file, a stack's overrides, flags."""
+"""Merges the layers of a task: the stack's defaults, the task's file, the stack's overrides and the flags."""
 
 from skyiac.spec.tree import Node, merged
 
@@ -8,11 +8,12 @@ _MERGED_BY_ENTRY = ("file_mounts", "volumes")
 
 
 def layered(weak: Node, strong: Node) -> Node:
+    """Merges two layers of a task. Unlike `merged`, replaces a location, a mount or the workdir as a whole."""
     if not (weak.is_map and strong.is_map):
         return merged(weak, strong)
     task = merged(weak, strong)
     if (under := weak.get("resources")) and (over := strong.get("resources")):
-        task = task.with_field("resources", merged(_displaced(under, over), over))
+        task = task.with_field("resources", merged(_without_overridden(under, over), over))
     for key in _MERGED_BY_ENTRY:  # one mount never takes fields from another
         if (under := weak.get(key)) and (over := strong.get(key)) and over.is_map:
             task = task.with_field(key, over.holding(under.fields | over.fields))
@@ -21,17 +22,17 @@ def layered(weak: Node, strong: Node) -> Node:
     return task
 
 
-def _displaced(under: Node, over: Node) -> Node:
-    """The weaker resources, less whatever the stronger ones say in another way."""
+def _without_overridden(under: Node, over: Node) -> Node:
+    """Returns the weaker `resources` without the fields that `over` replaces, as `infra` replaces `region`."""
     given = {key for key in over.fields if over.get(key)}
-    gone = given - {"labels", "accelerator_args", "autostop"}
+    overridden = given - {"labels", "accelerator_args", "autostop"}
     if given & {"infra", "cloud"}:
-        gone.update(_LOCATION)
+        overridden.update(_LOCATION)
     elif given & {"region", "zone"}:
-        gone.add("infra")
+        overridden.add("infra")
     if given.intersection(_ALTERNATIVES):
-        gone.update(_ALTERNATIVES)
-    return without_everywhere(under, *gone)
+        overridden.update(_ALTERNATIVES)
+    return without_everywhere(under, *overridden)
 
 
 def without_everywhere(resources: Node, *keys: str) -> Node:

@@ -3,7 +3,7 @@
 MAX_FILE_BYTES = 2 * 1024 * 1024
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
-"""Per file, with aliases expanded."""
+"""The most YAML values in one file, with its aliases expanded."""
 MAX_EXPANDED_CHARACTERS = 16 * 1024 * 1024
 MAX_NODES = 4096
 MAX_TASKS = 1000
@@ -11,4 +11,4 @@ MAX_ALTERNATIVES = 1000
 MAX_ENV_BYTES = 120_000
 """Linux refuses to start a program when one variable exceeds 128 KiB."""
 MAX_WAIT_SECONDS = 6 * 3600
-"""For machines, unless a task says otherwise."""
+"""How long a task waits for capacity, unless it sets `job_recovery.max_wait`."""

@@ -17,31 +17,34 @@ from skyiac.spec.yaml_reader import read_documents
 
 
 class Listing:
+    """Reads the `tasks` map of one stack file. Most errors are collected in `findings`."""
+
     def __init__(self, stack: Node, root: Path, findings: Findings) -> None:
         self._stack, self._root, self._findings = stack, root, findings
         self._written = tasks.fields if (tasks := stack.get("tasks")) else {}
         self._task_files: dict[Path, Node | None] = {}
         self.files: set[Path] = set()
-        """Those that have been read."""
+        """The task files that have been read."""
 
     def entries(self, shared: list[Node]) -> list[Entry]:
-        """`shared` are the weakest parts of every task."""
+        """Returns the tasks in dependency order, with matrices expanded. `shared` are each task's weakest layers."""
         expanded, count = {}, 0
         for name in self._written:
             expanded[name] = points(self._stack, name, self._findings)
             if (count := count + (len(expanded[name]) or 1)) > MAX_TASKS:
                 message = f"passes the limit of {MAX_TASKS} tasks. Split the stack."
                 raise InputError([self._stack.says(message, "tasks")])
-        after, found = {name: self._after(name) for name in self._written}, []
+        after, found = {name: self._dependencies(name) for name in self._written}, []
         for name in self._in_order(after):
-            earlier = (one for other in after[name] for one in [point.name for point in expanded[other]] or [other])
+            earlier = (task for other in after[name] for task in [point.name for point in expanded[other]] or [other])
             plain = Entry(safe_name(name), [*shared, *self._parts(name)], tuple(map(safe_name, earlier)))
-            found += [self._at(point, plain, self._written[name]) for point in expanded[name]] or [plain]
-        for name in [name for name, times in Counter(one.name for one in found).items() if times > 1][:1]:
+            found += [self._matrix_entry(point, plain, self._written[name]) for point in expanded[name]] or [plain]
+        for name in [name for name, times in Counter(entry.name for entry in found).items() if times > 1][:1]:
             self._findings.errors.append(self._stack.says(f"has two tasks named '{name}'. Rename one.", "tasks"))
         return found
 
     def _parts(self, name: str) -> list[Node]:
+        """Returns the named task's own layers: its file, if it has one, and then the fields written in the stack."""
         entry = self._written[name]
         if isinstance(entry.value, str):
             entry = entry.holding({"file": entry})
@@ -51,13 +54,13 @@ class Listing:
         own = normal_task(entry.without("file", "after", "matrix", "max_parallel"), self._findings)
         return [*filter(None, [in_file]), own.with_field("name", entry.holding(name)) if own.is_map else own]
 
-    def _at(self, point: Point, plain: Entry, written: Node) -> Entry:
+    def _matrix_entry(self, point: Point, plain: Entry, written: Node) -> Entry:
         limit = written.get("max_parallel")
         sweep = Sweep(name=plain.name, values=point.values, max_parallel=int(limit.value) if limit else None)
         own = normal_task(point.fields, self._findings).with_field("name", written.holding(point.name))
         return Entry(safe_name(point.name), [*plain.parts, own], plain.after, sweep, point=own)
 
-    def _after(self, name: str) -> list[str]:
+    def _dependencies(self, name: str) -> list[str]:
         stack, entries = self._stack, self._written
         given = entries[name].get("after")
         known = []
@@ -81,6 +84,7 @@ class Listing:
             return list(after)
 
     def _task_file(self, file: Node) -> Node | None:
+        """Reads a task file once, however many tasks use it. Returns None after reporting an error."""
         path = self._root / os.path.expanduser(file.text.replace("\0", ""))
         if path in self._task_files:
             return self._task_files[path]

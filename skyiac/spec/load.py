@@ -1,4 +1,4 @@
-"""From a task file or a stack file to its tasks, with every layer applied."""
+"""Loads a task file or a stack file into validated tasks, with every layer applied."""
 
 import fnmatch
 import os
@@ -33,8 +33,8 @@ from skyiac.spec.yaml_reader import read_documents
 
 Kind = Literal["task", "pipeline", "job_group", "stack"]
 
-_WHERE = ("config", "resources")
-_NOT_HONOURED = {
+_PLACEMENT_KEYS = ("config", "resources")
+_IGNORED_FIELDS = {
     "service": "replicas are not managed: the task runs as one cluster.",
     "pool": "replicas are not managed: the task runs as one cluster, not as a pool of workers.",
     "event_callback": "is not run. Use the exit code of `skyiac up`, or the events of `skyiac queue`.",
@@ -49,26 +49,27 @@ class LoadedTask:
     name: str
     spec: Task
     config: Config
-    """Every layer, merged."""
+    """The task's config with every layer merged, including SkyPilot's own config files."""
     after: tuple[str, ...]
     source: Node
-    """For pointing at a field. Its `config` holds every layer but SkyPilot's own files."""
+    """The merged YAML, which gives errors a file and line. Its `config` leaves out SkyPilot's own files."""
     config_layers: tuple[Node, ...] = ()
-    """Weakest first, for settings that merge by rules of their own."""
+    """The unmerged layers of `config`, weakest first, for settings that have merge rules of their own."""
     sweep: Sweep | None = None
     membership: Membership | None = None
-    is_followed: bool = False
-    """Another task comes after it."""
+    has_dependents: bool = False
+    """Whether another task waits for this one."""
 
     @property
     def is_ephemeral(self) -> bool:
-        """Whether its nodes go when its job ends. A task with its own `autostop` keeps them until that is due."""
+        """Whether the nodes are deleted when the job ends. A task with `autostop` keeps them until that is due."""
         spec, requests = self.spec, self.spec.resources.requests
-        is_a_step = self.after or self.is_followed or self.sweep or self.membership or self.name == CONTROLLER
+        is_orchestrated = self.after or self.has_dependents or self.sweep or self.membership or self.name == CONTROLLER
         has_a_job = (spec.run or "").strip()
         asks_to_recover = spec.resources.recovery and any(request.fields.job_recovery for request in requests)
-        keeps_nodes = spec.keep_nodes or (self.name != CONTROLLER and any(one.fields.autostop for one in requests))
-        return bool(has_a_job and not keeps_nodes and (is_a_step or spec.service or asks_to_recover))
+        has_autostop = any(request.fields.autostop for request in requests)
+        keeps_nodes = spec.keep_nodes or (self.name != CONTROLLER and has_autostop)
+        return bool(has_a_job and not keeps_nodes and (is_orchestrated or spec.service or asks_to_recover))
 
 
 @dataclass
@@ -77,26 +78,29 @@ class Loaded:
 
     name: str
     base: Path
-    """Where its relative paths start."""
+    """The folder at which the file's relative paths start."""
     findings: Findings
     own_name: str
     """The name that the file itself gives."""
     kind: Kind = "task"
     tasks: list[LoadedTask] = field(default_factory=list)
-    """Each after those that it waits for."""
+    """The valid tasks, each listed after the tasks that it waits for."""
     sources: list[Node] = field(default_factory=list)
-    """Of every task, the faulty ones too."""
+    """The merged YAML of every task, including the invalid ones."""
     policies: dict[str, Policy] = field(default_factory=dict)
-    """By where each is written."""
+    """The policies that apply, keyed by where each is written."""
     schedule: str | None = None
     queues: Mapping[str, Queue] = field(default_factory=dict)
     volumes: Mapping[str, DeclaredVolume] = field(default_factory=dict)
     outline: LoadedTask | None = None
-    """With queues: a task that has only the stack's config and defaults, and whose source has `queues`."""
+    """Set if the stack has queues: a placeholder task with only the stack's `config` and default `resources`.
+
+    Its `source` includes `queues`.
+    """
     own_files: set[Path] = field(default_factory=set)
     variable_files: set[Path] = field(default_factory=set)
     given_secrets: tuple[str, ...] = ()
-    """The names of those that came with flags."""
+    """The names of the secrets that were given with flags."""
 
 
 def load(
@@ -109,8 +113,9 @@ def load(
     user_config: bool = True,
     known_secrets: Collection[str] = (),
 ) -> Loaded:
-    """Errors are collected in the result, not raised. `name` and `base` replace the file's own.
+    """Loads a task file or a stack file. Errors are collected in the result, not raised.
 
+    `name` and `base` replace the file's own. `user_config` says whether SkyPilot's config files are read.
     `known_secrets` are names that count as secrets though the file does not declare them.
     """
     loader = _Loader(path, project, overrides or Overrides(), name, base, user_config, known_secrets)
@@ -131,14 +136,14 @@ def load_command(
     base: Path | None = None,
     known_secrets: Collection[str] = (),
 ) -> Loaded:
-    """A shell command, as a task that has only `run`."""
+    """Loads a shell command as a task that has only `run`."""
     loader = _Loader(Path(name), project, overrides, name, base, user_config, known_secrets)
     loader.read_tasks([Node.of({"run": command}, "the command line")])
     return loader.loaded
 
 
-def _real(path: Path) -> Path:
-    """Unlike `Path.resolve`, leaves a loop of links to be reported when the file is read."""
+def _real_path(path: Path) -> Path:
+    """Resolves links. Unlike `Path.resolve`, leaves a loop of links to be reported when the file is read."""
     return Path(os.path.realpath(path))
 
 
@@ -159,14 +164,16 @@ class _Loader:
         self._task_name = overrides.name
         self._skypilot_config: list[Node] | None = None
         self._secret_names: set[str] = set()
-        """Those that any task declares. A value for one is never another task's env."""
+        """The secrets that any task declares. A flag's value for one never becomes another task's plain env."""
         self.loaded = Loaded(safe_name(name or path.stem), base or Path.cwd(), self._findings, safe_name(path.stem))
-        self.loaded.own_files.add(_real(path))
+        self.loaded.own_files.add(_real_path(path))
         self.loaded.given_secrets = self._overrides.secret_names
-        self.loaded.variable_files.update(_real(file) for file in (overrides.env_file, overrides.secret_file) if file)
+        self.loaded.variable_files.update(
+            _real_path(file) for file in (overrides.env_file, overrides.secret_file) if file
+        )
 
     def read(self) -> None:
-        if self._project.is_declared and _real(self._path) != self._project.root / PROJECT_FILE:
+        if self._project.is_declared and _real_path(self._path) != self._project.root / PROJECT_FILE:
             self.loaded.policies |= project_policy(self._project.root, self._findings)
             self.loaded.own_files.add(self._project.root / PROJECT_FILE)
         documents = read_documents(self._path, str(self._path), self._findings)
@@ -195,7 +202,9 @@ class _Loader:
         if titled and titled.text:
             self.loaded.own_name = safe_name(titled.text)
             self.loaded.name = safe_name(self._chosen_name or titled.text)
-        self._add(documents_as_entries(tasks, header, settings, self.loaded.name, self.loaded.own_name, self._findings))
+        self._add_tasks(
+            documents_as_entries(tasks, header, settings, self.loaded.name, self.loaded.own_name, self._findings)
+        )
 
     def _read_stack(self, stack: Node) -> None:
         self.loaded.kind, self.loaded.base = "stack", self._project.root
@@ -205,20 +214,24 @@ class _Loader:
         self.loaded.schedule = settings.schedule if settings else None
         if settings and settings.policy:
             self.loaded.policies[OF_THE_STACK] = settings.policy
-            for name in (
-                one for one in settings.policy.protected_tasks if not fnmatch.filter(entries, one.rpartition("/")[2])
-            ):
-                self._findings.warnings.append(stack.says(no_such_task(name, entries), "policy", "protected_tasks"))
+            for name in settings.policy.protected_tasks:
+                if not fnmatch.filter(entries, name.rpartition("/")[2]):
+                    self._findings.warnings.append(stack.says(no_such_task(name, entries), "policy", "protected_tasks"))
         defaults = stack.get("defaults")
         shared = [stack.holding({"config": normal_config(config)} if config else {})]
         shared += [normal_task(defaults, self._findings)] if defaults and defaults.is_map else []
         if settings and settings.queues:
             self.loaded.queues = settings.queues
-            outline = [part.holding({key: part.fields[key] for key in part.fields if key in _WHERE}) for part in shared]
-            if task := self._task(Entry(self.loaded.name, outline))[1]:
+            outline = [
+                part.holding({key: part.fields[key] for key in part.fields if key in _PLACEMENT_KEYS})
+                for part in shared
+            ]
+            if task := self._build_task(Entry(self.loaded.name, outline))[1]:
                 self.loaded.outline = replace(task, source=task.source.with_field("queues", stack.fields["queues"]))
         listing = Listing(stack, self._project.root, self._findings)
-        self._add(listing.entries(shared), settings.controller.secrets if settings and settings.controller else ())
+        self._add_tasks(
+            listing.entries(shared), settings.controller.secrets if settings and settings.controller else ()
+        )
         self.loaded.own_files |= listing.files
         if settings and settings.controller:
             self._add_controller(stack, settings.controller.secrets)
@@ -228,25 +241,25 @@ class _Loader:
             self._findings.warnings.append(stack.says("is not made, since no task mounts it.", "volumes", name))
 
     def _add_controller(self, stack: Node, secrets: Sequence[str]) -> None:
-        """It takes neither the stack's defaults nor the flags, which are meant for the work."""
+        """Adds the controller's task. The stack's defaults and the flags are for the other tasks, and skip it."""
         tasks = self.loaded.tasks
         stores = {task.config.logs.store for task in tasks if task.config.logs}
         stores |= {getattr(mount, "store", None) or "" for task in tasks for mount in task.spec.file_mounts.values()}
         if written := controller_task(stack, secrets, self.loaded.sources, stores, self._findings):
             entry = Entry(CONTROLLER, [normal_task(written, self._findings)])
-            source, task = self._task(entry, OverrideLayer(Overrides(), self._findings))
+            source, task = self._build_task(entry, OverrideLayer(Overrides(), self._findings))
             self.loaded.sources.append(source)
             self.loaded.tasks += [task] if task else []
 
-    def _add(self, entries: list[Entry], controller_secrets: Sequence[str] = ()) -> None:
+    def _add_tasks(self, entries: list[Entry], controller_secrets: Sequence[str] = ()) -> None:
         declared = (part.get("secrets") for entry in entries for part in entry.parts)
         self._secret_names = {name for secrets in declared if secrets for name in secrets.fields}
         self._findings.errors += self._overrides.leaks({*self._secret_names, *controller_secrets})
         followed = {name for entry in entries for name in entry.after}
         for entry in entries:
-            source, task = self._task(entry)
+            source, task = self._build_task(entry)
             self.loaded.sources.append(source)
-            self.loaded.tasks += [replace(task, is_followed=task.name in followed)] if task else []
+            self.loaded.tasks += [replace(task, has_dependents=task.name in followed)] if task else []
             self._findings.errors += self._matrix_conflicts(entry, source)
             if entry.name == CONTROLLER:
                 self._findings.errors.append(source.says("is kept for the stack's controller. Choose another.", "name"))
@@ -255,7 +268,10 @@ class _Loader:
                 self._findings.errors.append(source.says(message, "keep_nodes"))
 
     def _matrix_conflicts(self, entry: Entry, source: Node) -> list[Diagnostic]:
-        """Compares the outcome with the matrix, so that it does not matter how a flag came to displace a value."""
+        """Returns an error for each matrix value that a flag overrides.
+
+        Comparing the merged task with the matrix catches a flag that displaces a value indirectly too.
+        """
         if not (entry.point and entry.sweep):
             return []
         errors = []
@@ -268,7 +284,8 @@ class _Loader:
             errors.append(Diagnostic(message, origin.file, origin.line))
         return errors
 
-    def _task(self, entry: Entry, flags: OverrideLayer | None = None) -> tuple[Node, LoadedTask | None]:
+    def _build_task(self, entry: Entry, flags: OverrideLayer | None = None) -> tuple[Node, LoadedTask | None]:
+        """Merges and validates one task. Returns its merged YAML, and the task unless it is invalid."""
         findings, parts, flags = self._findings, entry.parts, flags or self._overrides
         task = substituted(flags.over(reduce(layered, parts), self._secret_names), findings)
         own_layers = [layer for layer in (task.get("config"), *flags.config) if layer]
@@ -279,7 +296,7 @@ class _Loader:
             self._skypilot_config = skypilot_layers(self.loaded.base, findings) if self._user_config else []
         layers = reduce(merged, [*self._skypilot_config, *own_layers], task.holding({}))
         with_config = validated(Task, task.holding({"config": layers}), findings)
-        for key, consequence in _NOT_HONOURED.items():
+        for key, consequence in _IGNORED_FIELDS.items():
             if (found := task.get(key)) and (found.value or key in ("service", "pool")):
                 findings.warnings.append(task.says(consequence, key))
         for section in SERVER_SECTIONS:
@@ -287,10 +304,14 @@ class _Loader:
                 findings.warnings.append(task.says("is for SkyPilot's server, and is ignored.", "config", section))
         if not (spec and with_config and with_config.config):
             return task, None
-        if spec.service and not all(spec.service.port_among(one.fields.ports or ()) for one in spec.resources.requests):
-            message = "has no one port to probe, so the task runs as a plain job. Give it in service.ports."
+        if spec.service and not all(
+            spec.service.port_among(request.fields.ports or ()) for request in spec.resources.requests
+        ):
+            message = (
+                "needs exactly one port to probe, so the task runs as a plain job. Name the port in service.ports."
+            )
             findings.warnings.append(task.says(message, "service"))
-        each = (*self._skypilot_config, *filter(None, (part.get("config") for part in parts)), *flags.config)
+        config_layers = (*self._skypilot_config, *filter(None, (part.get("config") for part in parts)), *flags.config)
         return task, LoadedTask(
-            entry.name, spec, with_config.config, entry.after, task, each, entry.sweep, entry.membership
+            entry.name, spec, with_config.config, entry.after, task, config_layers, entry.sweep, entry.membership
         )

@@ -24,7 +24,7 @@ class Location:
 
 
 def canonical_name(text: str) -> str:
-    """The name of the target that `text` is an alias of, or else `text` itself in lower case."""
+    """Returns the name of the target that `text` is an alias of, or else `text` itself in lower case."""
     cloud = text.strip().lower()
     if cloud in CLOUDS:
         return cloud

@@ -19,7 +19,7 @@ def _parse_size(value: object) -> int:
 
 
 def _parse_age(value: object) -> int:
-    # Elsewhere a bare number is minutes. Whoever meant days would lose the logs.
+    # A unit is required: elsewhere a bare number means minutes, and a user who meant days would lose logs.
     if not re.fullmatch(r"[\d.]+ ?[mhdw]", str(value).strip().lower()) or not (minutes := parse_minutes(value)):
         raise ValueError(f"{quoted(value)} is not an age. Write it with its unit, as 12h, 30d or 52w.")
     return minutes
@@ -27,6 +27,6 @@ def _parse_age(value: object) -> int:
 
 class LogHistory(Model):
     max_size: Annotated[int, read_with(_parse_size, str)] | None = None
-    """For all of a task's old logs together, in the state and on each node. By default 1GB."""
+    """The limit on the total size of a task's old logs, in the state and on each node. The default is 1GB."""
     max_age: Annotated[int, read_with(_parse_age, str)] | None = None
-    """From the end of a job. By default 90d."""
+    """How long a log is kept after its job ends. The default is 90d."""

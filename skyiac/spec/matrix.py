@@ -15,15 +15,17 @@ _EMPTY = Node({}, "")
 
 @dataclass(frozen=True)
 class Point:
+    """One combination of a matrix's values, which becomes one task."""
+
     name: str
-    """From its own values alone, so that adding another renames nothing."""
+    """The name depends only on this combination's values, so adding a value to the matrix renames no task."""
     fields: Node
     values: str
-    """As a reader would name it."""
+    """The values as they are displayed, such as `LR=0.1, SEED=2`."""
 
 
 def points(stack: Node, name: str, findings: Findings) -> list[Point]:
-    """None for a task with no matrix, or with a faulty one."""
+    """Returns each combination of the named task's matrix. The list is empty if the matrix is absent or invalid."""
     entry, errors_before = stack.fields["tasks"].fields[name], len(findings.errors)
 
     def refuse(message: str, *path: str | int) -> None:
@@ -34,7 +36,7 @@ def points(stack: Node, name: str, findings: Findings) -> list[Point]:
         refuse("must be a whole number, 1 or more." if matrix else "needs a 'matrix' beside it.", "max_parallel")
     if matrix is None:
         return []
-    for key in ("envs", "resources"):  # its values would take the place of a faulty one in silence
+    for key in ("envs", "resources"):  # the matrix would otherwise replace an invalid value silently
         if (given := entry.get(key)) and not given.is_map:
             refuse("must be a map of 'key: value' lines.", key)
     if not matrix.fields:
@@ -42,7 +44,7 @@ def points(stack: Node, name: str, findings: Findings) -> list[Point]:
     for key, values in matrix.fields.items():
         if not _KEY.fullmatch(key):
             refuse("is neither a variable name, nor num_nodes, nor resources.FIELD.", "matrix", key)
-        elif not values.items or not all(one.is_scalar and one.value is not None for one in values.items):
+        elif not values.items or not all(value.is_scalar and value.value is not None for value in values.items):
             refuse("must be a list of values, as in [0.1, 0.01].", "matrix", key)
     counts = accumulate((len(values.items) for values in matrix.fields.values()), operator.mul)
     if any(count > MAX_TASKS for count in counts):
@@ -54,13 +56,13 @@ def points(stack: Node, name: str, findings: Findings) -> list[Point]:
         _point(name, matrix, dict(zip(keys, values, strict=True)))
         for values in product(*(matrix.fields[key].items for key in keys))
     ]
-    for twice in [one for one, times in Counter(point.name for point in found).items() if times > 1][:1]:
-        refuse(f"gives the task '{twice}' twice. Remove or change one of its values.", "matrix")
+    for duplicate in [task for task, times in Counter(point.name for point in found).items() if times > 1][:1]:
+        refuse(f"gives the task '{duplicate}' twice. Remove or change one of its values.", "matrix")
     return found if len(findings.errors) == errors_before else []
 
 
 def overridden(point: Node, task: Node) -> list[tuple[str, ...]]:
-    """The paths of the values that a matrix gave in `point`, and that `task` no longer has."""
+    """Returns the paths of the values that a matrix set in `point`, and that the merged `task` no longer has."""
     paths = [(section, key) for section in ("envs", "resources") for key in point.fields.get(section, _EMPTY).fields]
     return [
         path

@@ -52,7 +52,9 @@ class _UnknownKey:
 
 
 def _field_docstrings(model: type) -> dict[str, str]:
-    """pydantic can read them too, but does so at import, which costs every command a tenth of its time."""
+    """Returns the docstring of each field of `model`. pydantic can read them too, but does so at import, which costs
+    every command a tenth of its time.
+    """
     found = {}
     for base in (base for base in reversed(model.__mro__) if issubclass(base, Model)):
         [definition] = ast.parse(textwrap.dedent(inspect.getsource(base))).body
@@ -63,7 +65,8 @@ def _field_docstrings(model: type) -> dict[str, str]:
     return found
 
 
-def _for_editors(schema: dict[str, Any], model: type[Any]) -> None:
+def _adapt_schema_for_editors(schema: dict[str, Any], model: type[Any]) -> None:
+    """Adds the fields' docstrings to a JSON Schema, drops defaults, and allows null for optional fields."""
     docstrings = _field_docstrings(model)
     for name, field in schema.get("properties", {}).items():
         field.pop("default", None)
@@ -82,12 +85,12 @@ class Model(BaseModel):
         defer_build=True,
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
-        json_schema_extra=_for_editors,
+        json_schema_extra=_adapt_schema_for_editors,
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _sort_keys(cls, data: object) -> object:
+    def _check_keys(cls, data: object) -> object:
         return cls._prepare_keys(data) if isinstance(data, dict) else data
 
     @classmethod
@@ -114,7 +117,7 @@ class Model(BaseModel):
         return close or f" The keys here are: {', '.join(cls.known_keys())}."
 
     def given(self) -> dict[str, Any]:
-        """The fields that the user set."""
+        """Returns the fields that the user set, by name."""
         return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
 
@@ -122,6 +125,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def validated(model: type[M], node: Node, findings: Findings) -> M | None:
+    """Returns `node` as an instance of `model`, or None with the errors added to `findings`."""
     try:
         return model.model_validate(node.data())
     except ValidationError as error:
@@ -177,7 +181,7 @@ def choice_among(choices: Sequence[str], value: object) -> str:
 
 
 def one_of(*choices: str) -> BeforeValidator:
-    """A word from a fixed set, in any case."""
+    """Returns a validator that accepts one of `choices`, in upper or lower case."""
     return read_with(lambda value: choice_among(choices, value), Annotated[str, Field(examples=list(choices))])
 
 
@@ -187,7 +191,10 @@ def short_for(model: type[Model], key: str, short: Any) -> BeforeValidator:
 
 
 def text_or(model: type[Model]) -> BeforeValidator:
-    """For a `str | model` field: picks the branch by shape, so that errors speak of that one only."""
+    """Returns a validator for a `str | model` field.
+
+    It picks the type by the value's shape, so that errors mention only that type.
+    """
 
     def parse(value: object) -> object:
         if isinstance(value, dict):

@@ -32,7 +32,7 @@ def check_source(source: str) -> None:
 
 
 def destination(written: str) -> str:
-    """A path on a node in its one normal form: `/...`, `~` or `~/...`. Relative means in the workdir."""
+    """Normalizes a path on a node to `/...`, `~` or `~/...`. A relative path starts at the workdir."""
     if written.startswith("/"):
         return posixpath.normpath("/" + written.lstrip("/"))
     in_home = written == "~" or written.startswith("~/")
@@ -76,7 +76,7 @@ class CacheOptions(Model):
 class StorageConfig(Model):
     mount: MountOptions | None = None
     mount_cached: CacheOptions | None = None
-    # The rest is for `store: volume`, the older form of a GCP disk.
+    # The remaining fields are for `store: volume`, the older form of a GCP disk.
     disk_size: DiskSize | None = None
     disk_tier: DiskTier | None = None
     storage_type: str | None = None
@@ -123,7 +123,7 @@ class DeclaredVolume(Model):
     """A volume of a stack, which its tasks mount by name."""
 
     size: DiskSize | None = None
-    """Without one, it must exist already."""
+    """The volume's size. A volume with no size must exist already."""
     type: Annotated[str, one_of(*VOLUME_TYPES)] | None = None
     labels: dict[str, str] = {}
     config: VolumeConfig | None = None
@@ -131,7 +131,11 @@ class DeclaredVolume(Model):
 
 
 class Volume(DeclaredVolume):
-    """One that lasts (`name`, with a `size` to make it), one that goes with the nodes (`size`), or a `host_path`."""
+    """A volume that a task mounts: a persistent one, a temporary one, or a folder of the host.
+
+    A persistent volume has a `name`, and a `size` if it is to be created. A temporary volume has only a `size`, and is
+    deleted with the nodes. A folder of the host has a `host_path`.
+    """
 
     name: str | None = None
     sub_path: Argument | None = None

@@ -1,4 +1,4 @@
-"""What the command line, or a caller, lays over every task."""
+"""The flags, or the arguments of the Python API, that override the fields of every task."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -25,26 +25,29 @@ class Overrides:
     resources: Mapping[str, object] = field(default_factory=dict)
     """Fields of `resources`. The text `none` removes one."""
     name: str | None = None
-    """The task's name. For a file with one task."""
+    """The task's name, which only a file with one task accepts."""
     num_nodes: int | None = None
     workdir: str | None = None
     envs: Mapping[str, _Value | None] = field(default_factory=dict)
-    """None takes the value from this process's environment."""
+    """Variables by name. A value of None is read from this process's environment."""
     secrets: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     env_file: Path | None = None
     secret_file: Path | None = None
     config: Sequence[str] = ()
-    """Each is `section.key=value`, or the path of a config file."""
+    """Each entry is `section.key=value`, or the path of a config file."""
     reviewed_secrets: Sequence[str] | None = None
-    """With a saved plan: the secrets that its flags added. Any other goes only to the tasks that declare it."""
+    """When a saved plan is applied: the secrets that its flags added.
+
+    Any other secret goes only to the tasks that declare it.
+    """
 
     def __post_init__(self) -> None:
-        # Every function is given one of these before it starts, so one that then fails has still been given the file.
+        # Recording the file here keeps it out of later uploads, even if the command that it is given to fails.
         if isinstance(self.secret_file, str | os.PathLike):
             remember_secret_file(self.secret_file)
 
     def flags(self) -> list[str]:
-        """As they would be typed, less anything secret."""
+        """Returns the overrides as command-line flags, without secrets or the values of envs."""
         valued = {_flag(key): value for key, value in self.resources.items()}
         valued |= {
             "--name": self.name,
@@ -64,6 +67,7 @@ def _flag(resource: str) -> str:
 
 
 def secrets_in(overrides: Overrides) -> dict[str, str]:
+    """Returns the values that `--secret-file` and `--secret` give, by name."""
     findings = Findings()
     found = read_env_file(overrides.secret_file, findings).variables
     found |= _from_flags(overrides.secrets, "--secret", findings)
@@ -72,7 +76,7 @@ def secrets_in(overrides: Overrides) -> dict[str, str]:
 
 
 class OverrideLayer:
-    """Overrides, read once and ready to lay over any number of tasks."""
+    """Overrides whose files have been read, ready to be applied to any number of tasks."""
 
     def __init__(self, overrides: Overrides, findings: Findings, known_secrets: Collection[str] = ()) -> None:
         """A value for one of `known_secrets` is a secret, whichever flag brings it."""
@@ -105,16 +109,20 @@ class OverrideLayer:
         self.config = [layer for setting in overrides.config if (layer := _config_layer(setting, findings))]
 
     def leaks(self, declared_secrets: Collection[str]) -> list[Diagnostic]:
-        """An error for each line of the env file whose reference would make a plain env of a secret."""
+        """Returns an error for each line of the env file whose reference would copy a secret into a plain env."""
         names = {*declared_secrets, *self._known_secrets, *self.secret_names, *(self._reviewed or ())}
         return leaked_secrets(self._env_file, names, [self._values[name] for name in names & self._values.keys()])
 
     def origin(self, path: tuple[str, ...]) -> Node:
-        """The flag or line that sets a task's field, or else a node that stands for the whole command line."""
+        """Returns the flag or line that sets the field at `path`, or else a node for the whole command line."""
         as_secret = self._task.get("secrets", path[-1]) if path[0] == "envs" else None
         return self._task.get(*path) or as_secret or self._task
 
     def over(self, task: Node, secret_elsewhere: Collection[str] = ()) -> Node:
+        """Returns `task` with the overrides applied.
+
+        `secret_elsewhere` names the secrets of all tasks in the file, which are never passed on as plain envs.
+        """
         if not task.is_map:
             return task
         if resources := task.get("resources"):
@@ -145,7 +153,7 @@ def _flag_value(value: object, flag: str) -> Node:
 def _from_flags(given: Mapping[str, str | None], flag: str, findings: Findings) -> dict[str, Node]:
     variables = {}
     for name, value in given.items():
-        if not name.isidentifier():  # not repeated, since it may be a secret's value
+        if not name.isidentifier():  # the message omits the name, which may be a secret's value
             findings.errors.append(Diagnostic("takes NAME or NAME=VALUE, with a name of letters, digits and _.", flag))
             continue
         if value is None and name not in os.environ:
@@ -163,6 +171,7 @@ def _without_lines(node: Node) -> Node:
 
 
 def _config_layer(setting: str, findings: Findings) -> Node | None:
+    """Parses one `--config` argument. Returns None if it is empty or invalid."""
     key, equals, value = setting.partition("=")
     try:
         if equals:

@@ -19,42 +19,42 @@ class Policy(Model):
     """Limits that a plan must meet before it can be applied. Names may hold * and ?."""
 
     max_hourly_cost: Positive | None = None
-    """US dollars for a whole stack, with its dearest fallbacks."""
+    """The most that a whole stack may cost an hour, in US dollars, with its most expensive fallbacks."""
     max_gpus: Count | None = None
-    """In a whole stack."""
+    """The most accelerators that a whole stack may have."""
     max_nodes: Count | None = None
-    """In a whole stack."""
+    """The most nodes that a whole stack may have."""
     allowed_targets: Annotated[tuple[Infra, ...], read_with(as_list, str | list[str])] | None = None
-    """As in `infra`: aws, gcp/us-central1, k8s/CONTEXT."""
+    """Where tasks may run, written as in `infra`: aws, gcp/us-central1, k8s/CONTEXT."""
     allowed_regions: Texts | None = None
-    """On the clouds."""
+    """The cloud regions in which tasks may run."""
     allowed_gpus: Texts | None = None
-    """Any accelerator, TPUs too."""
+    """The accelerators that tasks may use, including TPUs."""
     allowed_images: Texts | None = None
-    """Beside skyiac's default ones."""
+    """The images that tasks may use, in addition to skyiac's default images."""
     require_autostop: bool = False
     require_labels: Texts = ()
-    """Keys that every task must give a value."""
+    """The labels to which every task must give a value."""
     no_public_ports: bool = False
-    """SSH counts too."""
+    """Forbids ports that are open to the internet, including the SSH port."""
     protected_tasks: Texts = ()
     """TASK or STACK/TASK. No plan or `destroy` may delete or replace their nodes, or cancel their jobs."""
 
     @classmethod
     def stored(cls, rules: Mapping[str, object]) -> Self:
-        """A newer release may have stored rules that this one does not know."""
+        """Reads a stored policy, ignoring unknown rules, which a newer release may have stored."""
         return cls.model_validate({key: value for key, value in rules.items() if key in cls.model_fields})
 
 
 class ProjectSettings(Model):
-    """skyiac.yaml, beside Pulumi.yaml."""
+    """The file skyiac.yaml, which is beside Pulumi.yaml."""
 
     policy: Policy | None = None
-    """For each of the project's stacks, on top of its own."""
+    """The policy for every stack of the project, in addition to the stack's own."""
 
 
 Policies = Mapping[str, Policy]
-"""By where each is written. All of them hold."""
+"""Policies, keyed by where each is written. A plan must satisfy all of them."""
 
 
 def project_policy(root: Path, findings: Findings) -> dict[str, Policy]:
@@ -72,7 +72,7 @@ def project_policy(root: Path, findings: Findings) -> dict[str, Policy]:
 
 
 def stack_policy(path: Path, findings: Findings) -> dict[str, Policy]:
-    """Without reading the stack's tasks, which may be broken or gone."""
+    """Reads only the policy of a stack file, because the stack's tasks may be invalid or missing."""
     try:
         documents = read_documents(path, os.path.relpath(path), Findings()) if path.exists() else []
     except InputError as error:

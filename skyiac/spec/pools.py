@@ -8,8 +8,11 @@ from pydantic import AfterValidator, Field, model_validator
 from skyiac.spec.model import Model, NotBoolean, as_list, quoted, read_with, short_for
 
 
-def _plain(what: str, pattern: str) -> AfterValidator:
-    """Names reach the user's ProxyCommand, which a shell reads."""
+def _matching(what: str, pattern: str) -> AfterValidator:
+    """Returns a validator that requires `pattern`.
+
+    The patterns are strict because these values reach the user's ProxyCommand, which a shell reads.
+    """
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
@@ -20,13 +23,13 @@ def _plain(what: str, pattern: str) -> AfterValidator:
 
 
 _USER, _HOST = r"\w[\w.@-]*", r"[\w:][\w.:-]*"
-HostName = Annotated[str, _plain("a host. Write NAME or USER@NAME, as you would after `ssh`", f"({_USER}@)?{_HOST}")]
+HostName = Annotated[str, _matching("a host. Write NAME or USER@NAME, as you would after `ssh`", f"({_USER}@)?{_HOST}")]
 
 
 class _Login(Model):
-    user: Annotated[str, _plain("a user's name", _USER)] | None = None
+    user: Annotated[str, _matching("a user's name", _USER)] | None = None
     identity_file: (
-        Annotated[str, _plain("a path. Write one on a line, with no ${...}", r"(?!.*\$\{)[^\0-\x1f]+")] | None
+        Annotated[str, _matching("a path. Write one on a line, with no ${...}", r"(?!.*\$\{)[^\0-\x1f]+")] | None
     ) = None
 
 
@@ -34,8 +37,8 @@ class Host(_Login):
     ip: HostName
     """An address, a name, or a host of your SSH config."""
     port: Annotated[int, Field(ge=1, le=65535), NotBoolean] | None = None
-    address: Annotated[str, _plain("an address", _HOST)] | None = None
-    """At which the pool's other hosts reach it. By default the one that SSH came in at."""
+    address: Annotated[str, _matching("an address", _HOST)] | None = None
+    """The address at which the pool's other hosts reach this host. The default is the one that SSH connected to."""
 
 
 class Pool(_Login):

@@ -1,4 +1,4 @@
-"""The folder with a Pulumi.yaml. Only `name` and `backend.url` are read from it."""
+"""Finds the project, which is a folder with a Pulumi.yaml. Only `name` and `backend.url` are read from it."""
 
 import os
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from skyiac.names import safe_name
 
 YAML_SUFFIXES = (".yaml", ".yml")
 NO_PROJECT = "default"
-"""The name that stands in for a project's outside any project."""
+"""The project name that is used outside any project."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Project:
     stored_as: str | None = None
     """Set for one stack that was started outside a project: the project name under which the state holds it."""
     stack_folder: Path | None = None
-    """Where the folder of that stack's file is now. None until the stack has been applied."""
+    """The current folder of that stack's file, or None until the stack has been applied."""
 
     @property
     def stored_name(self) -> str:
@@ -35,7 +35,7 @@ class Project:
         return {safe_name(path.stem): path for path in files if path.suffix in YAML_SUFFIXES}
 
     def relative(self, path: Path) -> str:
-        """A path as it is stored: the same in every checkout, where it can be."""
+        """Returns a path as it is stored: relative to the project's root if it is inside, and otherwise absolute."""
         path = absolute(path)
         return str(path.relative_to(self.root) if self.is_declared and path.is_relative_to(self.root) else path)
 
@@ -46,13 +46,15 @@ def absolute(file: Path) -> Path:
 
 
 def root_around(folder: Path) -> Path | None:
-    """The root of the project that a folder is in. It reads no file."""
-    roots = (folder, *folder.parents)
-    return next((one for one in roots if any(os.path.isfile(one / f"Pulumi{end}") for end in YAML_SUFFIXES)), None)
+    """Returns the root of the project that contains `folder`, without reading any file."""
+    for root in (folder, *folder.parents):
+        if any(os.path.isfile(root / f"Pulumi{suffix}") for suffix in YAML_SUFFIXES):
+            return root
+    return None
 
 
 def find_project(start: Path | None = None) -> Project:
-    """The project around `start`, else the one around the current folder, else `default`."""
+    """Returns the project that contains `start`, else the one that contains the current folder, else `default`."""
     here = Path.cwd()
     for origin in (start.resolve(), here) if start else (here,):
         if project := project_in((origin, *origin.parents)):
@@ -61,7 +63,7 @@ def find_project(start: Path | None = None) -> Project:
 
 
 def project_in(folders: Iterable[Path]) -> Project | None:
-    """That of the first of them that has one."""
+    """Returns the project of the first of `folders` that has a Pulumi.yaml."""
     files = (folder / f"Pulumi{suffix}" for folder in folders for suffix in YAML_SUFFIXES)
     return next((_read(file) for file in files if os.path.isfile(file)), None)
 

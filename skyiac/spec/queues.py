@@ -39,9 +39,11 @@ class Queue(Model):
     """A flavor, a cluster queue with this quota, and a local queue of this name."""
 
     quota: Annotated[dict[Annotated[str, AfterValidator(_resource)], Quantity], Field(min_length=1)]
-    """As Kubernetes writes it: {nvidia.com/gpu: 16, memory: 1Ti}. CPU, memory and disk left out have no limit."""
+    """The quota in Kubernetes' units, as in {nvidia.com/gpu: 16, memory: 1Ti}. CPU, memory and disk have no limit
+    unless they are listed.
+    """
     node_labels: dict[str, str] = {}
-    """The nodes that admitted pods go to."""
+    """The labels of the nodes on which admitted pods run."""
     dws: bool = False
     """Admit a group only once GKE's Dynamic Workload Scheduler has provisioned all of its nodes."""
     priority_classes: dict[QueueName, Integer] = {}
@@ -49,4 +51,4 @@ class Queue(Model):
     preempt_lower_priority: bool = False
     context: str | None = None
     namespace: str | None = None
-    """Like the context, by default that of the stack's config."""
+    """The queue's namespace. Both it and the context default to those in the stack's config."""

@@ -1,7 +1,12 @@
 """How a task logs in to the registry of a private image."""
 
-from skyiac.spec.load import LoadedTask
-from skyiac.spec.tree import Findings
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from skyiac.spec.load import LoadedTask
+    from skyiac.spec.tree import Findings
 
 REGISTRY_VARIABLES = tuple(f"SKYPILOT_DOCKER_{part}" for part in ("SERVER", "USERNAME", "PASSWORD"))
 

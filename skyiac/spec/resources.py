@@ -23,7 +23,7 @@ class Autostop(Model):
     down: bool = False
     """Delete the nodes instead of stopping them."""
     wait_for: Annotated[str, one_of("jobs_and_ssh", "jobs", "none")] = "jobs_and_ssh"
-    """What counts as activity. With `none` the timer is a hard limit."""
+    """What counts as activity on the nodes. With `none` the timer is a hard limit."""
     hook: str | None = None
     """The older form of `config.hooks`."""
     hook_timeout: Count = 3600
@@ -42,11 +42,11 @@ class JobRecovery(Model):
     """Whether a task that has lost all its nodes leaves their region at once, or tries it again first."""
     max_restarts_on_errors: Count = 0
     recover_on_exit_codes: Annotated[tuple[ExitStatus, ...], read_with(as_list, int | list[int])] = ()
-    """These restart it without being counted."""
+    """Exit codes that restart the job without counting towards `max_restarts_on_errors`."""
     max_restarts_on_time_limit: Count = 0
-    """How often it goes on after `max_duration`, or the end of a DWS window."""
+    """How many times the job restarts after reaching `max_duration` or the end of a DWS window."""
     max_wait: Seconds = MAX_WAIT_SECONDS
-    """How long to keep asking for new nodes: 6h."""
+    """How long to keep asking for new nodes. The default is 6h."""
 
 
 class AcceleratorArgs(Model):
@@ -83,22 +83,22 @@ class ResourceFields(Model):
     instance_type: str | None = None
     """A machine type, or a pattern such as m7i.* for the cheapest that matches."""
     arch: Annotated[str, one_of("x86_64", "arm64")] | None = None
-    """On a cloud x86_64, unless the machine type or the GPU comes only with another."""
+    """The CPU architecture. On a cloud the default is x86_64, unless the machine type or GPU needs another."""
     cpus: Cpus | None = None
-    """4, or 4+ for at least four."""
+    """The number of CPUs: 4, or 4+ for at least four."""
     memory: Memory | None = None
-    """GB unless a unit is given: 16, 16GB+, or 4x for 4 GB per CPU."""
+    """The memory, in GB unless a unit is given: 16, 16GB+, or 4x for 4 GB per CPU."""
     accelerators: Accelerators | None = None
     """A100:8, a set {A100:8, H100:8}, an ordered list [L4, A100:2], or by memory: 80GB+:2."""
     accelerator_args: AcceleratorArgs | None = None
     use_spot: bool = False
     disk_size: DiskSize = DEFAULT_DISK_GB
-    """GB unless a unit is given: 256, 1TB."""
+    """The size of the boot disk, in GB unless a unit is given: 256, 1TB."""
     disk_tier: DiskTier | None = None
     network_tier: Annotated[str, one_of("standard", "best")] | None = None
     local_disk: LocalDisk | None = None
     ports: Ports | None = None
-    """They are private, unless source_ranges or config.kubernetes.ports publishes them."""
+    """The ports to open. They are private, unless source_ranges or config.kubernetes.ports publishes them."""
     image_id: Annotated[dict[str, str], read_with(_read_images, str | dict[str, str])] | None = None
     """A cloud image, docker:REF, or a map by region."""
     labels: Annotated[dict[str, str], read_with(lambda labels: labels, dict[str, str | float | bool])] = {}
@@ -108,19 +108,19 @@ class ResourceFields(Model):
     """Delete the nodes this long after they start, whatever they are doing: 12h."""
     job_recovery: Annotated[JobRecovery, short_for(JobRecovery, "strategy", str)] | None = None
     priority: Annotated[int, Field(ge=-1000, le=1000), NotBoolean] = 0
-    """Higher goes first in the queue."""
+    """A job with a higher priority goes first in the queue."""
     priority_class: str | None = None
     max_hourly_cost: Positive | None = None
     volumes: tuple[Disk, ...] = ()
 
     def cpus_and_gigabytes(self, default_cpus: float = 0) -> tuple[float, float]:
-        """The least that will do."""
+        """Returns the fewest CPUs and GB of memory that satisfy the request."""
         cpus, memory = amount(self.cpus) if self.cpus else default_cpus, self.memory or "0"
         return cpus, amount(memory) * ((cpus or 1) if memory.endswith("x") else 1)
 
 
 class Alternative(ResourceFields):
-    """Replaces the outer fields key by key. A null takes the outer value away."""
+    """An entry of `any_of` or `ordered`. It replaces the outer fields key by key, and a null removes one."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -139,16 +139,16 @@ class Request:
     accelerator: Accelerator | None
     fields: ResourceFields
     own_paths: dict[str, tuple[str | int, ...]]
-    """Where the fields are written that its entry in `any_of` or `ordered` gives."""
+    """The YAML path, below `resources`, of each field that this request's `any_of` or `ordered` entry sets."""
 
     @property
     def accelerator_key(self) -> tuple[str, float]:
-        """For digests that are stored, which must not follow how an accelerator is displayed."""
+        """The accelerator in a fixed form for stored digests, which must not change with how it is displayed."""
         return (self.accelerator.name.lower(), self.accelerator.count) if self.accelerator else ("", 0.0)
 
     @property
     def images(self) -> dict[str, str] | None:
-        """By region, with * for any."""
+        """The requested images by region, where * stands for any region."""
         images = self.fields.image_id
         if images is None:
             return None
@@ -157,7 +157,7 @@ class Request:
         return {(self.location.region or key) if key == "*" else key: image for key, image in images.items()}
 
     def summary(self) -> dict[str, Any]:
-        """As `validate` prints it."""
+        """Returns the request as `skyiac validate` prints it."""
         fields = self.fields
         return {
             **vars(self.location),
@@ -184,13 +184,17 @@ class Resources(ResourceFields):
 
     @property
     def recovery(self) -> JobRecovery | None:
-        """One for all alternatives, since failover moves a job among them."""
+        """The task's recovery settings, or None if it does not recover.
+
+        Spot tasks recover by default. All alternatives share the settings, since failover moves a job among them.
+        """
         if given := next(filter(None, (request.fields.job_recovery for request in self.requests)), None):
             return None if given.strategy == "none" else given
         return JobRecovery.model_construct() if any(request.fields.use_spot for request in self.requests) else None
 
     @cached_property
     def requests(self) -> tuple[Request, ...]:
+        """One request for each combination of an alternative and an accelerator, in the order written."""
         outer = {key: value for key, value in self.given().items() if key not in ("any_of", "ordered")}
         found: list[Request] = []
         for index, entry in enumerate(self.any_of or self.ordered or (Alternative.model_construct(),)):
@@ -208,9 +212,9 @@ class Resources(ResourceFields):
         entries = self.any_of + self.ordered
         if self.any_of and self.ordered:
             raise ValueError("has both 'any_of' and 'ordered'. Keep one.")
-        if any(_several(entry.accelerators) for entry in entries):
+        if any(_has_several_options(entry.accelerators) for entry in entries):
             raise ValueError("an alternative names several accelerators. Give each an entry of its own.")
-        if _several(self.accelerators) and entries and self.is_ordered:
+        if _has_several_options(self.accelerators) and entries and self.is_ordered:
             raise ValueError(
                 "a choice of accelerators can go with 'any_of' only, and only as a set: {A100, H100}. "
                 "Otherwise give each an entry of its own."
@@ -226,12 +230,12 @@ class Resources(ResourceFields):
         for request in self.requests:
             memory = request.fields.memory
             if memory and not memory.strip("0.+x") and request.location.cloud not in WITH_ZERO_MEMORY:
-                takers = " or ".join(WITH_ZERO_MEMORY.values())
-                raise ValueError(f"'memory' is 0, which only {takers} takes. Give an amount, or leave it out.")
+                clouds = " or ".join(WITH_ZERO_MEMORY.values())
+                raise ValueError(f"'memory' is 0, which only {clouds} takes. Give an amount, or leave it out.")
         return self
 
 
-def _several(choices: Choices | None) -> bool:
+def _has_several_options(choices: Choices | None) -> bool:
     return choices is not None and len(choices.options) > 1
 
 

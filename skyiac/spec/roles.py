@@ -1,11 +1,11 @@
-"""The part that a task has among the others of its stack."""
+"""A task's role in its stack: one combination of a matrix, or a member of a job group."""
 
 from skyiac.record import Record
 
 
 class Sweep(Record):
     name: str
-    """Of the task that has the matrix."""
+    """The name of the task that has the matrix."""
     values: str
     max_parallel: int | None = None
 
@@ -14,6 +14,6 @@ class Membership(Record):
     group: str
     is_primary: bool = True
     delay_seconds: int = 0
-    """For one that is not: how long it goes on after the primaries have succeeded."""
+    """How long a task that is not primary keeps running after the primary tasks have succeeded."""
     is_connected: bool = True
-    """It finds the others by name."""
+    """Whether the task can reach the group's other tasks by name."""

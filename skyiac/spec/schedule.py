@@ -1,4 +1,4 @@
-"""When a stack is to run by itself."""
+"""Validates a stack's `schedule`, and finds when it was last due."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -27,7 +27,7 @@ Schedule = Annotated[str, AfterValidator(_checked)]
 
 
 def last_due(schedule: str, now: datetime) -> str | None:
-    """The date, in UTC, on which it last came due."""
+    """Returns the date, in UTC, on which the schedule last came due."""
     from cronsim import CronSim
 
     moment = next(CronSim(schedule, now.astimezone(UTC) + timedelta(seconds=1), reverse=True), None)

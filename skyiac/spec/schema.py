@@ -1,4 +1,4 @@
-"""JSON Schema for editors."""
+"""Builds the JSON Schema of task, stack and project files, for editors."""
 
 from contextlib import suppress
 from typing import Any, Literal
@@ -19,13 +19,13 @@ def json_schema(kind: SchemaKind = "any") -> dict[str, Any]:
     if kind == "project":
         return {"$schema": DRAFT, **ProjectSettings.model_json_schema()}
     models = {"task": (Task, Header), "stack": (Stack,), "any": (Task, Header, Stack)}[kind]
-    sections = {holder: _section_models(holder) for holder in (Config, Logs)}
-    every = [*models, *(model for some in sections.values() for model in some.values() if model)]
-    references, schema = models_json_schema([(model, "validation") for model in every])
-    for holder, some in sections.items():
-        definition = schema["$defs"][holder.__name__]
+    sections = {parent: _section_models(parent) for parent in (Config, Logs)}
+    all_models = [*models, *(model for by_name in sections.values() for model in by_name.values() if model)]
+    references, schema = models_json_schema([(model, "validation") for model in all_models])
+    for parent, by_name in sections.items():
+        definition = schema["$defs"][parent.__name__]
         definition["additionalProperties"] = False
-        for name, model in some.items():
+        for name, model in by_name.items():
             section = references[model, "validation"] if model else {"type": "object"}
             definition["properties"][name] = {"anyOf": [section, {"type": "null"}]}
     schema["$defs"]["Logs"]["properties"]["store"]["examples"] = Logs.section_names()
@@ -42,10 +42,10 @@ def json_schema(kind: SchemaKind = "any") -> dict[str, Any]:
     }
 
 
-def _section_models(holder: type[WithSections]) -> dict[str, type[Model] | None]:
-    """None stands for a section whose keys are not checked."""
-    found: dict[str, type[Model] | None] = dict.fromkeys(holder.section_names())
+def _section_models(parent: type[WithSections]) -> dict[str, type[Model] | None]:
+    """Returns the model of each target's section. None stands for a section whose keys are not checked."""
+    found: dict[str, type[Model] | None] = dict.fromkeys(parent.section_names())
     for name in found:
         with suppress(PluginError):
-            found[name] = holder.section_model(name)
+            found[name] = parent.section_model(name)
     return found

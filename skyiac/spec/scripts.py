@@ -1,4 +1,4 @@
-"""What can be told about a script by reading it."""
+"""Guesses what a task's scripts need, from their text."""
 
 import re
 
@@ -8,14 +8,14 @@ def without_comments(script: str | None) -> str:
 
 
 def calls(command: str, *scripts: str | None) -> bool:
-    """A guess: the word stands where a command does."""
+    """Guesses whether any of the scripts runs `command`, by looking for that word in a command's position."""
     before = r"(?:^|[;&|({`!]|\b(?:then|do|else|if|time|exec|which|command -v)\b)"
     pattern = re.compile(rf"{before}[ \t]*(?:\w+=\S*[ \t]+)*{command}(?![\w.-])", re.MULTILINE)
     return any(pattern.search(without_comments(script)) for script in scripts)
 
 
 def uses_conda(*scripts: str | None) -> bool:
-    """Whether the scripts count on a conda that they do not install."""
+    """Whether the scripts use conda without installing it themselves."""
     text = "\n".join(map(without_comments, scripts))
     if re.search(r"(?i)(miniconda|miniforge|mambaforge|anaconda)[\w.$(){} -]*\.sh\b", text):
         return False

@@ -18,13 +18,16 @@ from skyiac.spec.limits import MAX_FILE_BYTES
 class _Record(NamedTuple):
     path: str
     folder_inode: int
-    """With the file's name, this finds the file again after its folder has been moved."""
+    """Together with the file's name, the inode identifies the file after its folder has been moved."""
     content: str | None
-    """The SHA-256, which finds copies and hard links."""
+    """The SHA-256 of the file, which identifies copies and hard links."""
 
 
 def remember_secret_file(file: str | os.PathLike[str]) -> None:
-    """A link is remembered as well as its target, since an editor may put a plain file in the link's place."""
+    """Records that `file` must never be uploaded.
+
+    A link is recorded as well as its target, since an editor may put a plain file in the link's place.
+    """
     if not os.path.isfile(file):  # a pipe is never uploaded, and a missing file is reported where it is read
         return
     link = os.path.join(os.path.realpath(os.path.dirname(file)), os.path.basename(file))
@@ -37,13 +40,13 @@ def remember_secret_file(file: str | os.PathLike[str]) -> None:
                 write_json(str(stored), record)
     except OSError as error:
         raise SkyiacError(
-            f"Cannot note in {_folder()} that {file} must never be uploaded: {error.strerror}. "
+            f"Cannot record in {_folder()} that {file} must never be uploaded: {error.strerror}. "
             "Point SKYIAC_HOME at a writable folder."
         ) from error
 
 
 class SecretFiles:
-    """Those that this machine remembers, and the absolute paths in `others`."""
+    """The files that must not be uploaded: those recorded on this machine, and the absolute paths in `others`."""
 
     def __init__(self, others: Iterable[Path] = ()) -> None:
         self._records = _read_records()
@@ -54,10 +57,11 @@ class SecretFiles:
 
     @cached_property
     def contents(self) -> set[str]:
-        """The SHA-256 of each, both as it was given and as it is now."""
+        """The SHA-256 of each secret file, both when it was recorded and now."""
         return set(filter(None, [*(record.content for record in self._records), *map(_content_of, self.paths)]))
 
     def is_at(self, path: str) -> bool:
+        """Whether the file at the absolute `path` is a secret file, even if its folder has been moved."""
         folder, _, name = path.rpartition("/")
         return path in self.paths or (name in self._names and (os.stat(f"{folder}/").st_ino, name) in self._places)
 
@@ -80,7 +84,10 @@ def _read_records() -> list[_Record]:
 
 
 def _content_of(path: str) -> str | None:
-    """None for a link, and for a file that sets no value: an empty one must not stand for every empty file."""
+    """Returns the file's SHA-256, or None for a link or a file that is unreadable, too large or sets no value.
+
+    An empty secret file must not match every other empty file.
+    """
     with suppress(OSError):
         if os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path) <= MAX_FILE_BYTES:
             data = Path(path).read_bytes()

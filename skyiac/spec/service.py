@@ -13,7 +13,7 @@ _BALANCING = ("least_load", "round_robin", "instance_aware_least_load")
 class ReadinessProbe(Model):
     path: str = "/"
     initial_delay_seconds: Annotated[float, Field(ge=0)] = 1200
-    """How long it may take to become ready."""
+    """How long the server may take to become ready."""
     timeout_seconds: Positive = 15
     endpoint_probe_interval_seconds: Positive = 10
     consecutive_failure_threshold_timeout: Annotated[float, Field(ge=0)] = 180
@@ -60,12 +60,13 @@ class Service(Model):
     replicas: Count | None = None
     replica_policy: ReplicaPolicy | None = None
     ports: Ports | None = None
-    """The one that is probed, where the task opens several."""
+    """The port to probe, if the task opens several."""
     load_balancing_policy: Annotated[str, one_of(*_BALANCING)] = "least_load"
     load_balancer: LoadBalancer | None = None
     tls: Tls | None = None
 
     def port_among(self, opened: tuple[str, ...]) -> int | None:
+        """Returns the port to probe, or None unless `service.ports`, or else `opened`, is exactly one port."""
         ports = self.ports or opened
         return int(ports[0]) if len(ports) == 1 and ports[0].isdigit() else None
 

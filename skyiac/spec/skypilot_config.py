@@ -15,7 +15,7 @@ _FILES = {"SKYPILOT_GLOBAL_CONFIG": "~/.sky/config.yaml", "SKYPILOT_PROJECT_CONF
 
 
 def skypilot_layers(base: Path, findings: Findings) -> list[Node]:
-    """Weakest first. The project's file is looked for in `base`."""
+    """Returns the contents of SkyPilot's config files, weakest first. The project's file is looked for in `base`."""
     layers = []
     for variable, default in _FILES.items():
         chosen = os.environ.get(variable)
@@ -32,7 +32,10 @@ def skypilot_layers(base: Path, findings: Findings) -> list[Node]:
 
 
 def _known_part(config: Node, findings: Findings) -> Node:
-    """These files serve SkyPilot too, which may know more keys, so an unknown one is no error."""
+    """Returns `config` without the keys that skyiac does not use.
+
+    An unknown key is not an error, because SkyPilot reads these files too and may know more keys.
+    """
     unknown = [key for key in config.fields if key not in Config.known_keys()]
     config = config.without(*SERVER_SECTIONS, *unknown)
     try:

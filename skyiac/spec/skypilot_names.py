@@ -11,13 +11,13 @@ CLOUDS = (
 INFRA_EXAMPLES = "local, k8s/CONTEXT, aws or aws/REGION/ZONE"
 
 WITHOUT_ZONES = ("kubernetes", "ssh")
-"""All that follows the first slash of `infra` is the region. A Kubernetes context is often an ARN, with slashes."""
+"""On these clouds, all of `infra` after the first slash is the region: a context may be an ARN with slashes."""
 REGION_PREFIXES = {"ssh": "ssh-"}
 """SkyPilot's own name for an SSH pool has a prefix, which `region` includes and `infra` leaves out."""
 WITH_CONTAINER_IMAGES = ("kubernetes",)
-"""Every `image_id` is a container image, with or without `docker:`."""
+"""On these clouds every `image_id` is a container image, with or without `docker:`."""
 WITH_ZERO_MEMORY = {"slurm": "Slurm"}
-"""These take `memory: 0`."""
+"""These clouds accept `memory: 0`. The values are their names in messages."""
 
 UNCHECKED_SECTIONS = ("azure", "vast")
 """A task's `config` may have these sections, with any keys, although no target reads them."""
@@ -25,12 +25,12 @@ UNCHECKED_SECTIONS = ("azure", "vast")
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 POD_ONLY_SETTINGS = ("pod_config", "kueue", "quota", "dws")
 POD_SECTION, POD_PLATFORM = "kubernetes", "Kubernetes"
-"""That label, or one of those settings in this section, keeps a task that names no `infra` on this platform."""
+"""A task with no `infra` stays on this platform if it has `QUEUE_LABEL`, or `POD_ONLY_SETTINGS` in this section."""
 
 HOST_PATH_VOLUME = "k8s-hostpath"
 VOLUME_TYPES = ("k8s-pvc", HOST_PATH_VOLUME, "runpod-network-volume")
 
 
 def cloud_of_tpu(accelerator: str) -> str:
-    """The cloud that a TPU's name implies in a task that names none."""
+    """Returns the cloud that a TPU's name implies, for a task that names no cloud."""
     return "kubernetes" if accelerator.endswith(("slice", "device")) else "gcp"

@@ -15,22 +15,24 @@ _SET_FOR_EACH_JOB = re.compile(
 )
 TOKEN_LIKE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PAT|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE)
 LOGIN_LIKE = re.compile(rf"{TOKEN_LIKE.pattern}|(PASSWORD|PASSPHRASE|_KEY|^GOOGLE_CREDENTIALS)$", re.IGNORECASE)
-"""Wider than `TOKEN_LIKE`, for where a false alarm costs little."""
+"""Matches more names than `TOKEN_LIKE`, for checks in which a false alarm costs little."""
 
 
 def normal_task(task: Node, findings: Findings) -> Node:
+    """Returns the task with old spellings rewritten and text fields kept as typed. Warnings go to `findings`."""
     return _Rewriter(task, findings).task() if task.is_map else task
 
 
 def normal_config(config: Node) -> Node:
-    """Label values arrive as typed in the config too."""
+    """Returns the config with each label's value as it was typed, so that `1.10` does not become `1.1`."""
     for section, fields in config.fields.items():
         if labels := fields.get("labels"):
-            config = config.with_field(section, fields.with_field("labels", _map(labels, _label)))
+            config = config.with_field(section, fields.with_field("labels", _map_values(labels, _label)))
     return config
 
 
-def _surprise(name: str, value: str) -> str | None:
+def _env_warning(name: str, value: str) -> str | None:
+    """Returns a warning if the variable will not reach the job as its author probably expects."""
     if _SET_FOR_EACH_JOB.fullmatch(name):
         return "replaces the value that skyiac gives each job. Remove it, unless that is meant."
     if name in _READ_ONLY_IN_BASH:
@@ -41,6 +43,7 @@ def _surprise(name: str, value: str) -> str | None:
 
 
 def _as_typed(node: Node) -> Node:
+    """Returns a scalar as the text that was typed, undoing YAML's conversion to a number or a boolean."""
     return node.holding(node.text) if node.is_scalar and node.value is not None else node
 
 
@@ -48,7 +51,7 @@ def _label(node: Node) -> Node:
     return node.holding("") if node.value is None else _as_typed(node)
 
 
-def _map(node: Node, change: Callable[[Node], Node]) -> Node:
+def _map_values(node: Node, change: Callable[[Node], Node]) -> Node:
     return node.holding({key: change(child) for key, child in node.fields.items()}) if node.is_map else node
 
 
@@ -93,22 +96,22 @@ class _Rewriter:
             for name in filter(TOKEN_LIKE.search, envs.fields):
                 self._warn("looks like a secret, but envs are stored and shown. Move it to 'secrets'.", "envs", name)
             for name, value in envs.fields.items():
-                if surprise := _surprise(name, value.text):
-                    self._warn(surprise, "envs", name)
-            task = task.with_field("envs", _map(envs, _as_typed))
+                if warning := _env_warning(name, value.text):
+                    self._warn(warning, "envs", name)
+            task = task.with_field("envs", _map_values(envs, _as_typed))
         secrets = task.get("secrets") or task.holding({})
         if isinstance(secrets.value, list):
-            secrets = secrets.holding(self._references(secrets.items))
+            secrets = secrets.holding(self._secret_references(secrets.items))
         self._warn_of_changed_values(secrets, ("secrets",))
         if (managed := task.get("managed_secrets")) and secrets.is_map:
             names = [name for entry in managed.items for name in entry.fields or [entry.text]]
-            references = self._references([Node(name, managed.file, managed.line, name) for name in names])
+            references = self._secret_references([Node(name, managed.file, managed.line, name) for name in names])
             secrets = secrets.holding(references | secrets.fields)
-        return task.with_field("secrets", _map(secrets, _as_typed)) if secrets.value else task.without("secrets")
+        return task.with_field("secrets", _map_values(secrets, _as_typed)) if secrets.value else task.without("secrets")
 
     @staticmethod
-    def _references(entries: list[Node]) -> dict[str, Node]:
-        """There is no secrets server, so a reference to one is a secret that must be given."""
+    def _secret_references(entries: list[Node]) -> dict[str, Node]:
+        """Turns references to SkyPilot's secrets server into secrets with no value, which the user must give."""
         scope = re.compile(r"^(secrets:)?((personal|workspace|global)\.)?")
         return {scope.sub("", entry.text).partition("=")[0]: entry.holding(None) for entry in entries}
 
@@ -133,11 +136,11 @@ class _Rewriter:
         if resources.get("autostop", "hook"):
             self._warn("is an old spelling. Move it to 'config.hooks'.", *path, "autostop", "hook")
         for key in ("memory", "disk_size"):
-            if (size := resources.get(key)) and (today := current_spelling(size.text)):
-                self._warn(f"SkyPilot refuses this unit. Write {today}, which is how it is read.", *path, key)
+            if (size := resources.get(key)) and (spelling := current_spelling(size.text)):
+                self._warn(f"SkyPilot refuses this unit. Write {spelling}, which is how it is read.", *path, key)
         if labels := resources.get("labels"):
             self._warn_of_changed_values(labels, (*path, "labels"))
-            resources = resources.with_field("labels", _map(labels, _label))
+            resources = resources.with_field("labels", _map_values(labels, _label))
         if arguments := resources.get("accelerator_args"):
             if version := arguments.get("runtime_version"):
                 arguments = arguments.with_field("runtime_version", _as_typed(version))

@@ -16,7 +16,10 @@ def variables_in(text: str) -> list[str]:
 
 
 def substituted(task: Node, findings: Findings) -> Node:
-    """Unknown names stay as written. So do secrets, because these fields are stored and shown."""
+    """Returns `task` with its envs filled in.
+
+    Unknown names stay as written, and so do secrets, because these fields are stored and shown.
+    """
     envs = task.get("envs")
     values = {name: env.value for name, env in envs.fields.items() if isinstance(env.value, str)} if envs else {}
     added = 0

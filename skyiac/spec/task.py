@@ -1,4 +1,4 @@
-"""One task, the header of a file with several, and a stack."""
+"""The models of a task, of the header of a file with several tasks, and of a stack."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -100,20 +100,20 @@ class Task(Model):
 
     name: str | None = None
     num_nodes: Annotated[int, read_with(_node_count, Annotated[int, Field(ge=1, le=MAX_NODES)])] = 1
-    """Counts the head."""
+    """The number of nodes, including the head."""
     resources: Resources = Field(default_factory=Resources.model_construct)
     workdir: Annotated[str | GitWorkdir, text_or(GitWorkdir)] | None = None
     """A folder, uploaded to ~/sky_workdir on every node."""
     setup: Script | None = None
-    """Bash. Runs on every node before `run`, and again only when it or what it depends on changes."""
+    """A Bash script that runs on every node before `run`, and again only when it or its inputs change."""
     run: Script | None = None
-    """Bash. Runs on every node at once."""
+    """A Bash script that runs on every node at once."""
     envs: dict[VariableName, EnvValue] = {}
-    """Exported as typed. An empty value must be given with --env."""
+    """Environment variables, exported as typed. One with no value must be given with --env."""
     secrets: Annotated[
         dict[VariableName, SecretValue], read_with(lambda secrets: secrets, dict[str, Scalar] | list[str])
     ] = {}
-    """Like envs, but never stored, and masked in logs. An empty value must be given with --secret."""
+    """Variables that are never stored, and are masked in logs. One with no value must be given with --secret."""
     managed_secrets: Annotated[
         dict[str, ManagedSecret], read_with(_read_managed_secrets, list[str | dict[str, ManagedSecret]])
     ] = {}
@@ -132,7 +132,7 @@ class Task(Model):
     on_change: Annotated[Literal["refuse", "wait", "restart"], one_of("refuse", "wait", "restart")] = "refuse"
     """What `up` does when the task has changed while its job is still running."""
     keep_nodes: bool = False
-    """Keep the nodes after the job, where they would be released: in a pipeline, a group or a task that recovers."""
+    """Keep the nodes after the job. By default a pipeline, a group or a task that recovers deletes them."""
     watch: Texts | None = None
     """Patterns, as in .gitignore. Only changes to these uploaded files make the job run again."""
 
@@ -178,16 +178,16 @@ class StackTask(Task):
 
 
 class Controller(Model):
-    """What keeps the stack going while no `up` is attached."""
+    """A node that keeps reconciling the stack while no `up` is attached."""
 
     resources: Annotated[dict[str, Any], read_with(lambda resources: resources, Resources)] = {}
-    """Of its one node. `infra` is required."""
+    """The resources of the controller's node. `infra` is required."""
     secrets: Annotated[tuple[VariableName, ...], read_with(as_list, str | list[str])] = ()
-    """What it is given: the tasks' secrets of these names, or else the variables of the shell that runs `up`."""
+    """The secrets that the controller gets. Values come from the tasks, or else from the shell that runs `up`."""
     envs: Annotated[dict[str, Any], read_with(lambda envs: envs, dict[str, Scalar])] = {}
     config: Annotated[dict[str, Any], read_with(lambda config: config, Config)] = {}
     setup: Script | None = None
-    """Instead of installing skyiac, for an image that has it."""
+    """A script that replaces the installation of skyiac, for an image that already has it."""
 
 
 def _read_controller(value: object) -> object:
@@ -198,18 +198,18 @@ class Stack(Model):
     """Tasks that are planned, applied and destroyed together."""
 
     config: Config | None = None
-    """For every task here."""
-    # A part of a task is not a task, so these two are checked once they have been merged.
+    """The config for every task of this stack."""
+    # `defaults` and each entry of `tasks` may be incomplete, so they are validated only after merging.
     defaults: Annotated[dict[str, Any], read_with(lambda defaults: defaults, Task)] = {}
     """Task fields, for every task that leaves them out."""
     tasks: Annotated[dict[str, Any], read_with(lambda tasks: tasks, dict[str, str | StackTask])] = {}
     queues: dict[QueueName, Queue] = {}
     """Kueue queues that this stack makes and owns."""
     volumes: dict[str, DeclaredVolume] = {}
-    """By name. Each is made when a task first mounts it, and is kept after `destroy`."""
+    """Volumes by name. Each is created when a task first mounts it, and is kept after `destroy`."""
     policy: Policy | None = None
     controller: Annotated[Controller, read_with(_read_controller, str | Controller)] | None = None
-    """Where it runs, as in `controller: local`, or a map."""
+    """The controller's target, as in `controller: local`, or a map of its settings."""
     schedule: Schedule | None = None
     """For `skyiac ci schedule`: daily, weekly, monthly, or cron's five fields, in UTC and at most once a day."""
 

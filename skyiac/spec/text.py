@@ -17,16 +17,16 @@ _MARKS = (
 
 
 def read_text(path: Path, shown: str, warnings: list[Diagnostic]) -> str:
-    """The file's text with Unix line ends. `shown` is its name in messages."""
+    """Returns the file's text with Unix line ends. `shown` is the file's name in messages."""
     text = _decoded(_read_bytes(path, shown), shown).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     if pasted := re.search(r"^[^#\n]*\xa0", text, re.MULTILINE):
-        message = "has a non-breaking space, which is no space to YAML or bash. Retype it, unless it is meant."
+        message = "has a non-breaking space, which YAML and bash do not read as a space. Retype it, unless it is meant."
         warnings.append(Diagnostic(message, shown, text.count("\n", 0, pasted.start()) + 1))
     return text
 
 
 def similar_file(path: Path) -> str:
-    """A suggestion for a path that does not exist."""
+    """Returns a "Did you mean" sentence for a path that does not exist, or "" if no name is close."""
     try:
         return did_you_mean(path.name, os.listdir(path.parent))
     except (OSError, ValueError):

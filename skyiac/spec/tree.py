@@ -11,6 +11,8 @@ from skyiac.errors import Diagnostic, InputError
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A YAML value, with the file and line that it came from."""
+
     value: Any
     """A dict of nodes, a list of nodes, or a scalar."""
     file: str
@@ -20,6 +22,7 @@ class Node:
 
     @classmethod
     def of(cls, data: object, file: str) -> Node:
+        """Wraps plain data. `file` names its origin in messages, and may be a flag such as `--env`."""
         if isinstance(data, dict):
             return cls({key: cls.of(item, file) for key, item in data.items()}, file)
         if isinstance(data, list | tuple):
@@ -36,7 +39,7 @@ class Node:
 
     @property
     def fields(self) -> dict[str, Node]:
-        """A map's entries; none for any other value, which validation reports later."""
+        """The entries of a map. Any other value has none, and validation reports its type later."""
         return self.value if isinstance(self.value, dict) else {}
 
     @property
@@ -44,7 +47,7 @@ class Node:
         return self.value if isinstance(self.value, list) else []
 
     def get(self, *path: str) -> Node | None:
-        """The node at a path, unless it is absent or null."""
+        """Returns the node at `path`, or None if it is absent or null."""
         node = self
         for key in path:
             if key not in node.fields:
@@ -53,6 +56,7 @@ class Node:
         return None if node.value is None else node
 
     def holding(self, value: object) -> Node:
+        """Returns a node with another value, at the same file and line."""
         return replace(self, value=value)
 
     def with_field(self, key: str, child: Node) -> Node:
@@ -64,6 +68,7 @@ class Node:
         return self.holding({key: child for key, child in self.fields.items() if key not in keys})
 
     def data(self) -> Any:
+        """Returns the value as plain dicts, lists and scalars."""
         if isinstance(self.value, dict):
             return {key: child.data() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -76,7 +81,7 @@ class Node:
             yield from child.walk()
 
     def says(self, message: str, *path: str | int) -> Diagnostic:
-        """A diagnostic about the value at `path`, placed at the nearest part of it that exists."""
+        """Returns a diagnostic about the value at `path`, with the line of the deepest part of `path` that exists."""
         node = self
         for part in path:
             if isinstance(part, str) and part in node.fields:
@@ -89,6 +94,7 @@ class Node:
 
 
 def dotted(path: Sequence[str | int]) -> str | None:
+    """Formats a path as `resources.any_of[0].cpus`. Returns None for an empty path."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:] or None
 
 

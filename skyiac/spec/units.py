@@ -17,12 +17,12 @@ def _text(value: object) -> str:
 
 
 def _gigabytes(size: re.Match[str]) -> Fraction:
-    """Every unit is a power of 1024, as in SkyPilot."""
+    """Converts a match of `_SIZE` to GB. Every unit is a power of 1024, as in SkyPilot."""
     return Fraction(size[1]) * Fraction(1024) ** ("kmgtp".index((size[2] or "g").lower()) - 2)
 
 
 def current_spelling(size: object) -> str | None:
-    """`16GB` for `16G` and `16GiB`, which SkyPilot refuses; None for anything else."""
+    """Returns `16GB` for `16G` and `16GiB`, which SkyPilot refuses, and None for any other spelling."""
     match = _SIZE.fullmatch(_text(size))
     if match and match[2] and match[3].lower() in ("", "ib"):
         return f"{match[1]}{match[2].upper()}B{match[4]}"
@@ -37,7 +37,7 @@ def parse_cpus(value: object) -> str:
 
 
 def parse_memory(value: object) -> str:
-    """GB as text, perhaps ending in + (at least) or x (for each CPU)."""
+    """Returns the GB as text, which may end in + (at least) or x (for each CPU)."""
     if re.fullmatch(rf"{_NUMBER}[+x]?", _text(value), re.ASCII):
         return _text(value)
     if match := _SIZE.fullmatch(_text(value)):
@@ -50,12 +50,12 @@ def parse_memory(value: object) -> str:
 
 
 def amount(quantity: str) -> float:
-    """The number in a parsed CPU count or amount of memory."""
+    """Returns the number in a parsed CPU count or amount of memory, without its + or x."""
     return float(quantity.rstrip("+x"))
 
 
 def parse_disk_size(value: object) -> int:
-    """Whole GB, rounded up."""
+    """Returns the size in whole GB, rounded up."""
     match = _SIZE.fullmatch(_text(value))
     if not match or match[4] or not _gigabytes(match):
         raise ValueError(f"{quoted(value)} is not a disk size. Write 256, 256GB or 1TB.")
@@ -63,7 +63,7 @@ def parse_disk_size(value: object) -> int:
 
 
 def parse_local_disk(value: object) -> str:
-    """`MODE:GB[+]`."""
+    """Returns the disk as `MODE:GB` or `MODE:GB+`, where MODE is nvme or ssd."""
     mode, colon, size = _text(value).lower().partition(":")
     if not colon:
         mode, size = (mode, "100+") if mode in ("nvme", "ssd") else ("nvme", mode)
@@ -74,7 +74,7 @@ def parse_local_disk(value: object) -> str:
 
 
 def _duration(value: object, units: str, examples: str) -> int:
-    """In the first of `units`, rounded up. A bare number is in that unit too."""
+    """Returns the duration in the first of `units`, rounded up. A bare number is read in that unit too."""
     match = re.fullmatch(rf"{_NUMBER} ?([{units}]?)", _text(value).lower(), re.ASCII)
     if not match:
         raise ValueError(f"{quoted(value)} is not a duration. Write {examples}.")
@@ -90,7 +90,7 @@ def parse_seconds(value: object) -> int:
 
 
 def parse_ports(value: object) -> tuple[str, ...]:
-    """Sorted, with neighbours joined into ranges."""
+    """Returns the ports in order, with adjacent ports joined into ranges."""
     ranges = []
     for entry in value if isinstance(value, list | tuple) else [value]:
         for part in str(entry).split(","):

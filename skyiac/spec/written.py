@@ -1,4 +1,4 @@
-"""What a task's author wrote, flat, so that two versions of it can be compared."""
+"""Flattens a task's YAML into text by dotted path, so that a plan can show how the task was edited."""
 
 import json
 import re
@@ -8,24 +8,24 @@ from skyiac.names import digest
 from skyiac.spec.spellings import LOGIN_LIKE, TOKEN_LIKE
 from skyiac.spec.tree import Node
 
-_SHOWN_OTHERWISE = ("name", "setup", "run", "secrets")
+_SHOWN_SEPARATELY = ("name", "setup", "run", "secrets")
 _PASSWORD_IN_URL = re.compile(r"(://[^/:@\s]*:)([^/\s]+)@")
 
 
 def written_fields(task: Node) -> dict[str, str]:
-    """By dotted path. Of a secret there is only its name."""
-    found = dict(_leaves(task.without(*_SHOWN_OTHERWISE), ""))
+    """Returns the task's fields as text, by dotted path. A secret appears by name, without its value."""
+    found = dict(_leaves(task.without(*_SHOWN_SEPARATELY), ""))
     found |= {f"secrets.{name}": "(a secret)" for name in (task.get("secrets") or task.holding({})).fields}
-    # Plans are posted where everyone reads them, and nothing masks a comment.
+    # Plans are posted as pull request comments, which everyone can read and which CI does not mask.
     for path in (path for path in found if path.startswith("envs.") and TOKEN_LIKE.search(path[5:])):
         found[path] = _hidden(found[path])
-    if (workdir := task.get("workdir")) and workdir.file == "--workdir":  # which is another path in each checkout
+    if (workdir := task.get("workdir")) and workdir.file == "--workdir":  # the path differs in each checkout
         found["workdir"] = "(from --workdir)"
     return found
 
 
 def without_logins(path: str, value: str) -> str:
-    """A written field as a plan may show it. A short digest stands for a password, so that an edit still shows."""
+    """Returns a field's value as a plan may show it. A short digest replaces a password, so an edit still shows."""
     if path.startswith("envs.") and LOGIN_LIKE.search(path[5:]) and not value.startswith("(hidden, "):
         return _hidden(value)
     return _PASSWORD_IN_URL.sub(lambda found: f"{found[1]}{_hidden(found[2])}@", value)
@@ -40,6 +40,7 @@ def _leaves(node: Node, path: str) -> Iterator[tuple[str, str]]:
         for key, child in node.fields.items():
             yield from _leaves(child, f"{path}.{key}" if path else key)
             # A set, as in `accelerators: {L4, T4}`, has only its keys.
-            yield from [(f"{path}.{key}", "any")] * (child.value is None and path.endswith("accelerators"))
+            if child.value is None and path.endswith("accelerators"):
+                yield f"{path}.{key}", "any"
     elif node.value is not None:
         yield path, node.value if isinstance(node.value, str) else json.dumps(node.data(), ensure_ascii=False)

@@ -29,14 +29,14 @@ _ADVICE = {
 
 
 def read_documents(path: Path, shown: str, findings: Findings) -> list[Node]:
-    """The file's non-empty documents. Errors that end the reading are raised, the others collected."""
+    """Returns the file's non-empty documents. An error that stops parsing is raised; others go to `findings`."""
     return parse_documents(read_text(path, shown, findings.warnings), shown, findings)
 
 
 def parse_documents(text: str, shown: str, findings: Findings) -> list[Node]:
-    if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        message = f"holds the control character U+{ord(odd[0]):04X}. Remove it, or check that this is YAML."
-        raise InputError([Diagnostic(message, shown, text.count("\n", 0, odd.start()) + 1)])
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        message = f"holds the control character U+{ord(control[0]):04X}. Remove it, or check that this is YAML."
+        raise InputError([Diagnostic(message, shown, text.count("\n", 0, control.start()) + 1)])
     try:
         return _Builder(text, shown, findings).documents()
     except yaml.MarkedYAMLError as error:
@@ -153,6 +153,7 @@ class _Builder:
         return inherited | own
 
     def _count_expansion(self, node: Node, depth: int, line: int) -> None:
+        """Counts everything below an alias's anchor towards the limits, as if the alias were written out."""
         self._count(depth, len(node.text) + sum(map(len, node.fields)), line)
         for child in node.fields.values() or node.items:
             self._count_expansion(child, depth + 1, line)

@@ -1,4 +1,4 @@
-"""What is stored of a task's storage. The agent gets these as they are."""
+"""The stored records of a task's buckets, volumes and mounts. The agent receives them in this form too."""
 
 from typing import Literal
 
@@ -17,14 +17,14 @@ class Remote(Record):
 
     store: str
     kind: Literal["s3", "gcs", "azure", "hf", "http"]
-    """The protocol."""
+    """The protocol with which the store is read."""
     url: str
     path: str = ""
-    """The bucket, and what follows it."""
+    """The bucket's name, followed by the prefix or key within it."""
     endpoint: str | None = None
     login: Literal["identity", "secrets", "none"] = "none"
     keys: tuple[str, ...] = ()
-    """The names of the secrets that open it."""
+    """The names of the secrets that give access to the bucket."""
     may_be_public: bool = False
 
     @property
@@ -40,16 +40,16 @@ class StorageSpec(Record):
 
     kind: Kind
     store: str
-    """A bucket's store, or else the target that keeps it."""
+    """The object store of a bucket, or else the name of the target that provides the storage."""
     name: str
     label: str
-    """Its name within the stack. Unlike a name that skyiac makes up, it does not depend on the state's id."""
+    """The name within the stack. Unlike a generated `name`, the label does not depend on the state's id."""
     is_own: bool = True
-    """The stack makes it. Otherwise it is referred to, and never changed."""
+    """Whether the stack creates this storage. Otherwise the stack only refers to it, and never changes it."""
     must_exist: bool = False
     persistent: bool = True
     goes_with: str | None = None
-    """The task with whose nodes it comes and goes."""
+    """For temporary storage: the task with whose nodes it is created and deleted."""
     gigabytes: int | None = None
     tier: str | None = None
     labels: dict[str, str] = {}
@@ -58,11 +58,11 @@ class StorageSpec(Record):
     place: str | None = None
     """A disk's zone, a claim's CONTEXT/NAMESPACE, or a folder's cluster."""
     id: str | None = None
-    """Of a disk that is referred to, or the path of a folder on a cluster."""
+    """The id of an existing disk, or the path of a folder on a cluster."""
     login: dict[str, str | int] | None = None
-    """How that cluster is reached."""
+    """How to log in to the cluster that has the folder."""
     user: str | None = None
-    """Who must be given access to it, beside nodes that see to that themselves."""
+    """An identity that must be granted access to the bucket, in addition to nodes that get their own grant."""
 
     @property
     def group(self) -> GroupKey:
@@ -70,7 +70,7 @@ class StorageSpec(Record):
 
     @property
     def resource_name(self) -> str:
-        """No task's name has a slash."""
+        """The Pulumi resource's name. Its slash keeps it distinct from every task's name."""
         return f"{self.kind}/{self.label}"
 
     @property
@@ -80,23 +80,23 @@ class StorageSpec(Record):
 
 class Mount(Record):
     destination: str
-    """Empty for where the artifacts go."""
+    """The path on the nodes. It is empty for the mount that receives the task's artifacts."""
     mode: Literal["MOUNT", "MOUNT_CACHED", "COPY", "ARTIFACTS"]
     remote: Remote | None = None
     data: StorageSpec | None = None
     folder: str | None = None
-    """Where the target puts it on the node. Without one, the agent sees to it."""
+    """The folder at which the target provides the storage on the node. If None, the agent mounts or copies it."""
     sub_path: str | None = None
     host_path: str | None = None
     is_disk: bool = False
     read_only: bool = False
     has_uploads: bool = False
     is_privileged: bool = False
-    """Its nodes must be, to mount it."""
+    """Whether the mount needs a privileged container."""
     flags: tuple[str, ...] = ()
-    """For rclone."""
+    """Extra flags for rclone."""
     note: str = ""
-    """What the plan says of it."""
+    """A remark that the plan shows beside the mount."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -122,7 +122,7 @@ class Mount(Record):
         return self.but(warnings=(*self.warnings, message))
 
     def for_the_agent(self) -> dict[str, object]:
-        """Without what may change while the mount stands."""
+        """Returns the mount as the agent gets it, without the fields that may change while it stays mounted."""
         return self.model_dump(mode="json", exclude={"data", "note", "warnings", "has_uploads"})
 
 
@@ -133,15 +133,15 @@ class StorageStatus(Record):
     store: str
     name: str
     location: str
-    """Its address, as a person would look for it."""
+    """The address at which a person would look for the storage."""
     persistent: bool
     place: str | None = None
     gigabytes: float | None = None
-    """A volume's size, or what a bucket was seen to hold."""
+    """A volume's size, or the measured size of a bucket's contents."""
     is_lower_bound: bool = False
-    """The bucket holds more objects than were counted."""
+    """Whether the bucket has more objects than were counted."""
     monthly_usd: float | None = None
-    """None is unknown."""
+    """The monthly cost, or None if it is unknown."""
     usd_per_gb_month: float | None = None
     access_mode: str | None = None
 

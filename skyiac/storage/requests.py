@@ -1,4 +1,4 @@
-"""Reads what a task asks of storage, before any target has had its say."""
+"""Reads a task's `file_mounts`, `volumes` and `artifacts` into mount requests, before a target is chosen."""
 
 import posixpath
 import re
@@ -33,9 +33,9 @@ _DEFAULT_DISK_GB = 100
 @dataclass(frozen=True)
 class MountRequest:
     path: Path
-    """Where it is written."""
+    """The YAML path of the field that asks for the mount."""
     mount: Mount
-    """A `data` with no store leaves that to the target."""
+    """If `mount.data.store` is empty, the target chooses the store."""
     only_on: str | None = None
 
 
@@ -50,18 +50,22 @@ def endpoints_of(task: LoadedTask) -> dict[str, str]:
 
 def has_mount_requests(task: LoadedTask, request: Request) -> bool:
     spec = task.spec
-    remote = (not isinstance(one, str) or mounts.is_url(one) for one in spec.file_mounts.values())
+    remote = (not isinstance(source, str) or mounts.is_url(source) for source in spec.file_mounts.values())
     return bool(spec.volumes or spec.artifacts or request.fields.volumes or any(remote))
 
 
 def read_mount_requests(
     task: LoadedTask, request: Request, owner: str, declared: Mapping[str, DeclaredVolume], findings: Findings
 ) -> list[MountRequest]:
+    """Returns a request for each bucket, download and volume of the task, and for its artifacts.
+
+    `owner` identifies the stack in generated names, and `declared` are the stack's volumes. Errors go to `findings`.
+    """
     reader, spec, found = _Reader(task, owner, declared), task.spec, []
     entries: list[tuple[Path, str, str | Storage | Volume | Disk | None]] = [
-        *((("file_mounts", key), key, one) for key, one in spec.file_mounts.items()),
-        *((("volumes", key), key, one) for key, one in spec.volumes.items()),
-        *((("resources", "volumes"), one.path, one) for one in request.fields.volumes),
+        *((("file_mounts", key), key, source) for key, source in spec.file_mounts.items()),
+        *((("volumes", key), key, volume) for key, volume in spec.volumes.items()),
+        *((("resources", "volumes"), disk.path, disk) for disk in request.fields.volumes),
         *([(("artifacts",), "", None)] if spec.artifacts else []),
     ]
     for path, written, entry in entries:
@@ -86,6 +90,7 @@ class _Reader:
         return endpoints_of(self.task)
 
     def read(self, path: Path, destination: str, entry: str | Storage | Volume | Disk | None) -> MountRequest:
+        """Converts one entry, where None stands for the artifacts. Raises a ValueError if the entry is invalid."""
         match entry:
             case None:
                 return MountRequest(path, self._artifacts())
@@ -126,10 +131,12 @@ class _Reader:
             if entry.store not in (None, remote.store):
                 raise ValueError(f"has store: {entry.store}, but its source is on {remote.store}. Remove 'store'.")
             if remote.kind in ("hf", "http") and entry.mode != "COPY":
-                mount = mount.but(mode="COPY").warning(f"{remote.url} is downloaded, not mounted: nothing goes back.")
+                mount = mount.but(mode="COPY").warning(
+                    f"{remote.url} is downloaded, not mounted: changes stay on the node."
+                )
             return mount.but(remote=remote)
         if not entry.name:
-            advice = " To upload to the nodes alone, write the path in place of this map." * bool(entry.source)
+            advice = " To upload to the nodes alone, write the path in place of this map." if entry.source else ""
             raise ValueError(f"needs a bucket: its 'name', or its address as the 'source'.{advice}")
         if entry.store in ("azure", "hf"):
             raise ValueError(f"skyiac makes no buckets on {entry.store}. Give an existing one as the 'source'.")
@@ -139,14 +146,14 @@ class _Reader:
         return mount.but(data=data, has_uploads=bool(entry.source))
 
     def _volume(self, path: Path, destination: str, own: Volume) -> MountRequest:
-        stacks = self.declared.get(own.name or "")
-        entry = Volume.model_construct(**{**stacks.given(), **own.given()}) if stacks else own
+        declared = self.declared.get(own.name or "")
+        entry = Volume.model_construct(**{**declared.given(), **own.given()}) if declared else own
         config = entry.config or mounts.VolumeConfig.model_construct()
         mount = Mount(destination=destination, mode="MOUNT", sub_path=entry.sub_path and entry.sub_path.strip("/"))
         if config.cleanup_on_deletion:
             mount = mount.warning(f"cleanup_on_deletion has no effect: what is in {destination} is never wiped.")
         if entry.type == "runpod-network-volume":
-            raise ValueError("is RunPod's, for which this release has no target. Remove its 'type'.")
+            raise ValueError("is a RunPod volume, and this release has no target for RunPod. Remove its 'type'.")
         if host_path := entry.host_path or config.host_path:
             if not host_path.startswith("/"):
                 raise ValueError(f"has the host_path '{host_path}'. Write an absolute one.")
@@ -195,7 +202,7 @@ class _Reader:
 
 
 def plain_name(name: str) -> str:
-    """One that a claim and a disk can both have."""
+    """Returns `name` if it is valid for both a volume claim and a cloud disk, or else a valid name made from it."""
     if re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         return name
     return "-".join(["v", *re.findall(r"[a-z0-9]+", name.lower())])[:54].rstrip("-") + f"-{digest(name)[:6]}"
@@ -210,7 +217,7 @@ def _as_disk(entry: Storage) -> Disk:
 
 
 def _options(entry: Storage) -> tuple[bool, tuple[str, ...]]:
-    """Whether it is read-only, and rclone's flags."""
+    """Returns whether the mount is read-only, and its flags for rclone."""
     plain, cached = (entry.config.mount, entry.config.mount_cached) if entry.config else (None, None)
     for key, given, mode in (("mount", plain, "MOUNT"), ("mount_cached", cached, "MOUNT_CACHED")):
         if given and entry.mode != mode:
@@ -225,20 +232,22 @@ def _options(entry: Storage) -> tuple[bool, tuple[str, ...]]:
 
 
 def _for_rclone(value: object) -> str:
-    """It takes 10G and 10GiB, but not 10GB."""
+    """Rewrites 10GB as 10G, since rclone accepts only 10G and 10GiB."""
     return re.sub(r"(?i)(?<=\d[kmgtp])b$", "", str(value))
 
 
-def _check_overlaps(task: LoadedTask, wishes: list[MountRequest], findings: Findings) -> None:
-    """What went below a mount would be written to the bucket or the volume."""
-    others = [*map(mounts.destination, task.spec.file_mounts), *(one.mount.destination for one in wishes)]
-    for wish in (one for one in wishes if one.mount.mode in ("MOUNT", "MOUNT_CACHED") or one.mount.has_uploads):
-        here = wish.mount.destination
+def _check_overlaps(task: LoadedTask, requests: list[MountRequest], findings: Findings) -> None:
+    """Reports mounts that cover the workdir or another mount, whose files would end up in the bucket or volume."""
+    others = [*map(mounts.destination, task.spec.file_mounts), *(other.mount.destination for other in requests)]
+    for request in (
+        other for other in requests if other.mount.mode in ("MOUNT", "MOUNT_CACHED") or other.mount.has_uploads
+    ):
+        here = request.mount.destination
         inner = [path for path in others if path.startswith(f"{here}/")]
         if f"{mounts.WORKDIR}/".startswith(f"{here}/"):
             message = "would cover the folder that scripts start in. Mount it at another path, such as /data."
-        elif inner or sum(one.mount.destination == here for one in wishes) > 1:
+        elif inner or sum(other.mount.destination == here for other in requests) > 1:
             message = f"overlaps with {inner[0] if inner else 'another mount there'}. Move one of them."
         else:
             continue
-        findings.errors.append(task.source.says(message, *wish.path))
+        findings.errors.append(task.source.says(message, *request.path))

@@ -15,7 +15,7 @@ _AZURE = re.compile(r"(https://[a-z0-9]+\.blob\.core\.windows\.net)/([^?]+)")
 
 
 def remote_at(url: str, endpoints: Mapping[str, str]) -> Remote:
-    """Raises a ValueError that says what is wrong."""
+    """Parses the URL of a bucket or a download. Raises a ValueError that says what is wrong with it."""
     scheme, _, path = url.partition("://")
     if scheme in ("http", "https"):
         return _on_the_web(url, endpoints)
@@ -34,7 +34,7 @@ def remote_at(url: str, endpoints: Mapping[str, str]) -> Remote:
     bucket, slash, rest = path.strip("/").partition("/")
     bucket = bucket.partition("@")[0] if store == "oci" else bucket
     if not re.fullmatch(r"\w[\w.-]{1,220}\w", bucket, re.ASCII) or {".", ".."} & {*rest.split("/")}:
-        raise ValueError(f"{url} names no bucket, or has an odd path. Write {scheme}://BUCKET/PREFIX.")
+        raise ValueError(f"{url} names no bucket, or has . or .. in its path. Write {scheme}://BUCKET/PREFIX.")
     return in_store(store, bucket + slash + rest, endpoints).model_copy(update={"may_be_public": True})
 
 
@@ -64,23 +64,23 @@ def in_store(store: str, path: str, endpoints: Mapping[str, str]) -> Remote:
 
 
 def sketch(store: str, endpoints: Mapping[str, str]) -> Remote:
-    """Enough of one to say who could log in to it."""
+    """Returns a placeholder with no bucket, which is enough to tell which credentials the store accepts."""
     return in_store(store, "", endpoints if store in _WITH_KNOWN_ENDPOINTS else {store: "unknown", **endpoints})
 
 
 def clouds_by_store() -> dict[str, str]:
-    """For each object store that belongs to an installed target: the name of that target."""
+    """Returns the name of the installed target that each object store belongs to, by store."""
     # If two targets have a driver for one store, the first in order keeps it.
     return {store: name for name, descriptor in reversed(descriptors().items()) for store in descriptor.bucket_drivers}
 
 
 def cloud_of(remote: Remote) -> str | None:
-    """The cloud whose identities open it."""
+    """Returns the cloud whose node identities can access the remote. A remote with a custom endpoint has none."""
     return None if remote.endpoint else clouds_by_store().get(remote.store)
 
 
 def key_choices(remote: Remote) -> list[tuple[str, ...]]:
-    """The sets of secrets that would open it, the most fitting first."""
+    """Returns each set of secret names that could give access to the remote, the most specific first."""
     if remote.kind == "s3":
         prefixes = dict.fromkeys(["AWS" if remote.store == "s3" else remote.store.upper(), "AWS"])
         return [(f"{prefix}_ACCESS_KEY_ID", f"{prefix}_SECRET_ACCESS_KEY") for prefix in prefixes]
@@ -92,11 +92,16 @@ def key_choices(remote: Remote) -> list[tuple[str, ...]]:
 
 
 def keys_among(remote: Remote, declared: Collection[str]) -> tuple[str, ...]:
+    """Returns the first of `key_choices` whose secrets are all in `declared`, or an empty tuple."""
     return next((keys for keys in key_choices(remote) if all(name in declared for name in keys)), ())
 
 
 def why_not_a_name(name: str, store: str) -> str | None:
-    """A folder or a claim keeps to the rules that all stores share, so that the task can move to one."""
+    """Returns why `name` is not a valid bucket name in `store`, or None if it is valid.
+
+    A folder or a claim that replaces a bucket follows the rules that all stores share, so that the task can move to a
+    real bucket.
+    """
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]", name) or ".." in name:
         return "Use 3 to 63 lower-case letters, digits and hyphens"
     if re.fullmatch(r"\d+(\.\d+){3}", name):
@@ -106,5 +111,5 @@ def why_not_a_name(name: str, store: str) -> str | None:
         return "GCS refuses a leading goog, any google, and dots" if is_reserved else None
     if store in SCHEMES and "_" in name:
         return f"{store} takes no underscore"
-    odd = re.match(r"xn--|sthree-|amzn-s3-demo-|.*(-s3alias|--ol-s3|--x-s3|\.mrap|--table-s3)$", name)
-    return "S3 keeps that start or ending for itself" if odd and store == "s3" else None
+    reserved = re.match(r"xn--|sthree-|amzn-s3-demo-|.*(-s3alias|--ol-s3|--x-s3|\.mrap|--table-s3)$", name)
+    return "S3 reserves that prefix or suffix" if reserved and store == "s3" else None

@@ -18,7 +18,7 @@ Say = Callable[[str], object]
 
 
 def channel() -> str:
-    """conda-forge, or the user's mirror of it."""
+    """Returns the URL of conda-forge, or of the user's mirror of it."""
     if mirror := os.environ.get("SKYIAC_CONDA_CHANNEL"):
         return mirror
     import rattler
@@ -31,6 +31,7 @@ def programs_folder() -> Path:
 
 
 def package_for_nodes(say: Say) -> Path:
+    """Returns the cached rclone package that can be sent to nodes, downloading it on first use."""
     path = programs_folder() / os.path.basename(programs.PACKAGE)
     if not path.exists():
         say(f"fetching {programs.NAME} (first use only)")
@@ -47,14 +48,17 @@ def package_for_nodes(say: Say) -> Path:
 
 
 def own_logins() -> dict[str, str]:
-    """What rclone needs to act as the user, on the user's own machine."""
+    """Returns the environment variables that let rclone use the user's own credentials on this machine."""
     wanted = (name for name in os.environ if LOGIN_VARIABLES.fullmatch(name) or name in ("HOME", "PATH"))
     return {name: os.environ[name] for name in wanted}
 
 
 class Bucket:
     def __init__(self, remote: Remote, secrets: Mapping[str, str], say: Say) -> None:
-        """Keys that are not among `secrets` come from the environment. A cloud's own bucket needs none."""
+        """Takes the remote's keys from `secrets`, or else from the environment.
+
+        Without keys, a bucket at its cloud's standard endpoint is accessed with the user's own credentials.
+        """
         wanted = remote.model_dump()
         given = keys_in(wanted, secrets) or keys_in(wanted, os.environ)
         if missing := [name for name in remote.keys if not given.get(name)]:
@@ -63,17 +67,20 @@ class Bucket:
             remote = remote.model_copy(update={"keys": (), "login": "identity"})
         self._say = say
         try:
-            has_it = (programs_folder() / programs.NAME).exists()
-            program = programs.rclone(str(programs_folder()), "" if has_it else channel())
+            is_installed = (programs_folder() / programs.NAME).exists()
+            program = programs.rclone(str(programs_folder()), "" if is_installed else channel())
             self._rclone = Rclone(program, remote.model_dump(), given if remote.keys else {})
         except AgentError as error:
             raise SkyiacError(str(error)) from None
 
     def upload(self, files: Mapping[str, str], may_replace: Mapping[str, str | None]) -> tuple[int, int, list[str]]:
-        """`files` are by their path in the bucket. Returns the files and bytes sent, and the objects that were spared.
+        """Uploads `files`, which maps each path in the bucket to a local file.
 
-        They are compared by content, so another checkout of the same files sends nothing. `may_replace` has the SHA-256
-        that each of those objects should have, or None for any. One that a job has changed is kept aside.
+        Files are compared by content, so another checkout of the same files sends nothing. An object that differs is
+        replaced only if it is in `may_replace`, which has the SHA-256 that the object should have, or None for any. An
+        object with another SHA-256, as after a job has changed it, is backed up first.
+
+        Returns the number of files and of bytes sent, and the differing objects that were not replaced.
         """
         with tempfile.TemporaryDirectory(prefix="skyiac-upload-") as folder:
             tree, listing = f"{folder}/tree", Path(folder, "wanted")
@@ -85,16 +92,17 @@ class Bucket:
                 marks = self._rclone.differences(tree)
             except AgentError as error:
                 raise SkyiacError(str(error)) from None
-            spared = {name for name, mark in marks.items() if mark == "*" and name not in may_replace}
-            self._keep_aside(
+            skipped = {name for name, mark in marks.items() if mark == "*" and name not in may_replace}
+            self._back_up_changed(
                 {name: sha for name, sha in may_replace.items() if sha and marks.get(name) == "*"}, listing
             )
-            listing.write_text("".join(f"{name}\n" for name in marks.keys() - spared))
+            listing.write_text("".join(f"{name}\n" for name in marks.keys() - skipped))
             flags = ("--copy-links", "--ignore-times", "--no-traverse", "--files-from-raw", str(listing))
-            sent = self._copy("copy", *flags, tree, self._rclone.address) if len(marks) > len(spared) else (0, 0)
-        return *sent, sorted(spared)
+            sent = self._run("copy", *flags, tree, self._rclone.address) if len(marks) > len(skipped) else (0, 0)
+        return *sent, sorted(skipped)
 
-    def _keep_aside(self, expected: Mapping[str, str], listing: Path) -> None:
+    def _back_up_changed(self, expected: Mapping[str, str], listing: Path) -> None:
+        """Copies each object whose SHA-256 is not the expected one to a backup folder. Overwrites `listing`."""
         if not expected:
             return
         listing.write_text("".join(f"{name}\n" for name in expected))
@@ -104,23 +112,23 @@ class Bucket:
             found = {line[66:]: line[:64] for line in run.communicate()[0].split("\n")}
         folder = kept.new_folder_name().removeprefix("~/")
         for name in (changed := sorted(name for name in expected if found.get(name) != expected[name])):
-            self._copy("copyto", f"{self._rclone.address}/{name}", f"{self._rclone.address}/{folder}/{name}")
+            self._run("copyto", f"{self._rclone.address}/{name}", f"{self._rclone.address}/{folder}/{name}")
         if changed:
             self._say(f"the bucket's own {first_few(changed)} was in the way, and is kept in it under {folder}")
 
     def download(self, name: str, target: str) -> tuple[int, int] | None:
-        """None if there is no such file or folder."""
+        """Downloads a file or folder. Returns the number of files and of bytes, or None if `name` does not exist."""
         try:
             if name and not self._rclone.first_name(f"/{name}"):
                 return None
         except AgentError as error:
             raise SkyiacError(str(error)) from None
-        return self._copy("copyto", "--ignore-times", f"{self._rclone.address}/{name}", target)
+        return self._run("copyto", "--ignore-times", f"{self._rclone.address}/{name}", target)
 
     def delete(self, name: str) -> None:
-        self._copy("delete", "--include", f"/{name}", self._rclone.address)
+        self._run("delete", "--include", f"/{name}", self._rclone.address)
 
-    def _copy(self, verb: str, *arguments: str) -> tuple[int, int]:
+    def _run(self, verb: str, *arguments: str) -> tuple[int, int]:
         try:
             return self._rclone.copy(verb, *arguments, say=self._say)
         except AgentError as error:

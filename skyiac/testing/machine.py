@@ -123,7 +123,7 @@ class Machine(ABC):
 
     @abstractmethod
     def leftovers(self) -> Collection[object]:
-        """Lists whatever the target still holds for this user, without asking skyiac."""
+        """Lists the resources that the target still has for this user, without asking skyiac."""
 
     def assert_nothing_is_left(self) -> None:
         assert list(self.leftovers()) == []
@@ -154,7 +154,7 @@ class Machine(ABC):
         (self.marks / name).touch()
 
     def marked(self, name: str) -> list[str]:
-        """The words that jobs have written to a mark."""
+        """Returns the words that jobs have written to the named file in `marks`."""
         path = self.marks / name
         return path.read_text().split() if path.exists() else []
 
@@ -175,7 +175,7 @@ class Machine(ABC):
         return json.loads(self.run(*arguments, "--format", "json", code=code).out)
 
     def planned(self, *arguments: object) -> Any:
-        """The only task of an offline plan."""
+        """Returns the only task of an offline plan, as JSON."""
         [task] = self.json("plan", *(arguments or ["t.yaml"]), "--offline")["tasks"]
         return task
 
@@ -187,7 +187,7 @@ class Machine(ABC):
         return [job["status"] for job in self.json("queue", stack)["jobs"]]
 
     def processes(self, role: str | None = None, node: str = "") -> list[psutil.Process]:
-        """The processes whose HOME is below `root` and contains `node`, and that have `role` among their arguments."""
+        """Returns the processes whose HOME is below `root` and contains `node`, and that have `role` as an argument."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
