@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from skyiac.record import Record
 
-# Every resource is a child of its task's component, so the state alone says whose it is.
+# Every resource is a child of its task's component, so the state alone says which task owns it.
 TASK_COMPONENT = "skyiac:index:Task"
 
 Operation = Literal["create", "update", "replace", "delete"]
@@ -20,17 +20,17 @@ class Resource(Record):
     """The Pulumi type token."""
     name: str
     inputs: dict[str, Any]
-    """As the provider gets them, with camelCase keys."""
+    """The inputs as the provider receives them, with camelCase keys."""
     provider: dict[str, Any] | None = None
-    """The provider's own settings, which say where the resource goes. Never credentials."""
+    """The provider's own settings, which say where the resource goes. They never include credentials."""
     after: tuple[Key, ...] = ()
-    """What must exist for as long as it does. It goes when a node among these does."""
+    """The resources that this one depends on. It is deleted when a node among them is."""
     updatable: tuple[str, ...] | None = None
-    """The only inputs that the engine may change once it exists. None is all."""
+    """The only inputs that the engine may change once the resource exists. None allows all."""
     provider_name: str | None = None
-    """What the state calls its provider, once it has one."""
+    """The name of the resource's provider in the state, once it has one."""
     protect: bool = False
-    """It holds data that lasts. The engine refuses to delete or replace it."""
+    """True if the resource contains persistent data. The engine then refuses to delete or replace it."""
 
     @property
     def key(self) -> Key:
@@ -52,7 +52,7 @@ class Deployed(Resource):
     outputs: dict[str, Any]
     id: str = ""
     created: str = ""
-    """When, as the engine wrote it."""
+    """The time of creation, in the engine's format."""
 
 
 class GroupKey(NamedTuple):
@@ -100,7 +100,7 @@ class Step(Record):
     group: GroupKey
     resource: Resource
     changed: tuple[str, ...] = ()
-    """What differs; for a replacement, what forces it."""
+    """The fields that differ or, for a replacement, those that force it."""
 
     @property
     def task(self) -> str:

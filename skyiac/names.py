@@ -12,7 +12,7 @@ from collections.abc import Sequence
 CONTROLLER = "skyiac-controller"
 """The name of the task that a stack's `controller` becomes."""
 MAX_NAME_LENGTH = 63
-_MAX_NAME_BYTES = 200  # a file name may have 255
+_MAX_NAME_BYTES = 200  # A file name may have 255 bytes.
 
 
 def digest(value: object) -> str:
@@ -21,9 +21,10 @@ def digest(value: object) -> str:
 
 
 def safe_name(name: str) -> str:
-    """A name that is safe in a path, a Pulumi URN and a `STACK/TASK:PATH` argument. Any alphabet is.
+    """Returns a name that is safe in a path, a Pulumi URN and a `STACK/TASK:PATH` argument.
 
-    A name that had to change gets a digest of the original, so two names never become one.
+    Letters of any alphabet are kept. A name that had to change gets a digest of the original, so two names never become
+    one.
     """
     name = unicodedata.normalize("NFC", name)
     if re.fullmatch(r"\w[\w.-]*", name) and len(name) <= MAX_NAME_LENGTH and len(name.encode()) <= _MAX_NAME_BYTES:
@@ -32,7 +33,7 @@ def safe_name(name: str) -> str:
 
 
 def ascii_name(name: str) -> str:
-    """A safe name for where only ASCII will do, as for Pulumi's own project and stack."""
+    """Returns an ASCII form of a safe name, as Pulumi's own project and stack names require."""
     if name.isascii():
         return name
     return _with_digest(
@@ -47,7 +48,7 @@ def _with_digest(words: list[str], original: str) -> str:
 def user_name() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # containers often run under an id that has no name
+    except (KeyError, OSError):  # Containers often run under a user id that has no name.
         return str(os.getuid())
 
 

@@ -24,7 +24,11 @@ _KINDS_FOR_TASKS = ("recover", "save", "start", "launch", "configure", "upgrade"
 
 @dataclass
 class Actions:
-    """The fields are in the order in which they are taken. A kind waits for a pass in which none before it is due."""
+    """What the reconciler is to do in one pass.
+
+    The kinds of action are listed in the order in which they are taken. Each kind waits for a pass in which no earlier
+    kind is due.
+    """
 
     cancel: list[Job] = field(default_factory=list)
     """Jobs that are in the way of other jobs, and that the plan said would be cancelled."""
@@ -44,13 +48,13 @@ class Actions:
     upgrade: list[ApprovedTask] = field(default_factory=list)
     """Tasks whose nodes are idle, and whose agents are of an earlier release."""
     graph: dict[GroupKey, Sequence[Resource]] = field(default_factory=dict)
-    """All that should exist after this pass. `steps` lead there."""
+    """The resources that should exist after this pass, once `steps` have been applied."""
     blockers: list[Job] = field(default_factory=list)
     """Running jobs whose end will let another action happen."""
     starting: list[ApprovedTask] = field(default_factory=list)
-    """Tasks that wait for nodes to start: their own, which have an older deferred job, or their whole group's."""
+    """Tasks that wait for nodes to start: their own, which have an older deferred job, or their job group's."""
     due_at: float | None = None
-    """When time alone will bring another action."""
+    """The earliest time at which another action falls due even if nothing else happens."""
     phases: dict[str, TaskPhase] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -69,12 +73,16 @@ class Actions:
 
 
 def next_actions(approval: Approval, snapshot: StackSnapshot, left_alone: Collection[str] = ()) -> Actions:
-    """Moves each group towards `desired_graph`, as far as running jobs, unsaved output and turns allow."""
+    """Returns the actions that move each group towards `desired_graph`.
+
+    Running jobs, unsaved output and tasks that must go first can delay a move. The tasks named in `left_alone` are not
+    touched.
+    """
     actions = Actions(graph=snapshot.existing, phases=phases(approval, snapshot))
     goal = desired_graph(approval, snapshot, actions.phases, left_alone)
     for task in (task for task in approval.tasks if task.name not in left_alone):
         _advance_task(task, goal[task.key], approval, snapshot, actions)
-    # What goes with a task's nodes is created when they are, and is deleted when they are.
+    # A shared group that is tied to a task is created and deleted together with that task's nodes.
     coming = {task.key: goal[task.key] for task in (*actions.launch, *actions.start)}
     shared_now = shared_groups(approval, snapshot, actions.graph | coming)
     for shared in (shared for shared in approval.shared if shared.goes_with not in left_alone):
@@ -91,7 +99,7 @@ def next_actions(approval: Approval, snapshot: StackSnapshot, left_alone: Collec
 def node_settings(task: ApprovedTask) -> dict[str, Any]:
     """The settings that are sent to the nodes' agents. They can change without touching a resource."""
     mounts = task.pin.mounts
-    places = [*(upload.destination for upload in task.uploads), *(mount.destination for mount in mounts)]
+    destinations = [*(upload.destination for upload in task.uploads), *(mount.destination for mount in mounts)]
     # A false `is_default` is left out, so that the digest of a timer from release 0.1.0 stays the same.
     left_out = set() if task.autostop and task.autostop.is_default else {"is_default"}
     return {
@@ -99,7 +107,7 @@ def node_settings(task: ApprovedTask) -> dict[str, Any]:
         "max_minutes": task.max_minutes,
         "hooks": [hook.model_dump() for hook in task.hooks],
         "envs": task.job.envs if task.hooks else {},
-        "mounts": [place for place in places if place.startswith("/")],
+        "mounts": [path for path in destinations if path.startswith("/")],
         "storage": [mount.for_the_agent() for mount in mounts],
         "drain_seconds": task.drain_minutes * 60,
         # A node is bootstrapped whenever its settings change, and then finds that a disk has grown.
@@ -115,6 +123,7 @@ def settings_digest(task: ApprovedTask, cluster: Cluster) -> str:
 def _advance_task(
     task: ApprovedTask, goal: Sequence[Resource], approval: Approval, snapshot: StackSnapshot, actions: Actions
 ) -> None:
+    """Adds the task's next action to `actions`. `goal` is the task's entry in `desired_graph`."""
     cluster, phase, active = snapshot.clusters.get(task.key), actions.phases[task.name], snapshot.active(task.name)
     if phase.is_pending:
         _bring_up(task, goal, approval, snapshot, actions)
@@ -145,6 +154,11 @@ def _advance_task(
 def _bring_up(
     task: ApprovedTask, goal: Sequence[Resource], approval: Approval, snapshot: StackSnapshot, actions: Actions
 ) -> None:
+    """Adds the next action for a task whose job is still to be submitted.
+
+    In order: clear the jobs in its way, fence its last attempt, wait out any backoff, create or start its nodes, and
+    launch.
+    """
     cluster, phase, active = snapshot.clusters.get(task.key), actions.phases[task.name], snapshot.active(task.name)
     steps = steps_for(task.key, goal, cluster) if cluster else []
     if (
@@ -163,8 +177,10 @@ def _bring_up(
         if fence is None or fence.job != earlier.id:
             actions.recover.append(task)
             return
-        if cluster and (doomed := {node.resource.key for node in cluster.nodes_left if node.id in fence.discard}):
-            _delete({*doomed, *(part.key for part in cluster.existing if doomed & set(part.after))}, cluster, actions)
+        if cluster and (discarded := {node.resource.key for node in cluster.nodes_left if node.id in fence.discard}):
+            _delete(
+                {*discarded, *(part.key for part in cluster.existing if discarded & set(part.after))}, cluster, actions
+            )
             return
     if phase.not_before > snapshot.at:
         if cluster and phase.lacks_machines and task.intent.release and not active:
@@ -187,7 +203,10 @@ def jobs_in_the_way(active: Sequence[Job], steps: Sequence[Step], own_job: int |
 
 
 def to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> Job | None:
-    """The job that must be known to have stopped first. A lost job may still be running on the nodes that are left."""
+    """Returns the job that must be known to have stopped before the task runs again.
+
+    A lost job may still be running on the nodes that are left.
+    """
     if phase.state == "RECOVERING":
         return phase.run
     last, cluster = snapshot.latest_run(task.name), snapshot.clusters.get(task.key)
@@ -203,6 +222,7 @@ def _is_group_up(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot
 
 
 def _lacks_settings(task: ApprovedTask, cluster: Cluster, approval: Approval, snapshot: StackSnapshot) -> bool:
+    """True if the task's nodes are up, and have yet to receive the approved settings or their peers' addresses."""
     if cluster.status != "UP" or cluster.has_deferred_job:
         return False
     if (configured := snapshot.history.configured.get(task.name)) is None:
@@ -219,7 +239,10 @@ def _has_older_agents(cluster: Cluster, snapshot: StackSnapshot) -> bool:
 
 
 def _is_clear(running: list[Job], may_cancel: tuple[int, ...], actions: Actions) -> bool:
-    """Returns whether no job is running. Otherwise each is cancelled if the plan allows that, or else waited for."""
+    """Returns whether `running` is empty.
+
+    Each job in it is added to `actions`: to be cancelled if `may_cancel` has its id, and otherwise to be waited for.
+    """
     for job in running:
         (actions.cancel if job.id in may_cancel and not job.is_ending else actions.blockers).append(job)
     return not running
@@ -242,6 +265,7 @@ def _converge(group: GroupKey, wanted: Sequence[Resource], snapshot: StackSnapsh
 
 
 def _delete(keys: Collection[Key], cluster: Cluster, actions: Actions) -> None:
+    """Adds the steps that delete the resources with these keys and keep the rest of the group."""
     actions.graph[cluster.key] = [resource for resource in cluster.existing if resource.key not in keys]
-    going = (resource for resource in cluster.existing if resource.key in keys)
-    actions.steps += [Step(operation="delete", group=cluster.key, resource=resource) for resource in going]
+    deleted = (resource for resource in cluster.existing if resource.key in keys)
+    actions.steps += [Step(operation="delete", group=cluster.key, resource=resource) for resource in deleted]

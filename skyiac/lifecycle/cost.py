@@ -15,30 +15,36 @@ Amount = TypeVar("Amount", float, float | None)
 
 
 def total(amounts: Iterable[float | None]) -> float | None:
+    """Returns the sum, or None if any amount is unknown."""
     known = list(amounts)
     return None if None in known else round(sum(amount or 0 for amount in known), 4)
 
 
 def at_once(amounts: Iterable[tuple[Sweep | None, Amount]]) -> list[Amount]:
-    """Of a sweep's tasks, only the largest that may have nodes together. An unknown amount is the largest."""
+    """Returns the amounts that can apply at the same time.
+
+    Of a sweep with `max_parallel`, only that many of the largest count. None means unknown, and counts as the largest.
+    """
     found: list[Amount] = []
     limited: dict[tuple[str, int], list[Amount]] = {}
     for sweep, amount in amounts:
-        (limited.setdefault((sweep.name, sweep.max_parallel), []) if sweep and sweep.max_parallel else found).append(
-            amount
-        )
-    for (_, most), some in limited.items():
-        found += sorted(some, key=lambda amount: math.inf if amount is None else amount)[-most:]
+        if sweep and sweep.max_parallel:
+            limited.setdefault((sweep.name, sweep.max_parallel), []).append(amount)
+        else:
+            found.append(amount)
+    for (_, max_parallel), of_sweep in limited.items():
+        found += sorted(of_sweep, key=lambda amount: math.inf if amount is None else amount)[-max_parallel:]
     return found
 
 
 def hourly(placement: Placement | None, running: int, stopped: int = 0) -> float | None:
+    """The price in USD an hour of that many running and stopped nodes, or None if it is unknown."""
     each = (placement.hourly_usd if placement else None) if running else 0
     return None if each is None else each * running + (placement.disk_hourly_usd if placement else 0) * stopped
 
 
 def at_most(task: ApprovedTask) -> float | None:
-    """The price of the most replicas that the task may have, wherever failover may take them."""
+    """The task's highest hourly price: with its maximum of replicas, on its most expensive placement."""
     prices = [hourly(pin.placement, task.job.num_nodes) for pin in (task.pin, *task.pin.fallbacks)]
     return None if None in prices else max(price or 0 for price in prices) * task.replicas.most
 
@@ -50,13 +56,17 @@ def is_within_ceiling(task: ApprovedTask, replicas: int = 1) -> bool:
 
 
 def billed_nodes(cluster: Cluster | None, task: ApprovedTask | None) -> tuple[Placement | None, int, int]:
-    """Where they are, how many run and how many are stopped. Nodes that wait will bill with no further approval."""
+    """Returns the nodes' placement, the number running and the number stopped.
+
+    Pending nodes count as running, because they will start to bill with no further approval.
+    """
     states = [node.state for node in cluster.nodes] if cluster else []
     running = states.count("up") + states.count("pending")
     return task.placement_of(cluster.id) if task and cluster else None, running, states.count("stopped")
 
 
 def as_it_stands(cluster: Cluster | None, task: ApprovedTask | None) -> float | None:
+    """The hourly price of the nodes that the task has now."""
     return hourly(*billed_nodes(cluster, task))
 
 
@@ -66,7 +76,7 @@ def hourly_now(snapshot: StackSnapshot) -> float | None:
 
 
 def node_changes(snapshot: StackSnapshot) -> list[NodesChanged]:
-    """The ledger entries for the tasks that have more or fewer running or stopped nodes than it last recorded."""
+    """Returns a ledger entry for each task whose number of running or stopped nodes differs from the last recorded."""
     meters, changes = snapshot.history.meters, []
     for name in meters.keys() | snapshot.task_clusters.keys():
         cluster, task = snapshot.cluster_of(name), snapshot.approved_task(name)

@@ -14,7 +14,11 @@ from skyiac.targets.registry import is_node
 def desired_graph(
     approval: Approval, snapshot: StackSnapshot, phases: Mapping[str, TaskPhase], left_alone: Collection[str] = ()
 ) -> dict[GroupKey, Sequence[Resource]]:
-    """What exists once every task has had its turn. A group that is missing or empty is to be deleted."""
+    """Returns the resources that should exist once every pending task has started.
+
+    A group that is missing or empty is to be deleted. The tasks named in `left_alone` keep the resources that they
+    have.
+    """
     graph: dict[GroupKey, Sequence[Resource]] = {
         task.key: _resources_of(task, phases[task.name], snapshot)
         for task in approval.tasks
@@ -29,7 +33,7 @@ def desired_graph(
 
 
 def shared_groups(approval: Approval, snapshot: StackSnapshot, tasks: Graph) -> dict[GroupKey, Sequence[Resource]]:
-    """The buckets, volumes, queues and other groups that should exist while the tasks have these resources."""
+    """Returns the buckets, volumes, queues and other shared groups that should exist alongside `tasks`."""
     declared = {
         shared.key: shared.resources
         for shared in approval.shared

@@ -9,6 +9,7 @@ from skyiac.targets.registry import is_node, target_of
 
 
 def steps_for(group: GroupKey, wanted: Sequence[Resource], cluster: Cluster | None) -> list[Step]:
+    """Returns the steps that turn the group's existing resources into `wanted`. `cluster` is None for a new group."""
     existing = {resource.key: resource for resource in cluster.existing} if cluster else {}
     gains_a_node = any(is_node(resource) and resource.key not in existing for resource in wanted)
     steps: list[Step] = []
@@ -41,20 +42,24 @@ def steps_for(group: GroupKey, wanted: Sequence[Resource], cluster: Cluster | No
 
 
 def disrupts(steps: Iterable[Step]) -> bool:
-    """Whether a running job would not survive them."""
+    """True if the steps replace or delete a node, which ends any job that runs on it."""
     return any(step.is_destructive and is_node(step.resource) for step in steps)
 
 
 def keeps_the_nodes(steps: Iterable[Step]) -> bool:
+    """True if the steps create, replace and delete no node."""
     return all(step.operation == "update" or not is_node(step.resource) for step in steps)
 
 
 def settled(graph: Graph, steps: Iterable[Step]) -> set[tuple[str, str]]:
-    """The resources that no step touches."""
-    return {one.key for resources in graph.values() for one in resources} - {step.resource.key for step in steps}
+    """Returns the keys of the graph's resources that no step touches."""
+    return {resource.key for resources in graph.values() for resource in resources} - {
+        step.resource.key for step in steps
+    }
 
 
 def by_name(steps: Sequence[Step]) -> list[Step]:
+    """Sorts the steps by task and resource name. Shorter names go first, so that node 2 comes before node 10."""
     return sorted(steps, key=lambda step: (step.task, len(step.resource.name), step.resource.name))
 
 

@@ -1,4 +1,4 @@
-"""What an approved task holds of `config.logs` and `config.log_history`, and what its nodes are told of them."""
+"""Carries `config.logs` and `config.log_history` into an approved task, and from there into its nodes' settings."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 
 
 def with_logs(drafted: ApprovedTask, task: LoadedTask, project: str, stack: str, owner: str) -> ApprovedTask:
+    """Returns the drafted task with its log store and its limits on log history."""
     destination, history = destination_of(task), task.config.log_history
     if destination and not destination.key_file and is_on_this_machine(drafted.pin):
-        destination = None  # the plan warns of it
+        destination = None  # The plan warns that these logs are not shipped.
     if destination:
         destination = destination.model_copy(update={"project": project, "stack": stack, "owner": owner})
     limits = {"max_bytes": history.max_size, "max_minutes": history.max_age} if history else {}
@@ -24,7 +25,7 @@ def with_logs(drafted: ApprovedTask, task: LoadedTask, project: str, stack: str,
 
 
 def log_settings(task: ApprovedTask) -> dict[str, Any]:
-    """Only what is set, so that nodes without either stay current."""
+    """Returns only the log settings that are set, so that the settings digest of a task with none is unchanged."""
     order = task.log_store and shipping_order(task.log_store, task.pin.placement.region)
     return {key: value for key, value in (("log_store", order), ("log_limits", task.log_limits)) if value}
 

@@ -9,25 +9,30 @@ from skyiac.targets.registry import TARGETS
 
 
 def members_with(task: ApprovedTask, approval: Approval) -> list[ApprovedTask]:
-    """Itself too."""
+    """Returns the tasks of this task's job group, itself included. The list is empty if it is in no group."""
     group = task.membership.group if task.membership else None
-    return [one for one in approval.tasks if group and one.membership and one.membership.group == group]
+    return [other for other in approval.tasks if group and other.membership and other.membership.group == group]
 
 
 def peers_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) -> dict[str, str]:
+    """Maps the host name of each running node in the task's job group to the address at which the task reaches it."""
     if not (task.membership and task.membership.is_connected):
         return {}
     return {
-        f"{one.name}-{node.rank}.{task.membership.group}": _address(node, one, task)
-        for one in members_with(task, approval)
-        if one.key in snapshot.clusters
-        for node in snapshot.clusters[one.key].nodes_that_are("up")
+        f"{member.name}-{node.rank}.{task.membership.group}": _address(node, member, task)
+        for member in members_with(task, approval)
+        if member.key in snapshot.clusters
+        for node in snapshot.clusters[member.key].nodes_that_are("up")
     }
 
 
 def _address(node: Node, owner: ApprovedTask, client: ApprovedTask) -> str:
-    """The private address, unless the node's ports are published and that is the surer way for `client`."""
-    is_public = any(one.is_public and set(one.ports) & set(owner.ports) for one in owner.pin.open_ports)
+    """Returns the address at which `client` reaches a node of `owner`.
+
+    That is the private address, unless the node has an outside address and either its ports are public, or it is far
+    from `client` and has no private ports.
+    """
+    is_public = any(opened.is_public and set(opened.ports) & set(owner.ports) for opened in owner.pin.open_ports)
     is_far = not owner.pin.placement.is_near(client.pin.placement)
     goes_outside = owner.name != client.name and (is_public or (is_far and not owner.pin.private_ports))
     return node.outside_address if goes_outside and node.outside_address else node.address
@@ -38,11 +43,11 @@ def _connected(tasks: Iterable[ApprovedTask]) -> list[ApprovedTask]:
 
 
 def kept_together(tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
-    """Without the fallbacks that would take a task out of reach of its group's private ports."""
+    """Returns the tasks without the fallbacks that would put one out of reach of its job group's private ports."""
     groups = {task.membership.group for task in _connected(tasks) if task.membership and task.pin.private_ports}
 
     def trimmed(task: ApprovedTask) -> ApprovedTask:
-        near = tuple(one for one in task.pin.fallbacks if one.placement.is_near(task.pin.placement))
+        near = tuple(fallback for fallback in task.pin.fallbacks if fallback.placement.is_near(task.pin.placement))
         if not (task.membership and task.membership.group in groups) or near == task.pin.fallbacks:
             return task
         reasons = (*task.pin.passed_over, "other regions: the group's private ports do not reach there")
@@ -52,6 +57,7 @@ def kept_together(tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
 
 
 def cautions(tasks: Sequence[ApprovedTask]) -> list[str]:
+    """Returns a warning if the tasks of a job group may be unable to reach each other."""
     members = _connected(tasks)
     places = [task.pin.placement for task in members]
     if any(task.pin.private_ports for task in members) and not all(map(places[0].is_near, places)):

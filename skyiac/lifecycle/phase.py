@@ -43,7 +43,7 @@ State = Literal[
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 10, 300
 _LONGEST_RESTART_SECONDS = 60
-_OF_A_JOB: dict[str, State] = {"SUCCEEDED": "SUCCEEDED", "CANCELLED": "CANCELLED", "LOST": "LOST"}
+_STATE_BY_JOB_STATUS: dict[str, State] = {"SUCCEEDED": "SUCCEEDED", "CANCELLED": "CANCELLED", "LOST": "LOST"}
 _EXIT_CODES = {
     **dict.fromkeys(("READY", "SUCCEEDED", "ENDED"), ExitCode.DONE),
     **dict.fromkeys(("FAILED", "CRASH_LOOP", "BUDGET_SPENT"), ExitCode.JOB_FAILED),
@@ -56,21 +56,23 @@ _EXIT_CODES = {
 class TaskPhase:
     state: State
     run: Job | None = None
-    """The latest attempt of the job that stands for the task."""
+    """The latest attempt of the task's current job."""
     reason: str = ""
     not_before: float = 0
-    """When it may next be tried."""
+    """The earliest time at which the task may be tried again."""
     lacks_machines: bool = False
-    """That is why it waits until then."""
+    """True if the wait until `not_before` is due to a lack of capacity."""
     ends_at: float | None = None
-    """When its job is to be cancelled."""
+    """The time at which the task's job is to be cancelled."""
 
     @property
     def has_turn(self) -> bool:
+        """True if no other task has to go first, so that this one may get its nodes and its job."""
         return self.state in ("STARTING", "RECOVERING")
 
     @property
     def is_pending(self) -> bool:
+        """True if the task has a job, or another attempt of one, still to be submitted."""
         return self.has_turn or self.state == "WAITING"
 
     @property
@@ -87,33 +89,38 @@ class TaskPhase:
 
 
 def phases(approval: Approval, snapshot: StackSnapshot) -> dict[str, TaskPhase]:
-    found: dict[str, TaskPhase] = {}
+    """Returns the phase of each task in the approval, by the task's name."""
+    by_task: dict[str, TaskPhase] = {}
     sweeps, groups = defaultdict(list), defaultdict(list)
     for task in approval.tasks:
-        found[task.name] = _phase_of(task, approval, snapshot, found)
+        by_task[task.name] = _phase_of(task, approval, snapshot, by_task)
         if task.sweep and task.sweep.max_parallel:
             sweeps[task.sweep.name].append(task)
         if task.membership:
             groups[task.membership.group].append(task)
     for tasks in sweeps.values():
-        found |= _in_their_sweep(tasks, found, snapshot)
+        by_task |= _limit_sweep(tasks, by_task, snapshot)
     for tasks in groups.values():
-        found |= _in_their_group(tasks, found)
-    if (controller := approval.controller) and not found[controller.name].is_running and not is_work_left(found):
-        found[controller.name] = TaskPhase("ENDED", found[controller.name].run, "there is nothing left for it to do")
-    return found
+        by_task |= _align_group(tasks, by_task)
+    if (controller := approval.controller) and not by_task[controller.name].is_running and not is_work_left(by_task):
+        by_task[controller.name] = TaskPhase(
+            "ENDED", by_task[controller.name].run, "there is nothing left for it to do"
+        )
+    return by_task
 
 
 def in_force(snapshot: StackSnapshot) -> dict[str, TaskPhase]:
+    """Returns the tasks' phases under the approval in force, or nothing if the stack has no such approval."""
     return phases(snapshot.approval, snapshot) if snapshot.approval else {}
 
 
-def is_work_left(found: Mapping[str, TaskPhase]) -> bool:
-    return not all(phase.is_over for name, phase in found.items() if not workload_named(name).is_system)
+def is_work_left(by_task: Mapping[str, TaskPhase]) -> bool:
+    """True if any task other than the controller is pending or running."""
+    return not all(phase.is_over for name, phase in by_task.items() if not workload_named(name).is_system)
 
 
 def run_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) -> Job | None:
-    """The latest attempt of the job that stands for the task under this approval, if there is one yet."""
+    """Returns the latest attempt of the job that this approval created or follows for the task, if there is one."""
     jobs = snapshot.jobs.get(task.name, {})
     followed = jobs.get(task.intent.follows or 0)
     run = followed.run if followed else task.intent.follows
@@ -130,63 +137,72 @@ def run_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) -> J
 def _phase_of(
     task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, earlier: Mapping[str, TaskPhase]
 ) -> TaskPhase:
+    """Returns the task's phase, ignoring its sweep and job group. `earlier` has the phases of the tasks before it."""
     history, run = snapshot.history, run_of(task, approval, snapshot)
-    is_in_force = history.serial == approval.serial  # or it is only being planned
+    is_in_force = history.serial == approval.serial  # False while the approval is only being planned.
     gave_up = history.gave_up.get(task.name) if is_in_force else None
     if run and run.is_active and not _is_unsynced(task, approval, snapshot):
         is_ready = workload_of(task).is_ready(run, history)
         return TaskPhase("READY" if is_ready else "RUNNING", run, ends_at=gave_up.at if gave_up else None)
-    phase = _of_an_end(task, run, snapshot) if run and needs_job(task) else _before_a_job(task, run, approval, snapshot)
+    phase = (
+        _phase_after_job(task, run, snapshot)
+        if run and needs_job(task)
+        else _phase_without_job(task, run, approval, snapshot)
+    )
     if gave_up and (phase.is_pending or (run and not run.has_started)):
         return TaskPhase(gave_up.state, run, gave_up.reason)
     if not phase.is_pending:
         return phase
     if phase.state == "STARTING":
-        before = {name: earlier.get(name) or _of_one_removed(name, snapshot) for name in task.after}
-        unmet = [name for name, one in before.items() if one.state not in ("SUCCEEDED", "READY")]
+        before = {name: earlier.get(name) or _phase_of_removed(name, snapshot) for name in task.after}
+        unmet = [name for name, dependency in before.items() if dependency.state not in ("SUCCEEDED", "READY")]
         if failed := [name for name in unmet if before[name].is_over]:
             return TaskPhase("BLOCKED", reason=f"it comes after {first_few(failed)}, which did not succeed")
         if unmet:
             return TaskPhase("WAITING", reason=f"it comes after {first_few(unmet)}")
     if is_in_force and (failed_attempts := history.failed_attempts.get(task.name)):
-        last, delay = (
-            failed_attempts[-1],
-            min(_FIRST_DELAY_SECONDS * 2 ** (len(failed_attempts) - 1), _LONGEST_DELAY_SECONDS),
-        )
+        last = failed_attempts[-1]
+        delay = min(_FIRST_DELAY_SECONDS * 2 ** (len(failed_attempts) - 1), _LONGEST_DELAY_SECONDS)
         return replace(phase, reason=last.reason, not_before=last.at + delay, lacks_machines=last.lacks_machines)
     return phase
 
 
-def _of_one_removed(name: str, snapshot: StackSnapshot) -> TaskPhase:
+def _phase_of_removed(name: str, snapshot: StackSnapshot) -> TaskPhase:
+    """Returns the phase of a task that has left the stack, but that another task still comes after."""
     last = [job for job in snapshot.jobs_of(name) if job.created.job_kind != "exec"][-1:]
     return TaskPhase("SUCCEEDED" if last and last[0].status == "SUCCEEDED" else "CANCELLED")
 
 
 def _is_unsynced(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) -> bool:
-    """For a task that is owed ready nodes, and no job."""
+    """True if the task needs no job, and its nodes have yet to receive their uploads under this approval."""
     synced, is_pending = snapshot.history.synced.get(task.name), task.intent.pending or task.intent.still_pending
     return is_pending and not needs_job(task) and (synced is None or synced.serial < approval.serial)
 
 
-def _before_a_job(task: ApprovedTask, run: Job | None, approval: Approval, snapshot: StackSnapshot) -> TaskPhase:
+def _phase_without_job(task: ApprovedTask, run: Job | None, approval: Approval, snapshot: StackSnapshot) -> TaskPhase:
+    """Returns the phase of a task that has no job yet, or that needs none."""
     is_pending = task.intent.pending or task.intent.still_pending
     if _is_unsynced(task, approval, snapshot) or (is_pending and needs_job(task)):
         return TaskPhase("STARTING", run)
     if run:
-        return _of_an_end(task, run, snapshot)
+        return _phase_after_job(task, run, snapshot)
     return TaskPhase("SUCCEEDED") if task.is_dev_box else TaskPhase("BLOCKED", reason="it is not to run")
 
 
-def _of_an_end(task: ApprovedTask, run: Job, snapshot: StackSnapshot) -> TaskPhase:
-    if phase := _after_a_failure(task, run, snapshot.jobs_of(task.name)):
+def _phase_after_job(task: ApprovedTask, run: Job, snapshot: StackSnapshot) -> TaskPhase:
+    """Returns the phase of a task whose latest attempt, `run`, has ended."""
+    if phase := _phase_after_failure(task, run, snapshot.jobs_of(task.name)):
         return phase
     if run.cancelled_by and run.status != "SUCCEEDED":
         return TaskPhase("CANCELLED", run, f"cancelled by {run.cancelled_by}")
-    return TaskPhase(_OF_A_JOB.get(run.status, "FAILED"), run, run.detail)
+    return TaskPhase(_STATE_BY_JOB_STATUS.get(run.status, "FAILED"), run, run.detail)
 
 
-def _after_a_failure(task: ApprovedTask, last: Job, jobs: Sequence[Job]) -> TaskPhase | None:
-    """Whether another attempt follows. None means that the job's own status is final. `jobs` are all of the task's."""
+def _phase_after_failure(task: ApprovedTask, last: Job, jobs: Sequence[Job]) -> TaskPhase | None:
+    """Returns the phase after a failed attempt: recovering, in a crash loop, or out of restarts.
+
+    None means that the status of `last` is final. `jobs` are all the jobs of the task.
+    """
     if last.cause == "crash_loop":
         return TaskPhase("CRASH_LOOP", last, last.detail)
     if (failure := failure_of(last, task, jobs)) is None:
@@ -209,56 +225,64 @@ def _after_a_failure(task: ApprovedTask, last: Job, jobs: Sequence[Job]) -> Task
         return TaskPhase("CRASH_LOOP", last, f"{counted(len(quick), 'attempt')} in a row ended within a minute: {what}")
     # Only a script that fails needs a pause before its next attempt. Making new nodes takes time anyway.
     failures = exits + quick.count("error") if failure in ("listed", "error") else 0
-    return TaskPhase("RECOVERING", last, what, end_of(last) + min(2**failures // 2, _LONGEST_RESTART_SECONDS))
+    delay = min(2**failures // 2, _LONGEST_RESTART_SECONDS)
+    return TaskPhase("RECOVERING", last, what, not_before=end_of(last) + delay)
 
 
-def _in_their_sweep(
-    tasks: Sequence[ApprovedTask], found: Mapping[str, TaskPhase], snapshot: StackSnapshot
+def _limit_sweep(
+    tasks: Sequence[ApprovedTask], by_task: Mapping[str, TaskPhase], snapshot: StackSnapshot
 ) -> dict[str, TaskPhase]:
-    """A place is free only once the nodes that had it have gone, or have stopped for the sake of their output."""
+    """Returns a WAITING phase for each task of one sweep that `max_parallel` leaves no slot for.
 
-    def has_a_place(task: ApprovedTask) -> bool:
-        phase, cluster = found[task.name], snapshot.clusters.get(task.key)
+    A slot is free only once the nodes that had it have gone, or have been stopped to keep their output.
+    """
+
+    def has_slot(task: ApprovedTask) -> bool:
+        phase, cluster = by_task[task.name], snapshot.clusters.get(task.key)
         has_stopped = cluster is not None and cluster.status == "STOPPED" and phase.is_over
         has_nodes = cluster is not None and cluster.status != "DOWN" and (task.intent.release or not phase.is_over)
         has_nodes &= not has_stopped
         return has_nodes or phase.state in ("RUNNING", "READY", "RECOVERING")
 
-    sweep, placed, waiting = tasks[0].sweep, list(filter(has_a_place, tasks)), {}
+    sweep, placed, waiting = tasks[0].sweep, list(filter(has_slot, tasks)), {}
     assert sweep and sweep.max_parallel
-    for task in (task for task in tasks if found[task.name].state == "STARTING" and not has_a_place(task)):
-        if len(placed) < sweep.max_parallel and not any(_own_gpus(task) & _own_gpus(one) for one in placed):
+    for task in (task for task in tasks if by_task[task.name].state == "STARTING" and not has_slot(task)):
+        if len(placed) < sweep.max_parallel and not any(
+            _assigned_gpus(task) & _assigned_gpus(other) for other in placed
+        ):
             placed.append(task)
         else:
             waiting[task.name] = TaskPhase("WAITING", reason=f"{sweep.name} runs {sweep.max_parallel} at a time")
     return waiting
 
 
-def _own_gpus(task: ApprovedTask) -> set[str]:
-    """Where the plan chose the devices, and no scheduler keeps two tasks apart."""
+def _assigned_gpus(task: ApprovedTask) -> set[str]:
+    """Returns the GPUs that the plan assigned to a task on this machine, where no scheduler keeps two tasks apart."""
     is_pinned = task.job.gpus >= 1 and is_on_this_machine(task.pin)
     return {gpu for node in task.pin.resources for gpu in node.inputs.get("gpus", ())} if is_pinned else set()
 
 
-def _in_their_group(tasks: Sequence[ApprovedTask], found: Mapping[str, TaskPhase]) -> dict[str, TaskPhase]:
+def _align_group(tasks: Sequence[ApprovedTask], by_task: Mapping[str, TaskPhase]) -> dict[str, TaskPhase]:
+    """Returns the phases that change because a job group's tasks start together and end with its primary tasks."""
     members = {task.name: task.membership for task in tasks if task.membership}
-    starting = [name for name in members if found[name].state == "STARTING"]
-    unplaced = [name for name in members if found[name].is_over and found[name].run is None]
+    starting = [name for name in members if by_task[name].state == "STARTING"]
+    unplaced = [name for name in members if by_task[name].is_over and by_task[name].run is None]
     if starting and unplaced:
         reason = f"it starts together with {first_few(unplaced)}, which did not"
         changed = dict.fromkeys(starting, TaskPhase("BLOCKED", reason=reason))
-    else:  # none has nodes while another waits for machines
-        last = max((found[name] for name in starting), key=lambda one: one.not_before, default=None)
+    else:  # All members share the longest backoff, so that none has nodes while another waits for capacity.
+        last = max((by_task[name] for name in starting), key=lambda phase: phase.not_before, default=None)
         changed = dict.fromkeys(starting, last) if last else {}
-    now = {name: changed.get(name, found[name]) for name in members}
+    now = {name: changed.get(name, by_task[name]) for name in members}
     primaries = [now[name] for name, member in members.items() if member.is_primary]
-    if not all(one.is_over for one in primaries):
+    if not all(phase.is_over for phase in primaries):
         return changed
-    ended = max((end_of(one.run) for one in primaries if one.run), default=0)
-    have_succeeded = all(one.state == "SUCCEEDED" for one in primaries)
+    ended = max((end_of(phase.run) for phase in primaries if phase.run), default=0)
+    have_succeeded = all(phase.state == "SUCCEEDED" for phase in primaries)
     for name, member in ((name, member) for name, member in members.items() if not member.is_primary):
         if now[name].is_running:
-            changed[name] = replace(now[name], ends_at=ended + member.delay_seconds * have_succeeded)
+            delay = member.delay_seconds if have_succeeded else 0
+            changed[name] = replace(now[name], ends_at=ended + delay)
         elif now[name].state not in ("SUCCEEDED", "BLOCKED") and name not in unplaced:
             changed[name] = TaskPhase("ENDED", now[name].run, "its group's primary tasks have ended")
     return changed

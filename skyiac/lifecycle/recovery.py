@@ -13,29 +13,33 @@ Failure = Literal["unsent", "unplaced", "lost", "listed", "error", "time_limit"]
 LASTING_SECONDS = 60
 """An attempt that ran this long is no part of a crash loop."""
 MOST_QUICK_EXITS, MOST_QUICK_LOSSES = 5, 10
-_BEYOND_HELP = ("failed_to_start", "never_ready")
-# A cloud ends a window a little early.
-_WINDOW_MARGIN_SECONDS, _WINDOW_MARGIN_SHARE = 600, 0.1
+_UNRECOVERABLE_CAUSES = ("failed_to_start", "never_ready")
+# A cloud ends a node shortly before its time limit, so an end within this margin counts as reaching the limit.
+_LIMIT_MARGIN_SECONDS, _LIMIT_MARGIN_SHARE = 600, 0.1
 
 
 def failure_of(job: Job, task: ApprovedTask, jobs: Sequence[Job]) -> Failure | None:
+    """Returns how the job failed, or None if it did not fail in a way that recovery handles.
+
+    `jobs` are all the jobs of the task.
+    """
     if job.is_active or job.cancelled_by or job.status == "SUCCEEDED" or job.created.job_kind != "run":
         return None
     if job.cause in (NEVER_ARRIVED, UNPLACED):
         return "unsent" if job.cause == NEVER_ARRIVED else "unplaced"
-    if task.recovery is None or job.cause in _BEYOND_HELP:
+    if task.recovery is None or job.cause in _UNRECOVERABLE_CAUSES:
         return None
-    if job.status == "FAILED" and job.unsaved:  # another attempt might write over the only copy
+    if job.status == "FAILED" and job.unsaved:  # Another attempt might overwrite the only copy.
         return None
     if job.status in ("FAILED", "FAILED_SETUP"):
         return "listed" if job.exit_code in task.recovery.exit_codes else "error"
-    if job.cause == TIME_LIMIT or (job.status == "LOST" and _used_its_window(job, task, jobs)):
+    if job.cause == TIME_LIMIT or (job.status == "LOST" and _reached_time_limit(job, task, jobs)):
         return "time_limit"
     return "lost" if job.status == "LOST" or not job.has_started else None
 
 
 def end_of(job: Job) -> float:
-    """Or, where nobody saw that, when it was found to have ended."""
+    """Returns when the job ended or, if that is unknown, when it was found to have ended."""
     return job.ended_at or job.recorded_at or job.created.at
 
 
@@ -43,12 +47,17 @@ def seconds_run(job: Job) -> float:
     return end_of(job) - (job.started_at or job.created.at) if job.has_started else 0
 
 
-def _used_its_window(job: Job, task: ApprovedTask, jobs: Sequence[Job]) -> bool:
-    """Nodes that a cloud ends on time look like any that were taken away, but for their age."""
-    on_them = [one.started_at or one.created.at for one in jobs if one.created.head == job.created.head]
-    limits = ((task.pin.most_minutes, min(on_them)), (task.max_minutes, job.started_at or job.created.at))
+def _reached_time_limit(job: Job, task: ApprovedTask, jobs: Sequence[Job]) -> bool:
+    """True if a lost job ended at about the time limit of its nodes or its task.
+
+    Only their age tells nodes that reached a cloud's time limit from nodes that were preempted.
+    """
+    starts_on_same_nodes = [
+        other.started_at or other.created.at for other in jobs if other.created.head == job.created.head
+    ]
+    limits = ((task.pin.most_minutes, min(starts_on_same_nodes)), (task.max_minutes, job.started_at or job.created.at))
     return any(
-        end_of(job) - since >= minutes * 60 - min(_WINDOW_MARGIN_SECONDS, minutes * 60 * _WINDOW_MARGIN_SHARE)
+        end_of(job) - since >= minutes * 60 - min(_LIMIT_MARGIN_SECONDS, minutes * 60 * _LIMIT_MARGIN_SHARE)
         for minutes, since in limits
         if minutes
     )

@@ -10,19 +10,19 @@ _RETRY_SECONDS = 60
 
 
 def has_storage(task: ApprovedTask) -> bool:
-    """Whether the task has said where its results go, with artifacts or a lasting mount that can be written."""
+    """True if the task says where its results go, with artifacts or a writable mount that outlives its nodes."""
     lasting = (mount for mount in task.pin.mounts if not (mount.data and mount.data.goes_with))
     return workload_of(task).is_system or any(mount.writes for mount in lasting)
 
 
 def keeps_output(task: ApprovedTask) -> bool:
-    """Whether what its jobs write in the workdir is saved before skyiac deletes the nodes by itself."""
+    """True if what the task's jobs write in the workdir is saved before skyiac deletes the nodes by itself."""
     is_ephemeral = task.intent.release and not task.intent.discards_output
     return (is_ephemeral or bool(task.autostop and task.autostop.is_default)) and not has_storage(task)
 
 
 def jobs_on(cluster: Cluster, snapshot: StackSnapshot) -> list[Job]:
-    """Those that have run on any of the nodes whose files are still there."""
+    """Returns the jobs, other than setups, that have run on a node of the cluster whose files still exist."""
     left = {node.id for node in cluster.nodes_with_files}
     started = (job for job in snapshot.jobs_of(cluster.task) if job.has_started and job.created.job_kind != "setup")
     return [job for job in started if left.intersection(job.node_ids)]
@@ -45,8 +45,9 @@ def has_left_files(cluster: Cluster) -> bool:
 
 
 def is_save_due(task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -> bool:
+    """True if the nodes have output to save, and no save has been tried for it or a failed one is due for a retry."""
     jobs, last = jobs_on(cluster, snapshot), snapshot.history.saves.get(task.name)
-    if has_storage(task):  # but it may have got that only since a job ran
+    if has_storage(task):  # The task may have gained its storage only after a job ran.
         is_wanted = not all(job.created.has_storage for job in jobs)
     else:
         is_wanted = keeps_output(task) or has_left_files(cluster)
@@ -59,7 +60,7 @@ def is_save_due(task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -
 
 
 def why_nodes_stay(task: str, snapshot: StackSnapshot) -> str | None:
-    """Why the task's nodes are not deleted, though their time has come."""
+    """Returns the problem with saving the task's latest output, which keeps its nodes from being deleted."""
     cluster, last = snapshot.cluster_of(task), snapshot.history.saves.get(task)
     jobs = jobs_on(cluster, snapshot) if cluster else []
     return last.problem if last and jobs and last.job >= jobs[-1].id else None

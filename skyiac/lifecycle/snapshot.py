@@ -20,18 +20,21 @@ class StackSnapshot:
     """The latest approval, even if `destroy` has ended it."""
     clusters: dict[GroupKey, Cluster] = field(default_factory=dict)
     jobs: dict[str, dict[int, Job]] = field(default_factory=dict)
-    """By task and id: the history's jobs, with what the nodes say of those that the ledger has no end for."""
+    """The history's jobs by task and id, updated from the nodes for those that have no end in the ledger."""
     revision: str | None = None
-    """Set if nothing was observed, and everything is as that git revision would have made it."""
+    """For a simulated snapshot, the git revision that it takes to have been applied. Nothing was observed."""
     adopted: Sequence[JobCreated] = ()
-    """The jobs that only their nodes knew until this moment."""
+    """The jobs that were found on the nodes and were not yet in the ledger."""
     was_unlocked: bool = True
-    """Nobody else held the stack's lock. Jobs are submitted under the lock, so none was on its way to a node."""
+    """True if nobody else had the stack's lock. Jobs are submitted under the lock, so none was then in transit."""
     unanswered: frozenset[GroupKey] = frozenset()
     """The groups that did not answer in time. They are shown as they were last recorded."""
     at: float = field(default_factory=time.time)
     users_of: Callable[[StorageStatus], Sequence[str]] = field(default=lambda _: (), compare=False, repr=False)
-    """Names the other stacks that use a bucket or a volume. It reads every stack, so ask only of data that would go."""
+    """Names the other stacks that use a bucket or a volume.
+
+    It reads every stack, so call it only for data that is about to be deleted.
+    """
 
     def update(self, task: str, cluster: Cluster | None, jobs: Iterable[Job] = ()) -> None:
         """Adds what has been learnt of a task. Only the code that takes the snapshot may call this."""
@@ -75,7 +78,7 @@ class StackSnapshot:
         return {key: self.clusters[key].existing for key, status in self.storage.items() if status.persistent}
 
     def used_by_others(self, groups: Iterable[GroupKey]) -> dict[GroupKey, Sequence[str]]:
-        """Of these buckets and volumes, those that other stacks use, with their users. They must not be deleted."""
+        """Maps each of these buckets and volumes that other stacks use to those stacks. It must not be deleted."""
         declared = self.last_approval.shared if self.last_approval else ()
         candidates = self.storage.keys() - {shared.key for shared in declared if shared.goes_with}
         found = {key: self.users_of(self.storage[key]) for key in groups if key in candidates}
@@ -85,7 +88,10 @@ class StackSnapshot:
         return self.last_approval.task(name) if self.last_approval else None
 
     def jobs_of(self, task: str) -> list[Job]:
-        """Oldest first. Of a long history, this has only the jobs that `History.compacted` keeps."""
+        """Returns the task's jobs, oldest first.
+
+        Of a long history, only those that `History.compacted` keeps are here.
+        """
         return list(self.jobs.get(task, {}).values())
 
     def active(self, task: str) -> list[Job]:

@@ -16,11 +16,11 @@ class Workload:
     job_kind: JobKind = "run"
     """How the ledger labels the jobs that `up` submits for the task."""
     is_system = False
-    """The task is skyiac's own. It has no results, and commands leave it out unless it is named."""
+    """True for skyiac's own task, which has no results and which commands leave out unless it is named."""
     keeps_nodes_for_exec = False
-    """The nodes themselves are what the user wants, so they stay even under --down."""
+    """True if the nodes themselves are what the user wants, so that they stay even under --down."""
     restarts_on_its_node = False
-    """The agent starts the job again when it fails, though the task has no `service` section."""
+    """True if the agent restarts the job when it fails, though the task has no `service` section."""
 
     def needs_job(self, task: ApprovedTask) -> bool:
         """Whether bringing the task up includes a job. Otherwise its nodes get only their settings and uploads."""
@@ -90,7 +90,7 @@ def workload_of(task: ApprovedTask) -> Workload:
 
 
 def workload_named(name: str) -> Workload:
-    """For a task of which only the name is known. That tells the controller from a user's task, and no more."""
+    """Returns the workload for a task's name alone. That tells the controller from a user's task, and no more."""
     return Controller() if name == CONTROLLER else Workload()
 
 

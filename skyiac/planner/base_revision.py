@@ -1,4 +1,7 @@
-"""The revision that a pull request is compared with. Its backend, policy and commands are the ones to trust."""
+"""Loads the git revision that a pull request is compared with.
+
+Its backend, policies and commands are trusted in place of the pull request's own.
+"""
 
 import os
 from collections.abc import Iterator
@@ -26,19 +29,24 @@ from skyiac.uploads.manifest import Manifest
 
 @dataclass(frozen=True)
 class Base:
+    """A stack as it is in the revision given as --base.
+
+    The `old_` fields refer to a temporary copy of that revision.
+    """
+
     revision: Revision
     project: Project
-    """The checkout's, with the revision's name and backend."""
+    """The checkout's project, with the revision's name and backend."""
     path: Path
-    """Of the stack's file in the checkout, where it may be missing."""
+    """The path of the stack's file in the checkout, where it may be missing."""
     name: str | None
-    """The stack's, unless the file gives it."""
+    """The stack's name, or None if the file gives it."""
     start: Path | None
-    """Where the file's relative paths start, unless it says."""
+    """The folder that the file's relative paths start from by default. None is the current folder."""
     old_project: Project
     old_path: Path
     old: Loaded | None
-    """None if the revision does not have the stack."""
+    """The stack as loaded from the revision, or None if the revision does not have it."""
     notices: list[str]
 
     def policies(self) -> dict[str, Policy]:
@@ -46,13 +54,16 @@ class Base:
         found = project_policy(self.old_project.root, findings) | stack_policy(self.old_path, findings)
         if findings.errors:
             self.notices.append(
-                f"A policy in {self.revision.name} is not valid, so it does not hold: {_said(findings)}"
+                f"A policy in {self.revision.name} is not valid, so it does not hold: {_first_error(findings)}"
             )
         return {f"{origin} at {self.revision.name}": policy for origin, policy in found.items()}
 
     def commands_for(self, loaded: Loaded) -> dict[str, dict[str, object]]:
-        anyone = load_command(":", ":", self.old_project, Overrides(), user_config=True, base=self.old_project.root)
-        commands = in_place_of_new(loaded.tasks, [*anyone.tasks, *(self.old.tasks if self.old else ())])
+        """Returns, by task, a trusted substitute for each command setting that the revision does not have."""
+        default_stack = load_command(
+            ":", ":", self.old_project, Overrides(), user_config=True, base=self.old_project.root
+        )
+        commands = in_place_of_new(loaded.tasks, [*default_stack.tasks, *(self.old.tasks if self.old else ())])
         self.notices.extend(
             f"config.{setting} of {task} is taken from {self.revision.name}, as it runs on the machine that applies. "
             "The new one counts from the first plan after the merge."
@@ -62,64 +73,84 @@ class Base:
         return commands
 
     def as_if_applied(self, options: PlanOptions) -> tuple[StackSnapshot, dict[str, Manifest]]:
-        """With the manifests, by their digests."""
+        """Returns the snapshot that applying the revision would give, and the revision's manifests by digest."""
         if (old := self.old) is None:
             return StackSnapshot(revision=self.revision.name), {}
         stack = without_state(self.old_project, old.name)
         scanner = scanner_for(old, stack)
         manifests = {task.name: scanner.scan(task.source) for task in old.tasks}
-        inputs = Inputs(self.old_path, old, stack, manifests, PlanOptions(run_key=options.run_key), offline=True)
+        inputs = Inputs(
+            path=self.old_path,
+            loaded=old,
+            stack=stack,
+            manifests=manifests,
+            options=PlanOptions(run_key=options.run_key),
+            offline=True,
+        )
         try:
             draft = Drafter(inputs, StackSnapshot(), owner=without_state(self.project, old.name).owner).run()
         except InputError:
-            why = _said(old.findings)
+            why = _first_error(old.findings)
             self.notices.append(f"The stack cannot be planned in {self.revision.name}, so it counts as new: {why}")
             return StackSnapshot(revision=self.revision.name), {}
         draft = replace(draft, approval=draft.approval.model_copy(update={"source": self.project.relative(self.path)}))
-        return as_if_applied(draft, self.revision.name), {one.digest: one for one in manifests.values()}
+        return as_if_applied(draft, self.revision.name), {manifest.digest: manifest for manifest in manifests.values()}
 
 
-def _said(findings: Findings) -> str:
+def _first_error(findings: Findings) -> str:
     return ": ".join(filter(None, (findings.errors[0].field, findings.errors[0].message)))
 
 
 def project_at(revision: Revision, copy: Path, project: Project) -> Project | None:
-    """One that a pull request has taken away, or hidden behind a new one, is found all the same."""
+    """Returns the project in `copy`, a checkout of the revision.
+
+    It searches upwards from the place of `project`, so it also finds one that a pull request has removed, or hidden
+    behind a new one.
+    """
     root = copy / project.root.relative_to(revision.top)
     return project_in(folder for folder in (root, *root.parents) if folder.is_relative_to(copy))
 
 
 @contextmanager
-def open_base(name: str | Revision, target: Reference, options: PlanOptions) -> Iterator[Base]:
-    project = find_project(Path(target).parent) if is_file(target) else find_project()
+def open_base(name: str | Revision, stack_ref: Reference, options: PlanOptions) -> Iterator[Base]:
+    project = find_project(Path(stack_ref).parent) if is_file(stack_ref) else find_project()
     revision = Revision.named(name, project.root) if isinstance(name, str) else name
     with revision.checked_out() as copy:
 
-        def there(path: Path) -> Path:
+        def in_copy(path: Path) -> Path:
+            """Maps a path of the checkout into the copy. One from outside the repository maps to no stack file."""
             path = Path(os.path.realpath(path.parent), path.name)
             return copy / path.relative_to(revision.top) if path.is_relative_to(revision.top) else copy / ".git"
 
         declared = project_at(revision, copy, project)
-        old_project = declared or replace(project, root=there(project.root), backend_url=None)
-        path, stack, start = Path(target), options.stack, None
-        if not is_file(target):
-            stack, start = stack or safe_name(str(target)), project.root
+        old_project = declared or replace(project, root=in_copy(project.root), backend_url=None)
+        path, stack, start = Path(stack_ref), options.stack, None
+        if not is_file(stack_ref):
+            stack, start = stack or safe_name(str(stack_ref)), project.root
             files = {key: project.root / "stacks" / file.name for key, file in old_project.stack_files().items()}
-            if not (found := (files | project.stack_files()).get(safe_name(str(target)))):
-                raise NotFoundError(f"There is no stacks/{target}.yaml, here or in {revision.name}. Name the file.")
+            if not (found := (files | project.stack_files()).get(safe_name(str(stack_ref)))):
+                raise NotFoundError(f"There is no stacks/{stack_ref}.yaml, here or in {revision.name}. Name the file.")
             path = Path(os.path.relpath(found))
         # A stack's file may have been renamed, or moved, and be the same stack.
-        namesake = old_project.stack_files().get(safe_name(path.stem), there(path))
-        old_path = there(path) if there(path).exists() else namesake
+        namesake = old_project.stack_files().get(safe_name(path.stem), in_copy(path))
+        old_path = in_copy(path) if in_copy(path).exists() else namesake
         given = options.overrides
         values = Overrides(
             envs=given.envs, env_file=given.env_file, secrets=given.secrets, secret_file=given.secret_file
         )
-        old = load(old_path, old_project, values, name=stack, base=there(start or Path.cwd()))
+        old = load(old_path, old_project, values, name=stack, base=in_copy(start or Path.cwd()))
         trusted = replace(project, name=old_project.name, backend_url=old_project.backend_url)
-        notices = [f"The project's name and backend are taken from {revision.name}."] * (trusted != project)
+        notices = [f"The project's name and backend are taken from {revision.name}."] if trusted != project else []
         if notices and not declared:
             notices = [f"{revision.name} has no project, so backend.url was not used, and the stack counts as new."]
         yield Base(
-            revision, trusted, path, stack, start, old_project, old_path, old if old_path.exists() else None, notices
+            revision=revision,
+            project=trusted,
+            path=path,
+            name=stack,
+            start=start,
+            old_project=old_project,
+            old_path=old_path,
+            old=old if old_path.exists() else None,
+            notices=notices,
         )

@@ -1,4 +1,4 @@
-"""Finds, at plan time, what would keep a stack's controller from its work."""
+"""Plans the identity of a stack's controller, and checks at plan time that it can manage the other tasks."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,12 +17,15 @@ _PASSPHRASE = "PULUMI_CONFIG_PASSPHRASE"
 
 
 def check_controller(loaded: Loaded, tasks: Sequence[ApprovedTask], project: Project) -> None:
-    findings, [own] = loaded.findings, [task for task in tasks if task.name == CONTROLLER]
-    others = [task for task in tasks if task is not own]
+    """Adds a finding for each secret, state, role or place that the controller needs and cannot reach."""
+    findings, [controller] = loaded.findings, [task for task in tasks if task.name == CONTROLLER]
+    others = [task for task in tasks if task is not controller]
     written = next(task.source for task in loaded.tasks if task.name == CONTROLLER)
-    stack, target = written.holding({"controller": written}), TARGETS[own.pin.placement.infra]
+    stack, target = written.holding({"controller": written}), TARGETS[controller.pin.placement.infra]
     later = (task for task in others if task.recovery or task.after or task.sweep or task.membership)
-    if withheld := sorted({name for task in later for name in task.job.secret_names} - set(own.job.secret_names)):
+    if withheld := sorted(
+        {name for task in later for name in task.job.secret_names} - set(controller.job.secret_names)
+    ):
         message = f"lacks {first_few(withheld)}, so the controller cannot start or recover a task that needs that."
         findings.warnings.append(stack.says(message, "controller", "secrets"))
     if target.runs_on_this_machine:
@@ -30,61 +33,67 @@ def check_controller(loaded: Loaded, tasks: Sequence[ApprovedTask], project: Pro
     if Backend.of(project).folder:
         message = "is not on this machine, but the state is. Set backend.url to s3://, gs:// or postgres://."
         findings.errors.append(stack.says(message, "controller"))
-    elif _PASSPHRASE not in own.job.secret_names:
+    elif _PASSPHRASE not in controller.job.secret_names:
         message = f"lacks {_PASSPHRASE}, so the controller can open the state only if that has a key service."
         findings.warnings.append(stack.says(message, "controller", "secrets"))
     unbounded = [task.name for task in others if not task.pin.instance_request.get("is_bounded")]
-    if own.pin.instance_request.get("mandate") and unbounded:
+    if controller.pin.instance_request.get("mandate") and unbounded:
         message = (
             f"may not make the roles of {first_few(unbounded)}, which --target leaves as they were. Apply them too."
         )
         findings.warnings.append(stack.says(message, "controller"))
-    reach = _reach_of(target.name, own.pin)
+    reach = _reach_of(target.name, controller.pin)
     for task in others:
         places = (pin.placement.infra for pin in task.pin.fallbacks)
-        theirs = {
+        needed = {
             _reach_of(task.pin.placement.infra, task.pin),
-            *(_reach_of(one, task.pin) for one in places),
+            *(_reach_of(infra, task.pin) for infra in places),
         }
-        if beyond := sorted(theirs - {reach}):
-            message = f"can act only in {reach}, but {task.name} may be in {beyond[0]}. Give them one `infra`."
+        if out_of_reach := sorted(needed - {reach}):
+            message = f"can act only in {reach}, but {task.name} may be in {out_of_reach[0]}. Give them one `infra`."
             findings.errors.append(stack.says(message, "controller"))
 
 
 def _reach_of(target: str, pin: PinnedPlacement) -> str:
+    """Names the scope, such as a cloud or one cluster, within which an identity made for this pin can act."""
     identity = TARGETS[target].identity
     return identity.reach_of(pin) if identity else target
 
 
 def plan_identity(
     loaded: Loaded,
-    owner: str,
     tasks: Mapping[str, ApprovedTask],
-    held: Mapping[str, ApprovedTask],
-    data: Sequence[Shared],
+    *,
+    owner: str,
+    excluded: Mapping[str, ApprovedTask],
+    storage: Sequence[Shared],
     snapshot: StackSnapshot,
     state_part: Callable[[], StatePart],
-    *,
     offline: bool,
 ) -> tuple[dict[str, ApprovedTask], list[Shared]]:
-    """Returns the tasks, and what they then share. What keeps a cloud from it goes into the findings."""
-    made = {name: one.resources for name, one in snapshot.task_clusters.items() if name != CONTROLLER}
+    """Lets each target plan the identities that the controller and the tasks' nodes need.
+
+    Returns the tasks with their updated pins, and the shared groups for those identities. If a target cannot make the
+    identity for a controller on a billed machine, the error goes into the findings.
+    """
+    made = {name: cluster.resources for name, cluster in snapshot.task_clusters.items() if name != CONTROLLER}
     busy = [name for name in made if snapshot.active(name)]
-    # A revision is imagined with the resources of all its tasks, though those that are released would have gone.
-    kept = [name for name, task in {**tasks, **held}.items() if not (snapshot.revision and task.is_ephemeral)]
+    # A simulated snapshot has the resources of all its tasks, though those of ephemeral tasks would have gone.
+    kept = [name for name, task in {**tasks, **excluded}.items() if not (snapshot.revision and task.is_ephemeral)]
     has_a_machine = CONTROLLER in tasks and TARGETS[tasks[CONTROLLER].pin.placement.infra].bills
+    storage_groups = [*(group.resources for group in storage), *snapshot.lasting.values()]
     request = IdentityRequest(
         owner=owner,
         pins={name: task.pin for name, task in tasks.items()},
-        excluded=[task.pin for task in held.values()],
+        excluded=[task.pin for task in excluded.values()],
         existing={name: made[name] for name in (*kept, *busy) if name in made},
-        at_work=[one for name in busy for one in made[name]],
-        data=[one for some in (*(one.resources for one in data), *snapshot.lasting.values()) for one in some],
+        at_work=[resource for name in busy for resource in made[name]],
+        data=[resource for group in storage_groups for resource in group],
         state=state_part() if has_a_machine else StatePart(),
         offline=offline,
     )
     changed, shared = dict(tasks), list[Shared]()
-    pins = [option for task in (*tasks.values(), *held.values()) for option in (task.pin, *task.pin.fallbacks)]
+    pins = [option for task in (*tasks.values(), *excluded.values()) for option in (task.pin, *task.pin.fallbacks)]
     resources = [*request.data, *(resource for group in made.values() for resource in group)]
     for target in targets_in_use(resources, {pin.placement.infra for pin in pins}):
         if (identity := target.identity) is None:

@@ -25,16 +25,17 @@ def plan_removal(
     stack: StackState,
     source: str | None,
     snapshot: StackSnapshot,
-    targets: Sequence[str] = (),
+    only_tasks: Sequence[str] = (),
     more_policies: Policies | None = None,
     *,
     offline: bool = False,
     delete_data: bool = False,
 ) -> Plan:
-    if targets and delete_data:
+    """Returns the plan for `destroy`: of the tasks in `only_tasks`, or of the whole stack if that is empty."""
+    if only_tasks and delete_data:
         raise SkyiacError("--delete-data is for a whole stack, whose tasks may share their data. Leave --target out.")
-    if targets:
-        draft = removal_draft(stack, snapshot, targets, more_policies)
+    if only_tasks:
+        draft = removal_draft(stack, snapshot, only_tasks, more_policies)
         return propose(draft, snapshot, PlanOptions(), offline=offline).plan
     # A broken policy file must not keep anything billing.
     policies = together(policies_of(stack, snapshot, Findings()), more_policies or {})
@@ -44,15 +45,15 @@ def plan_removal(
     )
     if not (delete_data and (tasks := saved_output.tasks_with_any(stack))):
         return plan
-    said = f"--delete-data also deletes the saved output of {first_few(tasks)}."
-    return plan.model_copy(update={key: (said, *getattr(plan, key)) for key in ("warnings", "notices", "risks")})
+    warning = f"--delete-data also deletes the saved output of {first_few(tasks)}."
+    return plan.model_copy(update={key: (warning, *getattr(plan, key)) for key in ("warnings", "notices", "risks")})
 
 
 def removal_draft(
-    stack: StackState, snapshot: StackSnapshot, targets: Sequence[str], more_policies: Policies | None = None
+    stack: StackState, snapshot: StackSnapshot, only_tasks: Sequence[str], more_policies: Policies | None = None
 ) -> Draft:
-    """The stack as it was last applied, without the targets."""
-    names = tuple(name for target in targets for name in task_names(stack, snapshot, safe_name(target)))
+    """Returns a draft of the stack as it was last applied, without the tasks in `only_tasks`."""
+    names = tuple(name for given in only_tasks for name in task_names(stack, snapshot, safe_name(given)))
     if (last := snapshot.approval) is None:
         raise SkyiacError(f"Stack {stack.name} has been destroyed, or is being. Leave --target out to finish that.")
     others = tuple(task for task in last.tasks if task.name not in names)
@@ -82,8 +83,8 @@ def is_over(stack: StackState, snapshot: StackSnapshot, *, delete_data: bool) ->
 
 
 def tell_what_is_kept(stack: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
-    for one in snapshot.storage.values():
-        emit(Progress(f"Kept the {one.title}: {one.location}, {price_text(one)}."))
+    for status in snapshot.storage.values():
+        emit(Progress(f"Kept the {status.title}: {status.location}, {price_text(status)}."))
     if snapshot.storage:
         emit(Progress(f"The next `up` finds that again. `skyiac destroy {stack.name} --delete-data` deletes it."))
     if stack.exists and (tasks := saved_output.tasks_with_any(stack)):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from skyiac.agent.node.files import LINK
 from skyiac.agent.node.paths import short_path
 from skyiac.errors import Diagnostic, SkyiacError, did_you_mean, in_reading_order
 from skyiac.graph import GroupKey, Resource
@@ -12,14 +13,13 @@ from skyiac.lifecycle.log_settings import with_logs
 from skyiac.lifecycle.peers import kept_together
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named
-from skyiac.names import CONTROLLER, printable, safe_name, size
+from skyiac.names import CONTROLLER, counted, printable, safe_name, size
 from skyiac.observe.orphans import find_orphans
 from skyiac.observe.snapshot import Look, observe
 from skyiac.placement.place import is_unasked, place, place_as_reviewed
 from skyiac.planner.controller import check_controller, plan_identity
 from skyiac.planner.inputs import Inputs, check_engine_can_open
 from skyiac.planner.node_settings import missing_key
-from skyiac.planner.storage import declare_storage, staging_object_for
 from skyiac.planner.variables import missing_secrets, secrets_of
 from skyiac.planning.build import Draft
 from skyiac.planning.edits import FileEdit, file_changes
@@ -27,6 +27,7 @@ from skyiac.planning.policy import as_data, objection, protects, together, trimm
 from skyiac.planning.storage import StoragePlanner
 from skyiac.planning.task import draft
 from skyiac.plans.file import Choices
+from skyiac.spec import mounts
 from skyiac.spec.load import LoadedTask
 from skyiac.spec.mounts import is_url
 from skyiac.spec.policy import Policies
@@ -35,18 +36,22 @@ from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.part import part_of
 from skyiac.state.stack import StackState
 from skyiac.state.uploads import read_manifest
+from skyiac.storage import stores
+from skyiac.storage.model import Mount, Remote
+from skyiac.storage.requests import endpoints_of, settings_of
 from skyiac.targets.api.identity import StatePart
 from skyiac.targets.api.placement import PinnedPlacement, Placement, PlacementQuery, Shared
 from skyiac.targets.registry import TARGETS, shared_resources
+from skyiac.targets.storage_drivers import Purpose
 from skyiac.uploads.checkout import TOKEN, Checkout, pinned
 from skyiac.uploads.manifest import Manifest, differing_paths
-from skyiac.uploads.routes import to_nodes
+from skyiac.uploads.routes import to_nodes, within
 
 
 def draft_of(
     inputs: Inputs, *, to_apply: bool = False, choices: Choices | None = None, look: Look | None = None
 ) -> Draft:
-    """Drafts against the stack as it is now. Unless it is `to_apply`, that writes nothing and needs no secret."""
+    """Observes the stack and drafts against it. Unless `to_apply` is set, this writes nothing and needs no secret."""
     stack, loaded = inputs.stack, inputs.loaded
     missing = [error for source in loaded.sources for error in missing_secrets(source)]
     missing += [error for task in loaded.tasks for error in missing_key(task, loaded.base)]
@@ -62,6 +67,8 @@ def draft_of(
 
 
 class Drafter:
+    """Places each task, declares the storage and other groups that they share, and assembles the draft."""
+
     def __init__(
         self,
         inputs: Inputs,
@@ -73,7 +80,7 @@ class Drafter:
         owner: str | None = None,
         earlier_manifest: Callable[[str], Manifest | None] | None = None,
     ) -> None:
-        """`choices` are those of a saved plan. `owner` and `earlier_manifest` take the place of the state's own."""
+        """`choices` are those of a saved plan. `owner` and `earlier_manifest` override what the state would give."""
         self.inputs, self.snapshot, self.to_apply, self.choices = inputs, snapshot, to_apply, choices
         self.project, self.loaded, self.manifests = inputs.stack.project, inputs.loaded, inputs.manifests
         self.options, self.offline, self.base_policies = inputs.options, inputs.offline, base_policies or {}
@@ -81,26 +88,35 @@ class Drafter:
         self.earlier_manifest = earlier_manifest or partial(read_manifest, inputs.stack)
 
     def run(self) -> Draft:
-        """Raises every error in the input at once."""
+        """Returns the draft, or raises every error in the input at once."""
         loaded, project, findings = self.loaded, self.project, self.loaded.findings
         policies, chosen = together(loaded.policies, self.base_policies), self._chosen()
         last = {task.name: task for task in self.snapshot.approval.tasks} if self.snapshot.approval else {}
-        held = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
-        planned = [resource for task in held.values() for resource in task.pin.resources]
+        excluded = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
+        planned = [resource for task in excluded.values() for resource in task.pin.resources]
         tasks: dict[str, ApprovedTask] = {}
         unasked, storage_planner = [], StoragePlanner(self.snapshot)
-        for one in held.values():
-            storage_planner.keep_for(one.pin)
+        for excluded_task in excluded.values():
+            storage_planner.keep_for(excluded_task.pin)
         for task in (task for task in loaded.tasks if task.name in chosen):
-            if drafted := self._task(task, planned, policies, storage_planner, self._near(task, held | tasks)):
+            if drafted := self._task(task, planned, policies, storage_planner, self._near(task, excluded | tasks)):
                 tasks[task.name] = drafted
                 planned += drafted.pin.resources
-                unasked += [task.name] * is_unasked(task, drafted.pin)
-        facts = (loaded, self.owner, tasks, held, storage_planner.shared, self.snapshot, self._state_part)
-        tasks, for_the_controller = plan_identity(*facts, offline=self.offline)
-        shared = [*self._shared(planned), *for_the_controller, *storage_planner.shared]
+                if is_unasked(task, drafted.pin):
+                    unasked.append(task.name)
+        tasks, identities = plan_identity(
+            loaded,
+            tasks,
+            owner=self.owner,
+            excluded=excluded,
+            storage=storage_planner.shared,
+            snapshot=self.snapshot,
+            state_part=self._state_part,
+            offline=self.offline,
+        )
+        shared = [*self._shared(planned), *identities, *storage_planner.shared]
         if CONTROLLER in tasks and not findings.errors:
-            check_controller(loaded, [*tasks.values(), *held.values()], project)
+            check_controller(loaded, [*tasks.values(), *excluded.values()], project)
         findings.raise_errors()
         changed_files, files = self._files([task for task in loaded.tasks if task.name in tasks])
         approval = Approval.model_construct(
@@ -111,7 +127,7 @@ class Drafter:
             own_files=tuple(sorted(printable(project.relative(file)) for file in loaded.own_files)),
             variable_files=tuple(sorted(printable(project.relative(file)) for file in loaded.variable_files)),
             flags=self.options.flags(),
-            tasks=(*trimmed(policies, kept_together(list(tasks.values()))), *held.values()),
+            tasks=(*trimmed(policies, kept_together(list(tasks.values()))), *excluded.values()),
             shared=tuple(shared),
             policies=as_data(loaded.policies),
         )
@@ -126,8 +142,11 @@ class Drafter:
             changed_files=changed_files,
             files=files,
             only_tasks=tuple(map(safe_name, self.options.targets)),
-            excluded=frozenset(held),
-            warnings=(*(printable(str(one)) for one in in_reading_order(findings.warnings)), *storage_planner.notices),
+            excluded=frozenset(excluded),
+            warnings=(
+                *(printable(str(warning)) for warning in in_reading_order(findings.warnings)),
+                *storage_planner.notices,
+            ),
             unasked=tuple(unasked),
             upgrades=self.options.upgrade,
         )
@@ -136,7 +155,11 @@ class Drafter:
         return part_of(StackState(self.project, self.loaded.name), self.inputs.stack.seal())
 
     def _chosen(self) -> set[str]:
-        """The targets, which may have left the stack, with all that they come after."""
+        """Returns the names of the tasks to plan, which is all of them without --target.
+
+        With it, they are the named tasks and sweeps, which may have left the stack, the tasks that those come after,
+        and the controller.
+        """
         tasks, chosen = self.loaded.tasks, set(map(safe_name, self.options.targets))
         for task in (task for task in tasks if task.sweep and task.sweep.name in chosen):
             chosen.add(task.name)
@@ -157,26 +180,31 @@ class Drafter:
         storage_planner: StoragePlanner,
         near: Placement | None,
     ) -> ApprovedTask | None:
+        """Places and drafts one task. Returns None if it cannot be placed, with the errors in the findings."""
         snapshot, options, findings = self.snapshot, self.options, self.loaded.findings
         if any(protects(policy, self.loaded.name, task.name, task.sweep) for policy in self.loaded.policies.values()):
             task = replace(task, spec=task.spec.model_copy(update={"keep_nodes": True}))
         last, cluster = snapshot.approved_task(task.name), snapshot.cluster_of(task.name)
         stored = last.pin if last and snapshot.approval and not options.upgrade else None
         if stored and storage_planner.lacks_data_of(stored):
+            # A pin with no request matches none, so the task is placed again.
             stored = stored.model_copy(update={"request": ""})
         in_use = last.pin if last and cluster and cluster.status != "DOWN" else None
-        facts = (self.owner, planned, self.loaded.queues, self.offline, stored.placement if stored and in_use else None)
         peers = self._peers(task)
         queries = [
             PlacementQuery(
-                task,
-                request,
-                *facts,
-                options.down or task.is_ephemeral,
-                partial(objection, policies),
-                in_use,
-                storage_planner.held,
-                self.loaded.volumes,
+                task=task,
+                request=request,
+                owner=self.owner,
+                planned=planned,
+                declared_queues=self.loaded.queues,
+                offline=self.offline,
+                current=stored.placement if stored and in_use else None,
+                down=options.down or task.is_ephemeral,
+                objection=partial(objection, policies),
+                in_use=in_use,
+                existing_storage=storage_planner.storage,
+                declared_volumes=self.loaded.volumes,
                 peers=peers,
                 near=near,
             )
@@ -188,19 +216,22 @@ class Drafter:
             message = f"fits {pin.placement.infra}, and nothing that is set up. {pin.missing_login}"
             findings.errors.append(task.source.says(message, "resources"))
         manifest = self.manifests[task.name]
-        _warn_of_limits(task, manifest, findings)
-        declare_storage(
+        _warn_of_unmatched_watch(task, manifest, findings)
+        _declare_storage(
             task, pin, manifest, storage_planner, self.owner, findings, offline=self.offline or bool(pin.missing_login)
         )
-        staging_object = staging_object_for(task, pin, self.owner, findings)
+        staging_object = _staging_object_for(task, pin, self.owner, findings)
         if pin.is_queued and manifest.entries and not staging_object:
-            _warn_if_it_cannot_wait(task, pin, to_nodes(manifest, pin.mounts), findings)
+            _warn_if_too_large_to_defer(task, pin, to_nodes(manifest, pin.mounts), findings)
         drafted = draft(task, pin, manifest, self._checkout(task), options.run_key)
         drafted = drafted.model_copy(update={"staging_object": staging_object}) if staging_object else drafted
         return with_logs(drafted, task, self.project.name, self.loaded.name, self.owner)
 
     def _place(self, queries: Sequence[PlacementQuery], stored: PinnedPlacement | None) -> PinnedPlacement | None:
-        """Nodes that stay keep their open ports and their mounts' options, and new nodes get today's defaults."""
+        """Places a task, keeping the open ports and mount options of nodes that stay.
+
+        If the nodes would be replaced anyway, the task is placed again with the current defaults.
+        """
         task, in_use, findings = queries[0].task, queries[0].in_use, self.loaded.findings
         reviewed = self.choices.pins.get(task.name) if self.choices else None
 
@@ -218,19 +249,23 @@ class Drafter:
         return placed(None, findings)
 
     def _peers(self, task: LoadedTask) -> list[str]:
-        """The runs of one matrix are independent, so they do not count for each other."""
+        """Names the other tasks that may connect to this task's ports. Runs of the same sweep do not count."""
         if not _has_ports(task):
             return []
-        others = (one for one in self.loaded.tasks if one.name != task.name and not workload_named(one.name).is_system)
-        return [one.name for one in others if not (one.sweep and task.sweep and one.sweep.name == task.sweep.name)]
+        others = (
+            other for other in self.loaded.tasks if other.name != task.name and not workload_named(other.name).is_system
+        )
+        return [
+            other.name for other in others if not (other.sweep and task.sweep and other.sweep.name == task.sweep.name)
+        ]
 
     def _near(self, task: LoadedTask, placed: Mapping[str, ApprovedTask]) -> Placement | None:
         """Where the task's job group has been placed so far, if its members reach each other at their ports."""
         if not (task.membership and task.membership.is_connected):
             return None
         group = task.membership.group
-        members = [one for one in self.loaded.tasks if one.membership and one.membership.group == group]
-        first = next((placed[one.name].pin.placement for one in members if one.name in placed), None)
+        members = [member for member in self.loaded.tasks if member.membership and member.membership.group == group]
+        first = next((placed[member.name].pin.placement for member in members if member.name in placed), None)
         return first if first and TARGETS[first.infra].bills and any(map(_has_ports, members)) else None
 
     def _checkout(self, task: LoadedTask) -> Checkout | None:
@@ -252,14 +287,22 @@ class Drafter:
         before = snapshot.approval.shared if snapshot.approval and not self.options.upgrade else ()
         resources = [
             *planned,
-            *(one for name, cluster in snapshot.clusters.items() if not name.is_data for one in cluster.resources),
+            *(
+                resource
+                for group, cluster in snapshot.clusters.items()
+                if not group.is_data
+                for resource in cluster.resources
+            ),
         ]
         declared = shared_resources(self.loaded, self.owner, before, resources, offline=self.offline)
-        return list({one.name: one for one in declared}.values())
+        return list({shared.name: shared for shared in declared}.values())
 
     def _files(self, tasks: Sequence[LoadedTask]) -> tuple[dict[str, list[str]], dict[str, list[FileEdit]]]:
-        """By task: the watched files that have changed since its latest run, and all that have."""
-        earlier, by_digest = cache(self.earlier_manifest), {one.digest: one for one in self.manifests.values()}
+        """Returns, by task, the watched paths that changed since its latest run, and the edits to all its uploads."""
+        earlier, by_digest = (
+            cache(self.earlier_manifest),
+            {manifest.digest: manifest for manifest in self.manifests.values()},
+        )
 
         @cache
         def compared(old: str | None, new: str) -> list[FileEdit]:
@@ -284,13 +327,13 @@ def _has_ports(task: LoadedTask) -> bool:
     return any(request.fields.ports for request in task.spec.resources.requests)
 
 
-def _warn_of_limits(task: LoadedTask, manifest: Manifest, findings: Findings) -> None:
+def _warn_of_unmatched_watch(task: LoadedTask, manifest: Manifest, findings: Findings) -> None:
     if task.spec.watch and not manifest.watched(task.spec.watch):
         message = "matches no uploaded file, so no change to a file will make the job run again."
         findings.warnings.append(task.source.says(message, "watch"))
 
 
-def _warn_if_it_cannot_wait(task: LoadedTask, pin: PinnedPlacement, manifest: Manifest, findings: Findings) -> None:
+def _warn_if_too_large_to_defer(task: LoadedTask, pin: PinnedPlacement, manifest: Manifest, findings: Findings) -> None:
     from skyiac.executor.deferred_job import fits
 
     if (deferred_jobs := TARGETS[pin.placement.infra].deferred_jobs) and not fits(deferred_jobs, manifest, {}):
@@ -299,3 +342,52 @@ def _warn_if_it_cannot_wait(task: LoadedTask, pin: PinnedPlacement, manifest: Ma
             "So `up` must stay attached until admission. To detach, use git, or name a bucket in config.storage.bucket."
         )
         findings.warnings.append(task.source.says(message, "workdir" if task.spec.workdir else "file_mounts"))
+
+
+def _declare_storage(
+    task: LoadedTask,
+    pin: PinnedPlacement,
+    manifest: Manifest,
+    storage_planner: StoragePlanner,
+    owner: str,
+    findings: Findings,
+    *,
+    offline: bool,
+) -> None:
+    for mount in pin.mounts:
+        where, inside = _written_at(task, mount), within(manifest, mount) if mount.destination else []
+        if inside and mount.mode != "COPY" and not mount.has_uploads:
+            message = f"would hide {printable(inside[0].path)}, which is uploaded. Move it, or add that to .skyignore."
+            findings.errors.append(task.source.says(message, *where))
+        if mount.has_uploads and mount.remote and (links := sum(entry.kind == LINK for entry in inside)):
+            message = f"leaves out {counted(links, 'link')}, which a bucket cannot hold."
+            findings.warnings.append(task.source.says(message, *where))
+        try:
+            if mount.data:
+                storage_planner.add(mount.data, Purpose(owner, task, pin.placement, mount.remote, offline))
+        except SkyiacError as error:
+            findings.errors.append(task.source.says(str(error), *where))
+
+
+def _written_at(task: LoadedTask, mount: Mount) -> tuple[str, ...]:
+    """Returns the path of the field in the task's file that declares the mount."""
+    entries = ((field, key) for field in ("file_mounts", "volumes") for key in getattr(task.spec, field))
+    elsewhere = ("resources", "volumes") if mount.destination else ("artifacts",)
+    return next((entry for entry in entries if mounts.destination(entry[1]) == mount.destination), elsewhere)
+
+
+def _staging_object_for(task: LoadedTask, pin: PinnedPlacement, owner: str, findings: Findings) -> Remote | None:
+    """Returns the object in `config.storage.bucket` in which a deferred job's uploads wait, if the task has one."""
+    url = settings_of(task).bucket
+    if not (url and TARGETS[pin.placement.infra].deferred_jobs):
+        return None
+    try:
+        remote = stores.remote_at(url, endpoints_of(task))
+        if remote.kind not in ("s3", "gcs"):
+            raise ValueError("is no bucket that can be written. Name one on S3 or GCS, or in a store like them.")
+    except ValueError as error:
+        findings.errors.append(task.source.says(str(error), "config", "storage", "bucket"))
+        return None
+    keys = stores.keys_among(remote, task.spec.secrets)
+    login = {"keys": keys, "login": "secrets" if keys else "identity", "may_be_public": False}
+    return remote.below(f"{owner}/{task.name}/uploads.gz").model_copy(update=login)

@@ -32,7 +32,10 @@ _STORED_AS = re.compile(rf"{NO_PROJECT}(\.[0-9a-f]{{8}})?")
 
 
 class FolderStack:
-    """One such stack, as seen from `project`. `near` are further folders to which its own may have been moved."""
+    """A stack that was started outside a project, as seen from `project`.
+
+    `near` are further folders to which the stack's folder may have been moved.
+    """
 
     def __init__(self, project: Project, stored: StackState, near: Sequence[Path]) -> None:
         self._project, self.stored, self._near = project, stored, near
@@ -40,7 +43,7 @@ class FolderStack:
 
     @cached_property
     def folder(self) -> Path | None:
-        """Where its file's folder is now. None if that cannot be found on this machine."""
+        """The current folder of the stack's file, or None if that cannot be found on this machine."""
         record, project, here = self.record, self._project, Path.cwd()
         if record and record.in_project and project.is_declared and record.project == project.name:
             return project.root / record.in_project
@@ -57,7 +60,7 @@ class FolderStack:
 
     @property
     def is_in_project(self) -> bool:
-        """Whether it has become a stack of the declared project."""
+        """True if the stack has become part of the declared project."""
         if not (self._project.is_declared and self.record):
             return False
         roots = (root_around(folder) for folder in (self.folder, self.base) if folder)
@@ -69,7 +72,7 @@ class FolderStack:
     def opened(self) -> StackState:
         project = replace(self.stored.project, stack_folder=self.source.parent if self.source else None)
         stack = StackState(project, self.stored.name, self.stored.backend)
-        stack.ledger = self.stored.ledger  # it may have been read already
+        stack.ledger = self.stored.ledger  # The ledger may have been read already.
         return stack
 
     def __str__(self) -> str:
@@ -87,14 +90,17 @@ def is_standing(stack: StackState) -> bool:
 def folder_stacks(
     project: Project, backend: Backend, name: str | None = None, near: Sequence[Path] = ()
 ) -> Iterator[FolderStack]:
-    """Those of this name, or all. A project that has a backend of its own also finds those in the default state."""
+    """Yields the stacks of this name, or of any name, that were started outside a project.
+
+    A project that has a backend of its own also finds those in the default state.
+    """
     places = [(project, backend)]
     if project.backend_url and (default := Backend.of(without := replace(project, backend_url=None))).is_default:
         places += [(without, default)] if default.location != backend.location and not default.has_moved else []
     for seen_as, state in places:
         for stored_as in filter(_STORED_AS.fullmatch, state.project_names()):
-            for each in [name] if name else state.stack_names(stored_as):
-                stored = StackState(replace(seen_as, stored_as=stored_as), each, state)
+            for stack_name in [name] if name else state.stack_names(stored_as):
+                stored = StackState(replace(seen_as, stored_as=stored_as), stack_name, state)
                 if stored.store.names(stored.key()) or stored.is_known:
                     found = FolderStack(project, stored, near)
                     # A declared project may be called `default` too. Its own stacks have no folder.
@@ -107,17 +113,17 @@ def stack_named(project: Project, name: str, backend: Backend | None = None) -> 
     backend = backend or Backend.of(project)
     own, found = StackState(project, name, backend), list(folder_stacks(project, backend, name))
     if project.is_declared:
-        found, namesakes = [one for one in found if one.is_in_project], found
+        found, namesakes = [stack for stack in found if stack.is_in_project], found
         if not found and _is_taken(own, namesakes):
             return StackState(_free_place(project, backend, name, project.root), name, backend)
-        if not found or (not _is_taken(own, found) and _prevails(own, found)):
+        if not found or (not _is_taken(own, found) and _takes_precedence(own, found)):
             return own
     elif not found:
         return own
     nearest = min(map(_distance, found))
-    found = [one for one in found if _distance(one) == nearest]
+    found = [stack for stack in found if _distance(stack) == nearest]
     if found[1:]:
-        found = [one for one in found if is_standing(one.stored)] or [max(found, key=_keeps_data)]
+        found = [stack for stack in found if is_standing(stack.stored)] or [max(found, key=_keeps_data)]
     if found[1:]:
         raise SkyiacError(
             f"Several folders have a stack called {name}: {', '.join(map(str, found))}. Give one of these paths in "
@@ -127,30 +133,34 @@ def stack_named(project: Project, name: str, backend: Backend | None = None) -> 
 
 
 def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool = False) -> Project:
-    """The project, with the place where the stack of this file is stored or is to be. It writes nothing.
+    """Returns the project, with the place where the stack of this file is or will be stored.
 
-    `is_named` says that the user gave the stack's name as well, with --stack.
+    Writes nothing. `is_named` says that the user gave the stack's name as well, with --stack.
     """
     if project.stored_as:
         return project
     backend, file = Backend.of(project), absolute(path)
     own = StackState(project, loaded.name, backend)
     namesakes = folder_stacks(project, backend, loaded.name, [file.parent])
-    found = [one for one in namesakes if one.stored.backend is backend or is_standing(one.stored) or _keeps_data(one)]
-    visible = [one for one in found if one.is_in_project or not project.is_declared]
-    matches = [one for one in visible if one.source and one.source.parent == file.parent]
-    matches = matches or [
-        one for one in visible if _has_moved_to(one, file, loaded) or (is_named and _is_configured(one))
+    found = [
+        stack
+        for stack in namesakes
+        if stack.stored.backend is backend or is_standing(stack.stored) or _keeps_data(stack)
     ]
-    matches = matches or [one for one in visible if _is_a_teammates(one, loaded)]
-    if project.is_declared and not _is_taken(own, found) and (not matches or _prevails(own, matches, file)):
+    visible = [stack for stack in found if stack.is_in_project or not project.is_declared]
+    matches = [stack for stack in visible if stack.source and stack.source.parent == file.parent]
+    matches = matches or [
+        stack for stack in visible if _has_moved_to(stack, file, loaded) or (is_named and _may_be_repointed(stack))
+    ]
+    matches = matches or [stack for stack in visible if _was_applied_by_teammate(stack, loaded)]
+    if project.is_declared and not _is_taken(own, found) and (not matches or _takes_precedence(own, matches, file)):
         return project
     if matches:
-        match = max(matches, key=lambda one: is_standing(one.stored)) if matches[1:] else matches[0]
+        match = max(matches, key=lambda stack: is_standing(stack.stored)) if matches[1:] else matches[0]
         return replace(match.stored.project, stack_folder=match.folder or file.parent)
-    for one in (one for one in visible if one.folder is None and is_standing(one.stored)):
+    for stack in (stack for stack in visible if stack.folder is None and is_standing(stack.stored)):
         raise SkyiacError(
-            f"Stack {loaded.name} was started from {one}, whose folder is no longer there, and it has not been "
+            f"Stack {loaded.name} was started from {stack}, whose folder is no longer there, and it has not been "
             f"destroyed. Nothing was changed. If {printable(str(path))} is that stack's file, add `--stack "
             f"{loaded.name}` to say so. Otherwise end that stack with `skyiac destroy {loaded.name}`, or give this one "
             "another name."
@@ -160,10 +170,10 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
 
 
 def _warn_of_a_new_name(project: Project, backend: Backend, file: Path, loaded: Loaded) -> None:
-    """A file that is renamed, or given another `name`, starts another stack."""
-    for one in folder_stacks(project, backend) if loaded.sources and os.path.exists(file) else ():
-        is_the_file = one.record and one.record.file_identity and one.record.file_identity == identity(file)
-        if is_the_file and (name := one.stored.name) != loaded.name and is_standing(one.stored):
+    """Warns if the file has a live stack under another name. Renaming a file, or its `name`, starts a new stack."""
+    for stack in folder_stacks(project, backend) if loaded.sources and os.path.exists(file) else ():
+        is_the_file = stack.record and stack.record.file_identity and stack.record.file_identity == identity(file)
+        if is_the_file and (name := stack.stored.name) != loaded.name and is_standing(stack.stored):
             message = (
                 f"has started the stack {name}, which still stands, and now starts another. To go on with {name}, add "
                 f"`--stack {name}` or write `name: {name}`. To end it, run `skyiac destroy {name}`."
@@ -176,12 +186,14 @@ def stacks_of(project: Project, backend: Backend) -> list[StackState]:
     found = list(folder_stacks(project, backend))
     own = (StackState(project, name, backend) for name in backend.stack_names(project.name))
     stacks = [stack for stack in own if not _is_taken(stack, found)]
-    stacks += [one.opened() for one in found if (one.is_in_project if project.is_declared else _is_in_no_project(one))]
+    stacks += [
+        stack.opened() for stack in found if (stack.is_in_project if project.is_declared else _is_in_no_project(stack))
+    ]
     return sorted(stacks, key=lambda stack: stack.name)
 
 
 def goes_by_its_name(stack: StackState, project: Project, backend: Backend) -> bool:
-    """False if its name stands for another stack here."""
+    """False if the stack's bare name refers to another stack when it is used here."""
     try:
         named = stack_named(project, stack.name, backend)
     except SkyiacError:
@@ -190,11 +202,11 @@ def goes_by_its_name(stack: StackState, project: Project, backend: Backend) -> b
 
 
 def live_namesakes(stack: StackState) -> list[FolderStack]:
-    """The stacks of other folders that have this one's name."""
+    """Returns the stacks of other folders that have this stack's name and have not been destroyed."""
     if stack.project.is_declared:
         return []
     found = folder_stacks(stack.project, stack.backend, stack.name)
-    return [one for one in found if one.stored.key() != stack.key() and is_standing(one.stored)]
+    return [other for other in found if other.stored.key() != stack.key() and is_standing(other.stored)]
 
 
 def carry_over(project: Project, stack: FolderStack, added: Sequence[Path]) -> None:
@@ -208,18 +220,19 @@ def carry_over(project: Project, stack: FolderStack, added: Sequence[Path]) -> N
 
 def _is_taken(own: StackState, found: Sequence[FolderStack]) -> bool:
     """Whether a folder's stack is stored where the project's own would be, as it can for a project called `default`."""
-    return any(one.stored.key() == own.key() and one.stored.backend == own.backend for one in found)
+    return any(stack.stored.key() == own.key() and stack.stored.backend == own.backend for stack in found)
 
 
-def _prevails(own: StackState, carried: Sequence[FolderStack], file: Path | None = None) -> bool:
-    """Whether the project's own stack of a name goes before those that were carried into it."""
-    if not any(is_standing(one.stored) for one in carried):
+def _takes_precedence(own: StackState, carried: Sequence[FolderStack], file: Path | None = None) -> bool:
+    """True if the project's own stack takes precedence over those of its name that were carried into the project."""
+    if not any(is_standing(stack.stored) for stack in carried):
         return own.is_known
     last = own.last_readable_approval() if file else None
     return is_standing(own) and (last is None or own.project.root / last.source == file)
 
 
 def _has_moved_to(stack: FolderStack, file: Path, loaded: Loaded) -> bool:
+    """True if the stack's file has gone, and `file` is that file after a move or a rename."""
     record, source = stack.record, stack.source
     if record is None or source is None or os.path.exists(source) or not os.path.exists(file):
         return False
@@ -230,8 +243,8 @@ def _has_moved_to(stack: FolderStack, file: Path, loaded: Loaded) -> bool:
     return stack.folder is None and is_untouched and _has_the_same_scripts(stack, loaded)
 
 
-def _is_a_teammates(stack: FolderStack, loaded: Loaded) -> bool:
-    """Whether someone else, or another machine, has applied these very tasks to a state that both have named."""
+def _was_applied_by_teammate(stack: FolderStack, loaded: Loaded) -> bool:
+    """True if another user or machine has applied these same scripts to a backend other than the default."""
     with suppress(UnreadableError):
         approved = None if stack.stored.backend.is_default else stack.stored.ledger.read().approved
         return approved is not None and approved.by != who() and _has_the_same_scripts(stack, loaded)
@@ -244,8 +257,8 @@ def _has_the_same_scripts(stack: FolderStack, loaded: Loaded) -> bool:
     return last is not None and scripts == {task.name: (task.job.run or "").strip() for task in last.tasks}
 
 
-def _is_configured(stack: FolderStack) -> bool:
-    """Whether --stack may point another file at it: it was started from here, or has no folder left."""
+def _may_be_repointed(stack: FolderStack) -> bool:
+    """True if --stack may point another file at the stack: it is the project's, began here, or has no folder left."""
     return stack.is_in_project or stack.folder is None or stack.base == Path.cwd()
 
 
@@ -254,6 +267,7 @@ def _is_in_no_project(stack: FolderStack) -> bool:
 
 
 def _distance(stack: FolderStack) -> int:
+    """Ranks how near the stack is to the current folder: 0 its file is here, 1 its base is, 2 it is above, else 3."""
     here, folder = Path.cwd(), stack.folder
     is_related = folder is not None and here.is_relative_to(folder)
     return [folder == here, stack.base == here, is_related, True].index(True)
@@ -266,6 +280,7 @@ def _keeps_data(stack: FolderStack) -> bool:
 
 
 def _free_place(project: Project, backend: Backend, name: str, folder: Path) -> Project:
+    """Returns the project with the first `stored_as` under which no stack of this name is stored."""
     others = (f"{NO_PROJECT}.{digest([str(folder), number])[:8]}" for number in count())
     place = replace(project, stored_as=NO_PROJECT)
     while (stack := StackState(place, name, backend)).is_known or stack.folder_record():

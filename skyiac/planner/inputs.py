@@ -42,12 +42,12 @@ class Inputs:
     loaded: Loaded = field(repr=False)
     stack: StackState
     manifests: Mapping[str, Manifest]
-    """By task."""
+    """The manifest of each task's uploads, by the task's name."""
     options: PlanOptions = field(repr=False)
     offline: bool
 
     def secrets(self) -> dict[str, dict[str, str]]:
-        """By task."""
+        """Returns the values of each task's secrets, by the task's name."""
         return {task.name: secrets_of(task) for task in self.loaded.tasks}
 
     def missing_secrets(self, tasks: Collection[str]) -> list[Diagnostic]:
@@ -59,7 +59,7 @@ class Inputs:
 
 
 def read_inputs(stack_ref: Reference, options: PlanOptions, *, offline: bool = False) -> Inputs:
-    """Errors in the files are gathered in `loaded.findings`, and drafting raises them all at once."""
+    """Loads a stack and scans its uploads. Errors are gathered in `loaded.findings`, for drafting to raise at once."""
     project, path, loaded = open_target(stack_ref, options.stack, options.overrides, offline=offline)
     return inputs_from(project, path, loaded, options, offline=offline)
 
@@ -81,22 +81,33 @@ def inputs_from(
     for source in loaded.sources:
         check_variables(source, loaded.findings)
         scanner.scan(source)
-    return Inputs(path, loaded, stack, _manifests(loaded, stack, scanner), options, offline)
+    return Inputs(
+        path=path,
+        loaded=loaded,
+        stack=stack,
+        manifests=_manifests(loaded, stack, scanner),
+        options=options,
+        offline=offline,
+    )
 
 
 def _manifests(loaded: Loaded, stack: StackState, scanner: Scanner) -> dict[str, Manifest]:
-    """By task. Each continues the manifest that the task last ran with or, having no job, was last sent."""
-    history, kept, manifests = stack.ledger.read(), cache(partial(read_manifest, stack)), {}
+    """Returns each task's manifest.
+
+    Each continues the manifest that the task last ran with or, if it has no job, last received.
+    """
+    history, stored_manifest, manifests = stack.ledger.read(), cache(partial(read_manifest, stack)), {}
     for task in loaded.tasks:
         now, synced = scanner.scan(task.source), history.synced.get(task.name)
         jobs = (job.created for job in reversed(history.jobs.get(task.name, {}).values()))
         last = next((job.manifest for job in jobs if job.job_kind == "run"), synced.manifest if synced else None)
-        before = kept(last) if last and last != now.digest else None
+        before = stored_manifest(last) if last and last != now.digest else None
         manifests[task.name] = now.continuing(before, task.spec.watch) if before else now
     return manifests
 
 
 def _state_for(project: Project, loaded: Loaded, *, offline: bool) -> StackState:
+    """Opens the stack's state. An offline plan whose state is remote or unusable gets an empty one, with a warning."""
     warnings = loaded.findings.warnings
     try:
         stack = StackState(project, loaded.name)
@@ -116,20 +127,22 @@ def _state_for(project: Project, loaded: Loaded, *, offline: bool) -> StackState
 
 
 def without_state(project: Project, name: str) -> StackState:
+    """Returns a stack on a backend that is always empty, so that it is planned as new."""
     return StackState(project, name, Backend(folders.cache() / "no-state"))
 
 
 def scanner_for(loaded: Loaded, stack: StackState, also_left_out: Collection[Path] = ()) -> Scanner:
-    skyiacs = filter(None, (stack.backend.folder, folders.home(), folders.cache()))
+    """Returns a scanner that never uploads the stack's own files, skyiac's folders, credentials or secret files."""
+    own_folders = filter(None, (stack.backend.folder, folders.home(), folders.cache()))
     credentials = (Path(file).resolve() for file in map(os.environ.get, _CREDENTIAL_FILES) if file)
-    left_out = {*loaded.own_files, *loaded.variable_files, *also_left_out, *skyiacs, *credentials}
+    left_out = {*loaded.own_files, *loaded.variable_files, *also_left_out, *own_folders, *credentials}
     for file in _files_with_secrets(loaded):
         remember_secret_file(file)
     return Scanner(loaded.base, stack.project.root, left_out, loaded.findings, SecretFiles(secret_paths(stack)))
 
 
 def _files_with_secrets(loaded: Loaded) -> set[Path]:
-    """An env file that has the value of a declared secret is a secret file too."""
+    """Returns the variable files that give a declared secret its value. An env file can be one of them."""
     secrets = (found for source in loaded.sources if (found := source.get("secrets")))
     origins = {Path(value.file) for found in secrets for value in found.fields.values()}
     return {file for file in origins if file.resolve() in loaded.variable_files}
@@ -140,7 +153,10 @@ def own_files_of(stack: StackState, approval: Approval) -> list[Path]:
 
 
 def check_engine_can_open(stack: StackState, emit: Emit = ignore) -> None:
-    """For `up` and `destroy`, before they record anything. It writes nothing."""
+    """Raises if Pulumi could not open the stack's state.
+
+    Writes nothing. `up` and `destroy` call this before they record anything.
+    """
     backend = stack.backend
     if backend.is_database:
         check_postgres_support()
@@ -149,5 +165,5 @@ def check_engine_can_open(stack: StackState, emit: Emit = ignore) -> None:
         from skyiac.engine import driver
 
         driver.try_key(stack, emit)
-    elif seal.salt or not backend.folder:  # a new stack in a folder has a passphrase generated if need be
+    elif seal.salt or not backend.folder:  # A new stack in a folder gets a generated passphrase if need be.
         stack.passphrase(seal)

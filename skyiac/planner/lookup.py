@@ -1,4 +1,4 @@
-"""From a TARGET or STACK[/TASK] argument to a file, a stack and a task."""
+"""Resolves a TARGET or STACK[/TASK] argument to a file, a stack and a task."""
 
 from __future__ import annotations
 
@@ -30,17 +30,17 @@ Reference = str | os.PathLike[str]
 
 
 def load_target(
-    target: Reference, stack: str | None = None, overrides: Overrides | None = None
+    stack_ref: Reference, stack: str | None = None, overrides: Overrides | None = None
 ) -> tuple[Project, Path, Loaded]:
-    """A stack file, a task file, or the name of a stack that has a file or was applied from one."""
+    """Loads a stack file, a task file, or the file of a named stack: the one in stacks/, or the last one applied."""
     from skyiac.spec.load import load
 
-    path = Path(target)
-    if is_file(target) or os.sep in str(target):
+    path = Path(stack_ref)
+    if is_file(stack_ref) or os.sep in str(stack_ref):
         project = find_project(path.parent)
         loaded = load(path, project, overrides, name=stack)
         return project if loaded.kind == "stack" else find_project(), path, loaded
-    project, name = find_project(), safe_name(str(target))
+    project, name = find_project(), safe_name(str(stack_ref))
     if file := project.stack_files().get(name):
         path, base = file, project.root
     elif (approval := (state := stack_named(project, name)).approval()) and approval.source:
@@ -48,16 +48,16 @@ def load_target(
         project = state.project if stack in (None, name) else project
         project = project if project.is_declared else replace(project, root=base)
     else:
-        raise _no_such_stack(str(target), project)
+        raise _no_such_stack(str(stack_ref), project)
     path = Path(os.path.relpath(path))
     return project, path, load(path, project, overrides, name=stack or name, base=base)
 
 
 def open_target(
-    target: Reference, stack: str | None, overrides: Overrides | None, *, offline: bool = False
+    stack_ref: Reference, stack: str | None, overrides: Overrides | None, *, offline: bool = False
 ) -> tuple[Project, Path, Loaded]:
-    """As `load_target`, for a plan: the project also says where the stack is stored."""
-    project, path, loaded = load_target(target, stack, overrides)
+    """Loads a stack for a plan. Unlike with `load_target`, the project also says where the stack is stored."""
+    project, path, loaded = load_target(stack_ref, stack, overrides)
     return project_to_plan(project, path, loaded, is_named=stack is not None, offline=offline), path, loaded
 
 
@@ -88,47 +88,59 @@ def _has_local_state(project: Project) -> bool:
         return False
 
 
-def find_stack(reference: Reference, stack: str | None = None) -> StackState:
-    """A stack, from its name or its file. The file may be broken, edited or deleted. The stack may never have run."""
-    if not is_file(reference):
-        project, name = find_project(), safe_name(stack or str(reference))
+def find_stack(stack_ref: Reference, stack: str | None = None) -> StackState:
+    """Finds a stack by its name or its file.
+
+    The file may be broken, edited or deleted, and may never have been applied.
+    """
+    if not is_file(stack_ref):
+        project, name = find_project(), safe_name(stack or str(stack_ref))
         state, file = stack_named(project, name), project.stack_files().get(name)
         if file and state.project.stack_folder not in (None, file.parent) and not project.is_declared:
             return _stack_beside(file, state)
         if not (file or state.is_known):
-            raise _no_such_stack(stack or str(reference), project)
+            raise _no_such_stack(stack or str(stack_ref), project)
         return state
-    project, path, loaded = load_target(reference, stack)
+    project, path, loaded = load_target(stack_ref, stack)
     named = StackState(project_for(project, path, loaded, is_named=stack is not None), loaded.name)
     if stack or named.is_known:
         return named
     # The file has gone, or its name was edited. A stack that --stack named is never picked by its file alone.
-    approvals = {one: one.last_readable_approval() for one in stacks_of(project, Backend.of(project))}
-    from_file = {one: last for one, last in approvals.items() if last and project.root / last.source == absolute(path)}
-    own = [one for one, last in from_file.items() if last.own_name == one.name]
-    standing = [one for one in from_file if is_standing(one)]
+    approvals = {candidate: candidate.last_readable_approval() for candidate in stacks_of(project, Backend.of(project))}
+    from_file = {
+        candidate: last
+        for candidate, last in approvals.items()
+        if last and project.root / last.source == absolute(path)
+    }
+    own = [candidate for candidate, last in from_file.items() if last.own_name == candidate.name]
+    live = [candidate for candidate in from_file if is_standing(candidate)]
     if len(own) == 1:
         return own[0]
-    if standing:
-        raise SkyiacError(f"{path} was applied as {' and '.join(one.name for one in standing)}. Name the stack.")
+    if live:
+        raise SkyiacError(
+            f"{path} was applied as {' and '.join(candidate.name for candidate in live)}. Name the stack."
+        )
     if not (from_file or path.exists()):
         raise NotFoundError(f"{path} does not exist, and no stack was applied from it. `skyiac status` lists stacks.")
     return named
 
 
 def _stack_beside(file: Path, namesake: StackState) -> StackState:
-    """A name that stands for a file in stacks/ reaches another folder's stack only if that folder has gone."""
+    """Chooses between the stack of a file in stacks/ and a stored one of that name from another folder.
+
+    The stored one is chosen only if its folder has gone, or is the current one.
+    """
     folder = namesake.project.stack_folder
     return find_stack(file) if folder and folder.is_dir() and folder != Path.cwd() else namesake
 
 
-def source_of(reference: Reference, stack: StackState) -> str | None:
-    return printable(stack.project.relative(Path(reference))) if is_file(reference) else None
+def source_of(stack_ref: Reference, stack: StackState) -> str | None:
+    return printable(stack.project.relative(Path(stack_ref))) if is_file(stack_ref) else None
 
 
-def open_stack(reference: Reference) -> tuple[StackState, str | None]:
-    """A stack that has been applied, and the task if one is named."""
-    name, _, task = (str(reference), "", "") if is_file(reference) else str(reference).partition("/")
+def open_stack(stack_ref: Reference) -> tuple[StackState, str | None]:
+    """Returns the stack that STACK[/TASK] names, and the task's name if given. Raises if it was never applied."""
+    name, _, task = (str(stack_ref), "", "") if is_file(stack_ref) else str(stack_ref).partition("/")
     state = find_stack(name)
     if not state.exists:
         raise NotFoundError(f"Stack {state.name} has never been applied. Run `skyiac up {name}`.")
@@ -138,13 +150,13 @@ def open_stack(reference: Reference) -> tuple[StackState, str | None]:
 def task_names(
     stack: StackState, snapshot: StackSnapshot, task: str | None, *, with_controller: bool = False
 ) -> list[str]:
-    """The named task or sweep, which may have left the stack, or else all that are in it."""
-    approved = [one.name for one in snapshot.last_approval.tasks] if snapshot.last_approval else []
-    current = list(dict.fromkeys([*approved, *(name for name, one in snapshot.task_clusters.items() if one.existing)]))
+    """Returns the named task, which may have left the stack, or the tasks of the named sweep. None means all tasks."""
+    approved = snapshot.last_approval.tasks if snapshot.last_approval else ()
+    with_resources = [name for name, cluster in snapshot.task_clusters.items() if cluster.existing]
+    current = list(dict.fromkeys([*(member.name for member in approved), *with_resources]))
     if task is None:
         return [name for name in current if with_controller or not workload_named(name).is_system]
-    tasks = snapshot.last_approval.tasks if snapshot.last_approval else ()
-    if swept := [one.name for one in tasks if one.sweep and one.sweep.name == task]:
+    if swept := [member.name for member in approved if member.sweep and member.sweep.name == task]:
         return swept
     if task not in current and task not in snapshot.jobs:
         advice = did_you_mean(task, current) or f" It has {', '.join(current)}."
@@ -156,15 +168,17 @@ def only_task(stack: StackState, names: Sequence[str]) -> str:
     if not names:
         raise SkyiacError(f"Stack {stack.name} has no tasks.")
     if len(names) != 1:
-        choices = ", ".join(f"{stack.name}/{name}" for name in names[:10]) + " and others" * bool(names[10:])
+        choices = ", ".join(f"{stack.name}/{name}" for name in names[:10])
+        if len(names) > 10:
+            choices += " and others"
         raise SkyiacError(f"Stack {stack.name} has {len(names)} tasks that could be meant. Name one: {choices}.")
     return names[0]
 
 
 def usable_cluster(stack: StackState, snapshot: StackSnapshot, name: str) -> tuple[ApprovedTask, Cluster]:
-    """A task whose nodes are all up and have been prepared."""
+    """Returns a task and its cluster. Raises, with advice, unless all its nodes are up and have been configured."""
     task, cluster = snapshot.approved_task(name), snapshot.cluster_of(name)
-    told = snapshot.history.configured.get(name)
+    configured = snapshot.history.configured.get(name)
     if cluster and cluster.status == "STOPPED":
         raise SkyiacError(f"The nodes of {name} are stopped. Run `skyiac start {stack.name}/{name}`.")
     if cluster and cluster.wait:
@@ -172,15 +186,15 @@ def usable_cluster(stack: StackState, snapshot: StackSnapshot, name: str) -> tup
     if cluster is None or cluster.status == "DOWN":
         rerun = " --rerun" if snapshot.latest_run(name) else ""
         raise SkyiacError(f"{name} has no nodes. `skyiac up {stack.name}{rerun}` makes them.")
-    if task is None or cluster.status != "UP" or told is None or told.cluster != cluster.id:
+    if task is None or cluster.status != "UP" or configured is None or configured.cluster != cluster.id:
         raise SkyiacError(
             f"The nodes of {name} are not all ready. Run `skyiac up {stack.name}`, with --rerun if need be."
         )
     return task, cluster
 
 
-def is_file(reference: Reference) -> bool:
-    text = str(reference)
+def is_file(stack_ref: Reference) -> bool:
+    text = str(stack_ref)
     # A stack called "train" is not the script of that name that may lie in the current folder.
     return text.lower().endswith(YAML_SUFFIXES) or (os.path.isfile(text) and ("." in text or os.sep in text))
 

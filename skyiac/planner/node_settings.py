@@ -1,4 +1,4 @@
-"""A log store's key, on its way from the user's file to the head node."""
+"""Adds to a task's node settings what only this machine knows: local folders and the log store's key."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 
 def key_files(loaded: Loaded) -> list[Path]:
-    """The log stores' key files, none of which may be uploaded. That includes those of stores that are not in use."""
+    """Returns the key files of all configured log stores, in use or not, so that none of them is uploaded."""
     sections = (section for task in loaded.tasks if task.config.logs for section in task.config.logs.sections.values())
     written = (getattr(section, "credentials_file", None) for section in sections)
     return [key_path(path, loaded.base).resolve() for path in written if path]
 
 
 def missing_key(task: LoadedTask, base: Path) -> list[Diagnostic]:
-    """Like a secret, it is needed only for a job that is to run."""
+    """Returns an error if the task's log key cannot be read. Like a secret, it is needed only if a job is to run."""
     if (destination := destination_of(task)) and destination.key_file:
         try:
             read_key(destination.store, key_path(destination.key_file, base))
@@ -39,7 +39,10 @@ def missing_key(task: LoadedTask, base: Path) -> list[Diagnostic]:
 
 
 def settings_to_deliver(stack: StackState, task: ApprovedTask, emit: Emit) -> dict[str, Any]:
-    """`node_settings`, with what belongs to this machine and so is in no digest. Nodes keep what they are not told."""
+    """Returns `node_settings`, with the values that depend on this machine and so are in no digest.
+
+    A node keeps any setting that it is not sent, so unset log settings are sent as None.
+    """
     settings: dict[str, Any] = {"log_store": None, "log_limits": None, **node_settings(task)}
     settings |= {"keeps_output": keeps_output(task), "can_stop": can_stop(task.pin)}
     if is_on_this_machine(task.pin):

@@ -1,4 +1,4 @@
-"""What `plan` and `up` can be told, beside their target."""
+"""The options of `plan` and `up`, apart from the argument that names the stack."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,10 +15,15 @@ class PlanOptions(RunOptions):
     upgrade: bool = False
     """Place every task anew, instead of reusing its stored graph."""
     run_key: str | None = None
-    """Part of every fingerprint: a date here makes a job run once a day."""
+    """Text that is part of every fingerprint. A date here makes a job run once a day."""
     targets: Sequence[str] = ()
-    """Only these tasks, with those that they come after. The others stay as they are."""
+    """Plan only these tasks and those that they come after. The others stay as they are."""
 
     def flags(self) -> tuple[str, ...]:
-        """Those that a later plan must repeat to find no change."""
-        return (*self.overrides.flags(), *[f"--run-key {self.run_key}"] * bool(self.run_key), *["--down"] * self.down)
+        """Returns the flags that a later plan must repeat to find no change."""
+        flags = list(self.overrides.flags())
+        if self.run_key:
+            flags.append(f"--run-key {self.run_key}")
+        if self.down:
+            flags.append("--down")
+        return tuple(flags)

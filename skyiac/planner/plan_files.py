@@ -31,12 +31,16 @@ from skyiac.state.stack import StackState
 from skyiac.state.store import FileStore
 from skyiac.targets.registry import TARGETS
 
-_RUN_FLAGS = [one.name for one in fields(PlanOptions) if one.name not in ("stack", "overrides")]
+_RUN_FLAGS = [field.name for field in fields(PlanOptions) if field.name not in ("stack", "overrides")]
 
 
-def is_plan_file(target: Reference) -> bool:
-    """A task may be written as JSON too. One that is cut short, or only a plan's JSON view, counts, for its error."""
-    path = Path(target)
+def is_plan_file(stack_ref: Reference) -> bool:
+    """Tells a plan file from a task file, which may be JSON too.
+
+    A truncated plan file or the output of `--format json` counts as a plan file, so that reading it gives the right
+    error.
+    """
+    path = Path(stack_ref)
     if path.suffix == ".plan":
         return True
     if not os.path.isfile(path) or path.stat().st_size > 1 << 30:
@@ -75,6 +79,7 @@ def write_plan(path: Reference, saved: SavedPlan) -> None:
 
 
 def saved_destroy(plan: Plan, stack: StackState, snapshot: StackSnapshot) -> SavedPlan:
+    """Returns a saved plan that is tied only to the state, which is all that a destroy plan depends on."""
     state_id = stack.backend.id()
     return SavedPlan(
         made_by=who(),
@@ -87,14 +92,17 @@ def saved_destroy(plan: Plan, stack: StackState, snapshot: StackSnapshot) -> Sav
 
 
 def saved_plan(plan: Plan, inputs: Inputs, draft: Draft, commands: Mapping[str, Any]) -> SavedPlan:
-    """`inputs` has the tasks as they are written, and `commands` what --base has put in their place."""
+    """Returns the plan with all that is needed to apply it later.
+
+    `inputs` has the tasks as they are written, and `commands` the settings that --base has replaced.
+    """
     options = inputs.options
     root, tasks = inputs.stack.project.root, draft.tasks
     stored = {task.name: task.pin for task in draft.snapshot.approval.tasks} if draft.snapshot.approval else {}
-    rented = (task for task in tasks if TARGETS[task.pin.placement.infra].has_fallbacks)
+    with_fallbacks = (task for task in tasks if TARGETS[task.pin.placement.infra].has_fallbacks)
     choices = Choices(
-        pins={task.name: task.pin for task in rented if options.upgrade or task.pin != stored.get(task.name)},
-        commits={task.name: one.commit for task in tasks if (one := task.job.checkout) and one.commit},
+        pins={task.name: task.pin for task in with_fallbacks if options.upgrade or task.pin != stored.get(task.name)},
+        commits={task.name: checkout.commit for task in tasks if (checkout := task.job.checkout) and checkout.commit},
         commands=dict(commands),
     )
     facts = {
@@ -109,6 +117,7 @@ def saved_plan(plan: Plan, inputs: Inputs, draft: Draft, commands: Mapping[str, 
 
 
 def _within(path: Path, root: Path) -> str:
+    """Returns the path relative to `root` if it lies inside, and otherwise the absolute path."""
     path = Path(os.path.realpath(path.parent), path.name)
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
@@ -128,31 +137,32 @@ def _flags(options: PlanOptions, inputs: Inputs) -> Flags:
             if name not in secrets
         },
         env_file=_within(given.env_file, root) if given.env_file else None,
-        config=tuple(one if "=" in one else _within(Path(one), root) for one in given.config),
+        config=tuple(setting if "=" in setting else _within(Path(setting), root) for setting in given.config),
         secret_names=inputs.loaded.given_secrets,
     )
 
 
 def _digests(inputs: Inputs) -> Digests:
-    loaded, manifests = inputs.loaded, {one.digest: one for one in inputs.manifests.values()}
+    loaded, manifests = inputs.loaded, {manifest.digest: manifest for manifest in inputs.manifests.values()}
     queues = {name: queue.model_dump(mode="json", exclude_defaults=True) for name, queue in loaded.queues.items()}
-    volumes = {name: one.model_dump(mode="json", exclude_defaults=True) for name, one in loaded.volumes.items()}
+    volumes = {name: volume.model_dump(mode="json", exclude_defaults=True) for name, volume in loaded.volumes.items()}
     of_the_stack = {"policy": as_data(loaded.policies), "queues": queues, "volumes": volumes}
     return Digests(
         stack={key: digest(value)[:16] for key, value in of_the_stack.items()},
         tasks={task.name: _parts(task) for task in loaded.tasks},
         manifests={name: manifest.digest for name, manifest in inputs.manifests.items()},
         files={
-            key: {printable(short_path(path)): digest(facts)[:12] for path, facts in one.facts.items()}
-            for key, one in manifests.items()
+            key: {printable(short_path(path)): digest(facts)[:12] for path, facts in manifest.facts.items()}
+            for key, manifest in manifests.items()
         },
     )
 
 
 def _parts(task: LoadedTask) -> dict[str, str]:
-    config = task.config.model_dump(mode="json", exclude_defaults=True)  # with SkyPilot's own files
+    """Returns a digest of each top-level part of the task's definition, so that a stale plan can name what changed."""
+    config = task.config.model_dump(mode="json", exclude_defaults=True)  # This includes SkyPilot's config files.
     parts: dict[str, Any] = {"setup": task.spec.setup, "run": task.spec.run, "after": task.after, "config": config}
-    parts["role"] = [one.model_dump() for one in (task.sweep, task.membership) if one]
+    parts["role"] = [role.model_dump() for role in (task.sweep, task.membership) if role]
     for path, value in written_fields(task.source).items():
         parts.setdefault(f"{path.partition('.')[0]}.", {})[path] = value
     parts |= {"config.": None, "envs.": task.spec.envs}
@@ -172,10 +182,8 @@ def project_of(saved: SavedPlan) -> Project:
 
 def require_appliable(saved: SavedPlan, options: PlanOptions) -> None:
     secrets_only = Overrides(secrets=options.overrides.secrets, secret_file=options.overrides.secret_file)
-    if replace(options, stack=None) != PlanOptions(overrides=secrets_only) or options.stack not in (
-        None,
-        saved.plan.stack,
-    ):
+    has_other_flags = replace(options, stack=None) != PlanOptions(overrides=secrets_only)
+    if has_other_flags or options.stack not in (None, saved.plan.stack):
         raise SkyiacError(
             "A saved plan is applied as it is, and takes only --secret and --secret-file. Give the rest to `plan`."
         )
@@ -188,7 +196,10 @@ def require_appliable(saved: SavedPlan, options: PlanOptions) -> None:
 
 
 def require_fresh(saved: SavedPlan, stack: StackState, history: History, changes: list[str] | None = None) -> None:
-    """A stack that has never been applied is the same in any state."""
+    """Raises if the saved plan is stale, as it also is if the inputs have `changes`.
+
+    A stack that has never been applied is the same in any state, so its state's id is not compared.
+    """
     reasons = list(changes or ())
     is_started_since = saved.state_id is None and history.approved and history.approved.at > saved.made_at
     if (saved.serial or history.serial) and saved.state_id != stack.backend.id() and not is_started_since:
@@ -204,10 +215,10 @@ def require_fresh(saved: SavedPlan, stack: StackState, history: History, changes
 
 
 def inputs_for(saved: SavedPlan, given: Overrides) -> Inputs:
-    """`given` has the secrets."""
+    """Reads the inputs again with the saved plan's flags, and raises if they have changed. `given` has the secrets."""
     project, flags = project_of(saved), saved.flags
 
-    def here(path: str) -> Path:
+    def in_checkout(path: str) -> Path:
         return Path(os.path.relpath(project.root / path))
 
     overrides = replace(
@@ -215,14 +226,14 @@ def inputs_for(saved: SavedPlan, given: Overrides) -> Inputs:
         resources=flags.resources,
         name=flags.name,
         num_nodes=flags.num_nodes,
-        workdir=flags.workdir and str(here(flags.workdir)),
+        workdir=flags.workdir and str(in_checkout(flags.workdir)),
         envs=flags.envs,
-        env_file=here(flags.env_file) if flags.env_file else None,
-        config=[one if "=" in one else str(here(one)) for one in flags.config],
+        env_file=in_checkout(flags.env_file) if flags.env_file else None,
+        config=[setting if "=" in setting else str(in_checkout(setting)) for setting in flags.config],
         reviewed_secrets=flags.secret_names,
     )
     options = PlanOptions(overrides=overrides, **flags.run)
-    path = here(saved.source or "")
+    path = in_checkout(saved.source or "")
     loaded = load(path, project, overrides, name=saved.plan.stack, base=project.root / saved.base)
     loaded.variable_files.update(project.root / file for file in saved.variable_files)
     is_named = saved.serial > 0 or loaded.name != loaded.own_name

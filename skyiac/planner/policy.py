@@ -1,4 +1,4 @@
-"""Policies, for the commands that make no plan."""
+"""Finds and enforces a stack's policies for commands that do not load its tasks, such as `exec` and `destroy`."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,7 +12,7 @@ from skyiac.state.stack import StackState
 
 
 def policies_of(stack: StackState, snapshot: StackSnapshot, findings: Findings) -> dict[str, Policy]:
-    """Those that were last applied, and those in this checkout."""
+    """Returns the policies in this checkout, and those that were last applied to the stack."""
     project, last = stack.project, snapshot.approval
     written = project_policy(project.root, findings) if project.is_declared else {}
     written |= stack_policy(project.root / last.source, Findings()) if last else {}
@@ -22,7 +22,10 @@ def policies_of(stack: StackState, snapshot: StackSnapshot, findings: Findings) 
 def enforce(
     stack: StackState, snapshot: StackSnapshot, tasks: Sequence[ApprovedTask], starting: Collection[str] = ()
 ) -> None:
-    """For what is about to be done to `tasks`. The nodes of those that are `starting` count as running."""
+    """Raises if using `tasks` where they are now would break a policy.
+
+    The stopped nodes of the tasks named in `starting` count as running.
+    """
     findings = Findings()
     policies = policies_of(stack, snapshot, findings)
     findings.raise_errors()
@@ -31,6 +34,6 @@ def enforce(
         name: Footprint(footprints[name].places, footprints[name].running + footprints[name].stopped)
         for name in starting
     }
-    settled = [task.at(task.pin.model_copy(update={"fallbacks": ()})) for task in tasks]
-    if broken := violations(policies, settled, footprints):
+    without_fallbacks = [task.at(task.pin.model_copy(update={"fallbacks": ()})) for task in tasks]
+    if broken := violations(policies, without_fallbacks, footprints):
         raise SkyiacError("\n".join([*broken, "That breaks a policy, so nothing was done."]))

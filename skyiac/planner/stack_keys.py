@@ -12,13 +12,15 @@ from skyiac.state.secrets_provider import ITERATIONS
 from skyiac.state.stack import StackState
 
 _LABEL = "key"
+_UPLOAD_KEY_FILE = "upload-key.json"
+_stretched = cache(key_from)
 
 
 class StoredKey(Record):
     format_version: int = 1
     encrypted: str
     key_url: str | None = None
-    """None where a passphrase is used."""
+    """The key service that encrypted the key, or None if a passphrase did."""
     salt: str = ""
     iterations: int = 1
 
@@ -40,7 +42,10 @@ def new_key(stack: StackState) -> tuple[bytes, bytes]:
 
 
 def opened_key(stack: StackState, raw: bytes, place: str) -> bytes | None:
-    """None if it was stored under another passphrase. `place` is where it was read, for an error."""
+    """Decrypts a stored key, or returns None if it was encrypted under another passphrase.
+
+    `place` says where `raw` was read, for error messages.
+    """
     stored = parse_stored(StoredKey.model_validate_json, raw, place)
     if stored.key_url:
         return _from_key_service(stored.key_url, stored.encrypted)
@@ -58,15 +63,9 @@ def _from_key_service(key_url: str, wrapped: str) -> bytes:
     return bytes.fromhex(decrypt_with(key_url, wrapped))
 
 
-_stretched = cache(key_from)
-
-
-_NAME = "upload-key.json"
-
-
 def upload_key(stack: StackState) -> bytes:
     """The key with which the kept uploads were encrypted."""
-    raw = stack.store.read(place := stack.key(_NAME))
+    raw = stack.store.read(place := stack.key(_UPLOAD_KEY_FILE))
     if raw is None or (key := opened_key(stack, raw, place)) is None:
         raise SkyiacError(
             f"The kept uploads of {stack.name} were encrypted under another passphrase, or their key has gone from "
@@ -76,11 +75,12 @@ def upload_key(stack: StackState) -> bytes:
 
 
 def ensure_upload_key(stack: StackState) -> bytes:
-    """Makes a key unless the stack's own passphrase or key service opens the stored one. It takes the stack's lock.
+    """Returns the stack's upload key, and makes a new one if its passphrase or key service cannot open the stored one.
 
-    They can differ if the first `up` failed before Pulumi recorded either, or if the user has changed them since.
+    That happens if the first `up` failed before Pulumi recorded either, or if the user has changed them since. The
+    caller must have the stack's lock.
     """
-    raw = stack.store.read(place := stack.key(_NAME))
+    raw = stack.store.read(place := stack.key(_UPLOAD_KEY_FILE))
     is_current = raw and parse_stored(StoredKey.model_validate_json, raw, place).key_url == stack.seal().key_url
     if raw and is_current and (key := opened_key(stack, raw, place)):
         return key

@@ -1,4 +1,4 @@
-"""Whether a task's envs and secrets have their values."""
+"""Checks that a task's envs and secrets have values, and that no secret is used where it would be shown."""
 
 from collections.abc import Mapping
 
@@ -25,7 +25,7 @@ def missing_secrets(task: Node) -> list[Diagnostic]:
 
 
 def overridden_matrix_envs(job: LoadedTask, inherited: Mapping[str, str], sweep: Sweep | None) -> list[Diagnostic]:
-    """For a command that inherits the envs of one task of a sweep: an error for each that a flag would replace."""
+    """Returns an error for each matrix value that a flag would override, in a command run on one task of a sweep."""
     varied = f", {sweep.values}, " if sweep else ""
     message = "would override the value from the task's matrix. Leave it out, or set it within the command."
     return [

@@ -3,17 +3,27 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 
 from skyiac.graph import Graph, Resource, Step
 from skyiac.lifecycle import peers
-from skyiac.lifecycle.cost import at_most
+from skyiac.lifecycle.cost import at_most, at_once, hourly_now, total
 from skyiac.lifecycle.desired import desired_graph
 from skyiac.lifecycle.diff import by_name, settled, steps_to
 from skyiac.lifecycle.phase import in_force, phases
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named, workload_of
-from skyiac.planning.decide import Decision, RunOptions, as_a_group, decide, decide_removal, for_the_controller, held
+from skyiac.planning.decide import (
+    Decision,
+    RunOptions,
+    as_a_group,
+    decide,
+    decide_excluded,
+    decide_removal,
+    for_the_controller,
+)
 from skyiac.planning.describe import (
+    asks_for_other_machines,
     change_for,
     drift,
     held_quota,
@@ -27,10 +37,9 @@ from skyiac.planning.describe import (
 )
 from skyiac.planning.describe_storage import data_plans, data_risks, holdings
 from skyiac.planning.edits import FileEdit, policy_changes
-from skyiac.planning.estimate import cost_of, footprints_after
-from skyiac.planning.policy import approved_policies, together, unprotected, violations
+from skyiac.planning.policy import Footprint, approved_policies, footprint_now, together, unprotected, violations
 from skyiac.planning.timers import missing_timers, with_timer
-from skyiac.plans.model import Plan, TaskPlan
+from skyiac.plans.model import Cost, Plan, TaskPlan
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
 
@@ -45,28 +54,28 @@ class Draft:
     snapshot: StackSnapshot
     """The stack as it was when the tasks were placed."""
     policies: Policies = field(default_factory=dict)
-    """All that must hold: the approval's own, and those of --base, which are not stored."""
+    """Every policy to enforce: the approval's own, and those from --base, which are not stored."""
     revision: str | None = None
-    """As given with --base."""
+    """The git revision that was given as --base."""
     changed_files: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By task: the watched ones, since its latest run."""
+    """The watched files that have changed since each task's latest run."""
     files: Mapping[str, Sequence[FileEdit]] = field(default_factory=dict)
-    """By task: all that differ."""
+    """All the uploaded files that have changed since each task's latest run."""
     only_tasks: tuple[str, ...] = ()
     excluded: frozenset[str] = frozenset()
     """Tasks that --target leaves as they were last applied."""
     destroys: bool = False
-    """All it does is to remove the targets."""
+    """True for `destroy --target`: the draft only removes the tasks in `only_tasks`."""
     notices: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     unasked: tuple[str, ...] = ()
-    """Tasks that would run on this machine though nobody named it."""
+    """Tasks that would run on this machine although their `infra` does not name it."""
     orphans: Mapping[str, Sequence[Resource]] = field(default_factory=dict)
-    """By task: what an interrupted apply has left in a cloud."""
+    """The resources that an interrupted apply has left in a cloud, by task."""
     may_restart: tuple[str, ...] = ()
     """Tasks whose running jobs a person has agreed to cancel."""
     upgrades: bool = False
-    """--upgrade was given, so nodes that exist get today's defaults."""
+    """True if --upgrade was given, so that existing nodes get the current defaults."""
 
     @property
     def tasks(self) -> tuple[ApprovedTask, ...]:
@@ -78,9 +87,9 @@ class Proposal:
     approval: Approval
     plan: Plan
     graph: Graph
-    """What exists once every task has had its turn."""
+    """The resources that exist once every pending task has started."""
     settled: Collection[tuple[str, str]]
-    """Those of its resources that stay as they are."""
+    """The keys of the resources in `graph` that stay as they are."""
 
 
 def propose(
@@ -91,7 +100,10 @@ def propose(
     offline: bool = False,
     engine_steps: Sequence[Step] | None = None,
 ) -> Proposal:
-    """`engine_steps` is the engine's preview of the proposal's graph. Without it the steps are worked out here."""
+    """Decides what to do about each task of the draft, and returns the approval to store and the plan to show.
+
+    `engine_steps` is the engine's preview of the proposal's graph. Without it, only skyiac's own diff is used.
+    """
 
     def options_for(name: str) -> RunOptions:
         return replace(options, replace_running=True) if name in draft.may_restart else options
@@ -102,21 +114,23 @@ def propose(
     removals = {name: _removal(name, snapshot, options_for(name)) for name in _removed(draft, snapshot)}
     if draft.destroys:
         removals = {
-            name: replace(one, reason="it is destroyed", intent=one.intent.model_copy(update={"discards_output": True}))
-            for name, one in removals.items()
+            name: replace(
+                removal, reason="it is destroyed", intent=removal.intent.model_copy(update={"discards_output": True})
+            )
+            for name, removal in removals.items()
         }
     removed = {name: decision.intent for name, decision in removals.items()}
     approval = draft.approval.model_copy(
         update={"serial": snapshot.history.serial + 1, "tasks": tuple(tasks), "removed": removed}
     )
-    now = phases(approval, snapshot)
-    graph = desired_graph(approval, snapshot, now, left_alone=draft.excluded)
+    task_phases = phases(approval, snapshot)
+    graph = desired_graph(approval, snapshot, task_phases, left_alone=draft.excluded)
     steps = _with_engine_steps(steps_to(graph, snapshot), engine_steps or ())
     steps_by_task: dict[str, list[Step]] = {}
     steps = [step for step in steps if step.task not in draft.excluded]
     for step in by_name(steps):
         steps_by_task.setdefault(step.task, []).append(step)
-    later = {name for name, phase in now.items() if phase.state == "WAITING"}
+    later = {name for name, phase in task_phases.items() if phase.state == "WAITING"}
     later |= {name for name, decision in (decisions | removals).items() if decision.action == "wait"}
     later |= {task.name for task in tasks if not graph.get(task.key) and snapshot.active(task.name)}
     plans = [
@@ -126,23 +140,25 @@ def propose(
         for task in tasks
     ]
     plans += [leaving(name, decision, snapshot) for name, decision in removals.items()]
-    stored = holdings(graph)
+    storage = holdings(graph)
     used = {mount.data.group for task in tasks for mount in task.pin.mounts if mount.data}
-    shared = (*shared_plans(approval.shared, snapshot), *data_plans(stored, used, snapshot))
-    later |= {one.name for one in approval.shared if one.goes_with in later}
+    shared = (*shared_plans(approval.shared, snapshot), *data_plans(storage, used, snapshot))
+    later |= {group.name for group in approval.shared if group.goes_with in later}
     changes = orphan_changes(draft.orphans) + [
         change_for(step, snapshot, is_later=name in later)
-        for name in [one.name for one in shared] + [task.name for task in plans]
+        for name in [group.name for group in shared] + [task.name for task in plans]
         for step in steps_by_task.get(name, [])
     ]
-    at_stake = data_risks(stored, tasks, changes, snapshot)
-    notices, last = [*_notices(draft, snapshot, plans, offline), *at_stake], snapshot.approval
+    storage_risks = data_risks(storage, tasks, changes, snapshot)
+    notices, last = [*_notices(draft, snapshot, plans, offline), *storage_risks], snapshot.approval
     busy = {plan.name for plan in plans if plan.has_work}
-    cautions = (one for task in tasks if task.name in busy for mount in task.pin.mounts for one in mount.warnings)
-    footprints = footprints_after(tasks, plans, snapshot)
-    broken = violations(draft.policies, [one for one in tasks if not one.intent.excluded], footprints)
-    harmed = unprotected(together(draft.policies, approved_policies(last)), draft.stack, plans, changes)
-    about_turns = [*held_quota(tasks), *peers.cautions(tasks), *missing_timers(tasks)]
+    mount_warnings = (
+        warning for task in tasks if task.name in busy for mount in task.pin.mounts for warning in mount.warnings
+    )
+    footprints = _footprints_after(tasks, plans, snapshot)
+    broken = violations(draft.policies, [task for task in tasks if not task.intent.excluded], footprints)
+    harm_to_protected = unprotected(together(draft.policies, approved_policies(last)), draft.stack, plans, changes)
+    task_warnings = [*held_quota(tasks), *peers.cautions(tasks), *missing_timers(tasks)]
     plan = Plan(
         project=draft.project,
         stack=draft.stack,
@@ -153,20 +169,21 @@ def propose(
         tasks=tuple(plans),
         changes=tuple(changes),
         shared=shared,
-        storage=tuple(stored.values()),
+        storage=tuple(storage.values()),
         drift=tuple(drift(snapshot)),
-        cost=cost_of(tasks, plans, snapshot),
-        warnings=(*notices, *draft.warnings, *dict.fromkeys(cautions), *about_turns, *lost_disks(changes)),
+        cost=_cost_of(tasks, plans, snapshot),
+        warnings=(*notices, *draft.warnings, *dict.fromkeys(mount_warnings), *task_warnings, *lost_disks(changes)),
         notices=tuple(notices),
-        risks=(*at_stake, *lost_disks(changes), *outside_uploads(plans), *draft.notices),
-        violations=tuple(harmed if draft.destroys else broken + harmed),
+        risks=(*storage_risks, *lost_disks(changes), *outside_uploads(plans), *draft.notices),
+        violations=tuple(harm_to_protected if draft.destroys else broken + harm_to_protected),
         policy_changes=policy_changes(last.policies, approval.policies) if last else (),
     )
     graph = {name: resources for name, resources in graph.items() if resources}
-    return Proposal(approval, plan, graph, settled(graph, steps))
+    return Proposal(approval=approval, plan=plan, graph=graph, settled=settled(graph, steps))
 
 
 def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str], RunOptions]) -> dict[str, Decision]:
+    """Decides each task alone, then job groups as a whole, and last the controller, which depends on the rest."""
     found: dict[str, Decision] = {}
     so_far = in_force(snapshot) if draft.excluded else {}
 
@@ -177,7 +194,9 @@ def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str
     others = [task for task in draft.tasks if not workload_of(task).is_system or task.name in draft.excluded]
     for task in others:
         if task.name in draft.excluded:
-            found[task.name] = held(task, so_far.get(task.name), was_given_up=task.name in snapshot.history.gave_up)
+            found[task.name] = decide_excluded(
+                task, so_far.get(task.name), was_given_up=task.name in snapshot.history.gave_up
+            )
         else:
             found[task.name] = decided(task)
     found |= as_a_group(others, found, snapshot, partial(decided, rerun=True))
@@ -187,6 +206,7 @@ def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str
 
 
 def _with_intent(task: ApprovedTask, intent: Intent, snapshot: StackSnapshot, options: RunOptions) -> ApprovedTask:
+    """Returns the task with its intent, its price ceiling, and the placement of any nodes that are now outdated."""
     if intent.excluded:
         return task.model_copy(update={"intent": intent})
     cluster, before = snapshot.clusters.get(task.key), snapshot.approved_task(task.name)
@@ -194,7 +214,11 @@ def _with_intent(task: ApprovedTask, intent: Intent, snapshot: StackSnapshot, op
     release = task.is_ephemeral or (options.down and not workload_of(task).keeps_nodes_for_exec)
     return task.model_copy(
         update={
-            "outdated": {key: one for key, one in made_with.items() if not one.is_same_machine(task.pin.placement)},
+            "outdated": {
+                cluster_id: placement
+                for cluster_id, placement in made_with.items()
+                if not placement.is_same_machine(task.pin.placement)
+            },
             "intent": intent.model_copy(update={"release": release, "discards_output": options.down}),
             "max_hourly_usd": at_most(task),
             "job": task.job.model_copy(update={"force_setup": options.rerun_setup}),
@@ -207,14 +231,17 @@ def _removed(draft: Draft, snapshot: StackSnapshot) -> list[str]:
     return [name for name, cluster in snapshot.task_clusters.items() if name not in kept and cluster.existing]
 
 
-def _with_engine_steps(own: list[Step], engines: Sequence[Step]) -> list[Step]:
-    """The provider has the last word on what a change takes. Only skyiac knows of nodes that have ended."""
+def _with_engine_steps(own: list[Step], engine_steps: Sequence[Step]) -> list[Step]:
+    """Merges the engine's preview into skyiac's own steps.
+
+    The provider decides whether an update takes a replacement, but only skyiac knows of nodes that have ended.
+    """
     steps = {step.resource.key: step for step in own}
-    for step in engines:
-        mine = steps.get(step.resource.key)
-        if mine and (mine.operation, step.operation) == ("update", "replace"):
-            steps[step.resource.key] = mine.model_copy(update={"operation": "replace"})
-        elif mine is None and step.operation != "delete":
+    for step in engine_steps:
+        own_step = steps.get(step.resource.key)
+        if own_step and (own_step.operation, step.operation) == ("update", "replace"):
+            steps[step.resource.key] = own_step.model_copy(update={"operation": "replace"})
+        elif own_step is None and step.operation != "delete":
             steps[step.resource.key] = step
     return list(steps.values())
 
@@ -247,3 +274,32 @@ def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], o
     elif offline:
         notices.append("Offline: this compares with the stored state, and did not ask the engine or any cloud.")
     return notices
+
+
+def _cost_of(tasks: Sequence[ApprovedTask], plans: Sequence[TaskPlan], snapshot: StackSnapshot) -> Cost:
+    most = [
+        at_most(task) if _gets_nodes(plan) else plan.hourly_usd_after for task, plan in zip(tasks, plans, strict=False)
+    ]
+    sweeps = [task.limiting_sweep for task in tasks]
+    after = total(at_once(zip_longest(sweeps, (plan.hourly_usd_after for plan in plans))))
+    highest = total(at_once(zip(sweeps, most, strict=True)))
+    return Cost(hourly_usd_before=hourly_now(snapshot), hourly_usd_after=after, hourly_usd_max=highest)
+
+
+def _footprints_after(
+    tasks: Sequence[ApprovedTask], plans: Sequence[TaskPlan], snapshot: StackSnapshot
+) -> dict[str, Footprint]:
+    """Returns the nodes that each task will have once the plan is applied, for checking against policies."""
+    found = {}
+    for task, plan in (pair for pair in zip(tasks, plans, strict=False) if pair[1].cluster_action != "delete"):
+        now = found[task.name] = footprint_now(task.name, snapshot)
+        if task.intent.pending:
+            places = [plan.placement, *(plan.fallbacks if _gets_nodes(plan) else ())]
+            found[task.name] = Footprint(places, task.job.num_nodes * task.replicas.most, sweep=task.limiting_sweep)
+        elif asks_for_other_machines(task, snapshot):  # This is the only review that those machines will get.
+            found[task.name] = Footprint([plan.placement, *(now.places if now.running else ())], task.job.num_nodes)
+    return found
+
+
+def _gets_nodes(plan: TaskPlan) -> bool:
+    return plan.cluster_action in ("create", "replace")

@@ -1,4 +1,4 @@
-"""A job runs once: from a task's latest run to what `up` does about the task."""
+"""Decides what `up` does about each task, given its latest run. A job that is unchanged runs only once."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from skyiac.state.history import Job
 class RunOptions:
     rerun: bool = False
     rerun_setup: bool = False
-    """Implies `rerun`."""
+    """Run `setup` again too. This implies `rerun`."""
     resume: bool = False
     """Keep SKYPILOT_TASK_ID through a change."""
     replace_running: bool = False
@@ -33,7 +33,7 @@ class Decision:
     intent: Intent
     waits_for: tuple[int, ...] = ()
     is_dead_end: bool = False
-    """It has not succeeded and will not run, so nothing after it can."""
+    """True if the task has not succeeded and will not run, so that no task that comes after it can run."""
 
 
 def decide(
@@ -43,42 +43,50 @@ def decide(
     options: RunOptions,
     changed_files: Sequence[str] = (),
 ) -> Decision:
-    """`earlier` holds the decisions on the tasks that this one comes after."""
+    """Decides whether the task runs, and what becomes of the jobs in its way.
+
+    `earlier` has the decisions on the tasks that this one comes after.
+    """
     steps = steps_for(task.key, task.pin.resources, snapshot.clusters.get(task.key))
     latest = snapshot.latest_run(task.name)
     if stuck := next((name for name in task.after if earlier[name].is_dead_end), None):
-        return Decision("none", f"it comes after {stuck}, which is not known to have succeeded", Intent(), (), True)
+        reason = f"it comes after {stuck}, which is not known to have succeeded"
+        return Decision("none", reason, Intent(), is_dead_end=True)
     if task.is_dev_box:
         decision = _ready_dev_box(task, latest, snapshot, steps, options)
     else:
         changed = _changes(task, latest, snapshot, earlier, changed_files)
         decision = _run_or_not(task, latest, changed, steps, options)
         if snapshot.revision and latest:
-            decision = _since(snapshot.revision, decision, changed, steps)
+            decision = _against_revision(snapshot.revision, decision, changed, steps)
     if not decision.intent.pending:
         return decision
     in_the_way = jobs_in_the_way(snapshot.active(task.name), steps, decision.intent.follows)
-    return _past(in_the_way, decision, task.on_change, options)
+    return _with_jobs_in_the_way(in_the_way, decision, task.on_change, options)
 
 
-def _since(revision: str, decision: Decision, changed: Sequence[str], steps: Sequence[Step]) -> Decision:
-    """Against a revision there are no jobs to speak of, and a reviewer must see new nodes though nothing runs."""
+def _against_revision(revision: str, decision: Decision, changed: Sequence[str], steps: Sequence[Step]) -> Decision:
+    """Rewords a decision for a plan against a git revision, whose jobs are only simulated.
+
+    A task whose nodes would change is marked as pending, so that a reviewer sees the new nodes even though nothing
+    runs.
+    """
     if changed:
         return replace(decision, reason=f"{', '.join(changed)} changed since {revision}")
     if decision.action != "none":
         return decision
-    later = "; its nodes will change when it next runs" * (not keeps_the_nodes(steps))
+    later = "" if keeps_the_nodes(steps) else "; its nodes will change when it next runs"
     intent = decision.intent.model_copy(update={"pending": bool(later)})
     return replace(decision, reason=f"its job is the same as in {revision}{later}", intent=intent)
 
 
 def decide_removal(task: str, on_change: OnChange, snapshot: StackSnapshot, options: RunOptions) -> Decision:
     decision = Decision("none", "it is no longer in the stack", Intent())
-    return _past(snapshot.active(task), decision, on_change, options)
+    return _with_jobs_in_the_way(snapshot.active(task), decision, on_change, options)
 
 
-def _past(running: list[Job], decision: Decision, on_change: OnChange, options: RunOptions) -> Decision:
-    """Gets a decision past the jobs in its way."""
+def _with_jobs_in_the_way(running: list[Job], decision: Decision, on_change: OnChange, options: RunOptions) -> Decision:
+    """Amends a decision to cancel the `running` jobs in its way, to wait for them, or to refuse because of them."""
     ids = tuple(job.id for job in running)
     if not ids:
         return decision
@@ -94,9 +102,10 @@ def _changes(
     earlier: Mapping[str, Decision],
     changed_files: Sequence[str],
 ) -> list[str]:
+    """Names the parts of the task that differ from its latest run, in the words that the plan shows."""
     if latest is None or latest.created.fingerprint is None:
         return []
-    if latest.created.job_kind == "setup":  # it was a dev box until now
+    if latest.created.job_kind == "setup":  # The task was a dev box until now.
         return ["run"]
     before, now = latest.created.fingerprint.parts, task.fingerprint.parts
     names = {"files": first_few(changed_files) or "uploaded files", "run_key": "--run-key"}
@@ -119,7 +128,7 @@ def _run_or_not(
         task_id = latest.created.task_id if same_run or options.resume else None
         return Decision("run", reason, Intent(pending=True, task_id=task_id))
 
-    stands = Intent(follows=latest.id)
+    follow_latest = Intent(follows=latest.id)
     if changed:
         return run(f"{', '.join(changed)} changed since job {latest.id}", same_run=False)
     if latest.status in ("FAILED", "FAILED_SETUP", "CANCELLED"):
@@ -133,24 +142,31 @@ def _run_or_not(
     if latest.is_active and disrupts(steps):
         return run("its nodes would be replaced", same_run=True)
     if latest.is_active:
-        as_left = latest.is_deferred and task.job.secret_names
-        note = ", with the secrets that it was given; --rerun --replace-running sends new ones" if as_left else ""
-        return Decision("attach", f"job {latest.id} is under way{note}", stands)
+        has_stored_secrets = latest.is_deferred and task.job.secret_names
+        note = (
+            ", with the secrets that it was given; --rerun --replace-running sends new ones"
+            if has_stored_secrets
+            else ""
+        )
+        return Decision("attach", f"job {latest.id} is under way{note}", follow_latest)
     if latest.status == "LOST":
         reason = f"nobody saw how job {latest.id} ended ({latest.detail}). To run it again, add --rerun"
-        return Decision("none", reason, stands, is_dead_end=True)
-    return Decision("none", f"job {latest.id} succeeded, and nothing has changed since", stands)
+        return Decision("none", reason, follow_latest, is_dead_end=True)
+    return Decision("none", f"job {latest.id} succeeded, and nothing has changed since", follow_latest)
 
 
 def _was_the_same_setup(task: ApprovedTask, latest: Job, snapshot: StackSnapshot) -> bool:
-    """A fingerprint of version 1 cannot be computed any more, so the approval that the job stood for is compared."""
+    """True if `latest` is a setup job with a fingerprint of version 1, and its inputs are unchanged.
+
+    Such a fingerprint can no longer be computed, so the task is compared with its last approval instead.
+    """
     before, approval, made = snapshot.approved_task(task.name), snapshot.last_approval, latest.created
     if not (before and approval and made.fingerprint and made.fingerprint.version == 1 and made.job_kind == "setup"):
         return False
 
-    def inputs(one: ApprovedTask) -> object:
-        job = one.job.model_dump(include={"setup", "envs", "secret_names", "num_nodes", "conda", "checkout"})
-        return job, one.manifest, [(mount.destination, mount.remote, mount.data) for mount in one.pin.mounts]
+    def inputs(version: ApprovedTask) -> object:
+        job = version.job.model_dump(include={"setup", "envs", "secret_names", "num_nodes", "conda", "checkout"})
+        return job, version.manifest, [(mount.destination, mount.remote, mount.data) for mount in version.pin.mounts]
 
     return (made.serial == approval.serial or before.intent.follows == latest.id) and inputs(before) == inputs(task)
 
@@ -158,8 +174,9 @@ def _was_the_same_setup(task: ApprovedTask, latest: Job, snapshot: StackSnapshot
 def _ready_dev_box(
     task: ApprovedTask, latest: Job | None, snapshot: StackSnapshot, steps: list[Step], options: RunOptions
 ) -> Decision:
+    """Decides whether the nodes of a task that has no `run` need their setup, only their uploads, or nothing."""
     cluster, synced = snapshot.clusters.get(task.key), snapshot.history.synced.get(task.name)
-    # None when any node is about to be made or deleted, since nothing that was done then counts.
+    # This is None if any node is about to be created or deleted, because earlier setups and uploads then do not count.
     nodes = cluster.id if cluster and keeps_the_nodes(steps) else None
     is_set_up = (
         latest is not None
@@ -183,10 +200,14 @@ def _ready_dev_box(
     return Decision("none", "it has no `run`; its nodes will be made ready", Intent(pending=True, follows=follows))
 
 
-def held(task: ApprovedTask, phase: TaskPhase | None, *, was_given_up: bool) -> Decision:
-    """`task` is as it was last approved. What was under way for it stays so."""
+def decide_excluded(task: ApprovedTask, phase: TaskPhase | None, *, was_given_up: bool) -> Decision:
+    """Returns the decision for a task that --target excludes, which keeps whatever was under way for it.
+
+    `task` is as it was last approved.
+    """
     intent = Intent(excluded=True, release=task.intent.release)
-    # An approval ends what was given up, so such a task keeps no job that could be recovered.
+    # A new approval clears the record that a task was given up, so such a task must follow no job that could be
+    # recovered.
     if phase and not was_given_up and (phase.run or not phase.is_over):
         is_unstarted = phase.is_pending and phase.state != "RECOVERING"
         facts = {"follows": phase.run.id if phase.run else None, "still_pending": is_unstarted}
@@ -200,7 +221,11 @@ def as_a_group(
     snapshot: StackSnapshot,
     run_again: Callable[[ApprovedTask], Decision],
 ) -> dict[str, Decision]:
-    """A group that has ended runs again as a whole, and not for the sake of a task that was ended with it."""
+    """Returns the decisions that override those in `alone` for a job group that has ended.
+
+    The group runs again as a whole if any member is to run, except for an unchanged member that was only ended along
+    with it.
+    """
     members = [task for task in tasks if task.membership and not (task.is_dev_box or alone[task.name].intent.excluded)]
     if any(snapshot.active(task.name) for task in members):
         return {}
@@ -218,12 +243,16 @@ def as_a_group(
 def for_the_controller(
     task: ApprovedTask, others: Sequence[ApprovedTask], decisions: Mapping[str, Decision], snapshot: StackSnapshot
 ) -> Decision:
-    """New work gets a new job of the controller's, which so has its secrets, and cannot be just about to exit."""
+    """Decides whether the controller runs, given the decisions on the other tasks.
+
+    New work always gets a new controller job, because the old one may lack the work's secrets, or be just about to
+    exit.
+    """
     last, active = snapshot.latest_run(task.name), snapshot.active(task.name)
-    theirs = [decisions[one.name] for one in others if not one.is_dev_box or one.after]
-    is_new = any(one.intent.pending for one in theirs)
-    is_under_way = any(one.action == "attach" or one.intent.still_pending for one in theirs)
-    is_under_way |= any(snapshot.active(one.name) for one in others if decisions[one.name].intent.excluded)
+    other_decisions = [decisions[other.name] for other in others if not other.is_dev_box or other.after]
+    is_new = any(decision.intent.pending for decision in other_decisions)
+    is_under_way = any(decision.action == "attach" or decision.intent.still_pending for decision in other_decisions)
+    is_under_way |= any(snapshot.active(other.name) for other in others if decisions[other.name].intent.excluded)
     steps = steps_for(task.key, task.pin.resources, snapshot.clusters.get(task.key))
     is_current = last is not None and last.created.fingerprint == task.fingerprint and not disrupts(steps)
     if last and last.is_active and not is_new and (is_current or not is_under_way):

@@ -1,4 +1,4 @@
-"""A task's decision and steps, in the plan's terms."""
+"""Describes decisions, steps and drift as the entries and warnings of a plan."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -42,7 +42,7 @@ def task_plan(
     pins = (task.pin, *task.pin.fallbacks)
     before = snapshot.approval.task(task.name) if snapshot.approval else None
     cluster_action = "none" if task.intent.excluded else _cluster_action(task, steps, snapshot)
-    # Unless it is owed its job, its nodes stay as they are, even if it now asks for others.
+    # Unless the task is pending, its nodes and their price stay as they are, even if it now asks for others.
     now, stays = as_it_stands(cluster, snapshot.approved_task(task.name)), cluster_action != "delete"
     target = TARGETS[task.pin.placement.infra]
     may_publish = task.ports and (target.bills or target.exposure(task.pin).public_ports)
@@ -87,7 +87,7 @@ def task_plan(
 
 
 def _saves_workdir(task: ApprovedTask) -> bool:
-    """Nodes that only stop keep their disks, so nothing of theirs needs saving."""
+    """True if the workdir is saved before the nodes are deleted. Nodes that only stop keep their disks."""
     return keeps_output(task) and (task.intent.release or bool(task.autostop and task.autostop.down))
 
 
@@ -97,7 +97,7 @@ def asks_for_other_machines(task: ApprovedTask, snapshot: StackSnapshot) -> bool
 
 
 def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapshot) -> ClusterAction:
-    cluster, told = snapshot.clusters.get(task.key), snapshot.history.configured.get(task.name)
+    cluster, configured = snapshot.clusters.get(task.key), snapshot.history.configured.get(task.name)
     operations = [step.operation for step in steps if is_node(step.resource)]
     if cluster is None or cluster.status == "DOWN":
         return "create" if "create" in operations else "delete" if steps else "none"
@@ -109,13 +109,14 @@ def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapsh
         return "update"
     if task.intent.pending and cluster.nodes_that_are("stopped"):
         return "start"
-    is_current = told is not None and told.settings == settings_digest(task, cluster)
+    is_current = configured is not None and configured.settings == settings_digest(task, cluster)
     return (
         "update" if (task.is_dev_box and task.intent.pending) or (cluster.status == "UP" and not is_current) else "none"
     )
 
 
 def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
+    """Returns the plan's entry for a task that is being removed or destroyed."""
     cluster, before = snapshot.clusters[GroupKey.of_task(name)], snapshot.approved_task(name)
     return TaskPlan(
         name=name,
@@ -133,7 +134,11 @@ def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
 
 def change_for(step: Step, snapshot: StackSnapshot, *, is_later: bool) -> Change:
     cluster = snapshot.clusters.get(step.group)
-    old = next((one for one in cluster.resources if one.key == step.resource.key), None) if cluster else None
+    old = (
+        next((resource for resource in cluster.resources if resource.key == step.resource.key), None)
+        if cluster
+        else None
+    )
     reason, fields = "", list[FieldChange]()
     if old and step.operation == "create":
         reason = "it has gone since it was made"
@@ -142,9 +147,9 @@ def change_for(step: Step, snapshot: StackSnapshot, *, is_later: bool) -> Change
         if step.operation != "delete":
             is_forced, differences = target_of(old.type).diff(old, step.resource)
             forces = is_forced and step.operation == "replace"
-            fields = [FieldChange(**vars(one), forces_replacement=forces) for one in differences]
+            fields = [FieldChange(**vars(difference), forces_replacement=forces) for difference in differences]
     has_a_disk = cluster and any(
-        one.resource.key == step.resource.key and one.state in ("up", "stopped") for one in cluster.nodes
+        node.resource.key == step.resource.key and node.state in ("up", "stopped") for node in cluster.nodes
     )
     return Change(
         action=step.operation,
@@ -177,13 +182,22 @@ def drift(snapshot: StackSnapshot) -> list[Drift]:
 def orphan_changes(orphans: Mapping[str, Sequence[Resource]]) -> list[Change]:
     reason = "an interrupted run left it, and the state does not have it"
     return [
-        Change(action="delete", task=task, when="now", type=one.type, name=one.name, reason=reason, inputs=one.inputs)
-        for task, some in orphans.items()
-        for one in some
+        Change(
+            action="delete",
+            task=task,
+            when="now",
+            type=orphan.type,
+            name=orphan.name,
+            reason=reason,
+            inputs=orphan.inputs,
+        )
+        for task, resources in orphans.items()
+        for orphan in resources
     ]
 
 
 def held_quota(tasks: Sequence[ApprovedTask]) -> list[str]:
+    """Warns of each queued task that comes after one whose nodes go on using the queue's quota."""
     staying = {task.name for task in tasks if task.pin.is_queued and not (task.autostop or task.intent.release)}
     return [
         f"{task.name} may wait for ever for the quota of {first_few(before)}, whose nodes stay after the job. "
@@ -194,6 +208,7 @@ def held_quota(tasks: Sequence[ApprovedTask]) -> list[str]:
 
 
 def lost_disks(changes: Sequence[Change]) -> list[str]:
+    """Warns, once for each task, of the nodes' disks that the changes delete."""
     lost: dict[str, list[str]] = {}
     for change in (change for change in changes if change.loses_data and not GroupKey.parse(change.task).is_data):
         lost.setdefault(change.task, []).append(change.name)
@@ -202,6 +217,7 @@ def lost_disks(changes: Sequence[Change]) -> list[str]:
 
 
 def outside_uploads(plans: Sequence[TaskPlan]) -> list[str]:
+    """Warns of each upload from outside the project, for the tasks that have work to do."""
     return [
         f"{task.name} uploads {upload.source}, which is OUTSIDE the project ({counted(upload.files, 'file')})."
         for task in plans
@@ -211,14 +227,21 @@ def outside_uploads(plans: Sequence[TaskPlan]) -> list[str]:
 
 
 def other_source(stack: str, source: str | None, snapshot: StackSnapshot) -> list[str]:
+    """Warns if the stack was last applied from a file other than `source`."""
     before = snapshot.approval
     differs = before and source not in (None, before.source)
     return [f"Stack {stack} was last applied from another file: {before.source}."] if before and differs else []
 
 
 def shared_plans(declared: Sequence[Shared], snapshot: StackSnapshot) -> tuple[SharedPlan, ...]:
-    going = {name: "will be deleted" for name, one in snapshot.clusters.items() if not name.is_task and one.existing}
-    for name in snapshot.in_use:
-        going[name] = f"is kept for now, as it is in use by {first_few(snapshot.clusters[name].seen.used_by)}"
-    summaries = going | {one.key: one.summary for one in declared}
-    return tuple(SharedPlan(name=str(name), summary=summary) for name, summary in summaries.items() if not name.is_data)
+    undeclared = {
+        group: "will be deleted"
+        for group, cluster in snapshot.clusters.items()
+        if not group.is_task and cluster.existing
+    }
+    for group in snapshot.in_use:
+        undeclared[group] = f"is kept for now, as it is in use by {first_few(snapshot.clusters[group].seen.used_by)}"
+    summaries = undeclared | {shared.key: shared.summary for shared in declared}
+    return tuple(
+        SharedPlan(name=str(group), summary=summary) for group, summary in summaries.items() if not group.is_data
+    )

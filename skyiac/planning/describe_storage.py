@@ -1,4 +1,4 @@
-"""A stack's storage, in the plan's terms."""
+"""Describes a stack's buckets, volumes and mounts as the entries and warnings of a plan."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,33 +12,37 @@ from skyiac.targets.storage_drivers import storage_status_of
 
 
 def holdings(graph: Graph) -> dict[GroupKey, StorageStatus]:
-    return {name: one for name in graph if name.is_data and (one := storage_status_of(name, graph[name]))}
+    """Returns the status of each bucket and volume in the graph."""
+    return {group: status for group in graph if group.is_data and (status := storage_status_of(group, graph[group]))}
 
 
-def price_text(holding: StorageStatus) -> str:
-    if holding.monthly_usd is not None:
-        return f"{'at least ' * holding.is_lower_bound}${holding.monthly_usd:,.2f} a month"
-    return f"${holding.usd_per_gb_month:g} a GB a month" if holding.usd_per_gb_month else "price unknown"
+def price_text(status: StorageStatus) -> str:
+    if status.monthly_usd is not None:
+        prefix = "at least " if status.is_lower_bound else ""
+        return f"{prefix}${status.monthly_usd:,.2f} a month"
+    return f"${status.usd_per_gb_month:g} a GB a month" if status.usd_per_gb_month else "price unknown"
 
 
-def kept_for_others(holding: StorageStatus, users: Sequence[str]) -> str:
-    return f"The {holding.title} ({holding.location}) is not deleted, because it is in use by {first_few(users)}."
+def kept_for_others(status: StorageStatus, users: Sequence[str]) -> str:
+    return f"The {status.title} ({status.location}) is not deleted, because it is in use by {first_few(users)}."
 
 
 def mount_plans(task: ApprovedTask) -> tuple[MountPlan, ...]:
     return tuple(
         MountPlan(
-            destination=one.destination or ", ".join(task.job.artifacts),
-            source=_source(one),
-            mode=one.mode,
-            read_only=one.read_only,
-            note="; ".join(filter(None, (one.note, "it exists, and is not the stack's" * _is_borrowed(one)))),
+            destination=mount.destination or ", ".join(task.job.artifacts),
+            source=_source(mount),
+            mode=mount.mode,
+            read_only=mount.read_only,
+            note="; ".join(
+                filter(None, (mount.note, "it exists, and is not the stack's" if _is_external(mount) else ""))
+            ),
         )
-        for one in task.pin.mounts
+        for mount in task.pin.mounts
     )
 
 
-def _is_borrowed(mount: Mount) -> bool:
+def _is_external(mount: Mount) -> bool:
     return mount.data is not None and not mount.data.is_own
 
 
@@ -52,16 +56,20 @@ def _source(mount: Mount) -> str:
 def data_plans(
     after: Mapping[GroupKey, StorageStatus], used: set[GroupKey], snapshot: StackSnapshot
 ) -> list[SharedPlan]:
-    """`used` are those that a task asks for."""
+    """Summarises each bucket and volume. `after` has those that remain after the plan, and `used` those in use."""
     found = []
-    for name, one in (snapshot.storage | dict(after)).items():
-        fate = "kept after `destroy`" if one.persistent else "deleted by `destroy` at the latest"
+    for name, status in (snapshot.storage | dict(after)).items():
+        retention = "kept after `destroy`" if status.persistent else "deleted by `destroy` at the latest"
         if name not in used:
-            fate = (
-                f"kept, {'until `skyiac destroy --delete-data`' if one.persistent else 'while another stack uses it'}"
-            )
-        facts = [one.location, *([f"{one.gigabytes:g} GB"] if one.gigabytes else []), price_text(one), fate]
-        summary = ", ".join(facts) if name in after else f"{one.location}, will be deleted with all that it holds"
+            until = "until `skyiac destroy --delete-data`" if status.persistent else "while another stack uses it"
+            retention = f"kept, {until}"
+        facts = [
+            status.location,
+            *([f"{status.gigabytes:g} GB"] if status.gigabytes else []),
+            price_text(status),
+            retention,
+        ]
+        summary = ", ".join(facts) if name in after else f"{status.location}, will be deleted with all that it holds"
         found.append(SharedPlan(name=str(name), summary=summary))
     return found
 
@@ -72,12 +80,13 @@ def data_risks(
     changes: Sequence[Change],
     snapshot: StackSnapshot,
 ) -> list[str]:
+    """Warns of storage that will be deleted or stop being persistent, and of nodes that become privileged."""
     found, busy = [], {change.task for change in changes}
-    for name, one in snapshot.storage.items():
+    for name, status in snapshot.storage.items():
         if name not in after:
-            found.append(f"The {one.title} ({one.location}) will be deleted, with all that it holds.")
-        elif one.persistent and not after[name].persistent:
-            found.append(f"The {one.title} will no longer be kept: `destroy` will delete all that it holds.")
+            found.append(f"The {status.title} ({status.location}) will be deleted, with all that it holds.")
+        elif status.persistent and not after[name].persistent:
+            found.append(f"The {status.title} will no longer be kept: `destroy` will delete all that it holds.")
     return found + [
         f"The nodes of {task.name} are privileged, to mount buckets. That gives its scripts the run of their machines."
         for task in tasks

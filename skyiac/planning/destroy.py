@@ -26,11 +26,11 @@ def propose_destroy(
     offline: bool = False,
     delete_data: bool = False,
 ) -> Plan:
-    """`source` is the file by which the stack was named, if it was."""
+    """Returns the plan that deletes the stack. `source` is the file that the user named the stack by, if any."""
     kept = {} if delete_data else snapshot.lasting
     used = snapshot.used_by_others(snapshot.storage.keys() - kept.keys())
     kept |= {name: snapshot.clusters[name].existing for name in used}
-    stored, plans = holdings(kept), []
+    storage, plans = holdings(kept), []
     for name in snapshot.task_clusters:
         cancels = tuple(job.id for job in snapshot.active(name))
         plans.append(leaving(name, Decision("none", "the stack is destroyed", Intent(cancels=cancels)), snapshot))
@@ -39,9 +39,9 @@ def propose_destroy(
         steps += [Step(operation="delete", group=group, resource=resource) for resource in cluster.seen.leftovers]
     changes = [change_for(step, snapshot, is_later=False) for step in by_name(steps) if step.operation == "delete"]
     changes += orphan_changes(orphans)
-    at_stake = data_risks(stored, (), changes, snapshot)
-    notices = [*other_source(stack, source, snapshot), *at_stake]
-    notices += [kept_for_others(stored[name], users) for name, users in used.items()]
+    storage_risks = data_risks(storage, (), changes, snapshot)
+    notices = [*other_source(stack, source, snapshot), *storage_risks]
+    notices += [kept_for_others(storage[name], users) for name, users in used.items()]
     return Plan(
         project=project,
         stack=stack,
@@ -50,11 +50,11 @@ def propose_destroy(
         delete_data=delete_data,
         tasks=tuple(plans),
         changes=tuple(changes),
-        shared=(*shared_plans((), snapshot), *data_plans(stored, set(), snapshot)),
-        storage=tuple(stored.values()),
+        shared=(*shared_plans((), snapshot), *data_plans(storage, set(), snapshot)),
+        storage=tuple(storage.values()),
         cost=Cost(hourly_usd_before=hourly_now(snapshot), hourly_usd_after=0, hourly_usd_max=0),
         warnings=(*notices, *lost_disks(changes)),
         notices=tuple(notices),
-        risks=(*at_stake, *lost_disks(changes)),
+        risks=(*storage_risks, *lost_disks(changes)),
         violations=tuple(unprotected(policies, stack, plans, changes)),
     )

@@ -1,4 +1,4 @@
-"""What the author has changed, in the author's own terms."""
+"""Finds the edits to a task's fields, scripts and files, and to policies, in the terms in which they were written."""
 
 import difflib
 from collections.abc import Mapping
@@ -12,10 +12,10 @@ from skyiac.state.approval import ApprovedTask
 from skyiac.uploads.manifest import Manifest
 
 FileEdit = tuple[Literal["add", "change", "remove"], str]
-"""Lighter than a FileChange, since there may be one for every file of a large workdir."""
+"""What happened to a file, and its path. This is lighter than a FileChange, as a workdir may have very many."""
 
 _DEFAULTS = {"num_nodes": "1"}
-# To compare line by line takes the square of the length.
+# A line-by-line diff takes quadratic time, so a longer script is shown as wholly replaced.
 _LONGEST_COMPARED_LINES = 3000
 
 
@@ -38,12 +38,13 @@ def _as_shown(task: ApprovedTask) -> dict[str, str | None]:
 def script_diffs(before: ApprovedTask | None, now: ApprovedTask) -> dict[str, str]:
     found = {}
     for name in ("setup", "run"):
-        old, new = (_lines(getattr(one.job, name) if one else None) for one in (before, now))
+        old, new = (_lines(getattr(task.job, name) if task else None) for task in (before, now))
         if old != new and max(len(old), len(new)) > _LONGEST_COMPARED_LINES:
             found[name] = "\n".join([*(f"-{line}" for line in old), *(f"+{line}" for line in new)])
         elif old != new:
             lines = list(difflib.unified_diff(old, new, lineterm="", n=2))
-            found[name] = "\n".join(lines[2 if old[5:] else 3 :])
+            # The two file headers are dropped, and for a short script so is the first hunk's header.
+            found[name] = "\n".join(lines[2 if len(old) > 5 else 3 :])
     return found
 
 

@@ -1,4 +1,4 @@
-"""Holds tasks and plans to the policies of their stack and project."""
+"""Checks tasks and plans against the policies of their stack and project."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ class Footprint(NamedTuple):
     """The nodes that a task will have."""
 
     places: Sequence[Placement | None]
-    """Wherever failover may take them. None is unknown."""
+    """Every placement that failover may give the nodes. None stands for an unknown placement."""
     running: int
     stopped: int = 0
     sweep: Sweep | None = None
@@ -40,6 +40,7 @@ _TOTALS: dict[str, Callable[[Placement | None, int, int], float]] = {
 
 
 def as_data(policies: Policies) -> dict[str, dict[str, Any]]:
+    """Returns the policies as plain data, in the form that an approval stores."""
     return {origin: policy.model_dump(mode="json", exclude_defaults=True) for origin, policy in policies.items()}
 
 
@@ -49,10 +50,11 @@ def approved_policies(approval: Approval | None) -> dict[str, Policy]:
 
 
 def together(*several: Policies) -> dict[str, Policy]:
-    """One that repeats an earlier one is left out, so that nothing is said twice."""
+    """Merges sets of policies. A policy that equals an earlier one is dropped, so that no violation is shown twice."""
     found: dict[str, Policy] = {}
     for origin, policy in (pair for policies in several for pair in policies.items()):
-        found |= {} if policy in found.values() else {origin: policy}
+        if policy not in found.values():
+            found[origin] = policy
     return found
 
 
@@ -71,24 +73,26 @@ def _is_at(place: Placement, infra: str) -> bool:
 
 
 def _misplaced(policy: Policy, place: Placement) -> Iterator[tuple[str, str]]:
-    """Each rule that a placement breaks, and with what."""
-    if policy.allowed_targets is not None and not any(_is_at(place, one) for one in policy.allowed_targets):
-        names_regions = any(parse_infra(one).cloud == place.infra for one in policy.allowed_targets)
+    """Yields the key of each rule that a placement breaks, with the value that breaks it."""
+    if policy.allowed_targets is not None and not any(_is_at(place, allowed) for allowed in policy.allowed_targets):
+        names_regions = any(parse_infra(allowed).cloud == place.infra for allowed in policy.allowed_targets)
         yield "allowed_targets", f"{place.infra}/{place.region}" if names_regions else place.infra
     regions = policy.allowed_regions
     if regions is not None and TARGETS[place.infra].bills and not _matches(place.region or "", regions):
         yield "allowed_regions", f"{place.infra}/{place.region}"
     for name in (place.accelerators or ()) if policy.allowed_gpus is not None else ():
-        yield from [("allowed_gpus", name)] * (not _matches(name, policy.allowed_gpus or ()))
+        if not _matches(name, policy.allowed_gpus or ()):
+            yield "allowed_gpus", name
 
 
 def objection(policies: Policies, place: Placement) -> str | None:
+    """Returns why a policy rules the placement out, or None if all of them allow it."""
     broken = ((origin, *pair) for origin, policy in policies.items() for pair in _misplaced(policy, place))
     return next((f"{what}: {_rule(origin, key)} leaves it out" for origin, key, what in broken), None)
 
 
 def _broken_by(policy: Policy, task: ApprovedTask, pin: PinnedPlacement) -> Iterator[tuple[str, str]]:
-    """Each rule that a task would break with one of its placements, and how."""
+    """Yields the key of each rule that a task would break on `pin`, with the rest of a sentence that says how."""
     for key, what in _misplaced(policy, pin.placement):
         yield key, f"allows {first_few(getattr(policy, key)) or 'none'}, but {task.name} needs {what}."
     if policy.allowed_images is None and not policy.require_labels and not policy.no_public_ports:
@@ -107,7 +111,7 @@ def _broken_by(policy: Policy, task: ApprovedTask, pin: PinnedPlacement) -> Iter
 
 
 def trimmed(policies: Policies, tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
-    """Without the fallbacks that would break a rule. Failover has no others, so it cannot break one."""
+    """Returns the tasks without the fallbacks that would break a rule, so that failover can never break one."""
     kept = list(tasks)
     for origin, policy in policies.items():
         for number, task in enumerate(kept):
@@ -129,7 +133,10 @@ def _with_fallbacks(task: ApprovedTask, fallbacks: Sequence[PinnedPlacement], *r
 
 
 def _trim_to(limit: float, key: str, tasks: list[ApprovedTask], reason: str) -> None:
-    """The largest go first, as far as they would take the stack past a limit that it otherwise keeps."""
+    """Drops the largest fallbacks from `tasks`, in place, until failover cannot take the total for `key` past `limit`.
+
+    Nothing is dropped if the first choices alone exceed the limit.
+    """
 
     def amount(task: ApprovedTask, pin: PinnedPlacement) -> float:
         return _TOTALS[key](pin.placement, task.job.num_nodes, 0)
@@ -140,10 +147,10 @@ def _trim_to(limit: float, key: str, tasks: list[ApprovedTask], reason: str) -> 
     own, most = [amount(task, task.pin) for task in tasks], list(map(most_of, tasks))
     sweeps = [task.limiting_sweep for task in tasks]
     while sum(at_once(zip(sweeps, own, strict=True))) <= limit < sum(at_once(zip(sweeps, most, strict=True))):
-        n = max(range(len(tasks)), key=lambda one: most[one] - own[one])
-        smaller = [pin for pin in tasks[n].pin.fallbacks if amount(tasks[n], pin) < most[n]]
-        tasks[n] = _with_fallbacks(tasks[n], smaller, reason)
-        most[n] = most_of(tasks[n])
+        largest = max(range(len(tasks)), key=lambda index: most[index] - own[index])
+        smaller = [pin for pin in tasks[largest].pin.fallbacks if amount(tasks[largest], pin) < most[largest]]
+        tasks[largest] = _with_fallbacks(tasks[largest], smaller, reason)
+        most[largest] = most_of(tasks[largest])
 
 
 def footprint_now(name: str, snapshot: StackSnapshot) -> Footprint:
@@ -152,13 +159,16 @@ def footprint_now(name: str, snapshot: StackSnapshot) -> Footprint:
 
 
 def violations(policies: Policies, tasks: Sequence[ApprovedTask], footprints: Mapping[str, Footprint]) -> list[str]:
-    """The totals are those of `footprints`, and the other rules are put to `tasks`."""
+    """Describes each broken rule. Limits on totals are checked against `footprints`, and the rest against `tasks`."""
     found = []
     for origin, policy in policies.items():
         for key, amount in _TOTALS.items():
             each = at_once(
-                (one.sweep, max(amount(place, one.running, one.stopped) for place in one.places))
-                for one in footprints.values()
+                (
+                    footprint.sweep,
+                    max(amount(place, footprint.running, footprint.stopped) for place in footprint.places),
+                )
+                for footprint in footprints.values()
             )
             if (limit := getattr(policy, key)) is not None and (total := round(sum(each), 4)) > limit:
                 found.append(f"{_rule(origin, key)} is {_over(key, limit, total)}.")
@@ -180,15 +190,17 @@ def _over(key: str, limit: float, total: float) -> str:
 
 def protects(policy: Policy, stack: str, task: str, sweep: Sweep | None) -> bool:
     names = (task, sweep.name) if sweep else (task,)
-    return any(_matches(one, policy.protected_tasks) for name in names for one in (name, f"{stack}/{name}"))
+    return any(_matches(spelling, policy.protected_tasks) for name in names for spelling in (name, f"{stack}/{name}"))
 
 
 def unprotected(policies: Policies, stack: str, plans: Sequence[TaskPlan], changes: Sequence[Change]) -> list[str]:
+    """Describes each violation of `protected_tasks`: a protected task that would lose its nodes or a job."""
     lost = [change for change in changes if change.loses_data]
     found = []
     for task in plans:
         harms = dict.fromkeys(f"{change.action} its nodes" for change in lost if change.task == task.name)
-        harms |= dict.fromkeys(["delete its nodes"] * (task.released and task.cluster_action != "create"))
+        if task.released and task.cluster_action != "create":
+            harms["delete its nodes"] = None
         harms |= dict.fromkeys(f"cancel job {job}" for job in task.cancels)
         harms |= dict.fromkeys(f"cancel job {job}" for job in task.waits_for if task.action == "refuse")
         for origin, policy in policies.items() if harms else ():

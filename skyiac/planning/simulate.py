@@ -1,4 +1,4 @@
-"""How a stack would stand had a draft been applied, and all of its jobs succeeded. It needs no state."""
+"""Simulates the snapshot of a stack whose draft was applied and whose jobs all succeeded. It reads no state."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,12 @@ from skyiac.targets.registry import is_node, target_of
 def as_if_applied(draft: Draft, revision: str) -> StackSnapshot:
     history = History()
     history.add(entries.Approved(serial=1))
-    clusters = {one.key: _cluster(one.key, one.resources) for one in draft.approval.shared}
+    clusters = {shared.key: _cluster(shared.key, shared.resources) for shared in draft.approval.shared}
     for task in draft.tasks:
         cluster = clusters[task.key] = _cluster(task.key, task.pin.resources, task.pin.placement.hosts)
         facts = {"task": task.name, "cluster": cluster.id, "serial": 1}
-        told = {"settings": settings_digest(task, cluster), "autostop": task.autostop}
-        history.add(entries.Configured.model_validate(facts | told))
+        configured = {"settings": settings_digest(task, cluster), "autostop": task.autostop}
+        history.add(entries.Configured.model_validate(facts | configured))
         history.add(entries.Synced.model_validate(facts | {"manifest": task.manifest}))
         runs = {name: 1 for name in task.after if name in history.jobs}
         job: dict[str, object] = {
@@ -36,14 +36,29 @@ def as_if_applied(draft: Draft, revision: str) -> StackSnapshot:
             made_of = {"fingerprint": task.fingerprint, "manifest": task.manifest}
             history.add(entries.JobCreated.model_validate(facts | job | made_of))
             history.add(entries.JobEnded(task=task.name, job=1, status="SUCCEEDED"))
-    return StackSnapshot(history, draft.approval.model_copy(update={"serial": 1}), clusters, history.jobs, revision)
+    return StackSnapshot(
+        history=history,
+        last_approval=draft.approval.model_copy(update={"serial": 1}),
+        clusters=clusters,
+        jobs=history.jobs,
+        revision=revision,
+    )
 
 
 def _cluster(group: GroupKey, resources: Sequence[Resource], hosts: int = 1) -> Cluster:
-    deployed = [Deployed.model_construct(**vars(one), outputs={}) for one in resources]
-    machines = [one for one in deployed if is_node(one) for _ in range(hosts)]
+    deployed = [Deployed.model_construct(**vars(resource), outputs={}) for resource in resources]
+    machines = [resource for resource in deployed if is_node(resource) for _ in range(hosts)]
     nodes = [
-        Node(resource=one, rank=rank, id=str(rank), state="up", address="", cpus=0, gpus=(), site=AgentLocation("", ""))
-        for rank, one in enumerate(machines)
+        Node(
+            resource=resource,
+            rank=rank,
+            id=str(rank),
+            state="up",
+            address="",
+            cpus=0,
+            gpus=(),
+            site=AgentLocation("", ""),
+        )
+        for rank, resource in enumerate(machines)
     ]
     return Cluster(group, target_of(resources[0].type), deployed, Observation(nodes))

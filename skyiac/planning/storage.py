@@ -1,4 +1,4 @@
-"""The buckets and volumes that a stack's tasks ask for, laid over those that it has."""
+"""Works out a stack's buckets and volumes from those that its tasks ask for and those that it already has."""
 
 from collections.abc import Sequence
 
@@ -16,70 +16,84 @@ class StoragePlanner:
         self._snapshot, self._before = snapshot, snapshot.storage
         self._declared: dict[GroupKey, Shared] = {}
         self._users: dict[tuple[str, str], tuple[str, StorageSpec]] = {}
-        """By kind and label: the first task that asked for it, and how."""
-        self.held: dict[GroupKey, StorageStatus] = dict(self._before)
-        """With those that the tasks so far are to get."""
+        """The first task that asked for each bucket or volume, and its request, by kind and label."""
+        self.storage: dict[GroupKey, StorageStatus] = dict(self._before)
+        """The stack's existing buckets and volumes, with those that have been added so far."""
         self.notices: list[str] = []
 
     @property
     def shared(self) -> list[Shared]:
-        """With what no task asks for any more and would be deleted, were another stack not using it."""
-        unwanted = [name for name, one in self._before.items() if name not in self._declared and not one.persistent]
+        """The groups that tasks ask for, and those that are kept only because another stack uses them."""
+        unwanted = [
+            name for name, status in self._before.items() if name not in self._declared and not status.persistent
+        ]
         for name, users in self._snapshot.used_by_others(unwanted).items():
-            self._declared[name] = Shared(name=str(name), summary="", resources=tuple(self._as_it_is(name)))
+            self._declared[name] = Shared(name=str(name), summary="", resources=tuple(self._current_resources(name)))
             self.notices.append(kept_for_others(self._before[name], users))
         return list(self._declared.values())
 
     def lacks_data_of(self, pin: PinnedPlacement) -> bool:
-        """It may have been deleted, or made by a run that was interrupted, so it must be looked for again."""
+        """True if the pin mounts one of the stack's own buckets or volumes that the state does not have.
+
+        That may have been deleted, or created by an interrupted run, so it must be looked up again.
+        """
         own = (mount.data for mount in pin.mounts if mount.data and mount.data.is_own and not mount.data.goes_with)
         return any(data.group not in self._before for data in own)
 
     def keep_for(self, pin: PinnedPlacement) -> None:
-        """For a task that is left as it was last applied."""
+        """Keeps the approved buckets and volumes that `pin` mounts, for a task that --target excludes."""
         groups = {mount.data.group for mount in pin.mounts if mount.data}
-        self._declared |= {one.key: one for one in self._last_shared() if one.key in groups}
+        self._declared |= {shared.key: shared for shared in self._last_shared() if shared.key in groups}
 
     def add(self, data: StorageSpec, purpose: Purpose) -> None:
-        """Raises a SkyiacError for what cannot be."""
+        """Adds a bucket or a volume that a task asks for.
+
+        Raises a SkyiacError if it would shrink, or cannot be shared.
+        """
         self._check_sharing(data, purpose.task.name)
         if not data.is_own:
             return
         storage_driver, earlier = driver_for(data.store), self._declared.get(data.group)
         resources = (
-            earlier.resources if earlier else self._as_it_is(data.group) or storage_driver.compile(data, purpose)
+            earlier.resources
+            if earlier
+            else self._current_resources(data.group) or storage_driver.compile(data, purpose)
         )
-        core, holding = core_of(data.group, resources), storage_status_of(data.group, resources)
-        assert core and holding
-        there = self._before.get(data.group)
-        if there and there.gigabytes and data.gigabytes and data.gigabytes < there.gigabytes:
-            raise SkyiacError(f"{there.title} has {there.gigabytes:g} GB, and cannot shrink. Ask for that or more.")
-        if data.gigabytes and data.gigabytes > (holding.gigabytes or 0):
+        core, status = core_of(data.group, resources), storage_status_of(data.group, resources)
+        assert core and status
+        before = self._before.get(data.group)
+        if before and before.gigabytes and data.gigabytes and data.gigabytes < before.gigabytes:
+            raise SkyiacError(f"{before.title} has {before.gigabytes:g} GB, and cannot shrink. Ask for that or more.")
+        if data.gigabytes and data.gigabytes > (status.gigabytes or 0):
             core = storage_driver.grown(core, data.gigabytes)
-        # A task that only refers to it by name has no say in whether it lasts.
-        lasts = holding.persistent if data.must_exist else data.persistent or bool(earlier and holding.persistent)
-        core = core.model_copy(update={"protect": lasts})
+        # A task that only refers to the storage by name does not change whether it is persistent.
+        is_persistent = status.persistent if data.must_exist else data.persistent or bool(earlier and status.persistent)
+        core = core.model_copy(update={"protect": is_persistent})
         others = [*resources, *(bucket_driver_for(data.store).granted(data, core) if data.user else ())]
-        resources = (core, *{one.key: one for one in others if one.key != core.key}.values())
+        resources = (core, *{resource.key: resource for resource in others if resource.key != core.key}.values())
         self._declared[data.group] = Shared(
             name=str(data.group), summary="", resources=resources, goes_with=data.goes_with
         )
-        self.held[data.group] = storage_status_of(data.group, resources) or holding
-        if not (earlier or there):
-            self._tell_of_namesakes(data)
+        self.storage[data.group] = storage_status_of(data.group, resources) or status
+        if not (earlier or before):
+            self._warn_of_namesakes(data)
 
     def _last_shared(self) -> Sequence[Shared]:
         return self._snapshot.last_approval.shared if self._snapshot.last_approval else ()
 
-    def _as_it_is(self, group: GroupKey) -> list[Resource]:
-        """As it was approved, if that is what exists, since a provider rewrites the inputs in the state."""
+    def _current_resources(self, group: GroupKey) -> list[Resource]:
+        """Returns the resources of an existing group, or none for a new one.
+
+        Their approved form is preferred if it still matches what exists, because a provider rewrites the inputs in the
+        state.
+        """
         if group not in self._before:
             return []
-        approved = next((one.resources for one in self._last_shared() if one.key == group), ())
+        approved = next((shared.resources for shared in self._last_shared() if shared.key == group), ())
         if storage_status_of(group, approved) == self._before[group]:
             return list(approved)
         existing = self._snapshot.clusters[group].existing
-        return [Resource.model_validate(one.model_dump()) for one in existing]
+        return [Resource.model_validate(resource.model_dump()) for resource in existing]
 
     def _check_sharing(self, data: StorageSpec, task: str) -> None:
         other, theirs = self._users.setdefault((data.kind, data.label), (task, data))
@@ -96,7 +110,9 @@ class StoragePlanner:
                 "until the other's pod has gone: add --down, or use access_mode: ReadWriteMany."
             )
 
-    def _tell_of_namesakes(self, data: StorageSpec) -> None:
-        for there in self._before.values():
-            if there.kind == data.kind and there.name == data.name:
-                self.notices.append(f"The new {there.title} starts empty. What is in {there.location} stays there.")
+    def _warn_of_namesakes(self, data: StorageSpec) -> None:
+        for existing_status in self._before.values():
+            if existing_status.kind == data.kind and existing_status.name == data.name:
+                self.notices.append(
+                    f"The new {existing_status.title} starts empty. What is in {existing_status.location} stays there."
+                )

@@ -23,12 +23,14 @@ from skyiac.uploads.manifest import Manifest, digest_of
 def draft(
     task: LoadedTask, pin: PinnedPlacement, manifest: Manifest, checkout: Checkout | None, run_key: str | None
 ) -> ApprovedTask:
+    """Returns the task as an approval stores it, apart from the intent that the plan decides later."""
     spec = task.spec
     fields = spec.resources.requests[pin.alternative].fields
     envs = {name: value or "" for name, value in spec.envs.items()}
     conda = uses_conda(spec.setup, spec.run) or bool(task.config.provision and task.config.provision.install_conda)
-    # Which uploads a setup reads is for each node to observe. Which files a commit changes is not known.
-    setup_inputs = [_stored_at(task), checkout.commit if checkout else None]
+    # Uploads are not in the setup's key, because each node observes which of them its setup reads. The commit is,
+    # because the files that it changes are not known.
+    setup_inputs = [_mount_sources(task), checkout.commit if checkout else None]
     job = JobSpec(
         setup=_script(spec.setup) or (":" if (checkout or pin.mounts) and not _script(spec.run) else None),
         run=_script(spec.run),
@@ -81,7 +83,7 @@ def draft(
         membership=task.membership,
         is_ephemeral=task.is_ephemeral,
         labels=tuple(
-            key for key in fields.labels if all(one.fields.labels.get(key) for one in spec.resources.requests)
+            key for key in fields.labels if all(request.fields.labels.get(key) for request in spec.resources.requests)
         ),
         written=written_fields(task.source),
     )
@@ -89,10 +91,14 @@ def draft(
 
 
 def _recovery(task: LoadedTask, job: JobSpec) -> Recovery | None:
-    """A server and the controller recover unless they are told not to."""
+    """Returns the task's recovery rules. A server and the controller recover by default, and other tasks do not."""
     resources = task.spec.resources
     if not job.run or (written := resources.recovery) is None:
-        return Recovery() if job.server and not any(one.fields.job_recovery for one in resources.requests) else None
+        return (
+            Recovery()
+            if job.server and not any(request.fields.job_recovery for request in resources.requests)
+            else None
+        )
     return Recovery(
         leaves_region=written.strategy == "EAGER_NEXT_REGION",
         most_errors=written.max_restarts_on_errors,
@@ -125,7 +131,10 @@ def _script(text: str | None) -> str | None:
 
 
 def _fingerprint(task: LoadedTask, job: JobSpec, manifest: Manifest, run_key: str | None) -> Fingerprint:
-    """Changing how a part is computed would make every finished job run again."""
+    """Returns digests of the parts of a task whose change makes its job run again.
+
+    Changing how a part is computed would make every finished job run again.
+    """
     if not job.run:
         return Fingerprint(version=2, parts={"setup": digest([job.setup_key, manifest.digest])[:16]})
     spec, requests = task.spec, task.spec.resources.requests
@@ -143,15 +152,18 @@ def _fingerprint(task: LoadedTask, job: JobSpec, manifest: Manifest, run_key: st
     }
     if job.server:
         parts["run"] = [job.run, job.server.model_dump(exclude_defaults=True)]
-    if stored := _stored_at(task):
+    if stored := _mount_sources(task):
         parts["mounts"] = [parts["mounts"], stored]
     if job.checkout:
         parts |= {"mounts": [parts["mounts"], job.checkout.url], "commit": job.checkout.commit}
     return Fingerprint(parts={name: digest(value)[:16] for name, value in parts.items()})
 
 
-def _stored_at(task: LoadedTask) -> dict[str, object]:
-    """Which data is where, as the task names it. How it is mounted, and how large it is, do not change a job."""
+def _mount_sources(task: LoadedTask) -> dict[str, object]:
+    """Maps each mount's destination to the bucket or volume that the task names for it.
+
+    The mode and the size are left out, because they do not change a job.
+    """
     found: dict[str, object] = {}
     for written, entry in task.spec.file_mounts.items():
         if urls := list(filter(mounts.is_url, [entry] if isinstance(entry, str) else entry.source)):

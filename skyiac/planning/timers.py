@@ -1,4 +1,4 @@
-"""Which timer a task's nodes get: its own, the default, one that was set by hand, or none as before."""
+"""Chooses the idle timer of a task's nodes: the task's own, the default, one that was set by hand, or none."""
 
 from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -11,7 +11,7 @@ from skyiac.targets.registry import TARGETS, can_stop
 
 
 def with_timer(task: ApprovedTask, snapshot: StackSnapshot, *, down: bool, upgrade: bool) -> ApprovedTask:
-    """`task` is as drafted, with its intent."""
+    """Returns the task with the idle timer that its nodes are to have. `task` must already have its intent."""
     if task.intent.excluded:
         return task
     if down:
@@ -19,21 +19,22 @@ def with_timer(task: ApprovedTask, snapshot: StackSnapshot, *, down: bool, upgra
     cluster = _staying_nodes(task, snapshot)
     if cluster is None or (task.autostop and not task.autostop.is_default):
         return task
-    before, told = snapshot.approved_task(task.name), snapshot.history.configured.get(task.name)
+    before, configured = snapshot.approved_task(task.name), snapshot.history.configured.get(task.name)
     predates_the_default = before and before.idle_default is None and (not before.autostop or before.autostop.by_hand)
     if predates_the_default and task.autostop and not upgrade:
         task = task.model_copy(update={"idle_default": None})
-    if told and told.autostop and told.autostop.by_hand and cluster.status == "UP":
-        return task.model_copy(update={"autostop": told.autostop})
+    if configured and configured.autostop and configured.autostop.by_hand and cluster.status == "UP":
+        return task.model_copy(update={"autostop": configured.autostop})
     if keeps_the_nodes(steps_for(task.key, task.pin.resources, cluster)):
         return task.with_default_timer(can_stop=can_stop(task.pin))
-    # The pin is for the next run. To be told to stop would delete a spot machine that is there until then.
+    # The pin is for the next run, so the existing nodes decide. Stopping a spot machine would delete it.
     if not cluster.target.has_default_timer:
         return task.model_copy(update={"autostop": None})
     return task.with_default_timer(can_stop=cluster.target.power is not None and not cluster.seen.why_no_stop)
 
 
 def _staying_nodes(task: ApprovedTask, snapshot: StackSnapshot) -> Cluster | None:
+    """Returns the task's cluster, unless it has no nodes or this plan creates, replaces or deletes any."""
     cluster = snapshot.clusters.get(task.key)
     if cluster is None or cluster.status == "DOWN":
         return None
@@ -63,6 +64,7 @@ def timer_note(task: ApprovedTask) -> str:
 
 
 def missing_timers(tasks: list[ApprovedTask]) -> list[str]:
+    """Warns of each task whose nodes have no idle timer because they predate the default one."""
     return [
         f"{task.name} has no idle timer, since its nodes are older than that default, so they are held and billed "
         "until `skyiac destroy`. Add --upgrade to apply the default to them, or write an `autostop`."

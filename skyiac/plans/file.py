@@ -18,7 +18,7 @@ KIND = "skyiac-plan"
 
 
 class Flags(Record):
-    """Those that the plan was made with. Paths start at the project's root."""
+    """The command-line flags that the plan was made with. Paths are relative to the project's root."""
 
     run: dict[str, Any] = {}
     resources: dict[str, Any] = {}
@@ -32,24 +32,24 @@ class Flags(Record):
 
 
 class Choices(Record):
-    """By task: what may have come out otherwise by the time that the plan is applied."""
+    """The choices, by task, that could come out differently by the time the plan is applied, and so are fixed."""
 
     pins: dict[str, PinnedPlacement] = {}
-    """Rented machines that the state does not have yet."""
+    """The placements that the state does not have yet, on targets that have fallbacks."""
     commits: dict[str, str] = {}
     commands: dict[str, dict[str, Any]] = {}
     """Settings that --base took from its revision."""
 
 
 class Digests(Record):
-    """Of all that the plan was made from, in parts, so that a change can be named."""
+    """Digests of everything that the plan was made from. They are kept in parts, so that a change can be named."""
 
     stack: dict[str, str] = {}
     tasks: dict[str, dict[str, str]] = {}
     manifests: dict[str, str] = {}
-    """By task."""
+    """The digest of each task's manifest."""
     files: dict[str, dict[str, str]] = {}
-    """By manifest, and then by path."""
+    """The digest of each uploaded file, by the manifest's digest and then by path."""
 
 
 class SavedPlan(Record):
@@ -60,14 +60,14 @@ class SavedPlan(Record):
     kind: Literal["skyiac-plan"] = "skyiac-plan"
     format_version: int = FORMAT_VERSION
     checksum: str = ""
-    """Of all the rest. It shows damage and edits, but is no signature."""
+    """A digest of all the other fields. It reveals damage and edits, but is not a signature."""
     made_by: str
     made_at: float
     state_id: str | None
-    """None if the state had not been started."""
+    """The id of the state's backend, or None if that had not been initialised."""
     serial: int
     project_folder: str = "."
-    """From where the plan was made."""
+    """The project's root, relative to the folder in which the plan was made."""
     source: str | None = None
     base: str = "."
     variable_files: tuple[str, ...] = ()
@@ -82,23 +82,23 @@ class SavedPlan(Record):
 
     @classmethod
     def decoded(cls, raw: bytes, name: str) -> "SavedPlan":
-        def refusal(what: str, remedy: str = "Make the plan again, with `skyiac plan --out`") -> SkyiacError:
+        def rejection(what: str, remedy: str = "Make the plan again, with `skyiac plan --out`") -> SkyiacError:
             return SkyiacError(f"{name} {what}. Nothing was changed. {remedy}.")
 
         try:
             document = json.loads(raw)
         except (ValueError, RecursionError):
-            raise refusal("is cut short or damaged") from None
+            raise rejection("is cut short or damaged") from None
         if not isinstance(document, dict) or document.get("kind") != KIND:
-            raise refusal("is not a plan file", "`skyiac plan --out FILE` writes one; --format json does not")
+            raise rejection("is not a plan file", "`skyiac plan --out FILE` writes one; --format json does not")
         if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
-            raise refusal("was written by a newer skyiac", "Upgrade this one")
+            raise rejection("was written by a newer skyiac", "Upgrade this one")
         if document.get("checksum") != _checksum(document):
-            raise refusal("has been edited since it was made")
+            raise rejection("has been edited since it was made")
         try:
             return cls.model_validate(document)
         except ValidationError:
-            raise refusal("is damaged") from None
+            raise rejection("is damaged") from None
 
 
 def plan_file_schema() -> dict[str, Any]:
@@ -108,19 +108,20 @@ def plan_file_schema() -> dict[str, Any]:
 
 
 def _checksum(document: Mapping[str, Any]) -> str:
-    return digest({key: _plain(value) for key, value in document.items() if key != "checksum"})
+    return digest({key: _normalised(value) for key, value in document.items() if key != "checksum"})
 
 
-def _plain(value: Any) -> Any:
-    """Tools that only reformat JSON write 1.0 as 1."""
+def _normalised(value: Any) -> Any:
+    """Turns whole floats into integers, because tools that only reformat JSON write 1.0 as 1."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _normalised(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_normalised, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def differences(saved: Digests, now: Digests) -> list[str]:
+    """Describes each way in which the inputs differ from those that a saved plan was made from."""
     found = [f"its {key} changed" for key, value in saved.stack.items() if now.stack.get(key) != value]
     found += [f"the task {name} was added" for name in now.tasks if name not in saved.tasks]
     found += [f"the task {name} was removed" for name in saved.tasks if name not in now.tasks]
@@ -130,7 +131,9 @@ def differences(saved: Digests, now: Digests) -> list[str]:
             found.append(f"the task {name} changed ({first_few(parts)})")
         uploads.add((saved.manifests[name], now.manifests[name]))
     paths = {path for old, new in uploads if old != new for path in _unequal(saved.files[old], now.files[new]) or ["?"]}
-    return found + [f"uploaded files changed ({first_few(sorted(paths))})"] * bool(paths)
+    if paths:
+        found.append(f"uploaded files changed ({first_few(sorted(paths))})")
+    return found
 
 
 def _unequal(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
@@ -138,9 +141,10 @@ def _unequal(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 
 
 def beyond(fresh: Plan, approved: Plan, *, same_names: bool = True) -> list[str]:
-    """Whatever the fresh plan would do that the approved one did not show.
+    """Describes everything that the fresh plan would do and the approved plan did not show.
 
-    Names differ, and inputs with them, if the approved plan was made before the state had its id.
+    Pass `same_names=False` if the approved plan was made before the state had its id. Names then differ, and inputs
+    with them, so inputs are not compared.
     """
     shown_changes = {(str(change.action), change.type, change.name): change for change in approved.changes}
     shown_tasks = {task.name: task for task in approved.tasks}
@@ -148,21 +152,21 @@ def beyond(fresh: Plan, approved: Plan, *, same_names: bool = True) -> list[str]
     for change in fresh.changes:
         # Only the engine's preview knows of some replacements.
         actions = (change.action, "replace") if change.action == "update" else (change.action,)
-        same = next(filter(None, (shown_changes.get((one, change.type, change.name)) for one in actions)), None)
-        # A local node's inputs are paths on whichever machine it is.
+        same = next(filter(None, (shown_changes.get((action, change.type, change.name)) for action in actions)), None)
+        # A local node's inputs are paths, which depend on the machine that makes the plan.
         has_fixed_inputs = same_names and change.action != "delete" and not target_of(change.type).runs_on_this_machine
         if same is None or (change.loses_data and not same.loses_data):
             found.append(f"{change.action} {change.name}")
         elif has_fixed_inputs and digest(change.inputs) != digest(same.inputs):
             found.append(f"{change.action} {change.name} with other inputs")
-    found += [f"change policy.{one.path}" for one in fresh.policy_changes if one not in approved.policy_changes]
+    found += [f"change policy.{edit.path}" for edit in fresh.policy_changes if edit not in approved.policy_changes]
     for task in fresh.tasks:
         shown = shown_tasks.get(task.name)
         found += [f"cancel job {job} of {task.name}" for job in task.cancels if not shown or job not in shown.cancels]
         if task.cluster_action in ("create", "replace") and shown:
             places = (shown.placement, *shown.fallbacks)
-            others = (one for one in (task.placement, *task.fallbacks) if one and one not in places)
-            found += [f"put {task.name} on {one.instance_type or 'nodes'} in {one.where}" for one in others][:1]
+            others = (place for place in (task.placement, *task.fallbacks) if place and place not in places)
+            found += [f"put {task.name} on {place.instance_type or 'nodes'} in {place.where}" for place in others][:1]
         if task.action == "refuse":
             found += [f"disturb job {job} of {task.name}" for job in task.waits_for]
         elif task.action in RUNS and not (shown and shown.action in RUNS):

@@ -1,4 +1,4 @@
-"""The one plan value behind every view. Keys may be added, never renamed."""
+"""The plan that every view renders. Its JSON keys may be added to, but never renamed."""
 
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ RUNS: tuple[Action, ...] = ("run", "refuse", "wait", "restart")
 
 
 class FieldChange(Record):
-    """A value that is absent is null."""
+    """A change to one field. A value that is absent is null."""
 
     path: str
     before: Any
@@ -36,7 +36,7 @@ class FileChange(Record):
 
 class MountPlan(Record):
     destination: str
-    """For ARTIFACTS, the paths that are saved."""
+    """The path on the nodes or, for ARTIFACTS, the paths that are saved."""
     source: str
     mode: str
     read_only: bool = False
@@ -56,11 +56,11 @@ class TaskPlan(Record):
     placement: Placement | None
     fallbacks: tuple[Placement, ...] = ()
     passed_over: tuple[str, ...] = ()
-    """Why each of the other candidates is out."""
+    """Why each of the other candidate placements was ruled out."""
     prices: tuple[str, ...] = ()
-    """Where they come from, and their dates."""
+    """The sources of the prices, with their dates."""
     open_ports: tuple[OpenPorts, ...] = ()
-    """On the placement's cloud, and on those of the fallbacks."""
+    """The ports that are opened on the placement's cloud, and on the clouds of the fallbacks."""
     max_duration_minutes: int | None = None
     run_identity: Literal["fresh", "resuming"] | None = None
     """Whether the job gets a new SKYPILOT_TASK_ID."""
@@ -70,29 +70,29 @@ class TaskPlan(Record):
     private_ports: tuple[str, ...] = ()
     """Those of `ports` that are not published."""
     guards_ports: bool = False
-    """skyiac keeps the private ports from the outside. If not, only the hosts' own firewalls do."""
+    """True if skyiac blocks outside access to the private ports. Otherwise only the hosts' own firewalls do."""
     autostop: AutostopRule | None = None
     timer_note: str = ""
-    """On the default timer: that it is the default, how it differs on a fallback, or why there is none."""
+    """A note that the idle timer is the default, how it differs on a fallback, or why there is none."""
     saves_workdir: bool = False
-    """What jobs wrote in the workdir is saved before skyiac deletes the nodes by itself."""
+    """True if what jobs wrote in the workdir is saved before skyiac deletes the nodes by itself."""
     released: bool = False
-    """The nodes go as soon as the job ends."""
+    """True if the nodes are deleted as soon as the job ends."""
     recovery: Recovery | None = None
     serves: str | None = None
     """For a server: the port and the path that are probed."""
     sweep: Sweep | None = None
     membership: Membership | None = None
     notes: dict[str, str] = {}
-    """On the placement, such as its queue and image, by a label of one word."""
+    """Notes on the placement, such as its queue and image, each under a label of one word."""
     is_new: bool = False
-    """It was not in the stack as last applied."""
+    """True if the task was not in the stack as last applied."""
     edits: tuple[FieldChange, ...] = ()
-    """To the task as it is written, since it was last applied."""
+    """The edits to the task's definition since it was last applied."""
     script_diffs: dict[str, str] = {}
-    """Of `setup` and `run`, in unified form."""
+    """Unified diffs of `setup` and `run`."""
     files: tuple[FileChange, ...] = ()
-    """The first hundred of the uploads that differ from its last run's."""
+    """The first hundred of the uploaded files that differ from those of the task's last run."""
     files_changed: int = 0
     hourly_usd_before: float | None = 0
     hourly_usd_after: float | None = 0
@@ -116,9 +116,9 @@ class Change(Record):
     reason: str
     inputs: dict[str, Any]
     fields: tuple[FieldChange, ...] = ()
-    """What differs, for an update or a replacement."""
+    """The fields that differ, for an update or a replacement."""
     loses_data: bool = False
-    """A node goes with its disk, or a bucket or a volume with all that it holds."""
+    """True if the change deletes a node's disk, or a bucket or a volume with its contents."""
 
 
 class SharedPlan(Record):
@@ -129,7 +129,7 @@ class SharedPlan(Record):
 
 
 class Drift(Record):
-    """What has become of a resource behind skyiac's back."""
+    """A change that was made to a resource outside skyiac."""
 
     task: str
     type: str
@@ -138,12 +138,12 @@ class Drift(Record):
 
 
 class Cost(Record):
-    """None is unknown."""
+    """The stack's cost in USD an hour. An amount that is unknown is null."""
 
     hourly_usd_before: float | None
     hourly_usd_after: float | None
     hourly_usd_max: float | None
-    """Should every task that gets new nodes end up with its dearest fallback."""
+    """The cost if every task that gets new nodes ends up on its most expensive fallback."""
 
 
 class Plan(Record):

@@ -1,4 +1,4 @@
-"""A task's resources, as they are now."""
+"""A group of resources, such as a task's nodes or a bucket, as it was observed."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,19 +20,22 @@ class Cluster:
     key: GroupKey
     target: Target
     resources: Sequence[Deployed]
-    """As in the state, which does not yet know of nodes that have gone."""
+    """The resources in the state, which may include nodes that have since gone."""
     seen: Observation
 
     @classmethod
     def observe(cls, key: GroupKey, resources: Sequence[Deployed], *, offline: bool = False) -> "Cluster":
         target = target_of(resources[0].type)
         if key.is_data:
-            return cls(key, target, resources, Observation([], missing=() if offline else _gone(key, resources)))
+            return cls(
+                key, target, resources, Observation([], missing=() if offline else _missing_storage(key, resources))
+            )
         seen = target.observe(resources, offline=offline)
-        as_seen = {node.resource.key: node.resource for node in seen.nodes}
-        return cls(key, target, [as_seen.get(one.key, one) for one in resources], seen)
+        observed_nodes = {node.resource.key: node.resource for node in seen.nodes}
+        return cls(key, target, [observed_nodes.get(resource.key, resource) for resource in resources], seen)
 
     def again(self) -> "Cluster":
+        """Observes the same resources again, and returns the result."""
         return self.observe(self.key, self.resources)
 
     @property
@@ -64,23 +67,25 @@ class Cluster:
 
     @property
     def id(self) -> str:
-        """Changes when any node is made anew."""
+        """An id that changes whenever any node is recreated."""
         return "+".join(node.id for node in self.nodes)
 
     @property
     def existing(self) -> list[Deployed]:
-        gone = {one.key for one in (*(node.resource for node in self.nodes_that_are("gone")), *self.seen.missing)}
+        """The resources in the state, without those that have gone and those that depend on one that has."""
+        gone = {node.resource.key for node in self.nodes_that_are("gone")}
+        gone |= {resource.key for resource in self.seen.missing}
         parts = {resource.key for resource in self.resources if gone.intersection(resource.after)}
         return [resource for resource in self.resources if resource.key not in gone | parts]
 
     @property
     def has_gaps(self) -> bool:
-        """The state holds something that has gone."""
+        """True if the state lists a resource that has gone."""
         return len(self.existing) < len(self.resources)
 
     @property
     def status(self) -> ClusterStatus:
-        """INIT is anything in between: some nodes are up or stopped, and others are not."""
+        """The nodes' combined state. INIT is anything in between: some nodes are up or stopped, and others are not."""
         states = {node.state for node in self.nodes}
         if states <= {"gone"}:
             return "DOWN"
@@ -96,19 +101,19 @@ class Cluster:
 
     @property
     def may_have_read_deferred_job(self) -> bool:
-        """A node that has a machine may have been given a copy, which cannot be taken back."""
+        """True if a node with a deferred job has a machine, and so may have a copy that cannot be taken back."""
         return self.has_deferred_job and not all(node.wait and node.wait.stage != "start" for node in self.nodes)
 
     @property
     def wait(self) -> Wait | None:
-        """Of the node that is the furthest from being up."""
+        """What the node that is furthest from being up is waiting for."""
         stages = ("admission", "scheduling", "start")
         waits = [node.wait for node in self.nodes if node.wait]
         return min(waits, key=lambda wait: (not wait.is_terminal, stages.index(wait.stage)), default=None)
 
     @property
     def ending(self) -> Termination | None:
-        """Of the nodes that were taken away, the one that says the most."""
+        """Why nodes were terminated. A more specific cause is preferred to "deleted"."""
         endings = [node.ending for node in self.nodes if node.ending]
         return min(endings, key=lambda ending: ending.cause == "deleted", default=None)
 
@@ -116,8 +121,11 @@ class Cluster:
         return [node for node in self.nodes if node.state == state]
 
 
-def _gone(group: GroupKey, resources: Sequence[Deployed]) -> Sequence[Deployed]:
-    """Data is taken to be there until it is seen not to be, so that no login is needed to keep it."""
+def _missing_storage(group: GroupKey, resources: Sequence[Deployed]) -> Sequence[Deployed]:
+    """Returns the resources of a bucket or a volume if it is known to have been deleted.
+
+    After an error it is taken to exist, so that keeping it needs no login.
+    """
     core = core_of(group, resources)
     with suppress(SkyiacError):
         return () if core is None or driver_for(store_of(group)).exists(core) else resources

@@ -28,7 +28,11 @@ _log = logging.getLogger(__name__)
 
 
 class _Targets(Mapping[str, Target]):
-    """Asking for a target that is broken or not installed raises a PluginError. Iterating loads all the others."""
+    """The targets by name.
+
+    Asking for one that is broken or not installed raises a PluginError. Iterating loads every usable target and skips
+    the rest.
+    """
 
     def __init__(self) -> None:
         self._loaded: dict[str, Target] = {}
@@ -65,7 +69,10 @@ TARGETS: Mapping[str, Target] = _Targets()
 
 
 def descriptor_of_type(resource_type: str) -> Descriptor:
-    """A type that several targets have in common, such as the clouds' SSH key, goes to the first of them."""
+    """Returns the descriptor of the target that manages a resource type.
+
+    A type that several targets have in common, such as the clouds' SSH key, goes to the first of them.
+    """
     known = descriptors().values()
     for descriptor in known:
         if resource_type.startswith(descriptor.type_prefixes):
@@ -121,7 +128,10 @@ def targets_in_use(resources: Iterable[Resource], also: Collection[str] = ()) ->
 def shared_resources(
     stack: Loaded, owner: str, before: Sequence[Shared], resources: Sequence[Resource], *, offline: bool
 ) -> list[Shared]:
-    """What a stack's tasks share, on every target that the stack uses."""
+    """Returns the groups that a stack's tasks share, such as queues, on every target that the stack uses.
+
+    `before` has those of the last approval.
+    """
     with_queues = [name for name, descriptor in descriptors().items() if stack.queues and descriptor.makes_queues]
     return [
         shared

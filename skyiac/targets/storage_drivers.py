@@ -12,7 +12,10 @@ from skyiac.targets.api.storage import Purpose as Purpose
 
 
 def driver_for(store: str) -> StorageDriver:
-    """`store` is an object store, or the name of the target that keeps a volume or what stands in for a bucket."""
+    """Returns the driver for `store`.
+
+    That is an object store, or the name of a target that provides volumes or its own substitute for buckets.
+    """
     if store in descriptors() and (reference := descriptor_of(store).storage_driver):
         driver: StorageDriver = load_part(store, reference)()
         return driver
@@ -41,7 +44,7 @@ def store_of(group: GroupKey) -> str:
 
 
 def core_of(group: GroupKey, resources: Sequence[Resource]) -> Resource | None:
-    """The resource of a bucket's or a volume's group that holds the data. The others have longer names."""
+    """Returns the resource in a bucket's or a volume's group that contains the data. The others have longer names."""
     return next(
         (resource for resource in resources if resource.name == f"{group.kind}/{group.name.partition('/')[2]}"), None
     )
