@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from skyiac.program import pulumi_program as pulumi_program
     from skyiac.spec.overrides import Overrides as Overrides
 
-# Loaded on first use, so that `skyiac --help` pays for none of them.
+# Each name is imported on first use, so that `skyiac --help` loads none of these modules.
 _EXPORTS = {
     "InputError": "errors",
     "NotFoundError": "errors",
@@ -74,7 +74,7 @@ def __getattr__(name: str) -> object:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'skyiac' has no attribute {name!r}")
     found = getattr(import_module(f"skyiac.{_EXPORTS[name]}"), name)
-    # Pulumi itself handles what its program raises.
+    # `pulumi_program` is not wrapped, because Pulumi itself handles what its program raises.
     if not isinstance(found, type) and name != "pulumi_program":
         from skyiac.spec.arguments import checked
 

@@ -1,4 +1,4 @@
-"""check, gpus and catalog."""
+"""The command line of `check`, `gpus` and `catalog refresh`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Settings = Annotated[list[str] | None, typer.Option("--config", help="SECTION.KE
 
 @app.command()
 def check(
-    target: Annotated[
+    stack_ref: Annotated[
         str | None,
         typer.Argument(
             metavar="[TARGET]", help="Use this stack's or task's config.", autocompletion=completion.stacks_and_files
@@ -38,7 +38,7 @@ def check(
     from skyiac.commands.check import check
     from skyiac.views.inventory import check_text
 
-    report = check(target, _overrides(infra, config))
+    report = check(stack_ref, _overrides(infra, config))
     if form is Format.JSON:
         common.print_json(report)
     else:

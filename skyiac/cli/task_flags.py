@@ -36,7 +36,7 @@ _RESOURCES = {
     "max_duration": _flag(str, "Delete the nodes this long after they start, as 12h."),
     "idle": _flag(str, "Stop the nodes when idle: 30, 2h or false.", "--idle-minutes-to-autostop", "-i"),
 }
-_OTHERS = {
+_TASK_FIELDS = {
     "name": _flag(str, "The task's name, or with `exec` the job's.", "--name", "-n"),
     "num_nodes": _flag(int, "How many nodes."),
     "workdir": _flag(str, "The folder to upload to ~/sky_workdir."),
@@ -67,29 +67,31 @@ Command = Callable[..., None]
 
 def with_task_flags(command: Command) -> Command:
     """Gives a command SkyPilot's task flags in place of its `overrides` parameter."""
-    return _expanded(command, "overrides", _RESOURCES | _OTHERS, _overrides)
+    return _with_flags(command, "overrides", _RESOURCES | _TASK_FIELDS, _overrides)
 
 
 def with_plan_flags(command: Command) -> Command:
-    """Gives a command those, and the flags that say when a job runs, in place of its `options` parameter."""
-    return _expanded(command, "options", _RUN | _RESOURCES | _OTHERS, _plan_options)
+    """Gives a command the task flags, and the flags that say when a job runs, in place of its `options` parameter."""
+    return _with_flags(command, "options", _RUN | _RESOURCES | _TASK_FIELDS, _plan_options)
 
 
-def _expanded(
+def _with_flags(
     command: Command, parameter: str, flags: dict[str, Any], gather: Callable[[dict[str, Any]], object]
 ) -> Command:
+    """Returns `command` with `flags` in its signature. `gather` turns their values into the value of `parameter`."""
+
     @functools.wraps(command)
     def expanded(**given: Any) -> None:
         gathered = gather({name: given.pop(name) for name in flags})
         command(**given, **{parameter: gathered})
 
-    own = [one for one in inspect.signature(command).parameters.values() if one.name != parameter]
+    own = [declared for declared in inspect.signature(command).parameters.values() if declared.name != parameter]
     added = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in flags.items()
     ]
     expanded.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    expanded.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
+    expanded.__annotations__ = {declared.name: declared.annotation for declared in (*own, *added)}
     return expanded
 
 
@@ -121,5 +123,6 @@ def _overrides(flags: dict[str, Any]) -> "Overrides":
 
 
 def variables(written: list[str] | None) -> dict[str, str | None]:
+    """Parses NAME[=VALUE] arguments. A name without `=` maps to None, which means "copy it from this shell"."""
     parts = (text.partition("=") for text in written or ())
     return {name: value if equals else None for name, equals, value in parts}

@@ -1,4 +1,4 @@
-"""The commands as typed functions, one module for each command or group of commands. They are the Python API.
+"""The commands as typed functions, one module for each command or group of commands.
 
-They emit events and print nothing.
+These functions are the Python API. They report through the events that they pass to `emit`, and print nothing.
 """

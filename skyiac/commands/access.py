@@ -1,4 +1,4 @@
-"""Ways onto a node: `cp` and `ssh`."""
+"""The commands that reach into a node: `cp`, `ssh` and `port-forward`."""
 
 import os
 import re
@@ -23,17 +23,19 @@ from skyiac.targets.api.nodes import Node
 from skyiac.targets.api.target import Target
 from skyiac.targets.cluster import Cluster
 
-_ON_A_NODE = re.compile(r"(?P<task>[^/:.~][^/:]*(?:/[^/:]+)?):(?P<path>.*)", re.DOTALL)
+_REMOTE_PATH = re.compile(r"(?P<task>[^/:.~][^/:]*(?:/[^/:]+)?):(?P<path>.*)", re.DOTALL)
 
 
-def _look_at(reference: Reference) -> tuple[StackState, StackSnapshot, str]:
+def _observe_task(reference: Reference) -> tuple[StackState, StackSnapshot, str]:
+    """Returns the stack, a snapshot of its nodes, and the name of the single task that `reference` selects."""
     stack, task = open_stack(reference)
     snapshot = observe_nodes(stack)
     return stack, snapshot, only_task(stack, task_names(stack, snapshot, task))
 
 
 def usable_node(reference: Reference, rank: int) -> tuple[Target, Node]:
-    return _node_of(usable_cluster(*_look_at(reference))[1], rank)
+    """Returns the task's node of this rank, and its target. Raises unless the task's nodes can be used."""
+    return _node_of(usable_cluster(*_observe_task(reference))[1], rank)
 
 
 def _node_of(cluster: Cluster, rank: int) -> tuple[Target, Node]:
@@ -44,7 +46,7 @@ def _node_of(cluster: Cluster, rank: int) -> tuple[Target, Node]:
 
 
 def _why_storage_is_missing(connection: Connection, task: ApprovedTask, cluster: Cluster) -> str | None:
-    """A node that has restarted gets its mounts back."""
+    """Asks the node to restore the mounts that a restart has dropped. Returns the error if that fails."""
     if not task.pin.mounts:
         return None
     failure = connection.request(ops.RESTORE({"logins": storage_logins(task, cluster)}))["failure"]
@@ -54,12 +56,13 @@ def _why_storage_is_missing(connection: Connection, task: ApprovedTask, cluster:
 def cp(
     source: Reference, destination: Reference, *, rank: int = 0, job: int | None = None, emit: Emit = ignore
 ) -> tuple[int, int]:
-    """As `cp -r`, with one side written STACK[/TASK]:PATH. Returns the number of files and of bytes.
+    """Copies files to or from a node, like `cp -r`, and returns the number of files and of bytes.
 
-    If the task's nodes are not up, or `job` names one, it fetches from a bucket, the artifacts or the saved output.
+    Write exactly one side as STACK[/TASK]:PATH. If the task's nodes are not up, or `job` is given, a download reads
+    from the task's buckets, the job's artifacts or the saved output instead.
     """
     source, destination = str(source), str(destination)
-    download, upload = _ON_A_NODE.fullmatch(source), _ON_A_NODE.fullmatch(destination)
+    download, upload = _REMOTE_PATH.fullmatch(source), _REMOTE_PATH.fullmatch(destination)
     remote = download or upload
     if remote is None or (download and upload):
         raise SkyiacError("Write exactly one side as STACK[/TASK]:PATH. Put ./ before a local path that holds a colon.")
@@ -67,7 +70,7 @@ def cp(
         raise SkyiacError(f"{source} does not exist.")
     if upload and job is not None:
         raise SkyiacError("--job is for fetching a job's artifacts. Leave it out to copy to a node.")
-    stack, snapshot, name = _look_at(remote["task"])
+    stack, snapshot, name = _observe_task(remote["task"])
     is_up = (cluster := snapshot.cluster_of(name)) is not None and cluster.status == "UP"
     if download and (job is not None or not is_up):
         from skyiac.commands.fetch import Fetch
@@ -78,7 +81,9 @@ def cp(
     with Connection(*_node_of(cluster, rank)) as connection, connection.talking() as channel:
         why, path = _why_storage_is_missing(connection, task, cluster), remote["path"]
         if why and any(
-            f"{_normal(path)}/".startswith(f"{one.destination}/") for one in task.pin.mounts if one.destination
+            f"{_normalized(path)}/".startswith(f"{mount.destination}/")
+            for mount in task.pin.mounts
+            if mount.destination
         ):
             raise SkyiacError(f"{path} is not mounted: {why}")
         if download:
@@ -90,7 +95,7 @@ def cp(
         return files, size
 
 
-def _normal(path: str) -> str:
+def _normalized(path: str) -> str:
     from skyiac.spec.mounts import destination
 
     try:
@@ -100,8 +105,8 @@ def _normal(path: str) -> str:
 
 
 def ssh(task: Reference, command: str = "", *, rank: int = 0, emit: Emit = ignore) -> int:
-    """Hands this terminal to a shell on a node, or to one command. Returns its exit code."""
-    approved, cluster = usable_cluster(*_look_at(task))
+    """Attaches this terminal to a shell on a node, or to `command` there. Returns the exit code."""
+    approved, cluster = usable_cluster(*_observe_task(task))
     target, node = _node_of(cluster, rank)
     with Connection(target, node) as connection:
         if why := _why_storage_is_missing(connection, approved, cluster):
@@ -113,7 +118,10 @@ def ssh(task: Reference, command: str = "", *, rank: int = 0, emit: Emit = ignor
 def port_forward(
     task: Reference, ports: Sequence[tuple[int, int]], *, rank: int = 0, emit: Emit = ignore
 ) -> Iterator[list[int]]:
-    """Forwards each (local, remote) pair from this machine's loopback, and yields the local ports. 0 picks one."""
+    """Forwards each (local, remote) pair of ports from this machine's loopback to a node.
+
+    Yields the local ports. A local port of 0 picks a free one.
+    """
     target, node = usable_node(task, rank)
     with ExitStack() as closing:
         listening = []

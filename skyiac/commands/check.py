@@ -23,74 +23,85 @@ from skyiac.targets.registry import TARGETS
 class CheckReport(Record):
     format_version: int = 1
     ok: bool
-    """Of the targets that were named or are set up."""
+    """Whether every check passed on the targets that were named or are configured."""
     checks: list[Checked]
 
 
 class GpuReport(Record):
     format_version: int = 1
     accelerators: list[GpuAvailability]
-    """What your own machines and clusters have."""
+    """The accelerators of the user's own machines and clusters."""
     prices: list[Priced]
-    """What the clouds rent out, cheapest first."""
+    """The machines that the clouds rent out, cheapest first."""
     sources: list[Source]
 
 
 def check(target: Reference | None = None, overrides: Overrides | None = None) -> CheckReport:
-    """With a stack or a task file, its own contexts and queues are the ones that are tried."""
+    """Tests each target's credentials, permissions and queue. A failed check is reported in the result.
+
+    If `target` names a stack or a task file, the contexts and queues that it uses are the ones tested.
+    """
     checks: dict[Checked, bool] = {}
-    for candidate, query, counts in _queries(target, overrides):
+    for candidate, query, is_in_use in _queries(target, overrides):
         loaded = Checked(infra=candidate.name, subject="plugin", ok=True, detail="It loads, and has no checks.")
         for checked in candidate.inventory.check_access(query) if candidate.inventory else [loaded]:
-            checks[checked] = checks.get(checked, False) or counts
-    # A broken plugin that a task names has raised its error by now. The others keep no task from running.
+            checks[checked] = checks.get(checked, False) or is_in_use
+    # A broken plugin that a task names has already raised. Other broken plugins are listed, but do not fail the check.
     for plugin in all_plugins():
         if plugin.error:
             checks[Checked(infra=plugin.name, subject="plugin", ok=False, detail=plugin.error)] = False
-    return CheckReport(ok=all(checked.ok for checked, counts in checks.items() if counts), checks=list(checks))
+    return CheckReport(ok=all(checked.ok for checked, is_in_use in checks.items() if is_in_use), checks=list(checks))
 
 
 def gpus(overrides: Overrides | None = None, *, accelerator: str | None = None, emit: Emit = ignore) -> GpuReport:
-    """`accelerator` is written as in a task. Without a count it stands for any."""
+    """Lists the accelerators of your own machines and clusters, and those of the clouds with their prices.
+
+    `accelerator` narrows the list, and is written as in a task. Without a count it matches any count.
+    """
     infra = overrides.resources.get("infra") if overrides else None
     try:
         location = parse_infra(str(infra)) if infra else Location()
         wanted = parse_accelerators(accelerator).options[0] if accelerator else None
     except ValueError as error:
         raise SkyiacError(str(error)) from error
-    storage_planner = (
-        [] if location.cloud in CLOUDS or (location.region and not location.cloud) else _stock(overrides, emit)
+    available = (
+        []
+        if location.cloud in CLOUDS or (location.region and not location.cloud)
+        else _gpu_availability(overrides, emit)
     )
     offerings, sources = offerings_at(location) if location.cloud in (None, *CLOUDS) else ([], [])
     if accelerator and wanted:
         any_count = wanted.name == accelerator.strip()
-        names = {*(one.accelerator for one in storage_planner), *(one.accelerator or "" for one in offerings)}
-        storage_planner = [
-            one for one in storage_planner if meets(one.accelerator, GIGABYTES.get(one.accelerator), wanted)
+        names = {*(gpu.accelerator for gpu in available), *(offering.accelerator or "" for offering in offerings)}
+        available = [gpu for gpu in available if meets(gpu.accelerator, GIGABYTES.get(gpu.accelerator), wanted)]
+        of_model = [
+            offering
+            for offering in offerings
+            if meets(offering.accelerator or "", offering.accelerator_memory_gb, wanted)
         ]
-        of_model = [one for one in offerings if meets(one.accelerator or "", one.accelerator_memory_gb, wanted)]
-        offerings = [one for one in of_model if any_count or one.accelerator_count == wanted.count]
-        if not (storage_planner or offerings):
-            sizes = sorted({(one.accelerator_count, one.accelerator) for one in of_model})
+        offerings = [offering for offering in of_model if any_count or offering.accelerator_count == wanted.count]
+        if not (available or offerings):
+            sizes = sorted({(offering.accelerator_count, offering.accelerator) for offering in of_model})
             others = ", ".join(f"{name}:{count:g}" for count, name in sizes)
             advice = f" There is {others}." if others else did_you_mean(wanted.name, names)
             raise SkyiacError(f"No machine has {accelerator}.{advice or ' `skyiac gpus` lists what there is.'}")
-    return GpuReport(accelerators=storage_planner, prices=cheapest_of_each(offerings), sources=sources)
+    return GpuReport(accelerators=available, prices=cheapest_of_each(offerings), sources=sources)
 
 
-def _stock(overrides: Overrides | None, emit: Emit) -> list[GpuAvailability]:
+def _gpu_availability(overrides: Overrides | None, emit: Emit) -> list[GpuAvailability]:
     found = []
-    for target, query, counts in _queries(None, overrides):
+    for target, query, is_in_use in _queries(None, overrides):
         try:
-            found += target.inventory.gpu_availability(query) if counts and target.inventory else []
+            found += target.inventory.gpu_availability(query) if is_in_use and target.inventory else []
         except SkyiacError as error:
             if query.request.location.cloud:
                 raise
-            emit(Warned(str(error)))  # one cluster that is out of reach must not hide the rest
+            emit(Warned(str(error)))  # One unreachable cluster must not hide the others.
     return found
 
 
 def _queries(reference: Reference | None, overrides: Overrides | None) -> Iterator[tuple[Target, PlacementQuery, bool]]:
+    """Yields each target to ask, the query for it, and whether the target is named by a task or is configured."""
     overrides = overrides or Overrides()
     if reference is None:
         loaded = load_command("true", "check", find_project(), overrides, user_config=True)

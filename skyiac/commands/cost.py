@@ -1,4 +1,4 @@
-"""What each stack has run up, from the ledger."""
+"""`cost`: what each stack has cost so far, computed from its ledger."""
 
 import time
 
@@ -18,10 +18,10 @@ class TaskCost(Record):
     name: str
     node_hours: float
     usd: float | None
-    """So far, at the planned prices, with disks. None is unknown."""
+    """The cost so far at the planned prices, including disks. None means unknown."""
     is_estimate: bool
     hourly_usd: float | None
-    """Now."""
+    """The current price per hour. None means unknown."""
 
 
 class StackCost(Record):
@@ -40,7 +40,7 @@ class CostReport(Record):
 
 
 def cost(stack: Reference | None = None) -> CostReport:
-    """One stack or task, or every stack of the project, the destroyed ones too."""
+    """Reports the cost of one stack or task or, by default, of every stack of the project, even destroyed ones."""
     task = None
     if stack is None:
         project = find_project()
@@ -50,25 +50,26 @@ def cost(stack: Reference | None = None) -> CostReport:
         project, states = state.project, [state]
     warnings: list[str] = []
     stacks = [_stack_cost(state, task, warnings) for state in states if state.exists]
-    tasks = [one for each in stacks for one in each.tasks]
+    tasks = [task_cost for stack_cost in stacks for task_cost in stack_cost.tasks]
     return CostReport(
         project=project.name,
         stacks=stacks,
-        usd=total(one.usd for one in tasks),
-        hourly_usd=total(one.hourly_usd for one in tasks),
+        usd=total(task_cost.usd for task_cost in tasks),
+        hourly_usd=total(task_cost.hourly_usd for task_cost in tasks),
         warnings=warnings,
     )
 
 
-def _stack_cost(state: StackState, only: str | None, warnings: list[str]) -> StackCost:
+def _stack_cost(state: StackState, only_task: str | None, warnings: list[str]) -> StackCost:
     try:
-        # A target may not say when a node went. The time is fixed here, or the node's cost would grow with each call.
+        # A target may not report when a node disappeared. Recording the time now keeps the node's cost from growing
+        # with each call.
         if (snapshot := observe_nodes(state)).was_unlocked:
             record_node_changes(state, snapshot)
     except SkyiacError as error:
         warnings.append(f"The nodes of {state.name} are counted as they were last seen. {error}")
     history, now = state.ledger.read(), time.time()
-    meters = {name: meter.read_at(now) for name, meter in history.meters.items() if only in (None, name)}
+    meters = {name: meter.read_at(now) for name, meter in history.meters.items() if only_task in (None, name)}
     tasks = [
         TaskCost(
             name=name,

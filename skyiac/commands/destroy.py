@@ -1,4 +1,4 @@
-"""Removes all of a stack's resources. It needs the state alone: no task file, and no secret."""
+"""`destroy`: removes a stack's resources. The command needs only the state, and no task file or secret."""
 
 import errno
 from collections.abc import Callable, Collection, Sequence
@@ -57,15 +57,17 @@ def destroy(
     emit: Emit = ignore,
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
 ) -> Result:
-    """The result lists the jobs that were still under way. Logs stay readable, and so does lasting data.
+    """Cancels a stack's jobs and deletes its resources. Returns the jobs that were still active.
 
-    `targets` are the only tasks to remove. `forget` deletes nothing, and only drops the stack from the state: for a
-    cluster that no longer exists.
+    `target` is a stack's name or file. `targets` limits the command to those tasks. Logs stay readable, and persistent
+    buckets and volumes are kept unless `delete_data` is set.
+
+    `forget` deletes nothing and only drops the stack from the state, which suits a cluster that no longer exists.
     """
     if forget and targets:
         raise SkyiacError("--forget drops a whole stack. Leave --target out.")
     if forget and delete_data:
-        raise SkyiacError("--forget deletes nothing. Leave it or --delete-data out.")
+        raise SkyiacError("--forget deletes nothing. Leave out either --forget or --delete-data.")
     stored = find_stack(target, stack)
     if (damage := why_unreadable(stored)) and targets:
         raise damage
@@ -74,8 +76,8 @@ def destroy(
         emit(Warned(f"{damage.cause}. {advice} This `destroy` goes by Pulumi's state and the owner tags instead."))
     state = as_if_salvaged(stored)
 
-    def ask(query: str) -> None:
-        require_consent(query, yes=yes, confirm=confirm)
+    def ask(question: str) -> None:
+        require_consent(question, yes=yes, confirm=confirm)
         if damage:
             with stored.lock("destroy", lambda message: emit(Progress(message)), lock_timeout):
                 salvage(stored)
@@ -88,7 +90,7 @@ def destroy(
     if not damage and is_over(state, before, delete_data=delete_data or forget):
         emit(Progress(f"Stack {state.name} has nothing to destroy."))
         for other in live_namesakes(state):
-            emit(Progress(f"The stack of that name that was started from {other} is another, and is left alone."))
+            emit(Progress(f"The stack of that name that was started from {other} is separate, and is left alone."))
         tell_what_is_kept(state, before, emit)
         return Result(stack=state.name)
     if forget:
@@ -98,7 +100,8 @@ def destroy(
     emit(Planned(shown))
     require_no_violations(shown)
     what = f"{', '.join(shown.targets)} of stack" if targets else "stack"
-    ask(f"Destroy {what} {state.name}{', and delete its data' * delete_data}?")
+    and_data = ", and delete its data" if delete_data else ""
+    ask(f"Destroy {what} {state.name}{and_data}?")
     return carry_out(stored, before, shown, emit, lock_timeout)
 
 
@@ -110,22 +113,26 @@ def carry_out(
     lock_timeout: float,
     check: Callable[[History], None] = lambda _: None,
 ) -> Result:
-    """`check` has the last word, at the moment at which the request is recorded."""
+    """Executes a destroy plan that the user has approved.
+
+    `check` is called with the latest history just before the request is recorded, and may raise to prevent it.
+    """
     if shown.targets:
         return _destroy_tasks(state, before, shown.targets, emit, lock_timeout, check)
 
     def request(history: History) -> DestroyRequested:
         check(history)
-        _require_shown(state, history, before)
+        _require_no_new_tasks(state, history, before)
         return DestroyRequested()
 
-    # Before the lock, so that an `up` that holds it stops, and takes no lost node for a preemption.
+    # The request is recorded before the lock is taken, so that an `up` that holds the lock stops, and does not mistake
+    # a deleted node for a preemption.
     try:
         state.ledger.append_from(request)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        _make_room(state, before, emit)
+        _free_disk_space(state, before, emit)
     with lock_stack(state, "destroy", emit, lock_timeout) as locked:
         cancelled = _end_jobs(locked)
         snapshot = locked.refresh()
@@ -163,18 +170,20 @@ def carry_out(
 
 
 def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[GroupKey], dict[GroupKey, Sequence[str]]]:
-    """The buckets and volumes that go, and those that stay only because other stacks use them, with their users.
+    """Returns the buckets and volumes to delete, and the users of those that stay only because other stacks use them.
 
-    Data that another `up` has made since the plan was shown stays too, unless it comes and goes with a task's nodes.
+    Storage that another `up` has made since the plan was shown stays too, unless it lives and dies with a task's nodes.
     """
-    at_stake = snapshot.storage.keys() - (() if shown.delete_data else snapshot.lasting.keys())
-    used = snapshot.used_by_others(at_stake)
+    deletable = snapshot.storage.keys() - (() if shown.delete_data else snapshot.lasting.keys())
+    used = snapshot.used_by_others(deletable)
     shared = snapshot.last_approval.shared if snapshot.last_approval else ()
-    listed = {GroupKey.parse(change.task) for change in shown.changes} | {one.key for one in shared if one.goes_with}
-    return (at_stake & listed) - used.keys(), used
+    listed = {GroupKey.parse(change.task) for change in shown.changes} | {
+        resource.key for resource in shared if resource.goes_with
+    }
+    return (deletable & listed) - used.keys(), used
 
 
-def _require_shown(state: StackState, history: History, before: StackSnapshot) -> None:
+def _require_no_new_tasks(state: StackState, history: History, before: StackSnapshot) -> None:
     """Raises if an `up` has added a task since the plan was made, because the plan does not list its nodes."""
     shown = {
         *before.task_clusters,
@@ -190,13 +199,13 @@ def _require_shown(state: StackState, history: History, before: StackSnapshot) -
 def _destroy_tasks(
     state: StackState,
     before: StackSnapshot,
-    targets: Sequence[str],
+    only_tasks: Sequence[str],
     emit: Emit,
     lock_timeout: float,
     check: Callable[[History], None],
 ) -> Result:
-    """As an `up` of the stack without them."""
-    draft, options = removal_draft(state, before, targets), PlanOptions()
+    """Removes some tasks by applying the stack without them, as `up` would."""
+    draft, options = removal_draft(state, before, only_tasks), PlanOptions()
     shown = propose(draft, before, options)
     with (
         Followers(state, emit, refresh) as followers,
@@ -209,17 +218,22 @@ def _destroy_tasks(
         reconciler.adopt(approve(locked, draft, {}, shown, options))
         reconciler.converge(locked)
         after = locked.refresh()
-    if left := [name for name in targets if after.cluster_of(name)]:
+    if left := [name for name in only_tasks if after.cluster_of(name)]:
         raise SkyiacError(f"{first_few(left)} is still there, as a job has not ended yet. Run the command again.")
-    emit(Progress(f"Destroyed {', '.join(targets)}. The next `up` without --target makes it again."))
-    cancelled = (after.jobs[name][job.id] for name in targets for job in before.active(name))
+    emit(Progress(f"Destroyed {', '.join(only_tasks)}. The next `up` without --target makes it again."))
+    cancelled = (after.jobs[name][job.id] for name in only_tasks for job in before.active(name))
     return Result(stack=state.name, jobs=list(map(JobReport.of, cancelled)))
 
 
 def _unprotected(graph: Graph, names: Collection[GroupKey]) -> Graph:
-    """The engine deletes nothing that is protected, so that takes a pass of its own."""
+    """Returns the graph with protection lifted from the groups in `names`.
+
+    The engine deletes nothing that is protected, so this graph is applied in a pass of its own first.
+    """
     return {
-        name: [one.model_copy(update={"protect": one.protect and name not in names}) for one in graph[name]]
+        name: [
+            resource.model_copy(update={"protect": resource.protect and name not in names}) for resource in graph[name]
+        ]
         for name in graph
     }
 
@@ -231,20 +245,25 @@ def _remove_staging_objects(locked: LockedStack, snapshot: StackSnapshot) -> Non
         try:
             remove_staging_object(remote, lambda message: locked.emit(Progress(message)))
         except SkyiacError as error:
-            locked.emit(Warned(f"{remote.url}, which held uploads for queued nodes, is left: {error}"))
+            locked.emit(Warned(f"Could not delete {remote.url}, which held uploads for queued nodes: {error}"))
 
 
 def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None:
+    """Has the engine delete everything but `kept`. On failure, the error says which nodes are still billing."""
     from skyiac.engine import driver
 
     try:
-        has_gaps = any(one.has_gaps and (one.target.bills or one.key.is_data) for one in before.clusters.values())
+        has_gaps = any(
+            cluster.has_gaps and (cluster.target.bills or cluster.key.is_data) for cluster in before.clusters.values()
+        )
         may_go = approved_to_go(locked.stack, _deletions(before, kept), before)
         driver.apply(locked.stack, kept, settled(kept, ()), may_go, locked.emit, refresh=has_gaps, is_destroy=True)
     except EngineError as error:
         snapshot = locked.refresh()
-        nodes = [node for one in snapshot.clusters.values() for node in one.nodes_left]
-        if not (rate := hourly_now(snapshot)) and not any(one.target.bills for one in snapshot.clusters.values()):
+        nodes = [node for cluster in snapshot.clusters.values() for node in cluster.nodes_left]
+        if not (rate := hourly_now(snapshot)) and not any(
+            cluster.target.bills for cluster in snapshot.clusters.values()
+        ):
             raise
         names = ", ".join(dict.fromkeys(node.name for node in nodes))
         price = f" at ${rate:,.2f} an hour" if rate else ""
@@ -254,10 +273,13 @@ def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None
 
 def _deletions(snapshot: StackSnapshot, kept: Graph) -> list[Step]:
     going = {name: cluster for name, cluster in snapshot.clusters.items() if name not in kept}
-    return [Step(operation="delete", group=name, resource=one) for name in going for one in going[name].resources]
+    return [
+        Step(operation="delete", group=name, resource=resource) for name in going for resource in going[name].resources
+    ]
 
 
 def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot, data: Graph) -> NoReturn:
+    """Deletes every resource that no other work uses, and then raises an error that names the rest."""
     kept = {**snapshot.in_use, **snapshot.lasting, **data}
     if steps := _deletions(snapshot, kept):
         apply(locked, kept, steps, snapshot, {})
@@ -272,6 +294,7 @@ def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot
 def _forget(
     state: StackState, before: StackSnapshot, ask: Callable[[str], None], emit: Emit, lock_timeout: float
 ) -> Result:
+    """Drops the stack from the state without deleting any resource."""
     local = (cluster for cluster in before.clusters.values() if cluster.target.runs_on_this_machine)
     if here := [cluster.task for cluster in local if cluster.status != "DOWN"]:
         raise SkyiacError(f"{first_few(here)} is on this machine, and would be left running. Leave --forget out.")
@@ -292,18 +315,21 @@ def _forget(
 
 
 def _forget_credentials(state: StackState, before: StackSnapshot) -> None:
-    """The approval's targets count too, since an interrupted `destroy` may have deleted all of their resources."""
+    """Drops the credentials that this machine keeps for the stack.
+
+    The targets of the last approval count too, since an interrupted `destroy` may have deleted all of their resources.
+    """
     names = {task.pin.placement.infra for task in before.last_approval.tasks} if before.last_approval else set()
     for name in names | {cluster.target.name for cluster in before.clusters.values()}:
-        with suppress(PluginError):  # a target that has no resource left may have been uninstalled
+        with suppress(PluginError):  # A target with no resource left may have been uninstalled.
             TARGETS[name].forget_credentials(state.owner)
 
 
-def _make_room(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
-    """Nothing can be recorded on a full disk, and the nodes may be what has filled it. So they go first."""
+def _free_disk_space(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
+    """Deletes the nodes before recording the request, because the disk is full and the nodes may have filled it."""
     emit(Warned("The disk is full, so the nodes are deleted first, with no hooks. Unfinished logs are lost."))
-    for cluster in (one for one in snapshot.clusters.values() if not one.key.is_data):
-        if cluster.target.orphans:
+    for cluster in snapshot.clusters.values():
+        if not cluster.key.is_data and cluster.target.orphans:
             cluster.target.orphans.collect_garbage(state.owner, cluster.resources, keep=())
     state.ledger.append(DestroyRequested())
     for job in (job for task in snapshot.task_clusters for job in snapshot.active(task)):
@@ -311,6 +337,7 @@ def _make_room(state: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
 
 
 def _end_jobs(locked: LockedStack) -> list[Job]:
+    """Cancels the active jobs and returns them. A job whose node does not answer is recorded as cancelled anyway."""
     snapshot, reason = locked.refresh(), f"the stack was destroyed by {who()}"
     cancelled = []
     for task, cluster in snapshot.task_clusters.items():
@@ -320,9 +347,10 @@ def _end_jobs(locked: LockedStack) -> list[Job]:
             try:
                 with_second_try(partial(cancel_jobs, locked.stack, cluster, jobs, reason))
             except SkyiacError as error:
-                locked.emit(Warned(f"Could not stop the jobs of {task} gently: {error}"))
+                locked.emit(Warned(f"Could not stop the jobs of {task} cleanly: {error}"))
     snapshot = locked.refresh()
-    if any(map(snapshot.active, snapshot.task_clusters)):  # one broken connection must not cost a job its logs
+    # Look once more, so that one broken connection does not cost a job its logs.
+    if any(map(snapshot.active, snapshot.task_clusters)):
         snapshot = locked.refresh()
     for job in (job for task in snapshot.task_clusters for job in snapshot.active(task)):
         record_end(locked.stack, replace(job, status="CANCELLED", detail=reason))

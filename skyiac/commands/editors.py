@@ -18,8 +18,8 @@ from skyiac.plugins import descriptors
 from skyiac.targets.api.nodes import Node
 from skyiac.targets.api.target import Target
 
-# An editor that was started from a desktop has none of the shell's variables. None of these is a secret.
-_PASSED_ON = ("SKYIAC_HOME", "SKYIAC_STATE", "SKYIAC_CACHE", "PATH")
+# An editor started from a desktop lacks the shell's variables, so the entry sets these. None is a secret.
+_FORWARDED_VARIABLES = ("SKYIAC_HOME", "SKYIAC_STATE", "SKYIAC_CACHE", "PATH")
 
 _ENTRY = """\
 Host {host}
@@ -35,35 +35,38 @@ Host {host}
 
 
 def ssh_config(task: Reference, *, rank: int = 0) -> str:
-    """An entry for ~/.ssh/config. It stays good when the nodes are replaced."""
-    target, node = _container(task, rank)
+    """Returns an entry for ~/.ssh/config that reaches the node. The entry stays valid when the nodes are replaced."""
+    target, node = _remote_node(task, rank)
     with Connection(target, node) as connection:
         user = connection.request(ops.USER({}))["name"]
     logins = [name for descriptor in descriptors().values() for name in descriptor.login_variables]
-    variables = [f"{name}={os.environ[name]}" for name in (*_PASSED_ON, *logins) if name in os.environ]
+    variables = [f"{name}={os.environ[name]}" for name in (*_FORWARDED_VARIABLES, *logins) if name in os.environ]
     argv = ["env", *variables, sys.executable, "-P", "-m", "skyiac", "ssh", str(task), "--rank", str(rank), "--stdio"]
     proxy = shlex.quote(f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(argv)}")
     host = ascii_name(str(task)).replace("/", "-") + (f"-worker{rank}" if rank else "")
-    escaped = {"key": str(_key()).replace("%", "%%"), "proxy": proxy.replace("%", "%%")}
+    escaped = {"key": str(_ensure_key()).replace("%", "%%"), "proxy": proxy.replace("%", "%%")}
     return _ENTRY.format(host=host, user=user, **escaped)
 
 
 def serve_ssh(task: Reference, *, rank: int = 0) -> int:
-    """Joins standard input and output to an sshd on the node."""
-    target, node = _container(task, rank)
+    """Connects standard input and output to an sshd on the node, as OpenSSH's ProxyCommand. Returns the exit code."""
+    target, node = _remote_node(task, rank)
     Connection(target, node).close()
-    public_key = _key().with_suffix(".pub").read_text().strip()
+    public_key = _ensure_key().with_suffix(".pub").read_text().strip()
     return target.connect(node).attach(role_command(node.site, "sshd", public_key))
 
 
-def _container(task: Reference, rank: int) -> tuple[Target, Node]:
+def _remote_node(task: Reference, rank: int) -> tuple[Target, Node]:
     target, node = usable_node(task, rank)
     if target.runs_on_this_machine:
-        raise SkyiacError(f"{task} is on this machine, so an editor needs no SSH. `skyiac ssh {task} -- pwd` is where.")
+        raise SkyiacError(
+            f"{task} is on this machine, so an editor needs no SSH. `skyiac ssh {task} -- pwd` prints its folder."
+        )
     return target, node
 
 
-def _key() -> Path:
+def _ensure_key() -> Path:
+    """Returns the path of skyiac's private key for editors, and generates the key on first use."""
     path = folders.home() / "ssh" / "key"
     if not path.with_suffix(".pub").exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

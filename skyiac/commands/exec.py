@@ -1,4 +1,4 @@
-"""The imperative door: always a new job, on nodes that are already up."""
+"""`exec`: runs a new job on nodes that are already up, without a plan."""
 
 import shlex
 from collections.abc import Sequence
@@ -43,14 +43,18 @@ def exec_job(
     detach: bool = False,
     emit: Emit = ignore,
 ) -> Result:
-    """Syncs the task's uploads, and runs a script, an argument list or a task file's `run` as a new job."""
+    """Syncs a task's uploads and runs a new job on its nodes, which must be up.
+
+    Give either `command`, as a script or an argument list, or `file`, a task file whose `run` is used. The job is
+    followed to its end unless `detach` is set. A job that fails is reported in the result.
+    """
     stack, name = open_stack(task)
     snapshot = refresh(stack)
     approved, cluster = usable_cluster(stack, snapshot, only_task(stack, task_names(stack, snapshot, name)))
     enforce(stack, snapshot, [approved])
     script = command if command is None or isinstance(command, str) else shlex.join(command)
     assert snapshot.last_approval
-    known_secrets = sorted({secret for one in snapshot.last_approval.tasks for secret in one.job.secret_names})
+    known_secrets = sorted({secret for other in snapshot.last_approval.tasks for secret in other.job.secret_names})
     if file is not None and script is None:
         loaded = load(Path(file), stack.project, overrides, user_config=False, known_secrets=known_secrets)
     elif script and file is None:
@@ -91,9 +95,14 @@ def exec_job(
 
 
 def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded: Loaded, base: Path) -> bool:
-    """Any other folder is laid over the task's workdir, and deletes nothing. The task's paths start at `base`."""
-    sent = {one.destination: (loaded.base / Path(one.source).expanduser()).resolve() for one in manifest.uploads}
-    own = ((one.destination, (base / Path(one.source).expanduser()).resolve()) for one in task.uploads)
+    """Sends the uploads to the nodes. `base` is the folder where the task's relative paths start.
+
+    Stale files are deleted only where the source is the task's own. Any other folder is laid over what is there.
+    """
+    sent = {
+        upload.destination: (loaded.base / Path(upload.source).expanduser()).resolve() for upload in manifest.uploads
+    }
+    own = ((upload.destination, (base / Path(upload.source).expanduser()).resolve()) for upload in task.uploads)
     prune = [destination for destination, source in own if sent.get(destination) == source]
     spare = [mount.destination for mount in task.pin.mounts if mount.destination]
     scope = SyncScope(prune, spare, restore=False)
@@ -102,7 +111,7 @@ def _sync(submission: Submission, manifest: Manifest, task: ApprovedTask, loaded
 
 
 def _save_output(stack: StackState, name: str, emit: Emit) -> None:
-    """Until then, the timer cannot delete the nodes."""
+    """Saves the task's output if that is due, because the idle timer cannot delete the nodes until then."""
     from skyiac.reconciler.save_output import save_or_stop, warning_of_unsaved_output
 
     with lock_stack(stack, "exec", emit) as locked:
@@ -115,14 +124,19 @@ def _save_output(stack: StackState, name: str, emit: Emit) -> None:
 
 
 def _uploads(loaded: Loaded, stack: StackState, approval: Approval, task: ApprovedTask) -> Manifest:
-    """What the task was applied with, as it is now. A workdir of the job's own takes the place of the task's."""
+    """Scans the current contents of the paths that the task uploads.
+
+    A workdir given for the job replaces the task's.
+    """
     source = loaded.sources[0] if loaded.sources else Node({}, "")
     check_variables(source.without("file_mounts", "volumes"), loaded.findings)
     loaded.findings.errors += missing_secrets(source)
     workdir, mounts = source.get("workdir"), {}
     if workdir and (workdir.is_map or is_url(workdir.text)):
         loaded.findings.errors.append(source.says("`exec` cannot clone a workdir. Add --workdir FOLDER.", "workdir"))
-    for upload in (one for one in task.uploads if not one.to_bucket and not workload_of(task).is_system):
+    for upload in task.uploads:
+        if upload.to_bucket or workload_of(task).is_system:
+            continue
         path, is_workdir = (
             stack.project.root / approval.base / Path(upload.source).expanduser(),
             upload.destination == WORKDIR,
@@ -144,6 +158,7 @@ def _uploads(loaded: Loaded, stack: StackState, approval: Approval, task: Approv
 
 
 def _job_spec(loaded: Loaded, approved: ApprovedTask, inherited_envs: dict[str, str]) -> JobSpec:
+    """Builds the job from the loaded file or command. Raises if it does not fit the task's nodes."""
     findings = loaded.findings
     if not findings.errors and len(loaded.tasks) != 1:
         raise SkyiacError("`exec` takes a file with one task. Use `up` for a stack or a pipeline.")
@@ -175,13 +190,14 @@ def _job_spec(loaded: Loaded, approved: ApprovedTask, inherited_envs: dict[str, 
 
 
 def _gpus(task: LoadedTask, approved: ApprovedTask, findings: Findings) -> float:
-    there = {name.lower(): count for name, count in approved.pin.placement.gpus.items()}
+    """Returns the GPUs that the job takes on each node. Adds an error to `findings` if the nodes have too few."""
+    per_node = {name.lower(): count for name, count in approved.pin.placement.gpus.items()}
     wanted = [request.accelerator for request in task.spec.resources.requests]
     for accelerator in wanted:
         if accelerator is None or accelerator.name.lower().startswith("tpu"):
             return 0
-        count = sum(there.values()) if accelerator.is_by_memory else there.get(accelerator.name.lower(), 0)
-        if count and accelerator.count <= max(1, count):  # a node with a fraction has the whole device
+        count = sum(per_node.values()) if accelerator.is_by_memory else per_node.get(accelerator.name.lower(), 0)
+        if count and accelerator.count <= max(1, count):  # A node with a fraction of a GPU sees the whole device.
             return accelerator.count
     has = ", ".join(f"{name}:{count}" for name, count in (approved.pin.placement.accelerators or {}).items())
     message = f"asks for {wanted[0]}, but each node of {approved.name} has {has or 'none'}. Ask for that or less."

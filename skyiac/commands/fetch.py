@@ -33,7 +33,7 @@ _MOST_LINKS = 8
 
 
 def on_the_node(written: str) -> str:
-    """As a task's fields would have it."""
+    """Normalizes a path on a node as a task's fields are normalized. An empty path means the workdir."""
     if written in ("", "~", "~/"):
         return written.rstrip("/") or WORKDIR
     try:
@@ -43,6 +43,8 @@ def on_the_node(written: str) -> str:
 
 
 class Fetch:
+    """One download of the path `written`, as the user typed it, to the local path `destination`."""
+
     def __init__(
         self, stack: StackState, snapshot: StackSnapshot, task: str, written: str, destination: str, emit: Emit
     ) -> None:
@@ -51,48 +53,57 @@ class Fetch:
         self._name = "." if f"/{written or '.'}".endswith("/.") else posixpath.basename(self._path)
 
     def run(self, job_id: int | None, rank: int) -> Copied | None:
-        """None if the task has left nothing of any kind."""
+        """Copies from the first source that has the path. Returns None if the task has stored nothing anywhere."""
         if job_id is None and (copied := self._from_a_mount()):
             return copied
         jobs = self._snapshot.jobs_of(self._task)
         runs = [job for job in jobs if job.created.job_kind == "run" and job.has_started]
         job = find_job(self._stack, self._snapshot, self._task, job_id) if job_id is not None else None
         job = job or next(reversed(runs or jobs), None)
-        kept = [one for one in saved_output.of_task(self._stack, self._task) if one.rank == rank]
-        if job is None or not (job_id is not None or kept or any(one.created.artifact_store for one in jobs)):
+        kept = [output for output in saved_output.of_task(self._stack, self._task) if output.rank == rank]
+        if job is None or not (job_id is not None or kept or any(other.created.artifact_store for other in jobs)):
             return None
-        own = [one for one in kept if one.job == job.id or (job_id is None and one.job > job.id)]
-        if copied := self._from_artifacts(job, rank) or (self._from_kept_output(own[-1]) if own else None):
+        own = [output for output in kept if output.job == job.id or (job_id is None and output.job > job.id)]
+        if copied := self._from_artifacts(job, rank) or (self._from_saved_output(own[-1]) if own else None):
             return copied
-        raise NotFoundError(self._why_not_found(job, rank, {one.job for one in kept}))
+        raise NotFoundError(self._why_not_found(job, rank, {output.job for output in kept}))
 
     def _why_not_found(self, job: Job, rank: int, with_output: set[int]) -> str:
-        said = f"Job {job.id} of {self._task} saved no {self._written} from rank {rank}."
+        message = f"Job {job.id} of {self._task} saved no {self._written} from rank {rank}."
         if job.created.artifacts:
-            said += f" Its artifacts were: {', '.join(map(short_path, job.created.artifacts))}."
+            message += f" Its artifacts were: {', '.join(map(short_path, job.created.artifacts))}."
         elif job.created.job_kind == "exec":
-            said += " A job of `exec` has no artifacts."
+            message += " A job of `exec` has no artifacts."
         elif job.id not in with_output:
-            said += " It had no artifacts. List paths under 'artifacts' in the task."
-        said += " --rank reads another node's." * (job.created.num_nodes > 1)
-        others = with_output | {one.id for one in self._snapshot.jobs_of(self._task) if one.saves}
+            message += " It had no artifacts. List paths under 'artifacts' in the task."
+        if job.created.num_nodes > 1:
+            message += " --rank reads another node's files."
+        others = with_output | {other.id for other in self._snapshot.jobs_of(self._task) if other.saves}
         if earlier := sorted(others - {job.id}):
-            said += f" --job reads what another job saved: {', '.join(map(str, earlier[-5:]))}."
-        return said + self._hint_at_nodes()
+            message += f" --job reads what another job saved: {', '.join(map(str, earlier[-5:]))}."
+        return message + self._hint_at_nodes()
 
     def _hint_at_nodes(self) -> str:
         cluster = self._snapshot.cluster_of(self._task)
         if cluster and cluster.nodes_that_are("stopped"):
             return f" The nodes are stopped: `skyiac start {self._stack.name}/{self._task}` lets `cp` read them."
-        return " Without --job, `cp` reads the node." * bool(cluster and cluster.status == "UP")
+        return " Without --job, `cp` reads the node." if cluster and cluster.status == "UP" else ""
 
-    def _say(self, source: str) -> None:
+    def _report_source(self, source: str) -> None:
         self._emit(Progress(f"read {self._written or '.'} from {source}, not from a node", self._task))
 
     def _from_a_mount(self) -> Copied | None:
         approved = self._snapshot.approved_task(self._task)
-        mounts = (one for one in (approved.pin.mounts if approved else ()) if one.destination and one.mode != "COPY")
-        if (mount := next((one for one in mounts if f"{self._path}/".startswith(f"{one.destination}/")), None)) is None:
+        mounts = (
+            candidate
+            for candidate in (approved.pin.mounts if approved else ())
+            if candidate.destination and candidate.mode != "COPY"
+        )
+        if (
+            mount := next(
+                (candidate for candidate in mounts if f"{self._path}/".startswith(f"{candidate.destination}/")), None
+            )
+        ) is None:
             return None
         title = mount.remote.url if mount.remote else f"the {mount.data.kind} {mount.data.name}" if mount.data else None
         if title is None or (mount.data and mount.data.is_disk):
@@ -100,10 +111,11 @@ class Fetch:
         self._require_not_deleted(mount, title)
         if (copied := self._copy(mount, "", self._path[len(mount.destination) + 1 :])) is None:
             raise NotFoundError(f"{self._written} is not in {title}.")
-        self._say(title)
+        self._report_source(title)
         return copied
 
     def _from_artifacts(self, job: Job, rank: int) -> Copied | None:
+        """Copies the path from the job's artifacts. Raises if the rank has not finished saving them."""
         if (artifact_store := job.created.artifact_store) is None:
             return None
         folder = folder_name(job.id, job.created.uid, rank)
@@ -120,20 +132,22 @@ class Fetch:
                 f"Job {job.id} of {self._task} {how} artifacts from rank {rank}.{self._hint_at_nodes()}"
             )
         if copied := self._copy(artifact_store, folder, artifact_path(self._path)):
-            self._say(f"the artifacts of job {job.id}")
+            self._report_source(f"the artifacts of job {job.id}")
             jobs = self._snapshot.jobs_of(self._task)
             resumed = [
-                one.id for one in jobs if one.saves and one.id < job.id and one.created.task_id == job.created.task_id
+                other.id
+                for other in jobs
+                if other.saves and other.id < job.id and other.created.task_id == job.created.task_id
             ]
             if resumed:
                 self._emit(
                     Progress(
-                        f"it went on from job {resumed[-1]}, whose own files --job {resumed[-1]} reads", self._task
+                        f"this job resumed job {resumed[-1]}; --job {resumed[-1]} reads that job's files", self._task
                     )
                 )
         return copied
 
-    def _from_kept_output(self, kept: saved_output.SavedOutput) -> Copied | None:
+    def _from_saved_output(self, kept: saved_output.SavedOutput) -> Copied | None:
         from skyiac.reconciler.save_output import opened
 
         with opened(self._stack, self._task, kept) as home, agent_errors():
@@ -141,7 +155,7 @@ class Fetch:
             if not (self._path.startswith("~") and found.resolve().is_relative_to(home.resolve()) and found.exists()):
                 return None
             copied = copy_tree(str(found), self._name, self._destination)
-        self._say(f"the output that was saved after job {kept.job}")
+        self._report_source(f"the output that was saved after job {kept.job}")
         return copied
 
     def _require_not_deleted(self, mount: Mount, title: str) -> None:
@@ -149,7 +163,10 @@ class Fetch:
             raise NotFoundError(f"{title[0].upper()}{title[1:]} have been deleted, with the stack's data.")
 
     def _copy(self, mount: Mount, top: str, path: str) -> Copied | None:
-        """A link that is asked for by name is followed, as far as it stays below `top`."""
+        """Copies `path`, which is relative to the folder `top` of the mount. Returns None if it does not exist.
+
+        If the path itself is a link, the link is followed as long as it stays below `top`.
+        """
         for _ in range(_MOST_LINKS):
             name = posixpath.join(top, path)
             with self._opened(mount, name) as found, agent_errors():
@@ -165,7 +182,7 @@ class Fetch:
 
     @contextmanager
     def _opened(self, mount: Mount, name: str) -> Iterator[Path]:
-        """Something in a bucket or volume, or a copy of it, on this machine. It may not exist."""
+        """Yields a local path with the contents of `name` in a bucket or volume. The path is absent if `name` is."""
         cluster, approved = self._snapshot.cluster_of(self._task), self._snapshot.approved_task(self._task)
         is_mounted = cluster and cluster.status == "UP" and approved and mount in approved.pin.mounts
         if mount.remote:
@@ -173,11 +190,10 @@ class Fetch:
                 Bucket(mount.remote, {}, lambda _: None).download(name, str(copy))
                 yield copy
         elif cluster and cluster.head and is_mounted and not cluster.target.runs_on_this_machine:
-            with self._scratch() as copy:  # the node may be the only one that can read it
+            with self._scratch() as copy:  # The node may be the only machine that can read the volume.
                 with Connection(cluster.target, cluster.head) as head, head.talking() as channel:
-                    if head.request(ops.EXISTS({"path": (path := f"{folder_of(mount.for_the_agent())}/{name}")}))[
-                        "exists"
-                    ]:
+                    path = f"{folder_of(mount.for_the_agent())}/{name}"
+                    if head.request(ops.EXISTS({"path": path}))["exists"]:
                         channel.send({"op": ops.GET.name, "path": path})
                         receive_tree(channel, str(copy))
                 yield copy
@@ -188,7 +204,9 @@ class Fetch:
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
-        """Beside the destination where that can be, since the system's temporary folder may be small."""
+        """Yields a temporary path, next to the destination if possible, since the system's temporary folder may be
+        small.
+        """
         beside = self._destination if is_a_folder(self._destination) else os.path.dirname(self._destination) or "."
         is_usable = os.access(beside, os.W_OK) and not os.path.realpath(beside).startswith("/dev")
         with tempfile.TemporaryDirectory(prefix=".skyiac-", dir=beside if is_usable else None) as folder:

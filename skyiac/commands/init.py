@@ -1,4 +1,4 @@
-"""Starts a project. It never overwrites a file."""
+"""`init`: writes the files of a new project, and never overwrites one."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from skyiac.spec.project import YAML_SUFFIXES, Project, project_in
 from skyiac.state.backend import Backend
 from skyiac.state.stack import StackState
 
-_SOMEONES = "YOUR-ORG/skyiac@main"
+_PLACEHOLDER_ACTION = "YOUR-ORG/skyiac@main"
 
 
 def init(
@@ -31,9 +31,13 @@ def init(
     action: str | None = None,
     emit: Emit = ignore,
 ) -> list[Path]:
-    """In the current folder. Returns the files that it wrote."""
+    """Starts a project in the current folder, and returns the files that were written.
+
+    The files are Pulumi.yaml, a sample stack and task, and a GitHub workflow. `state` is the URL of the state, `infra`
+    is where the sample runs, and `action` is the OWNER/REPO@REF from which the workflow takes skyiac.
+    """
     here, action = Path.cwd(), action or _own_repository()
-    _check(state, infra, action)
+    _check_arguments(state, infra, action)
     existing = project_in([here])
     try:
         top = git.top_of(here)
@@ -43,14 +47,14 @@ def init(
     backend = f"backend:\n  url: {json.dumps(state)}" if state else "# backend:\n#   url: s3://BUCKET/skyiac"
     project = existing or Project(name, here, state)
     stack = _free_stack_name(project)
-    facts = {
+    substitutions = {
         "STACK": stack,
         "NAME": json.dumps(name, ensure_ascii=False),
         "BACKEND": backend,
         "INFRA": f"infra: {json.dumps(infra)}"
         if infra
         else f"# infra: TARGET  # one of {', '.join(descriptors())}; by default, the cheapest",
-        "ACTION": action or _SOMEONES,
+        "ACTION": action or _PLACEHOLDER_ACTION,
         "BRANCH": json.dumps(git.main_branch(top)),
         "FOLDER": json.dumps(os.path.relpath(here, top), ensure_ascii=False),
     }
@@ -59,23 +63,32 @@ def init(
     if not (existing and existing.stack_files()):
         files |= {here / "stacks" / f"{stack}.yaml": "stack.yaml", here / "tasks" / "train.yaml": "task.yaml"}
     written = [
-        path for path, template in (files | {workflow: "workflow.yml"}).items() if _write(path, template, facts, emit)
+        path
+        for path, template in (files | {workflow: "workflow.yml"}).items()
+        if _write(path, template, substitutions, emit)
     ]
-    _carry_over(project, written, emit)
+    _adopt_folder_stacks(project, written, emit)
     if existing and state and existing.backend_url != state:
         emit(Warned("Pulumi.yaml is there already, so --state was not used. `skyiac state move` moves a state."))
     elif not (existing.backend_url if existing else state):
         emit(Warned("The workflow needs shared state. Set backend.url in Pulumi.yaml before you push it."))
     if workflow in written and not action:
-        emit(Warned(f"In {os.path.relpath(workflow)}, replace {_SOMEONES} with the repository that has skyiac."))
+        emit(
+            Warned(
+                f"In {os.path.relpath(workflow)}, replace {_PLACEHOLDER_ACTION} with the repository that has skyiac."
+            )
+        )
     first = next(iter(sorted(project.stack_files())), stack)
     advice = f"Meanwhile, try `skyiac plan {first} --offline`."
     emit(Progress(f"The workflow's first lines say what to set up on GitHub. {advice}"))
     return [Path(os.path.relpath(path)) for path in written]
 
 
-def _at_hand(project: Project) -> tuple[Project, Backend]:
-    """The project with a state that needs no login. A remote one that Pulumi.yaml names may not even exist yet."""
+def _reachable_state(project: Project) -> tuple[Project, Backend]:
+    """Returns the project with a state that needs no login.
+
+    The remote state that Pulumi.yaml names may not exist yet, so the default local state stands in for it.
+    """
     with suppress(SkyiacError):
         if (backend := Backend.of(project)).folder or os.environ.get("SKYIAC_STATE"):
             return project, backend
@@ -83,32 +96,32 @@ def _at_hand(project: Project) -> tuple[Project, Backend]:
 
 
 def _free_stack_name(project: Project) -> str:
-    """A name for the sample stack that neither the project's own Pulumi program nor an earlier `up` has taken."""
-    seen_as, backend = _at_hand(project)
-    # Where the state cannot be seen, a program's stack may well have Pulumi's usual name.
+    """Returns a name for the sample stack that neither the project's own Pulumi program nor an earlier `up` uses."""
+    seen_as, backend = _reachable_state(project)
+    # If the project's state cannot be read, assume that its Pulumi program uses the usual stack name, "dev".
     has_a_program = seen_as != project and (project.root / "Pulumi.yaml").exists()
     for name in chain([] if has_a_program else ["dev"], ["jobs"], (f"jobs-{number}" for number in count(2))):
         is_taken = any((project.root / f"Pulumi.{name}{suffix}").exists() for suffix in YAML_SUFFIXES)
-        with suppress(SkyiacError, OSError):  # `up` looks again
+        with suppress(SkyiacError, OSError):  # `up` checks the name again.
             own = StackState(seen_as, name, backend)
             is_taken |= own.checkpoint().exists or bool(own.other_checkpoints())
-            is_taken |= any(one.is_below(project.root) for one in folder_stacks(seen_as, backend, name))
+            is_taken |= any(stack.is_below(project.root) for stack in folder_stacks(seen_as, backend, name))
         if not is_taken:
             return name
     raise AssertionError("the names never end")
 
 
-def _carry_over(project: Project, written: list[Path], emit: Emit) -> None:
-    """The stacks that were started in this folder become the project's. Each stays where it is stored."""
-    seen_as, backend = _at_hand(project)
+def _adopt_folder_stacks(project: Project, written: list[Path], emit: Emit) -> None:
+    """Makes the stacks that were started in this folder part of the project. Each stays where it is stored."""
+    seen_as, backend = _reachable_state(project)
     try:
-        stacks = [one for one in folder_stacks(seen_as, backend) if one.is_in_project and one.folder]
+        stacks = [found for found in folder_stacks(seen_as, backend) if found.is_in_project and found.folder]
     except SkyiacError as error:
         emit(Warned(f"Could not look for stacks that were started in this folder. {error}"))
         return
     for carried in stacks:
         carry_over(project, carried, written)
-    for stack in (one.stored for one in stacks if is_standing(one.stored)):
+    for stack in (found.stored for found in stacks if is_standing(found.stored)):
         emit(Progress(f"Stack {stack.name}, which was started in this folder, now belongs to the project."))
         if project.backend_url and not stack.project.backend_url and not os.environ.get("SKYIAC_STATE"):
             emit(
@@ -119,7 +132,7 @@ def _carry_over(project: Project, written: list[Path], emit: Emit) -> None:
             )
 
 
-def _check(state: str | None, infra: str | None, action: str | None) -> None:
+def _check_arguments(state: str | None, infra: str | None, action: str | None) -> None:
     if state and not re.match(r"(file|s3|gs|postgres(ql)?)://.", state):
         raise SkyiacError("--state takes file://FOLDER, s3://BUCKET, gs://BUCKET or postgres://HOST/DATABASE.")
     if state and re.search(r"://[^/@]*:[^/@]*@|[?&]password=", state):
@@ -133,7 +146,7 @@ def _check(state: str | None, infra: str | None, action: str | None) -> None:
 
 
 def _own_repository() -> str | None:
-    """If pip installed skyiac from GitHub."""
+    """Returns OWNER/REPO@COMMIT if pip installed skyiac from GitHub."""
     with suppress(metadata.PackageNotFoundError, ValueError, LookupError):
         origin = json.loads(metadata.distribution("skyiac").read_text("direct_url.json") or "")
         if found := re.search(r"github\.com[/:]([\w.-]+/[\w.-]+?)(\.git)?$", origin["url"]):
@@ -141,11 +154,12 @@ def _own_repository() -> str | None:
     return None
 
 
-def _write(path: Path, template: str, facts: dict[str, str], emit: Emit) -> bool:
+def _write(path: Path, template: str, substitutions: dict[str, str], emit: Emit) -> bool:
+    """Writes a template with its <<NAME>> markers filled in. Returns False if the file exists already."""
     text = (resources.files("skyiac.commands") / "templates" / template).read_text()
     if os.path.lexists(path):
         emit(Progress(f"{os.path.relpath(path)} is there already, and is kept."))
         return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(re.sub(r"<<(\w+)>>", lambda found: facts[found[1]], text), encoding="utf-8")
+    path.write_text(re.sub(r"<<(\w+)>>", lambda found: substitutions[found[1]], text), encoding="utf-8")
     return True

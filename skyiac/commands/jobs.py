@@ -19,7 +19,7 @@ from skyiac.state.stack import StackState
 
 
 def queue(stack: Reference, *, active_only: bool = False) -> Result:
-    """The jobs of a stack or a task, oldest first, and what was decided between them."""
+    """Lists the jobs of a stack or a task, oldest first, with events such as failovers and recoveries."""
     state, task = open_stack(stack)
     snapshot = observe(state)
     names = task_names(state, snapshot, task, with_controller=True)
@@ -40,7 +40,7 @@ def queue(stack: Reference, *, active_only: bool = False) -> Result:
 
 
 def call_off(state: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
-    """For tasks that are still to get a job."""
+    """Records that these tasks, which are still waiting for a job, are not to be started."""
     for name in names:
         state.ledger.append(
             GaveUp(task=name, serial=snapshot.history.serial, state="CANCELLED", reason=f"cancelled by {who()}")
@@ -50,25 +50,26 @@ def call_off(state: StackState, snapshot: StackSnapshot, names: Sequence[str], e
 
 
 def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = False, emit: Emit = ignore) -> Result:
-    """Ends jobs with all of their processes. With no id, it takes the one job that is under way.
+    """Cancels jobs, and ends all of their processes. Without `job_ids` or `all_jobs`, at most one job may be active.
 
     A cancelled job is not recovered. A task that waits for its turn is cancelled if it is named, or with `all_jobs`.
     """
     state, task = open_stack(stack)
     snapshot = refresh(state)
-    names, now = task_names(state, snapshot, task), in_force(snapshot)
-    pending = [name for name in names if name in now and now[name].is_pending]
-    between = [run for name in pending if (run := now[name].run) and now[name].state == "RECOVERING"]
+    names, phases = task_names(state, snapshot, task), in_force(snapshot)
+    pending = [name for name in names if name in phases and phases[name].is_pending]
+    recovering = [run for name in pending if (run := phases[name].run) and phases[name].state == "RECOVERING"]
     if job_ids:
         jobs = [find_job(state, snapshot, only_task(state, names), job_id) for job_id in dict.fromkeys(job_ids)]
     else:
-        jobs = [*(job for name in names for job in snapshot.active(name)), *between]
+        jobs = [*(job for name in names for job in snapshot.active(name)), *recovering]
         if len(jobs) > 1 and not all_jobs:
             listed = first_few([f"{job.task} {job.id}" for job in jobs])
             raise SkyiacError(f"{len(jobs)} jobs are under way ({listed}). Give their ids, or add --all.")
-    is_whole = not job_ids and (all_jobs or (len(names) == 1 and not jobs))
-    unstarted = [name for name in pending if is_whole or now[name].run in jobs]
-    call_off(state, snapshot, unstarted, emit)  # first, so that none takes the place of a job that ends
+    includes_waiting = not job_ids and (all_jobs or (len(names) == 1 and not jobs))
+    unstarted = [name for name in pending if includes_waiting or phases[name].run in jobs]
+    # This comes first, so that no waiting task takes the place of a cancelled job.
+    call_off(state, snapshot, unstarted, emit)
     if not unstarted and not any(job.is_active for job in jobs):
         emit(Progress("No such job is under way, so nothing was cancelled."))
     for name in names:

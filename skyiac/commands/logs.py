@@ -1,4 +1,4 @@
-"""Reads a job's output, or what was done to make its nodes."""
+"""`logs`: reads the output of jobs, or the log of how their nodes were provisioned."""
 
 import time
 from collections.abc import Sequence
@@ -22,35 +22,43 @@ from skyiac.state.history import Job
 from skyiac.state.provision_log import read_lines
 from skyiac.state.stack import StackState
 
-_POLL_SECONDS, _SURVEY_SECONDS = 0.5, 5
+_POLL_SECONDS, _REFRESH_SECONDS = 0.5, 5
 _UNATTENDED_SECONDS = 10
-"""How long a move may be due before it is clear that nobody makes it."""
+"""How long an action may be overdue before `logs` concludes that no reconciler is running."""
 
 
-def _look(*, follow: bool) -> Look:
-    """Whoever follows a job to its end records that end, so that a node that is lost later cannot repeat the job."""
+def _observer(*, follow: bool) -> Look:
+    """Returns the function that reads the stack.
+
+    A follower records each job's end, so that losing the node later cannot make the job run again.
+    """
     return refresh if follow else observe
 
 
 class Runs:
+    """Emits the output of each task's latest run, with its earlier attempts and, when following, its later ones."""
+
     def __init__(self, stack: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
         self._stack, self._names, self._emit = stack, names, emit
-        self._snapshot, self._now = snapshot, in_force(snapshot)
+        self._snapshot, self._phases = snapshot, in_force(snapshot)
         self._latest: dict[str, Job] = {}
-        self._known = {name: snapshot.history.last_job_id(name) for name in names}
+        self._last_seen_id = {name: snapshot.history.last_job_id(name) for name in names}
 
     def read(self, *, follow: bool, tail: int | None, rank: int | None) -> Result:
-        """A task that is about to run anew is waited for, rather than shown as it was."""
-        coming = [name for name in self._pending() if follow and self._now[name].state != "RECOVERING"]
+        """Emits the output.
+
+        When following, a task that is about to run again is waited for, and its old run is skipped.
+        """
+        coming = [name for name in self._pending() if follow and self._phases[name].state != "RECOVERING"]
         jobs = {name: self._snapshot.jobs_of(name) for name in self._names if name not in coming}
-        self._latest = {name: some[-1] for name, some in jobs.items() if some}
+        self._latest = {name: task_jobs[-1] for name, task_jobs in jobs.items() if task_jobs}
         attempts = [job for name, last in self._latest.items() for job in jobs[name] if job.run == last.run]
-        with Followers(self._stack, self._emit, _look(follow=follow)) as followers:
+        with Followers(self._stack, self._emit, _observer(follow=follow)) as followers:
             try:
                 for job in sorted(attempts if tail is None else self._latest.values(), key=lambda job: job.is_active):
                     followers.add(job, follow=follow, tail=tail, rank=rank)
-                    if not (job.is_active and follow):  # one after another, since nothing is live
-                        self._take(followers.next_end())
+                    if not (job.is_active and follow):  # Logs that are not live are printed one after another.
+                        self._note_end(followers.next_end())
                 if follow:
                     self._follow(followers, rank)
             except KeyboardInterrupt:
@@ -58,35 +66,41 @@ class Runs:
         return self._result(self._pending() if follow else [])
 
     def _pending(self) -> list[str]:
-        return [name for name in self._names if name in self._now and self._now[name].is_pending]
+        return [name for name in self._names if name in self._phases and self._phases[name].is_pending]
 
     def _has_controller(self) -> bool:
         controller = self._snapshot.approval.controller if self._snapshot.approval else None
         return controller is not None and bool(self._snapshot.active(controller.name))
 
-    def _take(self, ended: Job | None) -> None:
+    def _note_end(self, ended: Job | None) -> None:
         if ended and ended.id >= self._latest[ended.task].id:
             self._latest[ended.task] = ended
 
     def _follow(self, followers: Followers, rank: int | None) -> None:
-        attended = time.time()
+        """Follows jobs as they appear, until no task is pending or nothing is left that could start one."""
+        last_activity = time.time()
         while followers.running or self._pending():
-            is_busy = any(not one.is_over and not one.is_pending and one.state != "READY" for one in self._now.values())
+            is_busy = any(
+                not phase.is_over and not phase.is_pending and phase.state != "READY" for phase in self._phases.values()
+            )
             if followers.running or is_busy or self._has_controller() or self._stack.lock_holder():
-                attended = time.time()
-            elif time.time() > max(attended, *(one.not_before for one in self._now.values())) + _UNATTENDED_SECONDS:
+                last_activity = time.time()
+            elif (
+                time.time()
+                > max(last_activity, *(phase.not_before for phase in self._phases.values())) + _UNATTENDED_SECONDS
+            ):
                 return
             try:
-                self._take(followers.next_end(_POLL_SECONDS if self._pending() else None))
+                self._note_end(followers.next_end(_POLL_SECONDS if self._pending() else None))
             except TimeoutError:
-                is_fresh = followers.running or time.time() - self._snapshot.at < _SURVEY_SECONDS
+                is_fresh = followers.running or time.time() - self._snapshot.at < _REFRESH_SECONDS
                 if is_fresh and self._stack.ledger.read().length == self._snapshot.history.length:
                     continue
             self._snapshot = refresh(self._stack)
-            self._now = in_force(self._snapshot)
+            self._phases = in_force(self._snapshot)
             for name in self._names:
-                new = [job for job in self._snapshot.jobs_of(name) if job.id > self._known[name]]
-                self._known[name] = self._snapshot.history.last_job_id(name)
+                new = [job for job in self._snapshot.jobs_of(name) if job.id > self._last_seen_id[name]]
+                self._last_seen_id[name] = self._snapshot.history.last_job_id(name)
                 for job in (job for job in new if job.created.job_kind != "exec"):
                     self._latest[name] = job
                     followers.add(job, rank=rank)
@@ -94,18 +108,18 @@ class Runs:
     def _result(self, pending: Sequence[str]) -> Result:
         name = self._stack.name
         if pending:
-            self._emit(
-                Warned(f"Nothing is there to start {first_few(pending)}. `skyiac reconcile {name} --watch` does that.")
-            )
+            advice = f"`skyiac reconcile {name} --watch` does that."
+            self._emit(Warned(f"Nothing is running that could start {first_few(pending)}. {advice}"))
         codes = [job.outcome for job in self._latest.values() if job.task not in pending]
-        codes += [ExitCode.NOT_FINISHED] * bool(pending)
-        for task in (task for task in self._names if task in self._now and task in self._snapshot.history.gave_up):
-            self._emit(Warned(f"{task} has been given up: {self._now[task].reason}"))
-            codes.append(self._now[task].outcome)
+        if pending:
+            codes.append(ExitCode.NOT_FINISHED)
+        for task in (task for task in self._names if task in self._phases and task in self._snapshot.history.gave_up):
+            self._emit(Warned(f"{task} has been given up: {self._phases[task].reason}"))
+            codes.append(self._phases[task].outcome)
         return Result.of(name, self._latest.values()).model_copy(update={"exit_code": worst(codes)})
 
 
-_STAMP = "%Y-%m-%d %H:%M:%S"
+_TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 
 
 def logs(
@@ -117,23 +131,31 @@ def logs(
     rank: int | None = None,
     emit: Emit = ignore,
 ) -> Result:
-    """Emits the output of one job, by default the latest of each task with its attempts. It works after `destroy`."""
+    """Emits the output of job `job_id` or, by default, of each task's latest run with all of its attempts.
+
+    `follow` waits for the jobs to end, `tail` limits the output to its last lines, and `rank` to one node. Logs stay
+    readable after `destroy`.
+    """
     state, task = open_stack(stack)
-    snapshot = _look(follow=follow)(state)
+    snapshot = _observer(follow=follow)(state)
     names = task_names(state, snapshot, task)
     if job_id is not None:
         jobs = [find_job(state, snapshot, only_task(state, names), job_id)]
     else:
         jobs = [job for name in names for job in snapshot.jobs_of(name)[-1:]]
-    now = in_force(snapshot)
-    coming = [one for name in names if name in now and now[name].is_pending and (one := snapshot.approved_task(name))]
+    phases = in_force(snapshot)
+    coming = [
+        approved
+        for name in names
+        if name in phases and phases[name].is_pending and (approved := snapshot.approved_task(name))
+    ]
     if not jobs and not (follow and coming):
         raise NotFoundError(f"{task or state.name} has had no job yet. `skyiac logs --provision` shows its nodes.")
-    ranks = max([*(job.created.num_nodes for job in jobs), *(one.job.num_nodes for one in coming)])
+    ranks = max([*(job.created.num_nodes for job in jobs), *(approved.job.num_nodes for approved in coming)])
     if rank is not None and not 0 <= rank < ranks:
         raise SkyiacError(f"There is no rank {rank}: the job has {counted(ranks, 'rank')}, counted from 0.")
     if job_id is not None:
-        return follow_to_the_end(state, jobs[0], emit, _look(follow=follow), follow=follow, tail=tail, rank=rank)
+        return follow_to_the_end(state, jobs[0], emit, _observer(follow=follow), follow=follow, tail=tail, rank=rank)
     return Runs(state, snapshot, names, emit).read(follow=follow, tail=tail, rank=rank)
 
 
@@ -160,23 +182,24 @@ def download_logs(
 
 
 def provision_logs(stack: Reference, *, follow: bool = True, tail: int | None = None, emit: Emit = ignore) -> Result:
-    """Emits what has been done to the nodes. Following ends when provisioning does, whatever the jobs do."""
+    """Emits the log of what has been done to the nodes. Following ends with provisioning, even if jobs still run."""
     state, task = open_stack(stack)
     names = task_names(state, observe_nodes(state), task)
-    seen, delays, told = 0, slowing(), dict[str, str]()
+    seen, delays, last_reasons = 0, slowing(), dict[str, str]()
     while True:
-        is_busy = state.lock_holder() is not None  # asked first, so that no line can follow the last read
+        # The lock is checked before the log is read, so that no line can be written after the last read.
+        is_busy = state.lock_holder() is not None
         lines = [line for line in read_lines(state) if line.number > seen and (not task or line.task in (None, task))]
         for line in lines if tail is None else lines[max(0, len(lines) - tail) :]:
-            stamp = time.strftime(_STAMP, time.localtime(line.at))
+            stamp = time.strftime(_TIME_FORMAT, time.localtime(line.at))
             emit(Progress(f"{stamp}  {line.task + ': ' if line.task else ''}{line.text}"))
         if lines:
             seen, delays = lines[-1].number, slowing()
         clusters = {} if is_busy else observe_nodes(state).task_clusters
         for name, wait in ((name, clusters[name].wait) for name in names if name in clusters):
-            if wait and wait.reason != told.get(name):
-                told[name] = wait.reason
-                emit(Progress(f"{time.strftime(_STAMP)}  {name}: {wait.reason}"))
+            if wait and wait.reason != last_reasons.get(name):
+                last_reasons[name] = wait.reason
+                emit(Progress(f"{time.strftime(_TIME_FORMAT)}  {name}: {wait.reason}"))
             is_busy |= wait is not None
         if not (follow and is_busy):
             return Result(stack=state.name, exit_code=ExitCode.NOT_FINISHED if is_busy else ExitCode.DONE)

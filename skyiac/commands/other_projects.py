@@ -1,4 +1,4 @@
-"""What other projects and folders still have. It reads only the state, and asks no node, cluster or cloud."""
+"""Finds the nodes and storage that other projects and folders still have, from the state alone."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,40 +16,41 @@ from skyiac.state.neighbours import all_stacks, title_of
 from skyiac.state.stack import StackState
 from skyiac.targets.registry import is_node
 
-_AT_ONCE = 8
+_PARALLEL_READS = 8
 
 
 class OtherStack(Record):
     name: str
     title: str
-    """Its name with its project, or with its folder if it was started outside any."""
+    """The stack's name with its project, or with its folder if it was started outside a project."""
     state: str | None
-    """Where its state is, if that is not the current one."""
+    """Where the stack's state is, if that is not the current state."""
     nodes: int
-    """As they were last seen."""
+    """The number of nodes when they were last seen."""
     hourly_usd: float | None
-    """Of those nodes. None is unknown."""
+    """The price of those nodes. None means unknown."""
     storage: list[str]
-    """Its buckets and volumes."""
+    """The stack's buckets and volumes."""
 
 
 def other_stacks(backend: Backend, listed: Sequence[StackState]) -> list[OtherStack]:
-    """All but `listed` that have nodes or data, in this state and in the state folders on this machine."""
+    """Returns the stacks other than `listed` that have nodes or data, in `backend` or in a state on this machine."""
     seen, stacks = {(stack.backend.location, stack.key()) for stack in listed}, []
-    for state in (backend, *(one for one in known_states.on_this_machine() if one.location != backend.location)):
-        with suppress(SkyiacError, OSError):  # the user may have no right to read other projects
+    for state in (backend, *(known for known in known_states.on_this_machine() if known.location != backend.location)):
+        with suppress(SkyiacError, OSError):  # The user may lack permission to read other projects.
             if not state.has_moved:
                 stacks += [stack for stack in all_stacks(state) if (state.location, stack.key()) not in seen]
-    with ThreadPoolExecutor(1 if backend.folder else _AT_ONCE) as pool:
+    with ThreadPoolExecutor(1 if backend.folder else _PARALLEL_READS) as pool:
         return [found for found in pool.map(lambda stack: _what_bills(stack, backend), stacks) if found]
 
 
 def _what_bills(stack: StackState, current: Backend) -> OtherStack | None:
+    """Returns the stack's nodes and storage, or None if it has neither or cannot be read."""
     try:
         resources = stack.checkpoint().resources
         recorded = {group.name: sum(map(is_node, resources[group])) for group in resources if group.is_task}
         nodes, prices = _as_last_seen(stack, recorded) if recorded else (0, [])
-        storage = [holding.title for holding in holdings(resources).values()]
+        storage = [stored.title for stored in holdings(resources).values()]
         if not (nodes or storage):
             return None
         return OtherStack(
@@ -65,7 +66,11 @@ def _what_bills(stack: StackState, current: Backend) -> OtherStack | None:
 
 
 def _as_last_seen(stack: StackState, recorded: dict[str, int]) -> tuple[int, list[float | None]]:
-    """The number of nodes, and each task's hourly price. Pulumi's state alone does not know of nodes that have gone."""
+    """Returns the number of nodes and each task's hourly price.
+
+    `recorded` is each task's node count in Pulumi's state, which still lists nodes that have disappeared, so the ledger
+    is preferred.
+    """
     try:
         history = stack.ledger.read()
     except UnreadableError:
@@ -76,5 +81,5 @@ def _as_last_seen(stack: StackState, recorded: dict[str, int]) -> tuple[int, lis
         if seen and seen.up + seen.stopped:
             count, prices = count + seen.up + seen.stopped, [*prices, seen.hourly_usd]
         elif in_state and (seen is None or any(job.is_active for job in history.jobs.get(task, {}).values())):
-            count, prices = count + in_state, [*prices, None]  # they were still on their way
+            count, prices = count + in_state, [*prices, None]  # The nodes were still starting.
     return count, prices

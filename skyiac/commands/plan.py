@@ -1,4 +1,4 @@
-"""Shows what `up` or `destroy` would do. It changes nothing."""
+"""`plan`: shows what `up` or `destroy` would do, and changes nothing."""
 
 from dataclasses import replace
 from functools import partial
@@ -36,33 +36,36 @@ def plan(
     base: str | Revision | None = None,
     emit: Emit = ignore,
 ) -> Plan:
-    """`offline` needs no engine, plugin, credentials or network. `out` is a file for `up` to apply.
+    """Returns what `up` would do to the stack or task file `target`, or with `destroy` what `destroy` would do.
 
-    `base` is a git revision, whose policy holds too. Offline, the stack is compared with it instead of the state.
+    `offline` needs no engine, plugin, credentials or network. `out` is a file in which to save the plan for `up`.
+
+    `base` is a git revision whose policy also applies. Offline, the stack is compared with that revision instead of
+    with the state.
     """
     options = options or PlanOptions()
     if is_plan_file(target):
         raise SkyiacError(f"{target} is a plan already. `skyiac show` prints it, and `skyiac up` applies it.")
     if delete_data and not destroy:
         raise SkyiacError("--delete-data goes with --destroy.")
-    ending = partial(_to_destroy, target, options, offline=offline, delete_data=delete_data)
+    plan_destroy = partial(_plan_destroy, target, options, offline=offline, delete_data=delete_data)
     if base is None:
-        saved = ending(None) if destroy else _to_apply(target, options, offline, emit)
+        saved = plan_destroy(None) if destroy else _plan_up(target, options, offline, emit)
     else:
         with open_base(base, target, options) as old:
-            saved = ending(old) if destroy else _against(old, options, offline, emit)
+            saved = plan_destroy(old) if destroy else _plan_against_base(old, options, offline, emit)
     if out is not None:
         write_plan(out, saved)
     return saved.plan
 
 
-def _to_apply(target: Reference, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
-    inputs = read_inputs(target, options, offline=offline)
+def _plan_up(stack_ref: Reference, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
+    inputs = read_inputs(stack_ref, options, offline=offline)
     draft = draft_of(inputs)
-    return saved_plan(_proposed(inputs, draft, emit), inputs, draft, {})
+    return saved_plan(_build_plan(inputs, draft, emit), inputs, draft, {})
 
 
-def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
+def _plan_against_base(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> SavedPlan:
     loaded = load(base.path, base.project, options.overrides, name=base.name, base=base.start)
     if not base.path.exists() and base.old:
         raise SkyiacError(f"{base.path} has been deleted since {base.revision.name}. --destroy shows what that means.")
@@ -77,34 +80,41 @@ def _against(base: Base, options: PlanOptions, offline: bool, emit: Emit) -> Sav
     earlier_manifest = manifests.get if offline else None
     draft = Drafter(inputs, snapshot, base_policies=base.policies(), earlier_manifest=earlier_manifest).run()
     draft = replace(draft, revision=base.revision.name, notices=tuple(base.notices))
-    return saved_plan(_proposed(inputs, draft, emit), written, draft, commands)
+    return saved_plan(_build_plan(inputs, draft, emit), written, draft, commands)
 
 
-def _proposed(inputs: Inputs, draft: Draft, emit: Emit) -> Plan:
+def _build_plan(inputs: Inputs, draft: Draft, emit: Emit) -> Plan:
     proposal = propose(draft, draft.snapshot, inputs.options, offline=inputs.offline)
     can_ask_engine = not (inputs.offline or any(task.pin.missing_login for task in draft.tasks))
     return (with_engine_steps(proposal, inputs, draft, emit) if can_ask_engine else proposal).plan
 
 
-def _to_destroy(
-    target: Reference, options: PlanOptions, base: Base | None, *, offline: bool, delete_data: bool
+def _plan_destroy(
+    stack_ref: Reference, options: PlanOptions, base: Base | None, *, offline: bool, delete_data: bool
 ) -> SavedPlan:
     if base is None:
         if offline and Backend.of(find_project()).folder is None:
             raise SkyiacError("The state is not on this machine. Leave --offline out, or add --base.")
-        stack = as_if_salvaged(find_stack(target, options.stack))
+        stack = as_if_salvaged(find_stack(stack_ref, options.stack))
     else:
         name = (base.old or load(base.path, base.project, name=base.name)).name
         stack = without_state(base.project, name) if offline else stack_named(base.project, name)
     snapshot = base.as_if_applied(options)[0] if base and offline else observe(stack, offline=offline)
     policies = base.policies() if base else {}
     shown = plan_removal(
-        stack, source_of(target, stack), snapshot, options.targets, policies, offline=offline, delete_data=delete_data
+        stack,
+        source_of(stack_ref, stack),
+        snapshot,
+        options.targets,
+        policies,
+        offline=offline,
+        delete_data=delete_data,
     )
     return saved_destroy(shown.model_copy(update={"base": base.revision.name if base else None}), stack, snapshot)
 
 
 def with_engine_steps(proposal: Proposal, inputs: Inputs, draft: Draft, emit: Emit) -> Proposal:
+    """Returns the proposal rebuilt from the steps that Pulumi's preview reports."""
     from skyiac.engine.driver import preview
 
     steps = preview(inputs.stack, proposal.graph, proposal.settled, emit)

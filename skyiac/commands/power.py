@@ -1,4 +1,4 @@
-"""Stops and starts nodes, by hand or by timer. Their disks stay."""
+"""`stop`, `start` and `autostop`: stop and start nodes, by hand or by timer, and keep their disks."""
 
 from skyiac.commands.confirm import require_consent
 from skyiac.commands.jobs import call_off
@@ -24,12 +24,12 @@ from skyiac.targets.cluster import Cluster
 
 
 def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None, emit: Emit = ignore) -> None:
-    """Needs consent only where it would cancel a job."""
+    """Stops the nodes of a stack or task, and keeps their disks. Asks for consent only if a job would be cancelled."""
     state, task = open_stack(stack)
     before = refresh(state)
     for cluster in _clusters(state, before, task):
         _require_stoppable(cluster, f"`skyiac destroy {state.name}` deletes them.")
-    agreed = [(job.task, job.id) for one in _clusters(state, before, task) for job in before.active(one.task)]
+    agreed = [(job.task, job.id) for cluster in _clusters(state, before, task) for job in before.active(cluster.task)]
     if agreed:
         listed = ", ".join(f"job {job_id} of {name}" for name, job_id in agreed)
         emit(Progress(f"Stopping cancels {listed}."))
@@ -37,16 +37,14 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
     with lock_stack(state, "stop", emit) as locked:
         snapshot = locked.refresh()
         clusters = _clusters(state, snapshot, task)
-        if not yes and any((job.task, job.id) not in agreed for one in clusters for job in snapshot.active(one.task)):
+        if not yes and any(
+            (job.task, job.id) not in agreed for cluster in clusters for job in snapshot.active(cluster.task)
+        ):
             raise SkyiacError("A job has just been submitted, so nothing was stopped. Run the command again.")
-        now = in_force(snapshot)
-        # Or they would take the place of the jobs that end.
-        call_off(
-            state,
-            snapshot,
-            [one for one in task_names(state, snapshot, task) if one in now and now[one].is_pending],
-            emit,
-        )
+        phases = in_force(snapshot)
+        # Pending tasks are cancelled first, or they would take the place of the jobs that end.
+        pending = [name for name in task_names(state, snapshot, task) if name in phases and phases[name].is_pending]
+        call_off(state, snapshot, pending, emit)
         for cluster in clusters:
             running = cluster.nodes_that_are("up")
             cancel_jobs(state, cluster, snapshot.active(cluster.task), f"its nodes were stopped by {who()}")
@@ -54,7 +52,7 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
             if running and approved and approved.intent.release and is_save_due(approved, cluster, ended):
                 from skyiac.reconciler.save_output import save
 
-                save(locked, cluster, ended)  # which could not be done once they have stopped
+                save(locked, cluster, ended)  # Output cannot be saved once the nodes have stopped.
             wind_down(locked, cluster, running, "stop", ended)
             cluster.power.stop(running)
             done = f"stopped {counted(len(running), 'node')}" if running else "is stopped already"
@@ -63,11 +61,14 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
 
 
 def start(stack: Reference, *, emit: Emit = ignore) -> None:
-    """Runs no job. The task's own or default autostop is armed again; one that was set by hand is not."""
+    """Starts the stopped nodes of a stack or task, and runs no job.
+
+    The task's own or default autostop is armed again. An autostop that was set with `autostop` is dropped.
+    """
     state, task = open_stack(stack)
     with lock_stack(state, "start", emit) as locked:
         clusters = _clusters(state, snapshot := locked.refresh(), task)
-        starting = [one.task for one in clusters if one.nodes_that_are("stopped")]
+        starting = [cluster.task for cluster in clusters if cluster.nodes_that_are("stopped")]
         enforce(state, snapshot, list(filter(None, map(snapshot.approved_task, starting))), starting)
         for stopped in clusters:
             if not stopped.nodes_that_are("stopped"):
@@ -89,7 +90,11 @@ def autostop(
     wait_for: str = "jobs_and_ssh",
     emit: Emit = ignore,
 ) -> AutostopRule | None:
-    """Sets the timer on running nodes. `idle` is minutes or a duration such as "2h"; None turns it off."""
+    """Sets the idle timer on running nodes, and returns the rule that now applies.
+
+    `idle` is a number of minutes or a duration such as "2h", and None turns the timer off. With `down`, idle nodes are
+    deleted instead of stopped. `wait_for` says which activity keeps the nodes from being idle.
+    """
     findings, rule = Findings(), None
     if idle is not None:
         fields = Node.of({"idle_minutes": idle, "down": down, "wait_for": wait_for}, "the command line")
@@ -101,15 +106,15 @@ def autostop(
     with lock_stack(state, "autostop", emit) as locked:
         snapshot = locked.refresh()
         clusters = _clusters(state, snapshot, task)
-        for name in [one.task for one in clusters if one.status == "UP"] or [clusters[0].task]:
+        for name in [cluster.task for cluster in clusters if cluster.status == "UP"] or [clusters[0].task]:
             approved, cluster = usable_cluster(state, snapshot, name)
             if rule and not rule.down:
                 _require_stoppable(cluster, "Add --down to delete them when idle.")
             policies = policies_of(state, snapshot, Findings()).values()
-            if rule is None and any(one.require_autostop for one in policies):
+            if rule is None and any(policy.require_autostop for policy in policies):
                 raise SkyiacError("policy.require_autostop is set, so the timer stays on. Give it more time instead.")
-            is_new_harm = rule and rule.down and not (approved.autostop and approved.autostop.down)
-            if is_new_harm and any(protects(one, state.name, name, approved.sweep) for one in policies):
+            starts_deleting = rule and rule.down and not (approved.autostop and approved.autostop.down)
+            if starts_deleting and any(protects(policy, state.name, name, approved.sweep) for policy in policies):
                 raise SkyiacError(f"policy.protected_tasks has {name}, so its nodes are not deleted. Leave --down out.")
             if cluster.has_deferred_job:
                 raise SkyiacError(f"The nodes of {name} are only just starting. Run the command again.")

@@ -18,7 +18,7 @@ CLOUDS = priced_clouds()
 
 
 class Priced(Record):
-    """One kind of machine, in the region where it costs least."""
+    """One machine type, in the region where it costs least."""
 
     infra: str
     accelerator: str
@@ -29,7 +29,7 @@ class Priced(Record):
     memory_gb: float | None
     region: str
     hourly_usd: float | None
-    """For the whole machine, without disks. None is unknown."""
+    """The price of the whole machine, without disks. None means unknown."""
     is_estimate: bool
     spot_region: str | None
     spot_hourly_usd: float | None
@@ -38,19 +38,23 @@ class Priced(Record):
 class RefreshReport(Record):
     format_version: int = 1
     sources: list[Source]
-    """Of the clouds that were refreshed."""
+    """The sources of the catalogs that were refreshed."""
     errors: list[str]
-    """Each of these clouds keeps the catalog that it had."""
+    """An error for each cloud that could not be refreshed. Such a cloud keeps its previous catalog."""
 
 
 def refresh_catalog(
     clouds: Sequence[str] = CLOUDS, *, url: str | None = None, force: bool = False, emit: Emit = ignore
 ) -> RefreshReport:
-    """`url` is that of a folder with CLOUD/vms.csv in it. `force` takes a list that is much shorter than the last."""
+    """Downloads the current prices of `clouds`. A cloud that fails is reported in the result.
+
+    `url` is an address or a folder that has CLOUD/vms.csv. `force` accepts a price list that is much shorter than the
+    previous one.
+    """
     from skyiac.catalog.refresh import addresses, refresh
 
     for cloud in (cloud for cloud in clouds if cloud not in CLOUDS):
-        advice = did_you_mean(cloud, CLOUDS) or f" There is for {' and '.join(CLOUDS)}."
+        advice = did_you_mean(cloud, CLOUDS) or f" There are catalogs for {' and '.join(CLOUDS)}."
         raise SkyiacError(f"There is no catalog for '{cloud}'.{advice}")
     bases, sources, errors = addresses(url), [], []
     for cloud in clouds:
@@ -67,7 +71,10 @@ def refresh_catalog(
 
 
 def offerings_at(location: Location) -> tuple[list[Offering], list[Source]]:
-    """Those with accelerators. A location that names no cloud stands for each that has its region."""
+    """Returns the offerings with accelerators at a location, and the sources of their prices.
+
+    A location that names no cloud matches every cloud that has its region.
+    """
     found, sources, regions = [], [], []
     for cloud in [location.cloud] if location.cloud else CLOUDS:
         try:
@@ -75,42 +82,53 @@ def offerings_at(location: Location) -> tuple[list[Offering], list[Source]]:
         except PluginError:
             if location.cloud:
                 raise
-            continue  # `check` reports a broken plugin
+            continue  # `check` reports the broken plugin.
         with closing(catalog):
             found += catalog.with_accelerators(location.region)
             regions += catalog.regions() if location.region else []
             sources.append(catalog.source)
     if location.region and location.region not in regions:
         advice = did_you_mean(location.region, regions)
-        more = " `skyiac catalog refresh` brings all regions." if any(one.is_bundled for one in sources) else ""
+        more = " `skyiac catalog refresh` brings all regions." if any(source.is_bundled for source in sources) else ""
         raise SkyiacError(f"The catalog has no region '{location.region}'.{advice}{more}")
     if location.zone:
-        zones = {zone for one in found for zone in one.zones.split()}
+        zones = {zone for offering in found for zone in offering.zones.split()}
         if location.zone not in zones:
             others = ", ".join(sorted(zones)) or "no zone there"
             raise SkyiacError(f"The catalog has no accelerators in '{location.zone}'. It has in {others}.")
-        found = [one for one in found if location.zone in one.zones.split()]
+        found = [offering for offering in found if location.zone in offering.zones.split()]
     return found, sources
 
 
 def meets(name: str, memory_gb: int | None, wanted: Accelerator) -> bool:
+    """Whether an accelerator is the wanted one, either by its name or by its memory."""
     return name.lower() == wanted.name.lower() or (memory_gb is not None and wanted.fits_memory(maker(name), memory_gb))
 
 
 def cheapest_of_each(offerings: Sequence[Offering]) -> list[Priced]:
-    """Cheapest first, then those whose price is unknown. A tie goes to a known price, then to the first region."""
+    """Returns each machine type at its cheapest region, sorted by price with unknown prices last.
+
+    Between regions, a tie goes to a price that is not an estimate, and then to the first region by name.
+    """
     kinds: dict[tuple[str, str, str | None, float], list[Offering]] = {}
-    for one in offerings:
-        kinds.setdefault((one.cloud, one.instance_type, one.accelerator, one.accelerator_count), []).append(one)
+    for offering in offerings:
+        kinds.setdefault(
+            (offering.cloud, offering.instance_type, offering.accelerator, offering.accelerator_count), []
+        ).append(offering)
     return sorted(
-        map(_priced, kinds.values()), key=lambda one: (one.hourly_usd is None, one.hourly_usd or 0, one.instance_type)
+        map(_priced, kinds.values()),
+        key=lambda priced: (priced.hourly_usd is None, priced.hourly_usd or 0, priced.instance_type),
     )
 
 
 def _priced(places: Sequence[Offering]) -> Priced:
-    best = min(places, key=lambda one: (one.hourly_usd is None, one.hourly_usd or 0, one.is_estimate, one.region))
+    best = min(
+        places, key=lambda place: (place.hourly_usd is None, place.hourly_usd or 0, place.is_estimate, place.region)
+    )
     spot = min(
-        (one for one in places if one.spot_hourly_usd), key=lambda one: (one.spot_hourly_usd, one.region), default=None
+        (place for place in places if place.spot_hourly_usd),
+        key=lambda place: (place.spot_hourly_usd, place.region),
+        default=None,
     )
     count = best.accelerator_count
     return Priced(

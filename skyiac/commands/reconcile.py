@@ -1,4 +1,4 @@
-"""Carries on with the plan that was last applied. It reads no task file."""
+"""`reconcile`: continues the plan that was last applied, without reading any task file."""
 
 import json
 import os
@@ -25,9 +25,9 @@ from skyiac.targets.registry import TARGETS
 def reconcile(
     stack: Reference, *, watch: bool = False, overrides: Overrides | None = None, emit: Emit = ignore
 ) -> Result:
-    """Recovers lost jobs, starts those whose turn has come, and releases the nodes of those that have ended.
+    """Recovers lost jobs, starts the jobs whose turn has come, and releases the nodes of jobs that have ended.
 
-    With `watch` it stays until nothing is left to do. Of `overrides`, only the secrets count.
+    With `watch`, the call returns only when nothing is left to do. Only the secrets in `overrides` are used.
     """
     state, task = open_stack(stack)
     if task:
@@ -52,17 +52,16 @@ def _reconcile(state: StackState, secrets: dict[str, str], role: Role, emit: Emi
             return detach(reconciler)
         reconciler.actions.wait_until(before.at)
         result = follow(reconciler, before.history)
-        for name, lack in (
-            reconciler.missing_inputs.items() if role == "controller" else ()
-        ):  # where `status` and `queue` show it
-            state.ledger.append(
-                FailedAttempt(task=name, reason=f"The controller could not start it: {lack}.", lacks_machines=False)
-            )
+        if role == "controller":
+            # The ledger is where `status` and `queue` find why a task did not start.
+            for name, missing in reconciler.missing_inputs.items():
+                reason = f"The controller could not start it: {missing}."
+                state.ledger.append(FailedAttempt(task=name, reason=reason, lacks_machines=False))
         return result
 
 
 def run_controller(emit: Emit) -> None:
-    """The job of a stack's controller. How the tasks end is not its failure."""
+    """Runs the reconciler as the job of a stack's controller. A task that fails does not make this job fail."""
     if VARIABLE not in os.environ:
         raise SkyiacError("This is the job of a stack's `controller`. To do its work here, use `skyiac reconcile`.")
     given, own = json.loads(os.environ.pop(VARIABLE)), dict(os.environ)

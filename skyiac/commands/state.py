@@ -1,4 +1,4 @@
-"""Moves a whole state to another backend. At no moment can both copies be changed."""
+"""The commands that act on the state itself: moving it, unlocking a stack, and opening it to plain Pulumi."""
 
 import os
 from contextlib import ExitStack, suppress
@@ -23,7 +23,7 @@ from skyiac.state.neighbours import all_stacks
 from skyiac.state.secrets_provider import SecretsProvider, given_passphrase
 from skyiac.state.stack import LockedError
 
-# One to copy and one to verify. The others are for the ends of jobs, which are recorded without a lock.
+# One pass copies and one verifies. The others pick up the ends of jobs, which are recorded without a lock.
 _PASSES = 4
 
 
@@ -35,14 +35,18 @@ def move_state(
     emit: Emit = ignore,
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
 ) -> None:
-    """Every project and stack in the current state. The source stays, marked as moved. It is safe to repeat."""
+    """Moves every project and stack of the current state to the backend at `url`.
+
+    The source is kept, and marked as moved. At no moment can both copies be changed. An interrupted move is safe to
+    repeat.
+    """
     source, destination = Backend.of(find_project()), Backend.at(url, Path.cwd(), "The destination")
     marker = read_marker(source.store)
     if marker and marker.phase != "leaving":
         if (marker.phase, marker.other_end) != ("left", str(destination)) or destination.id() != source.id():
             raise marker.refusal(str(source))
     else:
-        _check(source, destination)
+        _check_move(source, destination)
         names = [f"{stack.project.name}/{stack.name}" for stack in all_stacks(source)]
         emit(Progress(f"The state in {source} holds {counted(len(names), 'stack')}: {first_few(names) or 'none'}."))
         require_consent(f"Move all of it to {destination}?", yes=yes, confirm=confirm)
@@ -52,7 +56,7 @@ def move_state(
     emit(Progress(f"Moved the state. Now set backend.url in Pulumi.yaml, or SKYIAC_STATE, to {destination}"))
 
 
-def _check(source: Backend, destination: Backend) -> None:
+def _check_move(source: Backend, destination: Backend) -> None:
     if source.id() == NO_ID_YET:
         raise SkyiacError(f"There is no state in {source}. Set SKYIAC_STATE to the one that is to be moved.")
     if destination.is_database:
@@ -67,7 +71,7 @@ def _check(source: Backend, destination: Backend) -> None:
                 "delete. Name an empty place. Nothing was moved."
             )
     elif destination.id() != NO_ID_YET or destination.project_names() or destination.store.names(".pulumi/stacks"):
-        raise _taken(destination)
+        raise _destination_taken_error(destination)
     if not destination.folder and (generated := source.generated_passphrase()) and generated != given_passphrase():
         raise SkyiacError(
             f"This state has a generated passphrase, in {source.passphrase_file}, which is not copied to a remote "
@@ -77,17 +81,18 @@ def _check(source: Backend, destination: Backend) -> None:
 
 
 def _foreign_changes(source: Backend, destination: Backend) -> list[str]:
-    """Other programs' Pulumi stacks in a state that was moved away, unless the source has the very same."""
+    """Returns the keys of other programs' Pulumi stacks in the destination that the source lacks or has differently."""
     own = {checkpoint_key(*stack.pulumi_names) for stack in all_stacks(destination) if not stack.checkpoint().foreign}
     keys = (key for key in destination.store.keys(".pulumi/stacks") if key.endswith((".json", ".gz", ".zst")))
     return [key for key in keys if key not in own and destination.store.read(key) != source.store.read(key)]
 
 
-def _taken(destination: Backend) -> SkyiacError:
+def _destination_taken_error(destination: Backend) -> SkyiacError:
     return SkyiacError(f"{destination} holds another state. Name an empty folder, prefix or table. Nothing was moved.")
 
 
 def _move(source: Backend, destination: Backend, emit: Emit, lock_timeout: float) -> None:
+    """Locks every stack and copies the state. If the copy fails, the source stays in use."""
     with ExitStack() as locks:
         locked: set[str] = set()
 
@@ -98,11 +103,11 @@ def _move(source: Backend, destination: Backend, emit: Emit, lock_timeout: float
                 locked.add(stack.key())
 
         lock_all()
-        source.check_not_moved()  # by another move, which this one has waited for
-        _check(source, destination)
+        source.check_not_moved()  # Another move may have finished while this one waited for the locks.
+        _check_move(source, destination)
         write_marker(source.store, MoveMarker(phase="leaving", other_end=str(destination)))
         try:
-            lock_all()  # a stack that was begun just now. Any later one sees the marker
+            lock_all()  # This catches a stack that was created just now. Any later one sees the marker.
             _copy(source, destination, emit)
         except BaseException:
             with suppress(SkyiacError, OSError):
@@ -116,7 +121,7 @@ def _copy(source: Backend, destination: Backend, emit: Emit) -> None:
     destination.claim(source.id())
     if destination.id() != source.id():
         destination.store.delete(move_marker.KEY)
-        raise _taken(destination)
+        raise _destination_taken_error(destination)
     if destination.folder and (generated := source.generated_passphrase()):
         destination.store.create(PASSPHRASE_KEY, generated.encode(), private=True)
     for number in range(_PASSES):
@@ -127,14 +132,14 @@ def _copy(source: Backend, destination: Backend, emit: Emit) -> None:
 
 
 def unlock(target: Reference, *, stack: str | None = None, emit: Emit = ignore) -> None:
-    """It refuses while the holder is known to be alive."""
+    """Clears the locks that a dead process left on a stack. Raises if the lock's holder is known to be alive."""
     state = find_stack(target, stack)
     if not state.checkpoint().resources:
-        require_own(state)  # its lock is another program's too
-    with ExitStack() as holding:
+        require_own(state)  # The lock of another program's stack is not skyiac's to clear.
+    with ExitStack() as locks:
         try:
-            # Taking the lock is what ends a dead holder's claim, and it keeps a new engine from starting meanwhile.
-            holding.enter_context(state.lock("unlock", lambda _: None, timeout=0))
+            # Taking the lock ends a dead holder's lease, and keeps a new engine from starting meanwhile.
+            locks.enter_context(state.lock("unlock", lambda _: None, timeout=0))
         except LockedError as error:
             raise SkyiacError(
                 f"Stack {state.name} is locked by {error.holder}, which is alive, so nothing was changed. Wait for it, "
@@ -146,7 +151,10 @@ def unlock(target: Reference, *, stack: str | None = None, emit: Emit = ignore) 
 
 
 def pulumi_environment(emit: Emit = ignore) -> dict[str, str]:
-    """The variables to export. No passphrase or password is among them, only where to find a generated one."""
+    """Returns the environment variables with which plain `pulumi` opens the state.
+
+    They include no passphrase or password, only the path of a generated passphrase.
+    """
     backend = Backend.of(find_project())
     if backend.is_database:
         check_postgres_support()
@@ -158,7 +166,7 @@ def pulumi_environment(emit: Emit = ignore) -> dict[str, str]:
     if environment.pop("PGPASSWORD", None) not in (None, os.environ.get("PGPASSWORD")):
         emit(Warned("The password in the state's URL is not printed. Export it as PGPASSWORD."))
     if backend.folder and not SecretsProvider.for_new_stack().key_url:
-        backend.passphrase()  # generates one if need be
+        backend.passphrase()  # This generates a passphrase if there is none.
     if backend.generated_passphrase():
         environment["PULUMI_CONFIG_PASSPHRASE_FILE"] = str(backend.passphrase_file)
     return environment | {"PATH": os.pathsep.join([os.path.dirname(cli.path), os.environ.get("PATH", "")])}

@@ -1,4 +1,4 @@
-"""Reports how stacks stand. It writes nothing to the state, waits for no lock, and returns within a time limit."""
+"""`status`: reports on stacks. It writes nothing to the state, waits for no lock, and returns within a time limit."""
 
 import time
 from collections import Counter
@@ -33,7 +33,7 @@ from skyiac.targets.storage_drivers import core_of, driver_for
 TIMEOUT_SECONDS = 15
 _LONGEST_TIMEOUT_SECONDS = 86_400
 _STATE_SECONDS = 5
-"""How long the state itself may still take to answer, once the nodes' time is up."""
+"""The extra time that the state gets to answer after the timeout for the nodes has passed."""
 
 
 class NodeStatus(Record):
@@ -46,13 +46,13 @@ class NodeStatus(Record):
 class TaskStatus(Record):
     name: str
     status: ClusterStatus
-    """Of its nodes. PENDING: they have not been made yet, or are queued or starting."""
+    """The status of the task's nodes. PENDING means that they have not been made yet, or are queued or starting."""
     detail: str
-    """Why they are not up."""
+    """Why the nodes are not up."""
     held_because: str | None = None
-    """Why its nodes have not been deleted though their time has come: they have output that could not be saved."""
+    """Why the nodes are kept although they were due for deletion: they have output that could not be saved."""
     state: State | None
-    """Of the task as a whole, under the plan in force."""
+    """The state of the task as a whole, under the current approval."""
     state_reason: str
     num_nodes: int
     placement: Placement | None
@@ -60,7 +60,7 @@ class TaskStatus(Record):
     endpoints: list[str]
     ports: list[str]
     private_ports: list[str] = []
-    """Those of `ports` that have no address outside the stack."""
+    """The entries of `ports` that have no address outside the stack."""
     autostop: AutostopRule | None
     jobs: list[JobReport]
     """The jobs that are under way, the attempts of the latest run and the most recent others, oldest first."""
@@ -72,14 +72,14 @@ class StackStatus(Record):
     name: str
     source: str | None
     folder: str | None = None
-    """Where its file is, for a stack that was started outside a project and in another folder than the current one."""
+    """The folder of the stack's file, if the stack was started outside a project and not in the current folder."""
     destroyed: bool
     locked_by: str | None
     tasks: list[TaskStatus]
     shared: list[str]
-    """What the stack has made beside its tasks' nodes, such as queue:NAME."""
+    """The resources that the stack has besides its tasks' nodes, such as queue:NAME."""
     storage: list[StorageStatus] = []
-    """Its buckets and volumes, which a destroyed stack may still have."""
+    """The stack's buckets and volumes, which a destroyed stack may still have."""
 
 
 class Status(Record):
@@ -87,15 +87,15 @@ class Status(Record):
     project: str
     stacks: list[StackStatus]
     errors: list[str] = []
-    """Of the stacks that could not be read. One such must not hide the others, whose nodes may be billing."""
+    """What could not be read. These are not raised, so that they hide no other stack, whose nodes may be billing."""
     elsewhere: list[OtherStack] = []
     """The stacks of other projects that still have nodes or data. Empty if a stack was named."""
 
 
 def status(stack: Reference | None = None, *, timeout: float = TIMEOUT_SECONDS) -> Status:
-    """One stack or task, or every stack of the project that has not been destroyed or still holds data.
+    """Reports on one stack or task or, by default, on each stack of the project that is live or still has data.
 
-    What does not answer within `timeout` seconds is shown as it was last recorded, and is named in `errors`.
+    Whatever does not answer within `timeout` seconds is shown as it was last recorded, and is named in `errors`.
     """
     if not 0 < timeout <= _LONGEST_TIMEOUT_SECONDS:
         raise SkyiacError(f"The timeout is {timeout:g} s. Give more than 0, and at most {_LONGEST_TIMEOUT_SECONDS:,}.")
@@ -137,6 +137,7 @@ def _status_if_live(state: StackState, timeout: float, deadline: float) -> tuple
 def _stack_status(
     state: StackState, task: str | None, timeout: float, deadline: float
 ) -> tuple[StackStatus | None, list[str]]:
+    """Returns the stack's status, and an error if some of its nodes did not answer by `deadline`."""
     snapshot = observe(state, deadline=deadline)
     names = task_names(state, snapshot, task, with_controller=True)
     silent = [name for name in names if GroupKey.of_task(name) in snapshot.unanswered]
@@ -145,8 +146,10 @@ def _stack_status(
         "were last recorded. Raise --timeout to wait longer."
     )
     storage = snapshot.storage
-    storage |= results_by(deadline, {name: partial(_measured, name, one, snapshot) for name, one in storage.items()})
-    now = in_force(snapshot)
+    storage |= results_by(
+        deadline, {name: partial(_with_size, name, stored, snapshot) for name, stored in storage.items()}
+    )
+    phases = in_force(snapshot)
     folder = None if state.project.is_declared else state.project.stack_folder
     found = StackStatus(
         name=state.name,
@@ -154,7 +157,7 @@ def _stack_status(
         folder=printable(str(folder)) if folder and folder != Path.cwd() else None,
         destroyed=snapshot.history.is_destroyed,
         locked_by=state.lock_holder(),
-        tasks=[_task_status(name, now.get(name), snapshot) for name in names],
+        tasks=[_task_status(name, phases.get(name), snapshot) for name in names],
         shared=[
             str(name)
             for name, cluster in snapshot.clusters.items()
@@ -165,31 +168,33 @@ def _stack_status(
     return found, [late] if silent else []
 
 
-def _measured(group: GroupKey, holding: StorageStatus, snapshot: StackSnapshot) -> StorageStatus:
-    """A bucket that cannot be listed has an unknown price."""
-    core, counted = core_of(group, snapshot.clusters[group].existing), None
+def _with_size(group: GroupKey, storage: StorageStatus, snapshot: StackSnapshot) -> StorageStatus:
+    """Returns `storage` with its measured size and price, or unchanged if it cannot be listed."""
+    core, measured = core_of(group, snapshot.clusters[group].existing), None
     with suppress(SkyiacError, OSError):
-        counted = driver_for(holding.store).bytes_in(core) if core else None
-    if counted is None:
-        return holding
-    gigabytes, rate = counted[0] / 2**30, holding.usd_per_gb_month
-    monthly = holding.monthly_usd if rate is None else round(gigabytes * rate, 4)
-    return holding.model_copy(update={"gigabytes": gigabytes, "is_lower_bound": not counted[1], "monthly_usd": monthly})
+        measured = driver_for(storage.store).bytes_in(core) if core else None
+    if measured is None:
+        return storage
+    gigabytes, rate = measured[0] / 2**30, storage.usd_per_gb_month
+    monthly = storage.monthly_usd if rate is None else round(gigabytes * rate, 4)
+    return storage.model_copy(
+        update={"gigabytes": gigabytes, "is_lower_bound": not measured[1], "monthly_usd": monthly}
+    )
 
 
 def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) -> TaskStatus:
     approved, cluster = snapshot.approved_task(name), snapshot.cluster_of(name)
     nodes = cluster.nodes_left if cluster else []
-    told = snapshot.history.configured.get(name)
+    configured = snapshot.history.configured.get(name)
     is_pending = phase is not None and phase.is_pending and not nodes
     is_up = cluster is not None and cluster.status == "UP"
     held_because = why_nodes_stay(name, snapshot)
-    timer = told.autostop if told and is_up else None
+    timer = configured.autostop if configured and is_up else None
     if held_because and timer and (timer.is_default or timer == AFTER_THE_JOB):
-        timer = None  # skyiac's own timers never delete held nodes
+        timer = None  # skyiac's own timers never delete nodes that have unsaved output.
     endpoints = endpoints_of(approved, cluster) if approved and cluster and is_up else []
     if approved and approved.is_dev_box and phase and phase.state == "SUCCEEDED":
-        phase = None  # there is no job to speak of
+        phase = None  # A task without `run` has no job whose success could be reported.
     jobs, last_run = snapshot.jobs_of(name), snapshot.latest_run(name)
     recent = {job.id for job in jobs[-snapshot.history.recent_job_count :]}
     shown = [job for job in jobs if job.id in recent or job.is_active or (last_run and job.run == last_run.run)]

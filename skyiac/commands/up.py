@@ -1,4 +1,4 @@
-"""Plans, asks, and then starts the reconciler."""
+"""`up`: makes a plan, asks for consent, and then runs the reconciler."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -46,7 +46,12 @@ def up(
     emit: Emit = ignore,
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
 ) -> Result:
-    """Applies a target or a plan file, and follows its jobs. A job that fails is in the result; it raises nothing."""
+    """Applies `target`, which is a stack, a task file or a saved plan, and follows its jobs to their end.
+
+    Consent comes from `yes` or from `confirm`, and a saved plan needs neither. With `detach`, the call does not wait
+    for the jobs. `retry_until_up` keeps trying while there is no capacity. A job that fails is reported in the result,
+    and raises nothing.
+    """
     options, saved = options or PlanOptions(), read_plan(target) if is_plan_file(target) else None
     if saved:
         require_appliable(saved, options)
@@ -65,19 +70,19 @@ def up(
     to_run = [task.name for task in shown.approval.tasks if task.intent.pending and needs_job(task)]
     if missing := inputs.missing_secrets(to_run):
         raise InputError(missing)
-    # A create or a delete is certain. Whether a change means a replacement is for the provider to say.
+    # Creations and deletions are certain. Only the provider knows whether a change forces a replacement.
     if any(change.action in ("update", "replace") for change in shown.plan.changes):
         shown = with_engine_steps(shown, inputs, draft, emit)
     if saved:
-        _require_within(saved, shown.plan, inputs.stack)
-        draft = replace(draft, unasked=())  # it said where they would run
+        _require_within_saved_plan(saved, shown.plan, inputs.stack)
+        draft = replace(draft, unasked=())  # The saved plan already showed where each task would run.
     emit(Planned(shown.plan))
     _get_consent(shown.plan, draft, yes or saved is not None, confirm)
     if agreed := tuple(task.name for task in shown.plan.tasks if task.action == "refuse"):
         draft = replace(draft, may_restart=agreed)
         shown = propose(draft, draft.snapshot, options)
     if (last := draft.snapshot.last_approval) and inputs.stack.project.stack_folder:
-        with suppress(OSError):  # the folder may have been moved, though there is nothing to approve
+        with suppress(OSError):  # The stack's folder may have been moved, even if there is nothing to approve.
             inputs.stack.note_folder(last)
     with Followers(inputs.stack, emit, refresh) as followers:
         job_inputs = JobInputs(inputs.stack, inputs.manifests, inputs.secrets())
@@ -94,10 +99,11 @@ def up(
         return outcome.detach(reconciler) if detach else outcome.follow(reconciler, draft.snapshot.history)
 
 
-def _require_within(saved: SavedPlan, fresh: Plan, stack: StackState) -> None:
+def _require_within_saved_plan(saved: SavedPlan, fresh: Plan, stack: StackState) -> None:
+    """Raises if the saved plan is stale, or if the `fresh` plan would do anything that the saved one does not list."""
     require_fresh(saved, stack, stack.ledger.read())
     if any(task.action == "refuse" for task in fresh.tasks if task in saved.plan.tasks):
-        return  # it said that it would be refused, and is
+        return  # The saved plan already showed this refusal, which `_get_consent` reports.
     if excess := beyond(fresh, saved.plan, same_names=saved.state_id == stack.backend.id()):
         raise SkyiacError(
             f"The plan is stale: things have changed since it was made, and `up` would now also {first_few(excess)}. "
@@ -116,20 +122,23 @@ def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
         return Result(stack=stack.name)
     check_engine_can_open(stack, emit)
     fresh = plan_removal(stack, None, before, saved.plan.targets, delete_data=saved.plan.delete_data)
-    _require_within(saved, fresh, stack)
+    _require_within_saved_plan(saved, fresh, stack)
     emit(Planned(fresh))
     require_no_violations(fresh)
     return carry_out(stack, before, fresh, emit, lock_timeout, partial(require_fresh, saved, stack))
 
 
 def _stack_to_destroy(saved: SavedPlan) -> StackState:
-    """Where several folders have a stack of the plan's name, the resources that the plan lists tell them apart."""
+    """Returns the stack of a saved destroy plan.
+
+    If several folders have a stack of that name, the resources that the plan lists tell them apart.
+    """
     project, name = project_of(saved), saved.plan.stack
-    namesakes = [one.opened() for one in folder_stacks(project, Backend.of(project), name)]
+    namesakes = [found.opened() for found in folder_stacks(project, Backend.of(project), name)]
     if project.is_declared or not namesakes[1:]:
         return stack_named(project, name)
     for stack in namesakes:
-        stored = [one.inputs for resources in stack.checkpoint().resources.values() for one in resources]
+        stored = [resource.inputs for resources in stack.checkpoint().resources.values() for resource in resources]
         if saved.plan.changes and all(change.inputs in stored for change in saved.plan.changes):
             return stack
     raise SkyiacError(
@@ -139,6 +148,10 @@ def _stack_to_destroy(saved: SavedPlan) -> StackState:
 
 
 def _get_consent(plan: Plan, draft: Draft, yes: bool, confirm: Confirm | None) -> None:
+    """Raises unless the plan may be applied.
+
+    `yes` does not cover cancelling a running job, or running on this machine when the task does not name it.
+    """
     require_no_violations(plan)
     if not plan.has_work:
         return

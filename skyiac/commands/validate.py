@@ -1,4 +1,4 @@
-"""Parsing alone: no engine, cloud, local path or env value is needed."""
+"""`validate`: parses task and stack files. It needs no engine, cloud, local path or env value."""
 
 from collections.abc import Iterable
 from os import PathLike
@@ -38,7 +38,7 @@ class FileReport(Record):
     errors: list[str]
     warnings: list[str]
     diagnostics: list[Finding]
-    """The errors and warnings again, in parts."""
+    """The same errors and warnings, each split into file, line, field and message."""
     tasks: list[TaskFacts]
 
 
@@ -52,7 +52,7 @@ class Validation(Record):
 
 
 def validate(*files: str | PathLike[str]) -> Validation:
-    """Check task files and stack files. What is wrong is in the result; nothing is raised."""
+    """Checks task files and stack files. Problems are reported in the result, and are not raised."""
     return Validation(files=[_report(Path(file)) for file in files])
 
 
@@ -81,7 +81,9 @@ def _file_report(
         kind=kind,
         errors=list(map(str, found["error"])),
         warnings=list(map(str, found["warning"])),
-        diagnostics=[Finding(severity=severity, **vars(one)) for severity in found for one in found[severity]],
+        diagnostics=[
+            Finding(severity=severity, **vars(diagnostic)) for severity in found for diagnostic in found[severity]
+        ],
         tasks=[_facts(task) for task in tasks if task.name != CONTROLLER],
     )
 

@@ -1,4 +1,4 @@
-"""Preview, apply and destroy, through the Automation API with an inline program."""
+"""Runs Pulumi's preview, update and destroy through the Automation API, with an inline program."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -31,11 +31,11 @@ from skyiac.state.stack import StackState
 
 class _Workspace(automation.LocalWorkspace):
     def select_stack(self, stack_name: str) -> None:
-        """Every command names its stack, so this spawn can go."""
+        """Does nothing, which saves starting the CLI. Every command names its stack anyway."""
 
 
 class _Stack(automation.Stack):
-    """The stock class spawns the CLI three more times after each operation, for results that skyiac does not use."""
+    """Avoids the three extra CLI runs that Pulumi's class makes after each operation for results that are not used."""
 
     def outputs(self) -> automation.OutputMap:
         return {}
@@ -44,7 +44,9 @@ class _Stack(automation.Stack):
         return "not asked for"
 
     def _setup_event_log(self, command: str, on_event: automation.OnEvent, pulumi_version: str) -> Any:
-        """The stock reader polls slowly, waits five seconds after an early failure, and has a folder of its own."""
+        """Replaces Pulumi's event reader, which polls slowly, waits five seconds after an early failure, and uses a
+        temporary folder of its own.
+        """
         spawner = self.workspace.pulumi_command
         assert isinstance(spawner, Command)
         spawner.event_log = EventLog(Path(self.workspace.work_dir, f"{command}.events"), on_event)
@@ -72,10 +74,11 @@ def apply(
     is_destroy: bool = False,
     on_interrupt: Callable[[], object] = lambda: None,
 ) -> None:
-    """The only function that changes resources. It refuses to delete or replace any but those in `may_go`.
+    """Brings the stack's resources to `graph`. This is the only function that has the engine change resources.
 
-    `refresh` first drops from the state whatever has gone by itself, which some providers fail to delete. `keys` open
-    S3-compatible stores. With `is_destroy`, one deletion that fails does not hold up the others.
+    It refuses to delete or replace a resource that is not in `may_go`, and leaves those in `settled` as they are.
+    `refresh` first drops resources that have disappeared from the state, since some providers fail to delete those.
+    `keys` are the credentials of S3-compatible stores. With `is_destroy`, one failed deletion does not stop the rest.
     """
     reader, checkpoint = EventReader(graph, emit), state.checkpoint()
     check_run(state, checkpoint, graph, settled, may_go)
@@ -92,28 +95,28 @@ def apply(
 
 
 def _delete_own(stack: _Stack, checkpoint: Checkpoint, kept: Graph, options: Mapping[str, Any]) -> None:
-    """Names each resource to the engine, which then leaves another program's resources and outputs alone."""
+    """Deletes skyiac's resources except `kept` by their URNs, so that another program's resources and outputs stay."""
     protected = {resource.key: resource.protect for resources in kept.values() for resource in resources}
     for entry in checkpoint.entries:
         if entry.get("protect") and protected.get(key_in(entry["urn"])) is False:
             stack._run_pulumi_cmd_sync(["state", "unprotect", "--yes", entry["urn"]])
-    if urns := checkpoint.own_urns(but=protected):  # with no target at all, the engine would delete everything
+    if urns := checkpoint.own_urns(but=protected):  # Without any URN, the engine would delete everything.
         stack.destroy(target=urns, **options)
 
 
 def reveal(state: StackState, key: Key, output: str) -> str:
-    """A secret output, which only the engine can read whatever it was sealed with."""
+    """Returns a resource's secret output in plain text. Only the engine can decrypt with every secrets provider."""
     with _engine(state, state.checkpoint(), {}, EventReader({}, ignore), ignore, read_only=True) as stack:
         entries = (stack.export_stack().deployment or {}).get("resources", ())
-    sealed = next(entry["outputs"][output] for entry in entries if key_in(entry["urn"]) == key)
-    return str(json.loads(sealed["plaintext"]))
+    secret = next(entry["outputs"][output] for entry in entries if key_in(entry["urn"]) == key)
+    return str(json.loads(secret["plaintext"]))
 
 
 def try_key(state: StackState, emit: Emit) -> None:
-    """Raises unless the key service lets this user open the stack, or seal a new one. Writes nothing to the state."""
+    """Raises unless the key service lets this user decrypt the stack, or encrypt a new one. Writes no state."""
     try:
         reader = EventReader({}, ignore)
-        with _engine(state, state.checkpoint(), {}, reader, emit, read_only=True, with_real_seal=True) as stack:
+        with _engine(state, state.checkpoint(), {}, reader, emit, read_only=True, with_real_key=True) as stack:
             stack.export_stack()
     except EngineError as error:
         raise SkyiacError(
@@ -131,9 +134,15 @@ def _engine(
     emit: Emit,
     *,
     read_only: bool = False,
-    with_real_seal: bool = False,
+    with_real_key: bool = False,
     on_interrupt: Callable[[], object] = lambda: None,
 ) -> Iterator[_Stack]:
+    """Yields a Pulumi stack that is ready to run, and turns the engine's failures into skyiac's errors.
+
+    A read-only run of a stack that does not exist yet uses a scratch state, and a passphrase unless `with_real_key` is
+    set.
+    """
+
     def interrupted(count: int) -> None:
         on_interrupt()
         emit(Progress("Stopping now" if count > 1 else "Finishing the steps under way; Ctrl-C again stops at once"))
@@ -143,40 +152,43 @@ def _engine(
     command = Command(find_cli(lambda message: emit(Progress(message))), interrupted, state.store.check_locks)
     install_plugin(pulumi_home())
     project, name = state.pulumi_names
-    types = {one.type for resources in (*graph.values(), *checkpoint.resources.values()) for one in resources}
+    types = {resource.type for resources in (*graph.values(), *checkpoint.resources.values()) for resource in resources}
     # The engine runs in a folder of its own, so nothing of the repository is run, or even read.
     with command.forwarding_signals(), scratch_folder("" if read_only else engine_label(state)) as folder:
         scratch = str(folder)
-        is_rehearsal = read_only and not checkpoint.exists
-        backend = Backend(folder / "state", is_default=True) if is_rehearsal else state.backend
-        seal = SecretsProvider() if is_rehearsal and not with_real_seal else state.seal(checkpoint)
+        uses_scratch_state = read_only and not checkpoint.exists
+        backend = Backend(folder / "state", is_default=True) if uses_scratch_state else state.backend
+        secrets_provider = SecretsProvider() if uses_scratch_state and not with_real_key else state.seal(checkpoint)
         (folder / "Pulumi.yaml").write_text(json.dumps({"name": project, "runtime": "python"}))
-        if checkpoint.exists and (settings := stack_settings(seal)):
+        if checkpoint.exists and (settings := stack_settings(secrets_provider)):
             (folder / f"Pulumi.{name}.yaml").write_text(json.dumps(settings))
-        if is_rehearsal:
+        if uses_scratch_state:
             backend.initialise()
         environment = engine_environment(backend) | {"TMPDIR": scratch}
-        if not seal.key_url:
-            environment["PULUMI_CONFIG_PASSPHRASE"] = backend.passphrase() if is_rehearsal else state.passphrase(seal)
+        if not secrets_provider.key_url:
+            environment["PULUMI_CONFIG_PASSPHRASE"] = (
+                backend.passphrase() if uses_scratch_state else state.passphrase(secrets_provider)
+            )
         environment["PULUMI_IGNORE_AMBIENT_PLUGINS"] = str(not any_on_path(types)).lower()
         workspace = _Workspace(
-            work_dir=scratch, env_vars=environment, secrets_provider=seal.key_url, pulumi_command=command
+            work_dir=scratch, env_vars=environment, secrets_provider=secrets_provider.key_url, pulumi_command=command
         )
         try:
             mode = automation._stack.StackInitMode
             stack = _Stack(name, workspace, mode.SELECT if checkpoint.exists else mode.CREATE)
             if checkpoint.was_interrupted and not read_only and not checkpoint.foreign:
-                # The marker alone goes: a create adopts what it finds, and a sweep removes the rest.
+                # Only the record of pending creations is cleared. A later create adopts the resource if it exists, and
+                # garbage collection removes the rest.
                 stack.refresh(clear_pending_creates=True)
             yield stack
         except automation.CommandError as error:
             if not command.interrupts:
-                raise _explained(error, reader, types, command.command) from None
+                raise _translate_error(error, reader, types, command.command) from None
         if command.interrupts:
             raise KeyboardInterrupt
 
 
-def _explained(error: automation.CommandError, reader: EventReader, types: set[str], cli: str) -> SkyiacError:
+def _translate_error(error: automation.CommandError, reader: EventReader, types: set[str], cli: str) -> SkyiacError:
     stderr = str(error).partition("stderr:")[2].strip()
     if "incorrect passphrase" in stderr:
         return SkyiacError(WRONG_PASSPHRASE)

@@ -11,10 +11,10 @@ from skyiac.targets.registry import target_of
 
 
 def foreign_parts(stack: StackState, checkpoint: Checkpoint) -> tuple[str, ...]:
-    """What the Pulumi stack of this name holds that skyiac did not make."""
+    """Returns the names of whatever skyiac did not make in the Pulumi stack of this name."""
     if checkpoint.foreign or checkpoint.resources:
         return checkpoint.foreign
-    if checkpoint.exists:  # `pulumi stack init` leaves an empty one, which is there for skyiac to fill
+    if checkpoint.exists:  # `pulumi stack init` leaves an empty checkpoint, which skyiac may use.
         return () if checkpoint.is_empty or stack.is_known else ("the record of another program's update",)
     return () if stack.is_known else stack.other_checkpoints()
 
@@ -27,7 +27,7 @@ def require_own(stack: StackState, checkpoint: Checkpoint | None = None) -> None
     advice = "Give skyiac's stack another name: rename its file, or add --stack NAME."
     if checkpoint.resources:
         advice = (
-            "Take that to another Pulumi stack, as `pulumi state move` does. "
+            "Move those to another Pulumi stack with `pulumi state move`. "
             f"`skyiac destroy {stack.name}` still works, and deletes only what skyiac made."
         )
     raise SkyiacError(

@@ -31,15 +31,16 @@ def plugin_version(package: str) -> str:
 
 
 def any_on_path(resource_types: Iterable[str]) -> bool:
-    """One on the PATH is how a machine with no way to download gets it."""
+    """Whether the PATH has a plugin for any of these types, which is how a machine without a network gets one."""
     packages = set(map(package_of, resource_types)) - {"skyiac"}
     return any(shutil.which(f"pulumi-resource-{package}") for package in packages)
 
 
 def missing_plugin_advice(error_text: str, resource_types: Iterable[str], cli: str) -> str | None:
+    """Returns advice on installing a plugin by hand, if the engine failed because it could not download one."""
     if not re.search(r"no resource plugin|(download|install)\w* (resource )?(plugin|provider)", error_text):
         return None
-    package = next((one for one in map(package_of, resource_types) if one != "skyiac" and one in error_text), None)
+    package = next((name for name in map(package_of, resource_types) if name != "skyiac" and name in error_text), None)
     if package is None:
         return None
     version = plugin_version(package)

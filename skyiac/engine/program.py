@@ -18,7 +18,10 @@ Keys = Collection[tuple[str, str]]
 
 
 def register(graph: Graph, settled: Keys) -> None:
-    """`settled` resources are to stay as they are, whatever a refresh has found that others added to them."""
+    """Registers every resource of the graph.
+
+    Resources in `settled` stay as they are, even if a refresh found that others have changed them.
+    """
     providers: dict[str, pulumi.ProviderResource] = {}
     shared: list[pulumi.Resource] = []
     made: dict[str, pulumi.CustomResource] = {}
@@ -27,7 +30,8 @@ def register(graph: Graph, settled: Keys) -> None:
         if resource.provider is None:
             return None
         package = package_of(resource.type)
-        # A provider adds defaults to the settings that the state keeps, so those would give it another name.
+        # The stored name is preferred, because a provider adds defaults to its stored settings, which changes the
+        # digest.
         name = resource.provider_name or f"{package}-{digest(resource.provider)[:8]}"
         if name not in providers:
             options = pulumi.ResourceOptions(version=plugin_version(package))
@@ -53,12 +57,14 @@ def register(graph: Graph, settled: Keys) -> None:
                 ignore_changes=_ignored(resource, settled),
                 protect=resource.protect or None,
             )
-            one = pulumi.CustomResource(resource.type, resource.name, resolved(resource.inputs), options)
-            made["::".join(resource.key)] = one
-            shared += [] if group.is_task else [one]
+            registered = pulumi.CustomResource(resource.type, resource.name, resolved(resource.inputs), options)
+            made["::".join(resource.key)] = registered
+            if not group.is_task:
+                shared.append(registered)
 
 
 def _ignored(resource: Resource, settled: Keys) -> list[str] | None:
+    """Returns the inputs whose changes the engine is to ignore."""
     capacity = target_of(resource.type).capacity
     keys = dict.fromkeys([*resource.inputs, *(capacity.filled_in.get(resource.type, ()) if capacity else ())])
     if resource.provider is not None and resource.key in settled:
@@ -67,7 +73,7 @@ def _ignored(resource: Resource, settled: Keys) -> list[str] | None:
 
 
 def preview_under_plain_pulumi(graph_of: Callable[[str], tuple[Graph, Keys]]) -> None:
-    """The body of a project's own program. `graph_of` takes the stack's name."""
+    """Runs as a project's own Pulumi program, and allows only a preview. `graph_of` takes the stack's name."""
     try:
         stack = pulumi.get_stack()
         if not pulumi.runtime.is_dry_run():
@@ -75,4 +81,4 @@ def preview_under_plain_pulumi(graph_of: Callable[[str], tuple[Graph, Keys]]) ->
         install_plugin(Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi"))
         register(*graph_of(stack))
     except SkyiacError as error:
-        raise pulumi.RunError(str(error)) from None  # shown without a traceback
+        raise pulumi.RunError(str(error)) from None  # Pulumi shows a RunError without a traceback.

@@ -1,4 +1,4 @@
-"""What `up` was allowed to do. It holds all that the loop needs, so the loop never reads the task files."""
+"""An approval: what `up` was allowed to do. It has all that the reconciler needs, so no task file is read again."""
 
 from typing import Annotated, Any, Literal
 
@@ -21,7 +21,7 @@ OnChange = Literal["refuse", "wait", "restart"]
 
 class Hook(Record):
     run: str
-    """Empty for the last of them, which waits for the task's uploads."""
+    """The hook's script. It is empty for the last hook, which only waits for the task's uploads."""
     events: tuple[str, ...]
     timeout: int
 
@@ -35,7 +35,7 @@ class Recovery(Record):
 
 
 class Server(Record):
-    """Its nodes start it again when it dies. With no port, that is only when it fails."""
+    """How the nodes probe a server job, and restart it when it dies. Without a port, only a failure restarts it."""
 
     port: int | None = None
     path: str = "/"
@@ -54,35 +54,35 @@ class JobSpec(Record):
     secret_names: tuple[str, ...] = ()
     num_nodes: int = 1
     gpus: float = 0
-    """On each node."""
+    """The number of GPUs on each node."""
     priority: int = 0
     conda: bool = False
     checkout: Checkout | None = None
     setup_key: str = ""
-    """A node may skip a setup whose key is that of the last one that succeeded on it. It leaves out the uploads."""
+    """A node may skip the setup if its last successful setup had this key. The key does not cover the uploads."""
     force_setup: bool = False
     artifacts: tuple[str, ...] = ()
     server: Server | None = None
 
 
 class Intent(Record):
-    """What is to happen to a task this time."""
+    """What one approval asks to have done to a task."""
 
     pending: Annotated[bool, stored_as("owed")] = False
-    """Its job is to be run or, for a task with no `run`, its nodes are to be set up."""
+    """True if the task's job is to be run or, for a task with no `run`, its nodes are to be set up."""
     follows: int | None = None
-    """The existing job that stands for the task."""
+    """The id of an existing job that counts as the task's run."""
     task_id: str | None = None
     """The SKYPILOT_TASK_ID to keep."""
     cancels: tuple[int, ...] = ()
     release: bool = False
-    """Delete the nodes as soon as the job has ended."""
+    """True if the nodes are to be deleted as soon as the job has ended."""
     discards_output: bool = False
-    """The user gave --down, so the nodes go without what the job wrote in its workdir being saved."""
+    """True if the user gave --down, so the nodes are deleted without saving what the job wrote in its workdir."""
     excluded: Annotated[bool, stored_as("held")] = False
-    """--target left it out, so this `up` does nothing to it. Whoever reconciles goes on with it as before."""
+    """True if --target excluded the task. This `up` leaves it alone, and other reconcilers continue it as before."""
     still_pending: Annotated[bool, stored_as("still_owed")] = False
-    """It is held, and has yet to get the job that an earlier approval owed it."""
+    """True if --target excluded the task while a job from an earlier approval was still to be submitted."""
 
 
 class Replicas(Record):
@@ -99,38 +99,38 @@ class ApprovedTask(Record):
     job: JobSpec
     fingerprint: Fingerprint
     manifest: str
-    """Its digest."""
+    """The digest of the manifest of the task's uploads."""
     uploads: tuple[Upload, ...] = ()
     autostop: AutostopRule | None = None
     idle_default: IdleDefault | None = None
-    """How far the default timer may go. None while the nodes are those of a release that had no such timer."""
+    """The most that the default timer may do. None if the nodes were made by a release that had no such timer."""
     max_minutes: int | None = None
-    """From the start of its nodes until they are deleted."""
+    """The time from the start of the nodes until they are deleted."""
     hooks: tuple[Hook, ...] = ()
     drain_minutes: int = 0
-    """How long its uploads and artifacts may take at the end."""
+    """How long the task's uploads and artifacts may take to finish at the end."""
     staging_object: Annotated[Remote | None, stored_as("detour")] = None
-    """The object for uploads that are too large to wait with queued nodes."""
+    """The object in the staging bucket for uploads that are too large to be stored with queued nodes."""
     log_store: Destination | None = None
     log_limits: dict[str, int] = {}
-    """Those of `agent.retention.Limits` that are set."""
+    """The limits on the retention of logs that the task sets, by name."""
     ports: tuple[str, ...] = ()
     on_change: OnChange = "refuse"
     recovery: Recovery | None = None
     sweep: Sweep | None = None
     membership: Membership | None = None
     is_ephemeral: Annotated[bool, stored_as("is_released")] = False
-    """Its nodes are to go with its job, even without --down."""
+    """True if the nodes are deleted when the job ends, even without --down."""
     labels: tuple[str, ...] = ()
-    """The keys that all of its alternatives give a value."""
+    """The label keys that every one of the task's resource alternatives sets."""
     written: dict[str, str] = {}
-    """Its fields by dotted path, for the next plan to compare with."""
+    """The task's fields by dotted path, for the next plan to compare with."""
     replicas: Replicas = Replicas.model_construct()
     max_hourly_usd: float | None = None
     """The price ceiling: the most that the plan said all replicas together could cost. None means unknown."""
     intent: Intent = Intent.model_construct()
     outdated: dict[str, Placement] = {}
-    """By their cluster's id: nodes that were made for an earlier pin, and stand until the task next runs."""
+    """By cluster id, the placement of nodes that were made for an earlier pin and stay until the task next runs."""
 
     @property
     def key(self) -> GroupKey:
@@ -143,19 +143,19 @@ class ApprovedTask(Record):
 
     @property
     def limiting_sweep(self) -> Sweep | None:
-        """One that bounds how many have nodes at once, as it cannot if they keep them."""
+        """The task's sweep, if it limits how many tasks have nodes at once. It cannot if the tasks keep their nodes."""
         return self.sweep if self.is_ephemeral else None
 
     def placement_of(self, cluster: str) -> Placement:
         return self.outdated.get(cluster, self.pin.placement)
 
     def at(self, pin: PinnedPlacement) -> "ApprovedTask":
-        """With another of its placements, and the default timer that suits the nodes there."""
+        """Returns the task moved to `pin`, with the default timer that suits the nodes there."""
         job = self.job.model_copy(update={"gpus": sum(pin.placement.gpus.values())})
         return self.model_copy(update={"pin": pin, "job": job}).with_default_timer(can_stop=can_stop(pin))
 
     def with_default_timer(self, *, can_stop: bool) -> "ApprovedTask":
-        """A timer that the task or a person has set stays."""
+        """Returns the task with the default idle timer, unless the task or a user has set a timer."""
         if self.autostop and not self.autostop.is_default:
             return self
         return self.model_copy(update={"autostop": default_timer(self.idle_default or "off", can_stop=can_stop)})
@@ -165,24 +165,24 @@ class Approval(Record):
     format_version: int = 1
     serial: int
     source: str
-    """The file that was applied, relative to the project where it lies within."""
+    """The file that was applied. The path is relative to the project if the file is inside it."""
     base: str
-    """Where its relative paths started, likewise."""
+    """The folder where the file's relative paths start, written in the same way as `source`."""
     own_name: str
     """The name that the file gave, which differs from the stack's if --stack was used."""
     own_files: tuple[str, ...] = ()
-    """The stack's own YAML, which is never uploaded."""
+    """The stack's own YAML files, which are never uploaded."""
     variable_files: tuple[str, ...] = ()
-    """Every env file and secret file that the stack was ever given. They stay out even of a plan without them."""
+    """Every env file and secret file that the stack was ever given. They are not uploaded even by later plans."""
     flags: tuple[str, ...] = ()
     tasks: tuple[ApprovedTask, ...]
-    """Each after those that it waits for."""
+    """The tasks, ordered so that each comes after those that it waits for."""
     shared: tuple[Shared, ...] = ()
     policies: dict[str, dict[str, Any]] = {}
-    """By where each is written. Plain data, so that reading an approval loads no parser."""
+    """The policies, by where each is written. They are plain data, so that reading an approval loads no parser."""
     retries_until_up: bool = False
     removed: dict[str, Intent] = {}
-    """Tasks that have left the stack, and whose nodes are to go."""
+    """The tasks that were removed from the stack, and whose nodes are to be deleted."""
 
     @property
     def controller(self) -> ApprovedTask | None:

@@ -23,17 +23,19 @@ class Checkpoint:
     exists: bool = False
     resources: dict[GroupKey, list[Deployed]] = field(default_factory=dict)
     is_empty: bool = True
-    """Not even the stack's own entry is left."""
+    """True if the checkpoint has no entry, not even that of the stack itself."""
     was_interrupted: bool = False
-    """An engine began an operation and never recorded its end."""
+    """True if an engine began an operation and never recorded its end."""
     seal: SecretsProvider | None = None
     foreign: tuple[str, ...] = ()
-    """The resources and the stack outputs that another program has put there, as a person would name them."""
+    """Readable names of the resources and stack outputs that another program has added."""
     entries: list[Entry] = field(default_factory=list, repr=False)
-    """As Pulumi stores them."""
+    """The resources as Pulumi stores them."""
 
     def own_urns(self, *, but: Collection[Key]) -> list[str]:
-        """Of skyiac's resources except these, and of its components and providers that the rest do not need."""
+        """Returns the URNs of skyiac's resources except `but`, and of its components and providers that nothing else
+        needs.
+        """
         return _own_urns(self.entries, but)
 
 
@@ -62,11 +64,12 @@ def name_in(urn: str) -> str:
 
 
 def key_in(urn: str) -> Key:
+    """Returns the resource's own type, without its parents' types, and its name."""
     return urn.split("::")[2].rpartition("$")[2], name_in(urn)
 
 
 def without_own(raw: bytes) -> bytes:
-    """The checkpoint with only what other programs have put there."""
+    """Returns the checkpoint without skyiac's resources, leaving what other programs have added."""
     document = json.loads(raw)
     latest = document["checkpoint"]["latest"]
     own = set(_own_urns(latest["resources"], but=()))
@@ -79,7 +82,7 @@ def without_own(raw: bytes) -> bytes:
 
 
 def _is_own(entry: Entry) -> bool:
-    """True of a task's component at the top of the stack, and of its children."""
+    """Whether the entry is one of skyiac's top-level components, or a child of one."""
     types = entry["urn"].split("::")[2].split("$")
     return bool(types[0] == TASK_COMPONENT and len(types) <= 2)
 
@@ -92,8 +95,8 @@ def _own_urns(entries: list[Entry], but: Collection[Key]) -> list[str]:
     own = [entry for entry in entries if _is_own(entry)]
     staying = [entry for entry in entries if not _is_own(entry) or key_in(entry["urn"]) in but]
 
-    def providers(some: list[Entry]) -> set[str]:
-        return {entry["provider"].rpartition("::")[0] for entry in some if entry.get("provider")}
+    def providers(users: list[Entry]) -> set[str]:
+        return {entry["provider"].rpartition("::")[0] for entry in users if entry.get("provider")}
 
     needed = providers(staying) | {entry.get("parent") for entry in staying}
     going = {entry["urn"] for entry in own if key_in(entry["urn"]) not in but} | providers(own)
@@ -110,8 +113,8 @@ def _foreign(entries: list[Entry]) -> tuple[str, ...]:
     return tuple(sorted(found, key=lambda part: part.startswith("the output")))
 
 
-def _settings(provider: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Without what the engine adds. A default provider has nothing else."""
+def _provider_settings(provider: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Returns a provider's inputs without those that the engine adds, or None for a default provider."""
     inputs = provider.get("inputs", {}) if provider else {}
     return {key: value for key, value in inputs.items() if key != "version" and not key.startswith("__")} or None
 
@@ -119,14 +122,14 @@ def _settings(provider: dict[str, Any] | None) -> dict[str, Any] | None:
 def _parse(latest: dict[str, Any]) -> Checkpoint:
     entries = latest.get("resources") or []
     tasks = {
-        one["urn"]: GroupKey.parse(name_in(one["urn"]))
-        for one in entries
-        if one["type"] == TASK_COMPONENT and _is_own(one)
+        entry["urn"]: GroupKey.parse(name_in(entry["urn"]))
+        for entry in entries
+        if entry["type"] == TASK_COMPONENT and _is_own(entry)
     }
     providers = {f"{entry['urn']}::{entry.get('id')}": entry for entry in entries}
     resources: dict[GroupKey, list[Deployed]] = {}
     for entry in entries:
-        # In the middle of a replacement the old resource is still listed, marked as one of these.
+        # During a replacement the old resource is still listed, marked `delete` or `pendingReplacement`.
         if entry.get("parent") in tasks and not entry.get("delete") and not entry.get("pendingReplacement"):
             provider = providers.get(entry.get("provider", ""))
             resources.setdefault(tasks[entry["parent"]], []).append(
@@ -134,7 +137,7 @@ def _parse(latest: dict[str, Any]) -> Checkpoint:
                     type=entry["type"],
                     name=name_in(entry["urn"]),
                     inputs=entry.get("inputs", {}),
-                    provider=_settings(provider),
+                    provider=_provider_settings(provider),
                     provider_name=name_in(provider["urn"]) if provider else None,
                     after=tuple(map(key_in, entry.get("dependencies", ()))),
                     protect=entry.get("protect", False),
@@ -143,13 +146,15 @@ def _parse(latest: dict[str, Any]) -> Checkpoint:
                     outputs=entry.get("outputs", {}),
                 )
             )
-    sealed = (latest.get("secrets_providers") or {}).get("state")
+    encryption = (latest.get("secrets_providers") or {}).get("state")
     return Checkpoint(
         exists=True,
         resources=resources,
         is_empty=not entries,
         was_interrupted=bool(latest.get("pending_operations")),
-        seal=SecretsProvider(sealed.get("salt"), sealed.get("url"), sealed.get("encryptedkey")) if sealed else None,
+        seal=SecretsProvider(encryption.get("salt"), encryption.get("url"), encryption.get("encryptedkey"))
+        if encryption
+        else None,
         foreign=_foreign(entries),
         entries=entries,
     )

@@ -1,4 +1,4 @@
-"""The timer of a task that has no `autostop` of its own."""
+"""The idle timer of a task that has no `autostop` of its own."""
 
 from skyiac.spec.idle import IDLE_MINUTES, idle_event
 from skyiac.spec.idle import IdleDefault as IdleDefault

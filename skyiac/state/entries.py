@@ -11,7 +11,7 @@ from skyiac.storage.model import Mount, Remote
 from skyiac.targets.api.placement import PinnedPlacement, Placement
 
 JobKind = Literal["run", "setup", "exec"]
-"""`setup` readies a task that has no `run`."""
+"""A `setup` job prepares the nodes of a task that has no `run`."""
 
 JobStatus = Literal[
     "INIT", "PENDING", "SETTING_UP", "RUNNING", "SUCCEEDED", "FAILED", "FAILED_SETUP", "CANCELLED", "LOST"
@@ -20,7 +20,7 @@ JobStatus = Literal[
 GivenUp = Literal["NO_RESOURCES", "FAILED_PROVISION", "CANCELLED"]
 
 NEVER_ARRIVED, UNPLACED, GROUP_ENDED, TIME_LIMIT = "never_arrived", "unplaced", "group_ended", "time_limit"
-"""Causes of a job's end, beside those of its nodes' (`infra.nodes.Cause`), `crash_loop` and `never_ready`."""
+"""Causes of a job's end. The others are `crash_loop`, `never_ready`, and the causes of a node's end (`Cause`)."""
 
 
 class Fingerprint(Record):
@@ -35,9 +35,9 @@ class AutostopRule(Record):
     down: bool = False
     wait_for: str = "jobs_and_ssh"
     by_hand: bool = False
-    """Set with `skyiac autostop`, so it stands until the task has a rule of its own."""
+    """True if the rule was set with `skyiac autostop`. It then applies until the task has a rule of its own."""
     is_default: bool = False
-    """The task has no `autostop`, so this rule is skyiac's. It never deletes nodes whose output is not saved."""
+    """True for skyiac's rule for a task without `autostop`. That rule never deletes nodes with unsaved output."""
 
     def describe(self) -> str:
         idle = "" if self.wait_for == "none" else " idle"
@@ -45,7 +45,7 @@ class AutostopRule(Record):
 
 
 AFTER_THE_JOB = AutostopRule.model_construct(idle_minutes=1, down=True, wait_for="jobs")
-"""For nodes that are released, should no client be there to delete them."""
+"""The timer that deletes ephemeral nodes after their job if no client is there to do it."""
 
 
 class _Entry(Record):
@@ -69,7 +69,7 @@ class Destroyed(_Entry):
 
 
 class DisksUsed(_Entry):
-    """From here on they are never formatted."""
+    """These disks may hold data, and are never formatted again."""
 
     kind: Literal["disks_used"] = "disks_used"
     disks: tuple[str, ...]
@@ -81,21 +81,21 @@ class TaskRemoved(_Entry):
 
 
 class NodesChanged(_Entry):
-    """With these, the time that nodes were up can be added up after they have gone."""
+    """The number of a task's nodes has changed. These entries let the cost be added up after the nodes are gone."""
 
     kind: Literal["nodes_changed"] = "nodes_changed"
     task: str
     up: int
     stopped: int = 0
     hourly_usd: float | None = None
-    """Of them all, from then on. None is unknown."""
+    """The price of all the nodes from this change on. None means unknown."""
     placement: Placement | None = None
     since: float | None = None
-    """When it happened, if that is known to be earlier than when it was seen."""
+    """When the change happened, if that is known to be earlier than when it was seen."""
 
 
 class Moved(_Entry):
-    """A task now has one of its fallbacks, in place of the pin in the approval."""
+    """A task has failed over to one of its fallbacks, which replaces the pin in the approval."""
 
     kind: Literal["moved"] = "moved"
     task: str
@@ -105,7 +105,7 @@ class Moved(_Entry):
 
 
 class Recovering(_Entry):
-    """A job runs on none of its nodes any more, unless on those to discard. So another attempt may follow."""
+    """A job no longer runs on any node, except perhaps those in `discard`, so another attempt may follow."""
 
     kind: Literal["recovering"] = "recovering"
     task: str
@@ -125,7 +125,7 @@ class FailedAttempt(_Entry):
 
 
 class GaveUp(_Entry):
-    """Nothing more is started for a task, until the next approval."""
+    """Nothing more is started for a task until the next approval."""
 
     kind: Literal["gave_up"] = "gave_up"
     task: str
@@ -142,28 +142,32 @@ class Watching(_Entry):
 
 
 class Configured(_Entry):
+    """A task's nodes have been sent their settings."""
+
     kind: Literal["configured"] = "configured"
     task: str
     cluster: str
     serial: int
     settings: str
-    """A digest of what the nodes were told."""
+    """A digest of the settings that the nodes were sent."""
     autostop: AutostopRule | None
     peers: dict[str, str] = {}
-    """The addresses of its group's nodes, by name."""
+    """The addresses of the nodes in the task's group, by name."""
     capabilities: tuple[str, ...] = ()
-    """What all of the nodes' agents were seen to be able to do."""
+    """The capabilities that the agents on all of the nodes reported."""
 
 
 class Synced(_Entry):
+    """A task's uploads have been sent to its nodes."""
+
     kind: Literal["synced"] = "synced"
     task: str
     cluster: str
     serial: int
     manifest: str
-    """Its digest, or empty once `exec` has sent other files, or if they had to wait for a job."""
+    """The manifest's digest. It is empty once `exec` has sent other files, or if the uploads had to wait for a job."""
     staging_object: Annotated[Remote | None, stored_as("detour")] = None
-    """The object through which they went."""
+    """The object in the staging bucket through which the uploads went."""
 
 
 class JobCreated(_Entry):
@@ -180,24 +184,24 @@ class JobCreated(_Entry):
     gpus: float = 0
     priority: int = 0
     serial: int | None = None
-    """Of the approval that asked for it."""
+    """The serial of the approval that asked for the job."""
     fingerprint: Fingerprint | None = None
     manifest: str | None = None
     after: dict[str, int] = {}
-    """The runs that it came after."""
+    """By task, the run that this job came after."""
     was_deferred: Annotated[bool, stored_as("in_parcel")] = False
-    """It was left for nodes that had not started."""
+    """True if the job was stored for nodes that had not started yet."""
     artifacts: tuple[str, ...] = ()
     artifact_store: Annotated[Mount | None, stored_as("shelf")] = None
-    """Where its artifacts go."""
+    """Where the job's artifacts are saved."""
     first_attempt: int | None = None
-    """For a later attempt: the job with which the run began."""
+    """For a later attempt, the id of the job with which the run began."""
     attempt: int = 1
     where: str = ""
     uid: str = ""
-    """Tells it from a job with the same id, as there may be after the state has been restored from a backup."""
+    """Distinguishes jobs with the same id, which can exist after the state has been restored from a backup."""
     has_storage: bool = True
-    """Its task said where its results go."""
+    """True if the task said where its results are stored."""
 
 
 class CancelRequested(_Entry):
@@ -225,12 +229,12 @@ class JobEnded(_Entry):
 
 
 class OutputSaved(_Entry):
-    """What a task's jobs wrote in the workdir has been saved, unless there was a problem. Its nodes then stay."""
+    """What a task's jobs wrote in the workdir has been saved. If `problem` is set, saving failed and the nodes stay."""
 
     kind: Literal["output_saved"] = "output_saved"
     task: str
     job: int
-    """The last one that had run."""
+    """The id of the last job that had run when the output was saved."""
     problem: str | None = None
 
 

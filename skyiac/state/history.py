@@ -1,4 +1,4 @@
-"""What the ledger's entries add up to."""
+"""A stack's history: the state that results from replaying the ledger's entries in order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -31,37 +31,37 @@ END_FIELDS = (
 class Job:
     created: JobCreated
     status: JobStatus = "INIT"
-    """INIT until the head node has been seen to hold the job."""
+    """The status is INIT until the head node has been seen to have the job."""
     exit_code: int | None = None
     detail: str = ""
     cause: str | None = None
-    """What ended it, if that was not its own script."""
+    """What ended the job, if that was not its own script."""
     started_at: float | None = None
     ended_at: float | None = None
     cancelled_by: str | None = None
-    """Who has asked for it to be cancelled."""
+    """Who asked for the job to be cancelled."""
     is_ending: bool = False
-    """The head is stopping its ranks."""
+    """True while the head node is stopping the job's ranks."""
     is_being_cancelled: bool = False
-    """That is because someone asked."""
+    """True if the ranks are being stopped because someone cancelled the job."""
     is_deferred: bool = False
-    """It still waits in its parcel, and the head does not know it."""
+    """True while the job is stored for nodes that have not started, so the head node does not know it yet."""
     is_ready: bool = False
-    """It is a server, and answers its probe."""
+    """True if the job is a server that answers its probe."""
     lost_nodes: tuple[str, ...] = ()
-    """The ids of those on which nobody saw it end."""
+    """The ids of the nodes on which the job's end was never seen."""
     saves: bool = False
-    """It tried to save its results."""
+    """True if the job tried to save its results."""
     unsaved: str | None = None
-    """Why that failed."""
+    """Why saving the results failed."""
     unmatched: tuple[str, ...] = ()
-    """The artifacts of which no rank wrote any."""
+    """The artifact paths for which no rank wrote a file."""
     links_out: bool = False
-    """An artifact is a link to other output of the job."""
+    """True if an artifact is a link to other output of the job."""
     notes: tuple[str, ...] = ()
-    """That its setup was skipped, or why it ran again."""
+    """Remarks for the user, such as that the setup was skipped, or why it ran again."""
     recorded_at: float | None = None
-    """When its end went into the ledger."""
+    """When the job's end was written to the ledger."""
 
     @property
     def task(self) -> str:
@@ -91,12 +91,12 @@ class Job:
 
     @property
     def has_started(self) -> bool:
-        """Or may have."""
+        """Whether the job has started. A lost job counts, because it may have."""
         return self.started_at is not None or self.status == "LOST"
 
     @property
     def outcome(self) -> ExitCode:
-        """An unknown outcome is never success."""
+        """The exit code that the job gives a command. An unknown outcome is never success."""
         if self.is_active or self.status == "LOST":
             return ExitCode.NOT_FINISHED
         if self.cause == entries.GROUP_ENDED:
@@ -106,7 +106,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Meter:
-    """What a task's nodes had run up when they last changed."""
+    """The node time and cost that a task had accumulated at the time `at`."""
 
     latest: entries.NodesChanged
     at: float
@@ -115,6 +115,7 @@ class Meter:
     is_estimate: bool = False
 
     def read_at(self, moment: float) -> "Meter":
+        """Returns the meter advanced to `moment`, assuming that the nodes have not changed."""
         latest, seconds = self.latest, max(0, moment - self.at)
         rate = latest.hourly_usd if latest.up or latest.stopped else 0
         usd = None if rate is None or self.usd is None else self.usd + rate * seconds / 3600
@@ -124,7 +125,7 @@ class Meter:
 
 @dataclass(frozen=True)
 class Note:
-    """Something that was decided between a task's jobs."""
+    """A decision that was made between a task's jobs, such as a failover or a recovery."""
 
     at: float
     by: str
@@ -136,44 +137,44 @@ class Note:
 @dataclass
 class History:
     serial: int = 0
-    """Moved by each approved `up` and `destroy`."""
+    """The serial grows with each approved `up` and `destroy`."""
     approved: entries.Approved | None = None
-    """The latest, which stays readable after `destroy`."""
+    """The entry of the latest approval, which stays readable after `destroy`."""
     destroy: entries.DestroyRequested | None = None
-    """Set from the request until the next approval."""
+    """The request to destroy the stack. It is set until the next approval."""
     is_destroyed: bool = False
     keeps_data: bool = False
-    """Its last `destroy` left buckets or volumes."""
+    """True if the last `destroy` left buckets or volumes."""
     used_disks: frozenset[str] = frozenset()
     staging_objects: frozenset[Remote] = frozenset()
     jobs: dict[str, dict[int, Job]] = field(default_factory=dict)
     forgotten: dict[str, int] = field(default_factory=dict)
-    """By task: the last job before its story ended, with `destroy` or with its removal."""
+    """By task, the id of the last job before the task was removed or the stack was destroyed."""
     configured: dict[str, entries.Configured] = field(default_factory=dict)
     synced: dict[str, entries.Synced] = field(default_factory=dict)
     saves: dict[str, entries.OutputSaved] = field(default_factory=dict)
     stopped_after: dict[str, int] = field(default_factory=dict)
-    """By task: the last job before any of its nodes was last seen stopped."""
+    """By task, the id of the last job before any of its nodes was last seen stopped."""
     meters: dict[str, Meter] = field(default_factory=dict)
     moved: dict[str, entries.Moved] = field(default_factory=dict)
-    """Since the latest approval, like the next two."""
+    """By task, the latest failover. Each approval resets this, `gave_up` and `failed_attempts`."""
     gave_up: dict[str, entries.GaveUp] = field(default_factory=dict)
     failed_attempts: dict[str, tuple[entries.FailedAttempt, ...]] = field(default_factory=dict)
-    """Those since a job of the task last got to its nodes."""
+    """By task, the attempts that have failed since one of its jobs last reached its nodes."""
     recovering: dict[str, entries.Recovering] = field(default_factory=dict)
     watching: int | None = None
-    """The last of the controller's jobs to have begun its work."""
+    """The id of the controller's last job that began its work."""
     notes: list[Note] = field(default_factory=list)
     length: int = 0
     """The number of entries."""
     dropped_jobs: dict[str, int] = field(default_factory=dict)
     """By task: how many old jobs `compacted` has left out of `jobs`."""
     is_compacted: bool = False
-    """Some old jobs or notes have been left out. `Ledger.read_whole` has them."""
+    """True if some old jobs or notes have been left out. `Ledger.read_whole` returns them."""
 
     @property
     def is_live(self) -> bool:
-        """Whether the latest approval still stands."""
+        """Whether the stack has an approval that no `destroy` has voided."""
         return self.approved is not None and self.destroy is None
 
     @property
@@ -221,6 +222,7 @@ class History:
         )
 
     def add(self, entry: Entry) -> None:
+        """Applies one entry. A change of these rules needs a new `_RULES_VERSION` in `ledger_snapshot`."""
         self.length += 1
         match entry:
             case entries.Approved():
@@ -264,15 +266,16 @@ class History:
                 self.synced[entry.task] = entry
                 self.staging_objects |= {entry.staging_object} if entry.staging_object else set()
             case entries.JobCreated() | entries.CancelRequested() | entries.JobEnded() if self._was_dropped(entry):
-                pass  # the job ended long ago, and its first end stands
-            case entries.JobCreated() if entry.job not in self.jobs.get(entry.task, ()):  # two may adopt one job
+                pass  # The job ended long ago, and only its first recorded end counts.
+            # Two clients may adopt the same job.
+            case entries.JobCreated() if entry.job not in self.jobs.get(entry.task, ()):
                 self.jobs.setdefault(entry.task, {})[entry.job] = Job(entry)
                 if not entry.was_deferred:
                     self.failed_attempts.pop(entry.task, None)
             case entries.CancelRequested():
-                # Also once it has ended, since no further attempt may follow.
+                # The request is noted even if the job has ended, because it rules out any further attempt.
                 self.jobs[entry.task][entry.job] = replace(self.jobs[entry.task][entry.job], cancelled_by=entry.by)
-            case entries.JobEnded() if self.jobs[entry.task][entry.job].is_active:  # the first end stands
+            case entries.JobEnded() if self.jobs[entry.task][entry.job].is_active:  # Only the first end counts.
                 facts = {name: getattr(entry, name) for name in END_FIELDS}
                 self.jobs[entry.task][entry.job] = job = replace(
                     self.jobs[entry.task][entry.job], recorded_at=entry.at, **facts
@@ -295,7 +298,7 @@ class History:
 
 
 def _still_needed(jobs: list[Job]) -> Iterator[Job]:
-    """Of one task's jobs, oldest first, those that a decision may read however old they are."""
+    """Yields the jobs that a decision may read however old they are. `jobs` are one task's, oldest first."""
     yield from (job for job in jobs if job.is_active)
     # Recovery counts the attempts of the latest run, and dates a machine by the first job that ran on it.
     runs = [job for job in jobs if job.created.job_kind != "exec"]

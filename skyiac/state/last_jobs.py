@@ -1,4 +1,7 @@
-"""The id of the last job that this machine gave each task. It is kept outside the state, so it shows a restored one."""
+"""The id of the last job that this machine submitted for each task.
+
+The ids are kept outside the state, so an id that the ledger lacks shows that the state was restored from a backup.
+"""
 
 from contextlib import suppress
 
@@ -9,7 +12,7 @@ from skyiac.state.store import FileStore
 
 
 def note(stack: StackState, task: str, job_id: int) -> None:
-    with suppress(OSError):  # the nodes are asked before each job in any case
+    with suppress(OSError):  # The record is optional, since the nodes are asked before each job anyway.
         folders.ensure_home()
         FileStore(folders.home()).write(f"last-jobs/{stack.owner}/{task}", b"%d" % job_id)
 

@@ -28,7 +28,7 @@ E = TypeVar("E", bound=Entry)
 
 
 def parse_stored(parse: Callable[[bytes], T], raw: bytes | None, key: str) -> T:
-    """Reads one of skyiac's own objects, and tells a newer one from a damaged one."""
+    """Parses one of skyiac's stored objects. The error says whether it is missing, damaged or of a newer release."""
     if raw is None:
         raise UnreadableError(f"{key} is missing from the state")
     try:
@@ -39,16 +39,16 @@ def parse_stored(parse: Callable[[bytes], T], raw: bytes | None, key: str) -> T:
     except (ValidationError, ValueError, LookupError, TypeError):
         version = _version_of(raw)
     if version > FORMAT_VERSION:
-        raise _newer(key)
+        raise _newer_error(key)
     raise UnreadableError(f"{key} in the state is damaged")
 
 
-def _newer(key: str) -> UnreadableError:
+def _newer_error(key: str) -> UnreadableError:
     return UnreadableError(f"{key} in the state was written by a newer skyiac", is_newer=True)
 
 
 def _is_of_unknown_kind(raw: bytes | None) -> bool:
-    """A release may add a kind of entry and keep the format's version."""
+    """Whether the entry is of a kind that a newer release added without raising the format's version."""
     try:
         kind = json.loads(raw or b"")["kind"]
     except (ValueError, LookupError, TypeError):
@@ -84,7 +84,7 @@ class Ledger:
         self._location, self._is_whole = location, is_whole
         self._skipping_key, self._snapshot_key = f"{prefix}-skipped.json", f"{prefix}-snapshot"
         self._skips_through = 0
-        """Entries up to this number are passed over if they cannot be read. `destroy` has ended what they recorded."""
+        """Unreadable entries up to this number are skipped, because a `destroy` has ended what they recorded."""
         self._history = History()
         self._length, self._last_entry = 0, b""
         self._snapshot_length = 0
@@ -93,7 +93,10 @@ class Ledger:
         self._reading = threading.RLock()
 
     def read(self) -> History:
-        """Returns the same object each time, brought up to date. Of a long ledger, it lacks the oldest jobs."""
+        """Returns the same `History` object each time, brought up to date.
+
+        For a long ledger it lacks the oldest jobs.
+        """
         with self._reading:
             if self._has_listed:
                 self._replay({})
@@ -106,14 +109,15 @@ class Ledger:
             self._has_listed = True
             _log.debug("Read entries %d to %d of the ledger of %s", start + 1, self._length, self._stack)
             if self._length - start > ledger_snapshot.INTERVAL and not self._is_whole:
-                with suppress(OSError):  # a reader may not write to the state, so it keeps the snapshot for itself
+                # A reader must not write to the state, so the snapshot goes into this machine's cache.
+                with suppress(OSError):
                     cache, key = self._cached_snapshot()
                     cache.root.mkdir(mode=0o700, parents=True, exist_ok=True)
                     self._write_snapshot(cache, key)
             return self._history
 
     def read_copy(self) -> History:
-        """Returns a copy, which later entries leave alone."""
+        """Returns a copy of the history, which later entries do not change."""
         with self._reading:
             return self.read().copy()
 
@@ -135,7 +139,7 @@ class Ledger:
             while True:
                 entry, key = make(history), self._key(self._length + 1)
                 raw = entry.model_dump_json().encode()
-                # A request whose answer was lost is repeated, and then finds its own entry in the way.
+                # A request whose response was lost is retried, and then finds its own entry under the key.
                 if self._store.create(key, raw) or self._store.read(key) == raw:
                     break
                 history = self.read()
@@ -151,12 +155,12 @@ class Ledger:
         return self._skips_through > 0
 
     def skip_unreadable(self) -> None:
-        """Makes this reader pass over every entry so far that it cannot read."""
+        """Makes this reader skip every existing entry that it cannot read."""
         self._before_first_read()
         self._skips_through = max(self._list(after=0), default=0)
 
     def record_skipping(self) -> None:
-        """Makes every reader pass over the entries that this one does. The entries themselves stay as they are."""
+        """Makes every reader skip the entries that this reader skips. The entries themselves are not changed."""
         if self._skips_through:
             self._store.write(self._skipping_key, self._skipping_note())
 
@@ -170,7 +174,7 @@ class Ledger:
         return number <= self._skips_through
 
     def _replay(self, listed: dict[int, bytes]) -> None:
-        """Adds the entries that follow those already read. `listed` shows when one is missing from the middle."""
+        """Applies the entries after those already read. `listed` has prefetched entries by number, and reveals gaps."""
         last = max(listed, default=0)
         while True:
             number, key = self._length + 1, self._key(self._length + 1)
@@ -181,8 +185,8 @@ class Ledger:
                 parse_stored(self._add, raw, key)
             except UnreadableError as error:
                 if not self._may_skip(number):
-                    raise (_newer(key) if _is_of_unknown_kind(raw) else error).of_stack(self._stack) from None
-                if raw is None:  # a gap of any width is one step
+                    raise (_newer_error(key) if _is_of_unknown_kind(raw) else error).of_stack(self._stack) from None
+                if raw is None:  # A gap of any width is skipped in one step.
                     number = min(later for later in listed if later > number) - 1
                 self._last_entry = b""
             self._length = number
@@ -217,8 +221,8 @@ class Ledger:
             self._history, self._length = snapshot.history, snapshot.through
 
     def _write_snapshot(self, store: Store, key: str) -> None:
-        """Entries that only this reader passes over must still stop the others, so no snapshot may hide them."""
-        with suppress(OSError):  # without a snapshot, reading only takes longer
+        """Writes a snapshot, unless it would hide an unreadable entry that other readers have not been told to skip."""
+        with suppress(OSError):  # Without a snapshot, reading is only slower.
             is_agreed = not self._skips_through or self._store.read(self._skipping_key) == self._skipping_note()
             if is_agreed and self._last_entry:
                 store.write(key, ledger_snapshot.encode(self._history, self._length, self._last_entry))

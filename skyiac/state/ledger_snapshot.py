@@ -1,6 +1,6 @@
-"""A snapshot of the ledger: what its first entries add up to, so that a reader replays only those that follow.
+"""A snapshot of the history after the ledger's first entries, so that a reader replays only the later ones.
 
-It is derived data. One that is damaged, is of another release, or belongs to another ledger is ignored.
+A snapshot is derived data. It is ignored if it is damaged, follows other rules, or belongs to another ledger.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ _RULES_VERSION = 1
 class LedgerSnapshot(Record):
     format_version: int = 1
     rules: str
-    """Identifies the code that added the entries up."""
+    """Identifies the rules by which the entries were replayed."""
     through: int
     """The number of the last entry that is included."""
     last_entry: str
@@ -39,7 +39,7 @@ def _rules() -> str:
 
 
 def encode(history: History, through: int, last_entry: bytes) -> bytes:
-    """The first line is a checksum of the rest."""
+    """Serializes a snapshot of the compacted history. The first line is a checksum of the rest."""
     snapshot = LedgerSnapshot(
         rules=_rules(), through=through, last_entry=_hash(last_entry), history=history.compacted()
     )
@@ -48,7 +48,7 @@ def encode(history: History, through: int, last_entry: bytes) -> bytes:
 
 
 def decode(raw: bytes | None, read_entry: Callable[[int], bytes | None]) -> LedgerSnapshot | None:
-    """Returns the snapshot only if it is whole, and is of the ledger that `read_entry` reads."""
+    """Returns the snapshot only if it is intact, and belongs to the ledger that `read_entry` reads."""
     checksum, _, body = (raw or b"").partition(b"\n")
     if body and checksum == _hash(body).encode():
         with suppress(ValueError):

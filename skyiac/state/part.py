@@ -1,4 +1,4 @@
-"""Which objects of a shared state a stack's loop reads and writes."""
+"""Which objects of a shared state the reconciler of one stack reads and writes."""
 
 from skyiac.state import move_marker
 from skyiac.state.address import Address
@@ -10,12 +10,13 @@ from skyiac.targets.api.identity import StatePart
 
 
 def part_of(stack: StackState, seal: SecretsProvider) -> StatePart:
+    """Returns the keys in the state's bucket, and the encryption keys, to which a controller needs access."""
     address = stack.backend.location
     if not isinstance(address, Address) or stack.backend.is_database or "endpoint" in address.options:
         return StatePart(seal_url=seal.key_url)
     checkpoint, own = checkpoint_key(*stack.pulumi_names), "/".join(stack.pulumi_names)
     read = [ID_KEY, move_marker.KEY, ".pulumi/meta.yaml"]
-    # No pattern ends in the stack's name, with which another's may begin.
+    # No pattern has a wildcard right after the stack's name, since another stack's name may start with it.
     written = [stack.key("*"), checkpoint, f"{checkpoint}.*", f".pulumi/stacks/{own}.pulumi-tags"]
     written += [f".pulumi/{tree}/{own}/*" for tree in ("backups", "history", "locks/organization")]
     return StatePart(

@@ -1,4 +1,4 @@
-"""Makes a stack with an unreadable ledger or approval usable for `destroy`. It changes and deletes no stored object."""
+"""Lets `destroy` work on a stack whose ledger or approval is unreadable. No entry or approval is changed or deleted."""
 
 from skyiac.state.approval import Approval
 from skyiac.state.entries import Approved, DestroyRequested, DisksUsed
@@ -15,24 +15,26 @@ def why_unreadable(stack: StackState) -> UnreadableError | None:
 
 
 def as_if_salvaged(stack: StackState) -> StackState:
-    """A view of the stack without what cannot be read, from which a destroy can be planned. It must not be written."""
+    """Returns a view of the stack that omits what is unreadable, for planning a destroy. Never write to the view."""
     if why_unreadable(stack) is None:
         return stack
-    view, approval = _lenient(stack)
+    view, approval = _lenient_view(stack)
     if approval:
         view.assume(approval)
     return view
 
 
 def salvage(stack: StackState) -> None:
-    """For the holder of the lock. The stack is readable afterwards, and marked as being destroyed.
+    """Makes the stack readable, and marks it as being destroyed. The caller must hold the lock.
 
-    It becomes readable only with the last write, so nobody acts on a partial history before the mark is there.
+    Only the last write makes the stack readable, so nobody acts on a partial history before the mark is there.
     """
-    view, approval = _lenient(stack)
-    # The entry that said that a disk holds data may be among the unreadable ones.
-    stored = (one for name, resources in view.checkpoint().resources.items() if name.is_data for one in resources)
-    view.ledger.append(DisksUsed(disks=tuple(f"{one.id} {one.created}" for one in stored)))
+    view, approval = _lenient_view(stack)
+    # Every disk is marked as used, since the entry that said so may be among the unreadable ones.
+    stored = (
+        resource for name, resources in view.checkpoint().resources.items() if name.is_data for resource in resources
+    )
+    view.ledger.append(DisksUsed(disks=tuple(f"{resource.id} {resource.created}" for resource in stored)))
     if approval:
         view.ledger.append(Approved(serial=approval.serial))
     view.ledger.append(DestroyRequested())
@@ -42,8 +44,8 @@ def salvage(stack: StackState) -> None:
     stack.ledger.read()
 
 
-def _lenient(stack: StackState) -> tuple[StackState, Approval | None]:
-    """A view that skips unreadable entries, and the approval that it needs if the latest cannot be used."""
+def _lenient_view(stack: StackState) -> tuple[StackState, Approval | None]:
+    """Returns a view that skips unreadable entries, and a substitute approval if the latest one cannot be used."""
     view = StackState(stack.project, stack.name, stack.backend)
     view.ledger.skip_unreadable()
     history, serials = view.ledger.read(), view.approval_serials()

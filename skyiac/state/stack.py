@@ -36,6 +36,8 @@ class LockedError(SkyiacError):
 
 
 class StackState:
+    """Reads and writes one stack's ledger, approvals, logs, lock and Pulumi checkpoint."""
+
     def __init__(self, project: Project, name: str, backend: Backend | None = None) -> None:
         self.project, self.name = project, name
         self.backend = backend or Backend.of(project)
@@ -48,23 +50,23 @@ class StackState:
 
     @property
     def pulumi_names(self) -> tuple[str, str]:
-        """Of the project and the stack."""
+        """The names of the project and of the stack in Pulumi's state."""
         return ascii_name(self.project.stored_name), ascii_name(self.name)
 
     @property
     def exists(self) -> bool:
-        """Whether it has ever been applied. Raises if it has been, and the ledger no longer says so."""
+        """Whether the stack has ever been applied. Raises if it has been, but its ledger is missing."""
         if self.ledger.read().approved is not None:
             return True
         checkpoint = self.checkpoint()
         has_been_applied = checkpoint.resources or (not checkpoint.is_empty and self.approval_serials())
-        if has_been_applied and self.ledger.read().approved is None:  # a first `up` may have begun meanwhile
+        if has_been_applied and self.ledger.read().approved is None:  # A first `up` may have begun meanwhile.
             raise UnreadableError(f"{self.key('ledger')} is missing from the state", stack=self.name)
         return bool(has_been_applied)
 
     @property
     def is_known(self) -> bool:
-        """As `exists`, but also true of a stack whose ledger cannot be read."""
+        """Like `exists`, but true instead of raising for a stack whose ledger cannot be read."""
         try:
             return self.exists
         except UnreadableError:
@@ -72,7 +74,7 @@ class StackState:
 
     @property
     def owner(self) -> str:
-        """Marks the stack's resources. It derives from neither user nor host."""
+        """The tag value that marks the stack's resources. It is the same for every user and machine."""
         return f"{ascii_name(self.name)[:24]}-{digest([self.backend.id(), self.project.stored_name, self.name])[:12]}"
 
     def checkpoint(self) -> Checkpoint:
@@ -85,11 +87,14 @@ class StackState:
         return tuple(form for form in forms if self.store.read(form) is not None)
 
     def seal(self, checkpoint: Checkpoint | None = None) -> SecretsProvider:
-        """A stack keeps the one that it began with."""
+        """Returns the stack's secrets provider. An existing stack keeps the one with which it was created."""
         return (checkpoint or self.checkpoint()).seal or SecretsProvider.for_new_stack()
 
     def passphrase(self, seal: SecretsProvider) -> str:
-        """One that is known to open the stack. Trying takes a while, so the state's own generated one is trusted."""
+        """Returns a passphrase that decrypts the stack.
+
+        The test is slow, so the state's generated passphrase skips it.
+        """
         passphrase = self.backend.passphrase()
         if seal.salt and passphrase != self.backend.generated_passphrase() and not opens(passphrase, seal.salt):
             raise SkyiacError(WRONG_PASSPHRASE)
@@ -107,17 +112,17 @@ class StackState:
         self.store.delete(f"{key}.attrs")
 
     def approval(self, history: History | None = None) -> Approval | None:
-        """The latest, even if `destroy` has voided it, with each task where failover has taken it."""
+        """Returns the latest approval, even after `destroy`, with each task at the placement that failover gave it."""
         history = history or self.ledger.read()
         if history.approved is None:
-            _ = self.exists
+            _ = self.exists  # This raises if the ledger has been lost.
             return None
         approval, moved = self.stored_approval(history.approved.serial), history.moved
         tasks = tuple(task.at(moved[task.name].pin) if task.name in moved else task for task in approval.tasks)
         return approval.model_copy(update={"tasks": tasks}) if moved else approval
 
     def stored_approval(self, serial: int) -> Approval:
-        """Its paths follow the stack's folder, if that has been moved."""
+        """Returns the approval with this serial. Its paths are adjusted if the stack's folder has been moved."""
         if serial not in self._approvals:
             key = self.key("approvals", f"{serial}.json")
             try:
@@ -132,19 +137,22 @@ class StackState:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def last_readable_approval(self) -> Approval | None:
-        """It does without the ledger, so the approval may be one that never came into force."""
+        """Returns the newest readable approval without using the ledger, so it may be one that never took effect."""
         for serial in reversed(self.approval_serials()):
             with suppress(UnreadableError):
                 return self.stored_approval(serial)
         return None
 
     def assume(self, approval: Approval) -> None:
-        """Makes this object alone take the approval to be the latest. Nothing is stored."""
+        """Makes this object treat the approval as the latest. Nothing is stored."""
         self._approvals[approval.serial] = approval
         self.ledger.read().add(Approved(serial=approval.serial))
 
     def folder_record(self) -> StackFolder | None:
-        """None for a stack that was started in a project. Without the record, the last approval's paths serve."""
+        """Returns the folder of a stack that was started outside a project, and None for any other stack.
+
+        If the record is missing or unreadable, the paths in the last approval are used.
+        """
         key = self.key(stack_folder.KEY)
         with suppress(UnreadableError):
             return parse_stored(StackFolder.model_validate_json, self.store.read(key), key)
@@ -174,7 +182,7 @@ class StackState:
         self.write_folder_record(record.at(source, base))
 
     def store_approval(self, approval: Approval) -> None:
-        """It counts only once the ledger names it."""
+        """Stores an approval, which takes effect only once an `Approved` entry in the ledger names it."""
         self.note_folder(approval)
         known_states.note(self.backend)
         self.store.write(self.key("approvals", f"{approval.serial}.json"), approval.model_dump_json().encode())
@@ -185,7 +193,7 @@ class StackState:
         return (self.ledger.read_whole() if task in history.dropped_jobs else history).jobs.get(task, {}).copy()
 
     def has_kept_logs(self, job: Job) -> bool:
-        """Without fetching them. Those that have been dropped since count too."""
+        """Whether the job's logs were saved to the state, even if they were dropped later. Does not fetch them."""
         return self.store.has_folder(self.key("logs", job.task, job.id)) or bool(job_logs.why_dropped(self, job))
 
     def kept_logs(self, job: Job) -> Path | None:
@@ -198,35 +206,40 @@ class StackState:
     def lock(
         self, purpose: str, on_wait: Callable[[str], object], timeout: float = LOCK_TIMEOUT_SECONDS
     ) -> Iterator[None]:
+        """Holds the stack's lock.
+
+        Raises `LockedError` after `timeout` seconds, and raises if the state is being moved.
+        """
         with self.bare_lock(purpose, on_wait, timeout):
             self.backend.check_not_moved(to_change=True)
             yield
 
     @contextmanager
     def bare_lock(self, purpose: str, on_wait: Callable[[str], object], timeout: float) -> Iterator[None]:
-        """Even in a state that is being moved."""
-        started, delays, has_said = time.monotonic(), backoff(), False
+        """Holds the stack's lock like `lock`, but also in a state that is being moved."""
+        started, delays, has_reported = time.monotonic(), backoff(), False
         while True:
             note = {"by": who(), "pid": os.getpid(), "for": purpose, "since": time.time()}
-            with self.store.try_lock(self.key("lock"), json.dumps(note).encode()) as is_held:
-                if is_held:
+            with self.store.try_lock(self.key("lock"), json.dumps(note).encode()) as is_acquired:
+                if is_acquired:
                     yield
                     return
             waited = time.monotonic() - started
             if waited >= timeout and (holder := self.lock_holder()):
                 raise LockedError(self.name, holder)
-            if not has_said and (holder := self.lock_holder()):
+            if not has_reported and (holder := self.lock_holder()):
                 on_wait(f"Waiting for the lock on {self.name}, held by {holder}")
-                has_said = True
+                has_reported = True
             time.sleep(next(delays))
 
     def lock_holder(self) -> str | None:
+        """Describes the process that holds the stack's lock, or returns None if the lock is free."""
         raw = self.store.lock_note(self.key("lock"))
         if raw is None:
             return None
         try:
             note = json.loads(raw)
-        except ValueError:  # it has only just been taken
+        except ValueError:  # The lock has only just been taken, and its note is not written yet.
             return "another process"
         since = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(note["since"]))
         return f"{note['by']} (process {note['pid']}) for `{note['for']}` since {since}"

@@ -1,1 +1,1 @@
-"""Values and events as text. JSON needs no view: every report is a record."""
+"""Renders plans, reports and events as text. JSON needs no view, since every report is a record."""

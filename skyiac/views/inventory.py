@@ -1,4 +1,4 @@
-"""`check` and `gpus` as text."""
+"""Renders the reports of `check` and `gpus` as text."""
 
 import re
 from collections.abc import Sequence
@@ -13,23 +13,24 @@ def check_text(report: CheckReport) -> str:
     lines = []
     for where in dict.fromkeys(map(_where, report.checks)):
         lines.append(where)
-        for one in (one for one in report.checks if _where(one) == where):
-            lines.append(f"  {'ok' if one.ok else 'no'}  {one.subject:<11}  {one.detail}")
+        for check in (check for check in report.checks if _where(check) == where):
+            lines.append(f"  {'ok' if check.ok else 'no'}  {check.subject:<11}  {check.detail}")
     return inert("\n".join(lines))
 
 
 def gpus_text(report: GpuReport, *, by_machine: bool) -> str:
     rows = [
-        (_where(one), one.accelerator, "unknown" if one.free is None else one.free, one.total, one.most_on_a_node)
-        for one in report.accelerators
+        (_where(gpu), gpu.accelerator, "unknown" if gpu.free is None else gpu.free, gpu.total, gpu.most_on_a_node)
+        for gpu in report.accelerators
     ]
     parts = [table(("INFRA", "GPU", "FREE", "TOTAL", "MOST ON A NODE"), rows)] if rows else []
     if report.prices:
         parts.append(_by_machine(report.prices) if by_machine else _by_accelerator(report.prices))
-        notes = [f"{one.cloud}: prices of {one.date}, from {one.origin}." for one in report.sources]
-        notes += ["~ is an estimate."] * ("~$" in parts[-1])
-        if any(one.is_bundled for one in report.sources):
-            notes.append("`skyiac catalog refresh` brings today's, with spot prices and all regions.")
+        notes = [f"{source.cloud}: prices of {source.date}, from {source.origin}." for source in report.sources]
+        if "~$" in parts[-1]:
+            notes.append("~ is an estimate.")
+        if any(source.is_bundled for source in report.sources):
+            notes.append("`skyiac catalog refresh` downloads today's prices, with spot prices and all regions.")
         parts.append(inert("\n".join(notes)))
     return "\n\n".join(parts) or "No accelerators were found. A node pool that is scaled to zero shows none."
 
@@ -37,28 +38,31 @@ def gpus_text(report: GpuReport, *, by_machine: bool) -> str:
 def _by_machine(prices: Sequence[Priced]) -> str:
     rows = [
         (
-            f"{one.accelerator}:{one.count:g}",
-            f"{one.infra}/{one.region}",
-            one.instance_type,
-            f"{one.cpus:g}" if one.cpus else "-",
-            f"{one.memory_gb:g} GB" if one.memory_gb else "-",
-            _price(one),
-            f"{dollars(one.spot_hourly_usd)} in {one.spot_region}" if one.spot_region else "unknown",
+            f"{priced.accelerator}:{priced.count:g}",
+            f"{priced.infra}/{priced.region}",
+            priced.instance_type,
+            f"{priced.cpus:g}" if priced.cpus else "-",
+            f"{priced.memory_gb:g} GB" if priced.memory_gb else "-",
+            _price(priced),
+            f"{dollars(priced.spot_hourly_usd)} in {priced.spot_region}" if priced.spot_region else "unknown",
         )
-        for one in prices
+        for priced in prices
     ]
     return table(("GPU", "INFRA", "MACHINE", "CPUS", "MEMORY", "AN HOUR", "SPOT"), rows)
 
 
 def _by_accelerator(prices: Sequence[Priced]) -> str:
     groups: dict[tuple[str, str], list[Priced]] = {}
-    for one in prices:
-        name = re.sub(r"^(tpu-.*-)\d+$", r"\1N", one.accelerator)  # a TPU's size is in its name
-        groups.setdefault((name, one.infra), []).append(one)
+    for priced in prices:
+        name = re.sub(r"^(tpu-.*-)\d+$", r"\1N", priced.accelerator)  # A TPU's size is part of its name.
+        groups.setdefault((name, priced.infra), []).append(priced)
     rows = []
-    for (name, infra), some in sorted(groups.items()):
-        sizes = {float(one.accelerator.rpartition("-")[2]) if name != one.accelerator else one.count for one in some}
-        memory, least = some[0].accelerator_memory_gb, some[0]
+    for (name, infra), machines in sorted(groups.items()):
+        sizes = {
+            float(priced.accelerator.rpartition("-")[2]) if name != priced.accelerator else priced.count
+            for priced in machines
+        }
+        memory, least = machines[0].accelerator_memory_gb, machines[0]
         counts = " ".join(f"{size:g}" for size in sorted(sizes))
         cheapest = least.accelerator if name != least.accelerator else f"{name}:{least.count:g}"
         start = f"{_price(least)} for {cheapest}" if least.hourly_usd else "unknown"
@@ -66,8 +70,8 @@ def _by_accelerator(prices: Sequence[Priced]) -> str:
     return table(("GPU", "MEMORY", "CLOUD", "AN HOUR, FROM", "COUNTS"), rows)
 
 
-def _price(one: Priced) -> str:
-    return "~" * (one.is_estimate and one.hourly_usd is not None) + dollars(one.hourly_usd)
+def _price(priced: Priced) -> str:
+    return ("~" if priced.is_estimate and priced.hourly_usd is not None else "") + dollars(priced.hourly_usd)
 
 
 def _where(row: Checked | GpuAvailability) -> str:

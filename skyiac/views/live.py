@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from skyiac.plans.model import Plan
     from skyiac.state.history import Job
 
-_LONGEST_HELD_LINE = 1 << 16
+_LONGEST_BUFFERED_LINE = 1 << 16
 
 
 def _whole_characters(data: bytes) -> tuple[bytes, bytes]:
-    """Splits off the start of a UTF-8 character whose end has not arrived. Other bytes need not be UTF-8."""
+    """Returns the data up to an incomplete UTF-8 character at its end, and that remainder.
+
+    The data need not be UTF-8.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     decoder.decode(data[-3:])
     started = decoder.getstate()[0]
@@ -29,52 +32,52 @@ class _Unlabelled:
     """Passes one rank's output on in whole characters, so that a message never lands inside one."""
 
     def __init__(self) -> None:
-        self._held = b""
+        self._buffer = b""
 
     def feed(self, data: bytes) -> bytes:
-        whole, self._held = _whole_characters(self._held + data)
+        whole, self._buffer = _whole_characters(self._buffer + data)
         return whole
 
     def finish(self) -> bytes:
-        held, self._held = self._held, b""
-        return held
+        rest, self._buffer = self._buffer, b""
+        return rest
 
 
-class _Lines:
-    """Puts a prefix before each line of one rank's output. Part of a line waits, so that ranks never mix."""
+class _PrefixedLines:
+    """Puts a prefix before each line of one rank's output. An incomplete line is buffered, so that ranks never mix."""
 
     def __init__(self, prefix: bytes) -> None:
         self._prefix = prefix
-        self._held = b""
+        self._buffer = b""
         self._after_return = False
 
     def feed(self, data: bytes) -> bytes:
         ending = b""
-        if self._after_return and data.startswith(b"\n"):  # a \r\n that came in two parts
+        if self._after_return and data.startswith(b"\n"):  # A \r\n arrived in two parts.
             ending, data = b"\n", data[1:]
         self._after_return = data.endswith(b"\r")
-        data = self._held + data
+        data = self._buffer + data
         cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        whole, self._held = data[:cut], data[cut:]
+        whole, self._buffer = data[:cut], data[cut:]
         if b"\r" in whole:
             whole = self._prefix + self._prefix.join(whole.splitlines(keepends=True))
         elif whole:
             whole = self._prefix + whole[:-1].replace(b"\n", b"\n" + self._prefix) + b"\n"
-        if len(self._held) > _LONGEST_HELD_LINE:
-            part, self._held = _whole_characters(self._held)
+        if len(self._buffer) > _LONGEST_BUFFERED_LINE:
+            part, self._buffer = _whole_characters(self._buffer)
             whole += self._prefix + part + b"\n"
         return ending + whole
 
     def finish(self) -> bytes:
-        held, self._held = self._held, b""
-        return self._prefix + held + b"\n" if held else b""
+        rest, self._buffer = self._buffer, b""
+        return self._prefix + rest + b"\n" if rest else b""
 
 
 class LiveView:
     def __init__(self, output: IO[str], messages: IO[str], *, name_tasks: bool = False, one_rank: bool = False) -> None:
         self._output, self._messages, self._style = output, messages, Style(messages)
         self._name_tasks, self._one_rank = name_tasks, one_rank
-        self._lines: dict[tuple[str, int], dict[int, tuple[str, _Lines | _Unlabelled]]] = {}
+        self._lines: dict[tuple[str, int], dict[int, tuple[str, _PrefixedLines | _Unlabelled]]] = {}
         self._line_is_open = False
 
     def __call__(self, event: Event) -> None:
@@ -93,7 +96,7 @@ class LiveView:
                 self._show_job(event.job)
 
     def say(self, text: str, colour: str | None = None) -> None:
-        # Output that stopped in mid-line stays as it is; the message starts a line of its own.
+        # If the job's output stopped in mid-line, the message starts on a new line.
         start, self._line_is_open = "\n" if self._line_is_open else "", False
         print(start + (self._style(text, colour) if colour else inert(text)), file=self._messages, flush=True)
 
@@ -119,7 +122,10 @@ class LiveView:
         ranks, rest = self._lines.setdefault((job.task, job.id), {}), b""
         if output.rank not in ranks or ranks[output.rank][0] != output.phase:
             rest = ranks[output.rank][1].finish() if output.rank in ranks else b""
-            ranks[output.rank] = output.phase, _Lines(f"({', '.join(parts)}) ".encode()) if parts else _Unlabelled()
+            ranks[output.rank] = (
+                output.phase,
+                _PrefixedLines(f"({', '.join(parts)}) ".encode()) if parts else _Unlabelled(),
+            )
         return rest + ranks[output.rank][1].feed(output.data)
 
     def _finish_job(self, task: str, job_id: int) -> None:
@@ -132,7 +138,7 @@ class LiveView:
         self.say(f"{job.task}: job {job.id} {job_phrase(job)}", _colour(job))
 
     def _write(self, data: bytes) -> None:
-        # Unbuffered, so that a thread that is stuck on a full pipe holds no lock at exit.
+        # The write is unbuffered, so that a thread that is stuck on a full pipe holds no lock at exit.
         descriptor, rest = self._output.fileno(), memoryview(data)
         while rest:
             try:

@@ -17,29 +17,31 @@ def machine_rows(task: TaskPlan) -> list[Row]:
     if place is None or not task.prices:
         return []
     size = [f"{place.cpus:g} CPUs", f"{place.memory_gb:g} GB"] if place.cpus and place.memory_gb else []
-    return [("machine", ", ".join([place.instance_type or "", *size, *["spot"] * place.spot]))]
+    return [("machine", ", ".join([place.instance_type or "", *size, *(["spot"] if place.spot else [])]))]
 
 
 def price_rows(task: TaskPlan) -> list[Row]:
     place = task.placement
     if place is None or not task.prices:
         return []
-    rows = [("open", _opening(one, place, task)) for one in _shown(task.open_ports, place)]
+    rows = [("open", _opening(opened, place, task)) for opened in _shown(task.open_ports, place)]
     rows.append(("cost", _cost(place, task.num_nodes)))
     rows += [("prices" if n == 0 else "", source) for n, source in enumerate(task.prices)]
     if task.cluster_action in ("create", "replace"):
         lines = _candidates([place, *task.fallbacks], task.num_nodes) if task.fallbacks else []
         rows += [("in order" if n == 0 else "", line) for n, line in enumerate(lines)]
         more = len(task.passed_over) - _MOST_REASONS
-        reasons = [*task.passed_over[:_MOST_REASONS], *[f"and {more} more"] * (more > 0)]
+        reasons = [*task.passed_over[:_MOST_REASONS], *([f"and {more} more"] if more > 0 else [])]
         rows += [("not used" if n == 0 else "", reason) for n, reason in enumerate(reasons)]
     return rows
 
 
 def _shown(open_ports: Sequence[OpenPorts], place: Placement) -> list[OpenPorts]:
-    """A fallback's only where they differ."""
-    here = {(one.ports, one.sources) for one in open_ports if one.infra == place.infra}
-    return [one for one in open_ports if one.infra == place.infra or (one.ports, one.sources) not in here]
+    """Returns the open ports of the chosen placement, and those of a fallback only where they differ."""
+    here = {(opened.ports, opened.sources) for opened in open_ports if opened.infra == place.infra}
+    return [
+        opened for opened in open_ports if opened.infra == place.infra or (opened.ports, opened.sources) not in here
+    ]
 
 
 def _opening(opened: OpenPorts, place: Placement, task: TaskPlan) -> str:
@@ -47,21 +49,22 @@ def _opening(opened: OpenPorts, place: Placement, task: TaskPlan) -> str:
     sources = (
         "the whole internet" if opened.is_public and opened.sources == ("0.0.0.0/0",) else ", ".join(opened.sources)
     )
-    # source_ranges would also publish the private ports.
+    # Setting source_ranges would also publish the private ports.
     setting = "ssh_source_ranges" if task.private_ports and opened.ports == ("22",) else "source_ranges"
     advice = f"; config.{opened.infra}.{setting} narrows that" if opened.is_public else ""
-    return f"{f'on {opened.infra}, ' * (opened.infra != place.infra)}{ports} to {sources}{advice}"
+    where = f"on {opened.infra}, " if opened.infra != place.infra else ""
+    return f"{where}{ports} to {sources}{advice}"
 
 
 def _cost(place: Placement, nodes: int) -> str:
     if place.hourly_usd is None:
         return "unknown; `skyiac catalog refresh` may bring it"
-    hourly, mark = place.hourly_usd * nodes, "~" * place.is_estimate
+    hourly, mark = place.hourly_usd * nodes, "~" if place.is_estimate else ""
     text = f"{mark}{dollars(hourly)} an hour, {mark}${hourly * _HOURS_A_MONTH:,.0f} a month"
     if place.disk_hourly_usd:
         text += f", of which {dollars(place.disk_hourly_usd * nodes * _HOURS_A_MONTH)} for disks"
     why = "the on-demand price, as no spot price is known" if place.spot else "an estimate"
-    return text + f" (~ is {why})" * place.is_estimate
+    return f"{text} (~ is {why})" if place.is_estimate else text
 
 
 def _candidates(places: Sequence[Placement], nodes: int) -> list[str]:
@@ -69,9 +72,9 @@ def _candidates(places: Sequence[Placement], nodes: int) -> list[str]:
     for place in places:
         gpus = " ".join(f"{name}:{count:g}" for name, count in (place.accelerators or {}).items()) or "-"
         size = (f"{place.cpus:g}", f"{place.memory_gb:g} GB") if place.cpus and place.memory_gb else ("-", "-")
-        machine = f"{place.instance_type}{' (spot)' * place.spot}"
+        machine = f"{place.instance_type} (spot)" if place.spot else f"{place.instance_type}"
         groups.setdefault((f"{place.infra}/{place.region}", machine, gpus, *size), []).append(place)
-    rows = [(*facts, _prices(some, nodes), " ".join(map(_zone, some))) for facts, some in groups.items()]
+    rows = [(*facts, _prices(group, nodes), " ".join(map(_zone, group))) for facts, group in groups.items()]
     return table(("INFRA", "MACHINE", "GPUS", "CPUS", "MEMORY", "AN HOUR", "ZONES"), rows).splitlines()
 
 
@@ -82,4 +85,4 @@ def _zone(place: Placement) -> str:
 def _prices(places: Sequence[Placement], nodes: int) -> str:
     known = sorted(place.hourly_usd * nodes for place in places if place.hourly_usd is not None)
     ends = dict.fromkeys(map(dollars, known[:1] + known[-1:]))
-    return "~" * any(place.is_estimate for place in places) + ("-".join(ends) or "unknown")
+    return ("~" if any(place.is_estimate for place in places) else "") + ("-".join(ends) or "unknown")

@@ -23,7 +23,7 @@ _MOST_FILES = 10
 
 def plan_text(plan: Plan, style: Style) -> str:
     plan = folded(plan)
-    changes, only = changes_by_task(plan), f", only {', '.join(plan.targets)}" * bool(plan.targets)
+    changes, only = changes_by_task(plan), f", only {', '.join(plan.targets)}" if plan.targets else ""
     lines = [style(notice, "yellow") for notice in plan.notices]
     title = f"{'Destroy' if plan.destroy else 'Plan for'} stack {plan.stack} (project {plan.project}){only}"
     lines.append(style(title, "bold"))
@@ -33,9 +33,13 @@ def plan_text(plan: Plan, style: Style) -> str:
     ]
     if plan.drift:
         lines += ["", style("  Drift: changed outside skyiac", "yellow")]
-        lines += [_one_line(f"    ! {one.type} {one.name}: {one.description}") for one in plan.drift]
+        lines += [_one_line(f"    ! {drift.type} {drift.name}: {drift.description}") for drift in plan.drift]
     if plan.policy_changes:
-        lines += ["", f"  {style('policy', 'bold')}", *(inert(f"    {field_text(one)}") for one in plan.policy_changes)]
+        lines += [
+            "",
+            f"  {style('policy', 'bold')}",
+            *(inert(f"    {field_text(change)}") for change in plan.policy_changes),
+        ]
     for shared in plan.shared:
         lines += ["", f"  {style(shared.name.replace(':', ' '), 'bold')}", inert(f"    {shared.summary}")]
         lines += _resources(changes.get(shared.name, ()), style)
@@ -67,7 +71,7 @@ def _task_lines(task: TaskPlan, plan: Plan, style: Style) -> list[str]:
 
     rows = [(label, _one_line(text)) for label, text in task_rows(task, plan)]
     rows += labelled("edits", list(map(field_text, task.edits)))
-    # A new task's scripts and files are all new, and whoever is at the terminal has them at hand.
+    # The scripts and files of a new task are left out: all of them are new, and the user has them locally.
     if not task.is_new:
         rows += [row for name, diff in task.script_diffs.items() for row in labelled(name, diff.split("\n"))]
         rows += labelled("files", file_lines(task, _MOST_FILES) if task.has_work else ())

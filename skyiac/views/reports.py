@@ -1,4 +1,4 @@
-"""`status` and `queue` as text."""
+"""Renders the reports of `status`, `cost` and `queue` as text."""
 
 from __future__ import annotations
 
@@ -35,11 +35,14 @@ def nodes_text(count: int, placement: Placement | None) -> str:
         return counted(count, "node")
     accelerators = ", ".join(f"{name}:{number:g}" for name, number in (placement.accelerators or {}).items())
     what = f"{count // placement.hosts} x {accelerators}" if accelerators else counted(count, "node")
-    return f"{what}{f' ({count} nodes)' * (placement.hosts > 1)} on {placement.where}"
+    hosts = f" ({count} nodes)" if placement.hosts > 1 else ""
+    return f"{what}{hosts} on {placement.where}"
 
 
 def job_status_text(job: JobReport) -> str:
-    return f"{job.status} (exit {job.exit_code})" if job.exit_code else job.status + ", ready" * job.is_ready
+    if job.exit_code:
+        return f"{job.status} (exit {job.exit_code})"
+    return f"{job.status}, ready" if job.is_ready else job.status
 
 
 def status_text(status: Status) -> str:
@@ -60,7 +63,7 @@ def status_text(status: Status) -> str:
         for task in stack.tasks:
             where = f"{stack.name}/{task.name}"
             notes += [f"{where}: {task.detail}"] if task.detail else []
-            notes += [_held(stack.name, task)] if task.held_because else []
+            notes += [_kept_nodes_note(stack.name, task)] if task.held_because else []
             if task.state in _BETWEEN_JOBS and task.state not in ("WAITING", "BLOCKED") and task.state_reason:
                 notes.append(f"{where}: {' '.join(task.state_reason.split())}")
             if task.endpoints:
@@ -70,14 +73,14 @@ def status_text(status: Status) -> str:
             if task.private_ports and task.status == "UP":
                 ports, first = ", ".join(task.private_ports), task.private_ports[0].partition("-")[0]
                 notes.append(f"{where} keeps {ports} private. `skyiac port-forward {where} {first}` is the way in.")
-            notes += [f"{where} {bill}"] if (bill := _endless_bill(task)) else []
+            notes += [f"{where} {bill}"] if (bill := _ongoing_cost_note(task)) else []
     header = ("STACK", "TASK", "STATUS", "NODES", "AUTOSTOP", "LATEST JOB")
-    stored = [_storage_row(stack.name, one) for stack in status.stacks for one in stack.storage]
+    stored = [_storage_row(stack.name, item) for stack in status.stacks for item in stack.storage]
     storage = ["", table(("STACK", "STORAGE", "WHERE", "SIZE", "A MONTH", "DESTROY"), stored)] if stored else []
-    return "\n".join([table(header, rows), *map(inert, notes), *storage, *[""] * bool(elsewhere), *elsewhere])
+    return "\n".join([table(header, rows), *map(inert, notes), *storage, *([""] if elsewhere else []), *elsewhere])
 
 
-def _held(stack: str, task: TaskStatus) -> str:
+def _kept_nodes_note(stack: str, task: TaskStatus) -> str:
     where = f"{stack}/{task.name}"
     start = f"Run `skyiac start {where}`, fetch" if task.status == "STOPPED" else "Fetch"
     return (
@@ -88,14 +91,17 @@ def _held(stack: str, task: TaskStatus) -> str:
 
 def _other_stack(other: OtherStack) -> str:
     price = f" at {dollars(other.hourly_usd)} an hour" if other.hourly_usd else ""
-    held = [f"{counted(other.nodes, 'node')}{price}"] if other.nodes else []
-    held += [f"the {title}" for title in other.storage]
+    resources = [f"{counted(other.nodes, 'node')}{price}"] if other.nodes else []
+    resources += [f"the {title}" for title in other.storage]
     where = f", in the state {other.state}," if other.state else ""
-    return f"Elsewhere: {other.title}{where} still had {first_few(held)} when it was last seen."
+    return f"Elsewhere: {other.title}{where} still had {first_few(resources)} when it was last seen."
 
 
-def _endless_bill(task: TaskStatus) -> str | None:
-    """What the task's nodes cost for as long as nobody acts. Local nodes and those of a pool cost nothing."""
+def _ongoing_cost_note(task: TaskStatus) -> str | None:
+    """Says what the task's nodes cost until someone acts.
+
+    Returns None for local nodes and SSH hosts, which are free.
+    """
     place = task.placement
     if place is None or not TARGETS[place.infra].has_default_timer:
         return None
@@ -110,20 +116,20 @@ def _endless_bill(task: TaskStatus) -> str | None:
     return f"has no idle timer, so its nodes bill {daily} a day until `skyiac destroy`."
 
 
-def _storage_row(stack: str, one: StorageStatus) -> tuple[str, ...]:
-    more = "+" * one.is_lower_bound
-    held = "unknown" if one.gigabytes is None else size(one.gigabytes * 2**30) + more
-    monthly = dollars(one.monthly_usd) + more * bool(one.monthly_usd)
-    return stack, one.title, one.location, held, monthly, "keeps it" if one.persistent else "deletes it"
+def _storage_row(stack: str, storage: StorageStatus) -> tuple[str, ...]:
+    more = "+" if storage.is_lower_bound else ""
+    used = "unknown" if storage.gigabytes is None else size(storage.gigabytes * 2**30) + more
+    monthly = dollars(storage.monthly_usd) + (more if storage.monthly_usd else "")
+    return stack, storage.title, storage.location, used, monthly, "keeps it" if storage.persistent else "deletes it"
 
 
 def cost_text(report: CostReport) -> str:
     rows: list[tuple[str, ...]] = [
         (
-            stack.name + " (destroyed)" * stack.destroyed,
+            stack.name + (" (destroyed)" if stack.destroyed else ""),
             task.name,
             f"{task.node_hours:,.2f}",
-            "~" * (task.is_estimate and task.usd is not None) + dollars(task.usd),
+            ("~" if task.is_estimate and task.usd is not None else "") + dollars(task.usd),
             dollars(task.hourly_usd),
         )
         for stack in report.stacks
@@ -132,7 +138,7 @@ def cost_text(report: CostReport) -> str:
     if not rows:
         return f"No stack of the project {report.project} has had nodes."
     rows += [("total", "", "", dollars(report.usd), dollars(report.hourly_usd))] if rows[1:] else []
-    note = "At the planned prices, without traffic, buckets or volumes. Your cloud's bill has the last word."
+    note = "At the planned prices, without traffic, buckets or volumes. Your cloud's bill may differ."
     return f"{table(('STACK', 'TASK', 'NODE-HOURS', 'SO FAR', 'AN HOUR NOW'), rows)}\n{note}"
 
 
@@ -153,7 +159,7 @@ def jobs_text(jobs: Sequence[JobReport]) -> str:
         (
             job.task,
             job.id,
-            job.name + f" (attempt {job.attempt})" * (job.attempt > 1),
+            job.name + (f" (attempt {job.attempt})" if job.attempt > 1 else ""),
             job.started_by,
             f"{duration(now - job.submitted_at)} ago",
             duration((job.ended_at or now) - job.started_at) if job.started_at and job.status != "LOST" else "-",
@@ -169,11 +175,11 @@ def jobs_text(jobs: Sequence[JobReport]) -> str:
 def events_text(events: Sequence[EventReport]) -> str:
     rows = [
         (
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(one.at)),
-            one.task,
-            one.kind.replace("_", " "),
-            " ".join(one.reason.split()),
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at)),
+            event.task,
+            event.kind.replace("_", " "),
+            " ".join(event.reason.split()),
         )
-        for one in events
+        for event in events
     ]
     return f"\n\n{table(('WHEN', 'TASK', 'EVENT', 'WHY'), rows)}" if rows else ""

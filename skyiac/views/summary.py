@@ -1,4 +1,4 @@
-"""A plan in a line for each task, and in one for the whole. Both the text and the Markdown view lead with these."""
+"""Summarizes a plan in one line for each task and one for the whole. The text and Markdown views both use these."""
 
 import json
 from collections import Counter
@@ -33,15 +33,15 @@ def jobs(ids: tuple[int, ...]) -> str:
 
 
 def values_text(field: FieldChange) -> tuple[str, str]:
-    """Long ones start just before they differ."""
-    before, after = _whole(field.before), _whole(field.after)
+    """Returns a field's old and new values as text. Long values are shown from just before they differ."""
+    before, after = _value_text(field.before), _value_text(field.after)
     same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
     start = same - _LONGEST_VALUE // 4 if max(len(before), len(after)) > _LONGEST_VALUE else 0
     before, after = (f"...{text[start:]}" if start > 3 else text for text in (before, after))
     return _cut(before), _cut(after)
 
 
-def _whole(value: object) -> str:
+def _value_text(value: object) -> str:
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.replace("\n", "\\n") or '""'
@@ -52,12 +52,13 @@ def _cut(text: str) -> str:
 
 
 def field_text(field: FieldChange) -> str:
-    return f"{field.path}: {' -> '.join(values_text(field))}{'  (forces replacement)' * field.forces_replacement}"
+    note = "  (forces replacement)" if field.forces_replacement else ""
+    return f"{field.path}: {' -> '.join(values_text(field))}{note}"
 
 
 def headline(task: TaskPlan, changes: list[Change], plan: Plan) -> str:
-    """Without the task's name."""
-    nodes = nodes_text(task.num_nodes, task.placement) + ", spot" * bool(task.placement and task.placement.spot)
+    """Returns the one-line summary of a task's plan, without the task's name."""
+    nodes = nodes_text(task.num_nodes, task.placement) + (", spot" if task.placement and task.placement.spot else "")
     if task.cluster_action != "none":
         nodes += f", {_NODES[task.cluster_action]}"
     if causes := _causes(task, changes, plan):
@@ -66,16 +67,17 @@ def headline(task: TaskPlan, changes: list[Change], plan: Plan) -> str:
 
 
 def _causes(task: TaskPlan, changes: list[Change], plan: Plan) -> list[str]:
+    """Returns the reasons why the task's nodes are updated, replaced or deleted."""
     if task.cluster_action == "delete":
         return [] if plan.destroy else ["its job has ended" if task.released else task.reason]
     if task.cluster_action not in ("update", "replace"):
         return []
-    edits = [one for one in task.edits if one.path.startswith(_SHAPES_THE_NODES)]
-    edits = [one for one in edits if task.cluster_action == "update" or not one.path.startswith(_REPLACES_NOTHING)]
-    if task.cluster_action == "replace" and edits[1:]:  # more nodes are seldom why the others must go
-        edits = [one for one in edits if one.path != "num_nodes"]
-    fields = edits or [one for change in changes for one in change.fields if one.forces_replacement][:1]
-    return [f"{one.path.removeprefix('resources.')} {' -> '.join(values_text(one))}" for one in fields]
+    edits = [edit for edit in task.edits if edit.path.startswith(_SHAPES_THE_NODES)]
+    edits = [edit for edit in edits if task.cluster_action == "update" or not edit.path.startswith(_REPLACES_NOTHING)]
+    if task.cluster_action == "replace" and edits[1:]:  # A change of num_nodes is seldom the reason for a replacement.
+        edits = [edit for edit in edits if edit.path != "num_nodes"]
+    fields = edits or [field for change in changes for field in change.fields if field.forces_replacement][:1]
+    return [f"{field.path.removeprefix('resources.')} {' -> '.join(values_text(field))}" for field in fields]
 
 
 def _running(task: TaskPlan) -> str:
@@ -88,15 +90,15 @@ def _running(task: TaskPlan) -> str:
 def _job(task: TaskPlan) -> str:
     if task.run_identity is None:
         return "" if task.cluster_action == "delete" else task.reason
-    after = f" after {first_few(task.after)}" * bool(task.after)
-    return f"the job runs{after}" + f" ({task.reason})" * (not task.is_new)
+    after = f" after {first_few(task.after)}" if task.after else ""
+    return f"the job runs{after}" if task.is_new else f"the job runs{after} ({task.reason})"
 
 
 def _cost_change(task: TaskPlan) -> str:
     before, after = task.hourly_usd_before, task.hourly_usd_after
     if before is None or after is None:
         return "price unknown" if task.cluster_action != "none" else ""
-    mark = "~" * bool(task.placement and task.placement.is_estimate)
+    mark = "~" if task.placement and task.placement.is_estimate else ""
     return f"{mark}{signed(after - before)}/h" if round(after - before, 2) else ""
 
 
@@ -119,10 +121,14 @@ def cost_change(plan: Plan) -> str:
 
 
 def storage_cost(plan: Plan) -> str:
-    """A sentence, or nothing."""
-    volumes = sum(one.monthly_usd or 0 for one in plan.storage)
-    by_use = any(one.usd_per_gb_month for one in plan.storage)
-    is_unknown = any(one.monthly_usd is one.usd_per_gb_month is None for one in plan.storage)
-    parts = [f"{dollars(volumes)} a month"] * bool(volumes) + ["what its buckets hold"] * by_use
-    parts += ["a part whose price is unknown"] * is_unknown
-    return f" Storage{' that stays' * plan.destroy}: {', plus '.join(parts)}." * bool(parts)
+    """Returns a sentence on the cost of storage, with a leading space, or an empty string."""
+    volumes = sum(storage.monthly_usd or 0 for storage in plan.storage)
+    by_use = any(storage.usd_per_gb_month for storage in plan.storage)
+    is_unknown = any(storage.monthly_usd is storage.usd_per_gb_month is None for storage in plan.storage)
+    parts = [f"{dollars(volumes)} a month"] if volumes else []
+    if by_use:
+        parts.append("what its buckets hold")
+    if is_unknown:
+        parts.append("a part whose price is unknown")
+    label = "Storage that stays" if plan.destroy else "Storage"
+    return f" {label}: {', plus '.join(parts)}." if parts else ""

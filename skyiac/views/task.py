@@ -1,4 +1,4 @@
-"""All that a plan says of one task, as labelled rows and as lines of a diff, for any view to lay out."""
+"""Turns one task's plan into labelled rows and diff lines, which each view lays out in its own way."""
 
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +27,7 @@ _SAVED = (
 
 
 def task_rows(task: TaskPlan, plan: Plan) -> list[Row]:
-    """One with no label continues the one before."""
+    """Returns the task's (label, text) rows. A row with an empty label continues the row before it."""
     rows = [] if plan.destroy else [("job", _job_text(task))]
     if task.cancels:
         rows.append(("cancels", f"{jobs(task.cancels)}, still under way"))
@@ -38,7 +38,9 @@ def task_rows(task: TaskPlan, plan: Plan) -> list[Row]:
     rows.append(("nodes", f"{nodes_text(task.num_nodes, task.placement)}: {_NODES[task.cluster_action]}"))
     if task.has_work and task.cluster_action != "delete":
         notes = (
-            (label * (n == 0), line) for label, text in task.notes.items() for n, line in enumerate(text.split("\n"))
+            (label if n == 0 else "", line)
+            for label, text in task.notes.items()
+            for n, line in enumerate(text.split("\n"))
         )
         rows += [*machine_rows(task), *notes, *price_rows(task)]
         rows += [("uploads", _upload_text(upload)) for upload in task.uploads]
@@ -67,7 +69,8 @@ def _role_rows(task: TaskPlan) -> Iterator[Row]:
         limit = task.sweep.max_parallel
         yield "matrix", task.sweep.values
         cost = "as the stack's cost assumes" if task.released else "but the nodes of those that have ended stay"
-        yield from [("", f"at most {limit} at a time, {cost}")] * bool(limit)
+        if limit:
+            yield "", f"at most {limit} at a time, {cost}"
     if member := task.membership:
         ending = "" if member.is_primary else f", and is ended {member.delay_seconds} s after its primary tasks"
         yield "group", f"starts with the rest of {member.group}{ending}"
@@ -75,9 +78,12 @@ def _role_rows(task: TaskPlan) -> Iterator[Row]:
         yield "serves", f"is ready when {task.serves} answers, and is restarted when it dies"
     if recovery := task.recovery:
         when = ["a node is lost"]
-        when += [f"it exits with {' or '.join(map(str, recovery.exit_codes))}"] * bool(recovery.exit_codes)
-        when += [f"it fails ({counted(recovery.most_errors, 'time')})"] * bool(recovery.most_errors)
-        when += [f"its time is up ({counted(recovery.most_time_limits, 'time')})"] * bool(recovery.most_time_limits)
+        if recovery.exit_codes:
+            when.append(f"it exits with {' or '.join(map(str, recovery.exit_codes))}")
+        if recovery.most_errors:
+            when.append(f"it fails ({counted(recovery.most_errors, 'time')})")
+        if recovery.most_time_limits:
+            when.append(f"its time is up ({counted(recovery.most_time_limits, 'time')})")
         yield "recovers", f"when {', or '.join(when)}"
 
 
@@ -100,11 +106,14 @@ def _upload_text(upload: Upload) -> str:
         facts.append(f"ignore rules from {first_few(upload.ignore_files)}")
     if upload.outside_project:
         facts.append("from OUTSIDE the project")
-    return f"{upload.source} -> {'the bucket at ' * upload.to_bucket}{upload.destination} ({', '.join(facts)})"
+    destination = f"the bucket at {upload.destination}" if upload.to_bucket else upload.destination
+    return f"{upload.source} -> {destination} ({', '.join(facts)})"
 
 
 def _mount_row(mount: MountPlan) -> Row:
-    facts = filter(None, ("cached" * (mount.mode == "MOUNT_CACHED"), "read-only" * mount.read_only, mount.note))
+    facts = filter(
+        None, ("cached" if mount.mode == "MOUNT_CACHED" else "", "read-only" if mount.read_only else "", mount.note)
+    )
     note = f" ({text})" if (text := "; ".join(facts)) else ""
     if mount.mode == "ARTIFACTS":
         return "saves", f"{mount.destination} -> {mount.source}{note}"
@@ -130,19 +139,21 @@ def _deadline(minutes: int) -> str:
 
 
 def file_lines(task: TaskPlan, most: int) -> list[str]:
-    lines = [f"{SIGNS[one.action]} {one.path}" for one in task.files[:most]]
-    return lines + [f"  and {task.files_changed - len(lines):,} more"] * (task.files_changed > len(lines))
+    lines = [f"{SIGNS[file.action]} {file.path}" for file in task.files[:most]]
+    if task.files_changed > len(lines):
+        lines.append(f"  and {task.files_changed - len(lines):,} more")
+    return lines
 
 
 def change_lines(changes: Sequence[Change]) -> Iterator[str]:
-    """Each starts with its sign, and the values under it with spaces."""
+    """Yields a line for each change, starting with its sign, and an indented line for each changed field."""
     for number, change in enumerate(changes):
         is_repeat = bool(number and change.fields and changes[number - 1].fields == change.fields)
         notes = ["likewise" if is_repeat else "" if change.fields else change.reason]
-        notes += [
-            "its data will be lost" if GroupKey.parse(change.task).is_data else "its disk will be lost"
-        ] * change.loses_data
-        notes += ["later, when its turn comes"] * (change.when == "later")
+        if change.loses_data:
+            notes.append("its data will be lost" if GroupKey.parse(change.task).is_data else "its disk will be lost")
+        if change.when == "later":
+            notes.append("later, when its turn comes")
         note = "; ".join(filter(None, notes))
-        yield f"{SIGNS[change.action]} {change.type} {change.name}" + f"  ({note})" * bool(note)
-        yield from (f"    {field_text(one)}" for one in change.fields if not is_repeat)
+        yield f"{SIGNS[change.action]} {change.type} {change.name}" + (f"  ({note})" if note else "")
+        yield from (f"    {field_text(field)}" for field in change.fields if not is_repeat)

@@ -9,12 +9,14 @@ _COLOURS = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
 
 
 def inert(text: str) -> str:
-    """Names and values come from files that a stranger may have written, and must not drive the terminal."""
+    """Escapes control characters, so that a name or value from someone else's file cannot control the terminal."""
     unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class Style:
+    """Escapes text, and colours it if the stream is a terminal and NO_COLOR is not set."""
+
     def __init__(self, stream: IO[str] | None = None) -> None:
         self._is_on = bool(stream and stream.isatty() and "NO_COLOR" not in os.environ)
 
