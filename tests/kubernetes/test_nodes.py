@@ -8,7 +8,7 @@ from skyiac.spec.load import load
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery
-from skyiac.targets.kubernetes.fitting import fit
+from skyiac.targets.kubernetes.fit import fit
 from skyiac.targets.kubernetes.pods import pod_template
 from skyiac.targets.kubernetes.settings import Settings
 

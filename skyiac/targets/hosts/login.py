@@ -1,4 +1,4 @@
-"""Runs commands on a machine as the user would: through their own SSH config, or right here."""
+"""Runs commands on a machine as the user would: through their own SSH config, or directly on this machine."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from skyiac.transport import Stream, SubprocessTransport, UnreachableError, term
 
 _IDLE_SECONDS, _START_SECONDS = 1800, 90
 _STREAMS_ON_A_CONNECTION = 8
-"""sshd allows ten by default. Two are left for the user's other commands."""
+"""By default sshd allows ten sessions on a connection. Two are left for the user's other commands."""
 _FAILURE_SECONDS = 20
-"""For this long a host that has failed is not tried again, since each try may take ten seconds."""
-# Whatever the user's config says, a task gets neither their agent nor their screen, and no other command runs.
+"""A host that has failed is not tried again for this long, since each attempt may take ten seconds."""
+# These override the user's SSH config: a task gets no agent, X11 or port forwarding, and no extra command runs.
 _ALWAYS = {
     **dict.fromkeys(("ForwardAgent", "ForwardX11", "PermitLocalCommand"), "no"),
     "ClearAllForwardings": "yes",
@@ -45,7 +45,7 @@ _failures: dict[Login, tuple[float, SkyiacError]] = {}
 
 @dataclass(frozen=True)
 class Login:
-    """With no host, it is this machine. It is stored, so `~` in a path is left as it is."""
+    """How to log in to a machine. No `host` means this machine. A login is stored, so `~` is not expanded in it."""
 
     host: str | None = None
     user: str | None = None
@@ -68,7 +68,7 @@ class Login:
         return self.host or "this machine"
 
     def open(self, argv: Sequence[str], through: Sequence[str] = ()) -> Stream:
-        """`through` is a command that starts `argv`. What that or a login script prints first is skipped."""
+        """Starts `argv`, through the launcher `through` if given. Skips what that or a login script prints first."""
         command, release = self._prepared([*through, *_MARKED, *argv], terminal=False)
         stream = _Releasing(SubprocessTransport(os.environ).open(command), release)
         seen = b""
@@ -108,7 +108,7 @@ class Login:
         return [*ssh("-t" if terminal else "-T", "-o", "ControlMaster=no", *_UNATTENDED), line], release
 
     def _connected(self, number: int) -> Callable[..., list[str]]:
-        if number == 0 and openssh.is_open(self._ssh):  # one of the user's own
+        if number == 0 and openssh.is_open(self._ssh):  # Reuse a master connection that the user has open.
             return self._ssh
         socket = openssh.sockets() / digest([str(Path.home()), self.to_store(), number])[:24]
         ssh, may_ask = partial(self._ssh, "-o", f"ControlPath={socket}"), _may_ask()
@@ -124,7 +124,9 @@ class Login:
         return ssh
 
     def _timeouts(self, may_ask: bool) -> Sequence[str]:
-        """The time to connect runs on while a jump host asks for its second factor."""
+        """Allows a long timeout behind a jump host, since the timeout keeps running while that asks for a second
+        factor.
+        """
         if not (may_ask or "SSH_ASKPASS" in os.environ):
             return _UNATTENDED
         settings = subprocess.run(self._ssh("-G"), capture_output=True, check=False).stdout
@@ -172,7 +174,7 @@ def has_terminal() -> bool:
 
 
 def _may_ask() -> bool:
-    """The plugin never may. It finds open the connections that its client has made."""
+    """Whether ssh can prompt on a terminal. The Pulumi plugin never can, and reuses its client's connections."""
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

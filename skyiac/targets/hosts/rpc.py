@@ -1,4 +1,4 @@
-"""Calls functions of an `on_node` module on a machine, through one stream that stays open."""
+"""The RPC client: calls the functions of an `on_node` module on a machine, through one stream that stays open."""
 
 import atexit
 import io
@@ -21,9 +21,9 @@ from skyiac.transport import Stream, exchange, within
 
 _PACKAGE = Path(skyiac.__file__).parent
 _FIND_PYTHON = Path(__file__).with_name("on_node") / "python.sh"
-_MEMORY_SECONDS = 10
-_QUESTIONS, _QUESTIONS_SECONDS = ("describe", "look", "lock"), 150
-"""The rest, such as a pull or a deletion, may take any time."""
+_CACHE_SECONDS = 10
+_QUERIES, _QUERY_SECONDS = ("describe", "look", "lock"), 150
+"""Only these operations have a time limit. The others, such as a pull or a deletion, may take any time."""
 _BOOTSTRAP = """
 import os, sys, tempfile
 code = tempfile.TemporaryFile()
@@ -33,7 +33,7 @@ sys.path.insert(0, "/proc/%d/fd/%d" % (os.getpid(), code.fileno()))
 from skyiac.targets.hosts.on_node.serve import serve
 serve(sys.argv[1])
 """
-# The agent starts its other parts by running the folder above its own.
+# The agent starts its other roles by running the folder above its own, so that folder needs a `__main__.py`.
 _AS_THE_AGENT = """\
 import os, sys
 sys.path[0] = os.path.dirname(sys.path[0])
@@ -44,7 +44,7 @@ main()
 
 @cache
 def code_for(module: str) -> bytes:
-    """The module's package and all that it may import, under their usual names."""
+    """Returns a zip of the module's package and of everything that it may import, under the usual module names."""
     folders = ["agent", "targets/hosts/on_node", "/".join(module.split(".")[1:-1])]
     files = {"skyiac/__main__.py": _AS_THE_AGENT.encode()}
     for folder in (Path("skyiac", name) for name in folders):
@@ -65,44 +65,44 @@ class RpcClient:
         self._answers: dict[str, tuple[float, Any]] = {}
 
     def call(self, operation: str, payload: bytes = b"", **arguments: Any) -> Any:
-        with self._talking(_QUESTIONS_SECONDS if operation in _QUESTIONS else None) as channel:
+        with self._channel(_QUERY_SECONDS if operation in _QUERIES else None) as channel:
             channel.send({"op": operation, **arguments}, payload)
             return channel.receive()[0]["answer"]
 
-    def remembered(self, operation: str, **arguments: Any) -> Any:
-        """For what each task of a large stack asks alike."""
+    def cached_call(self, operation: str, **arguments: Any) -> Any:
+        """Like `call`, but reuses a recent answer, since every task of a large stack asks the same things."""
         key = json.dumps([operation, arguments])
-        if key not in self._answers or time.monotonic() - self._answers[key][0] > _MEMORY_SECONDS:
+        if key not in self._answers or time.monotonic() - self._answers[key][0] > _CACHE_SECONDS:
             self._answers[key] = time.monotonic(), self.call(operation, **arguments)
         return self._answers[key][1]
 
     def fetch(self, path: str, destination: Path) -> bool:
-        """As `cp -r`. False if there is no such path."""
-        with self._talking(None) as channel:
+        """Copies a remote file or tree to `destination`, like `cp -r`. Returns False if the path does not exist."""
+        with self._channel(None) as channel:
             if exists := bool(channel.call("fetch", path=path)["exists"]):
                 receive_tree(channel, str(destination))
             return exists
 
     @contextmanager
     def output_of(self, folder: str) -> Iterator[Channel]:
-        """Yields the channel on which the output of a node that has gone then comes, as its agent would send it."""
-        with self._talking(None) as channel:
+        """Yields a channel that carries the output of a node that has gone, in the form that its agent would send."""
+        with self._channel(None) as channel:
             channel.send({"op": "send_output", "folder": folder})
             yield channel
 
     @contextmanager
-    def _talking(self, seconds: int | None) -> Iterator[Channel]:
+    def _channel(self, seconds: int | None) -> Iterator[Channel]:
         with self._in_use:
             try:
                 stream, channel = self._open = self._still_open() or self._start()
                 with within(seconds, stream, str(self.login)), exchange(stream, channel, str(self.login)):
                     yield channel
-            except BaseException:  # an answer may be half read
+            except BaseException:  # An answer may be half read, so the stream cannot be reused.
                 self.close()
                 raise
 
     def _still_open(self) -> tuple[Stream, Channel] | None:
-        """It may have been idle for days. It says nothing unasked, so anything to read is its end."""
+        """Returns the stream unless it ended while idle. The server never speaks first, so readable means closed."""
         if self._open and select.select([self._open[0].reader], [], [], 0)[0]:
             self.close()
         return self._open
@@ -110,7 +110,7 @@ class RpcClient:
     def _start(self) -> tuple[Stream, Channel]:
         stream = self.login.open(["sh", "-c", _FIND_PYTHON.read_text(), "sh", "-c", _BOOTSTRAP, self._module])
         channel, code = Channel(stream.reader, stream.writer), code_for(self._module)
-        with suppress(BrokenPipeError):  # the first call then finds out why
+        with suppress(BrokenPipeError):  # The first call then reports the cause.
             stream.writer.write(b"%d\n%s" % (len(code), code))
         return stream, channel
 

@@ -1,4 +1,4 @@
-"""A section of the config, as it stands for one task in one pool, cluster or partition."""
+"""Resolves a section of the config for one task in one pool, cluster or partition."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -9,7 +9,7 @@ from skyiac.targets.api.placement import PlacementQuery
 
 
 def settings_for(query: PlacementQuery, section: str, *narrower: Sequence[str]) -> Node:
-    """Within a layer a narrower path beats the general values, and a later layer beats both."""
+    """Merges the section over all layers. In a layer a narrower path beats general values; a later layer beats both."""
     scopes = (layer.get(section, *path) for layer in query.task.config_layers for path in ((), *narrower))
     return reduce(merged, filter(None, scopes), Node({}, ""))
 

@@ -1,6 +1,8 @@
-"""What nodes call their accelerators, and which of those a request means."""
+"""Matches a requested accelerator to the nodes' labels, and configures the fast network between GPU nodes."""
 
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skyiac.catalog.accelerators import GIGABYTES
@@ -23,7 +25,7 @@ _LABELS = (*LABEL_OF_AUTOSCALER.values(), TPU_LABEL, "nvidia.com/gpu.product", "
 _MEBIBYTE_LABELS = ("nvidia.com/gpu.memory", "karpenter.k8s.aws/instance-gpu-memory")
 _BRANDS = (*gpus.BRANDS, "AMD", "INSTINCT")
 
-# What each autoscaler's nodes are known to be labelled, the plainest of a model first.
+# The label values that each autoscaler is known to use, with the basic variant of each model first.
 _KNOWN_VALUES = {
     "gke": [
         *(f"nvidia-tesla-{model}" for model in ("p4", "t4", "p100", "v100", "a100")),
@@ -34,9 +36,9 @@ _KNOWN_VALUES = {
     "coreweave": ["L40", "L40S", "A100_PCIE_40GB", "H100_NVLINK_80GB", "A100_NVLINK_80GB", "H200", "B200"],
     "nebius": ["L40S", "H100", "H200", "B200"],
 }
-_PARTS_OF_A_GPU = ("MIG", "SHARED")
+_PARTIAL_GPU_WORDS = ("MIG", "SHARED")
 
-# By the name that a VM has: GKE's name, and the cores that it counts for each chip.
+# Maps the TPU name that Cloud TPU VMs use to GKE's name, and to the cores that the former counts for each chip.
 _TPU_NAMES = {
     "v6e": ("tpu-v6e-slice", 1),
     "v5litepod": ("tpu-v5-lite-podslice", 1),
@@ -46,7 +48,7 @@ _TPU_NAMES = {
 }
 _FLAT, _CUBE = {1: "1x1", 4: "2x2", 8: "2x4"}, {4: "2x2x1"}
 TPU_SHAPES = {name: _FLAT if cores == 1 else _CUBE for name, cores in _TPU_NAMES.values()} | {"tpu7x": _CUBE}
-"""Of a single host, by its chips."""
+"""The topology of each single-host TPU slice, by TPU name and number of chips."""
 
 
 def _words(text: str) -> tuple[str, list[str]]:
@@ -55,7 +57,7 @@ def _words(text: str) -> tuple[str, list[str]]:
 
 @dataclass(frozen=True)
 class Model:
-    """An accelerator as a node's label has it."""
+    """An accelerator model as a node's label describes it."""
 
     resource: str
     label: str
@@ -73,45 +75,45 @@ class Model:
         if self.resource == TPU or not self.label:
             return self.value
         model, rest = _words(self.value)
-        if set(rest) & set(_PARTS_OF_A_GPU):
+        if set(rest) & set(_PARTIAL_GPU_WORDS):
             return "-".join([model, *rest])
         has_more = model in ("A100", "V100") and self.memory_gb != GIGABYTES[model]
         return model + (f"-{self.memory_gb}GB" if has_more else "-MEGA" if "MEGA" in rest else "")
 
     def meets(self, wanted: Accelerator) -> bool:
-        """By whole words, so that L4 is not L40S."""
+        """Whether this model satisfies `wanted`. Model names are compared as whole words, so L4 does not match L40S."""
         if wanted.is_by_memory:
             maker = self.resource.partition(".")[0]
-            is_whole = not set(_words(self.value)[1]) & set(_PARTS_OF_A_GPU)
+            is_whole = not set(_words(self.value)[1]) & set(_PARTIAL_GPU_WORDS)
             return is_whole and self.memory_gb is not None and wanted.fits_memory(maker, self.memory_gb)
         (model, asked), (own, rest) = _words(wanted.name), _words(self.value)
         known = [*rest, f"{self.memory_gb}GB", *([] if "PCIE" in rest else ["SXM"])]
         is_same = own in (model, f"RTX{model}") or (self.resource == AMD and own == f"{model}X")
-        is_whole = all(word in asked for word in rest if word in _PARTS_OF_A_GPU)
+        is_whole = all(word in asked for word in rest if word in _PARTIAL_GPU_WORDS)
         asked = ["SXM" if word.startswith("SXM") else word for word in asked]
         return is_same and is_whole and all(any(word.startswith(part) for word in known) for part in asked)
 
 
 def model_of(node: Manifest) -> Model | None:
     labels, has = node["metadata"].get("labels", {}), node.get("status", {}).get("allocatable", {})
-    resource = next((one for one in RESOURCES if has.get(one, "0") != "0"), None)
+    resource = next((name for name in RESOURCES if has.get(name, "0") != "0"), None)
     if resource is None:
         return None
     label = next((key for key in _LABELS if labels.get(key)), "")
     mebibytes = next((int(labels[key]) for key in _MEBIBYTE_LABELS if labels.get(key, "").isdigit()), 0)
-    # The driver reports up to 7% less than the box says.
+    # The driver reports up to 7% less memory than the nominal size.
     nominal = next((size for size in sorted(GIGABYTES.values()) if 0.93 <= mebibytes / 1024 / size <= 1), None)
     return Model(resource, label, labels.get(label, f"unlabelled {resource}"), nominal or mebibytes // 1024 or None)
 
 
 def scaled_from_zero(wanted: Accelerator, autoscaler: str) -> list[Model]:
-    """What this autoscaler's nodes would be labelled, for a pool that has none to look at."""
+    """Returns the labels that this autoscaler would give a matching node, for a node pool that is empty now."""
     label = LABEL_OF_AUTOSCALER[autoscaler]
     known = [Model(NVIDIA, label, value) for value in _KNOWN_VALUES.get(autoscaler, ())]
     known += [Model(NVIDIA, label, "a100", 80)] if autoscaler == "karpenter" else []
-    if fitting := [one for one in known if one.meets(wanted)]:
-        return [min(fitting, key=lambda one: one.memory_gb or 0)]
-    is_another_variant = any(_words(one.value)[0] == _words(wanted.name)[0] for one in known)
+    if fitting := [model for model in known if model.meets(wanted)]:
+        return [min(fitting, key=lambda model: model.memory_gb or 0)]
+    is_another_variant = any(_words(model.value)[0] == _words(wanted.name)[0] for model in known)
     if wanted.is_by_memory or autoscaler == "gke" or (is_another_variant and autoscaler != "coreweave"):
         return []
     value = wanted.name.upper() if autoscaler in ("coreweave", "nebius") else wanted.name.lower()
@@ -119,8 +121,68 @@ def scaled_from_zero(wanted: Accelerator, autoscaler: str) -> list[Model]:
 
 
 def tpu_of(wanted: Accelerator) -> tuple[str, int] | None:
-    """GKE's name for it, and its chips. None if it is no TPU."""
+    """Returns GKE's name for the TPU and its number of chips, or None if `wanted` is not a TPU."""
     name = wanted.name.lower()
     if (as_vm := re.fullmatch(r"tpu-(\w+)-(\d+)", name)) and as_vm[1] in _TPU_NAMES:
         return _TPU_NAMES[as_vm[1]][0], int(as_vm[2]) // _TPU_NAMES[as_vm[1]][1]
     return (name, int(wanted.count)) if name.startswith("tpu") else None
+
+
+_EFA = "vpc.amazonaws.com/efa"
+_MELLANOX = {"NCCL_IB_HCA": "mlx5", "UCX_NET_DEVICES": ",".join(f"mlx5_{n}:1" for n in range(8))}
+_COREWEAVE = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_IB_HCA": "ibp", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}
+_GKE_TUNERS = {"a3-ultragpu-8g": "a3u", "a4-highgpu-8g": "a4"}
+
+
+def fabric_patch(nodes: Sequence[Manifest], gpus: int) -> tuple[str, Manifest] | None:
+    """For `network_tier: best`: returns the name and the pod patch of the first fast fabric that these nodes offer."""
+    for node in nodes:
+        labels, has = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
+        if (devices := int(has.get(_EFA, 0))) > 0:
+            share = max(1, devices * gpus // max(1, int(has.get(NVIDIA, 0))))
+            return "EFA", _patch({"FI_PROVIDER": "efa"}, {_EFA: share})
+        if has.get("rdma/ib", "0") != "0":
+            return "InfiniBand", _patch(_COREWEAVE, {"rdma/ib": 1})
+        if has.get("nvidia.com/rdma_ib", "0") != "0":
+            return "InfiniBand", _patch(_MELLANOX, {"nvidia.com/rdma_ib": max(1, gpus)})
+        if any(key.startswith("nebius.com/") for key in labels) and has.get(NVIDIA) == "8":
+            return "InfiniBand", _patch(_MELLANOX, {})
+        if (tuner := _GKE_TUNERS.get(labels.get("node.kubernetes.io/instance-type"))) and gpus == 8:
+            return "GPUDirect RDMA", _gpudirect_rdma(tuner)
+    return None
+
+
+def _patch(variables: dict[str, str], devices: dict[str, int], **more: object) -> Manifest:
+    amounts = {name: str(count) for name, count in devices.items()}
+    container = {
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "resources": {"requests": amounts, "limits": amounts},
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},  # RDMA pins memory.
+    }
+    return {"spec": {"containers": [{**container, **more}]}}
+
+
+def _gpudirect_rdma(tuner: str) -> Manifest:
+    """Returns the pod patch for GPUDirect RDMA on GKE. It assumes the network names from Google's guide."""
+    networks = ["default", "gvnic-1", *(f"rdma-{n}" for n in range(8))]
+    folders = {"nvidia": "/usr/local/nvidia", "gib": "/usr/local/gib"}
+    variables = {
+        "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64",
+        "NCCL_NET": "gIB",
+        "NCCL_CROSS_NIC": "0",
+        "NCCL_NET_GDR_LEVEL": "PIX",
+        "NCCL_P2P_NET_CHUNKSIZE": "131072",
+        "NCCL_NVLS_CHUNKSIZE": "524288",
+        "NCCL_IB_ADAPTIVE_ROUTING": "1",
+        "NCCL_IB_QPS_PER_CONNECTION": "4",
+        "NCCL_IB_TC": "52",
+        "NCCL_IB_FIFO_TC": "84",
+        "NCCL_TUNER_CONFIG_PATH": f"/usr/local/gib/configs/tuner_config_{tuner}.txtpb",
+    }
+    patch = _patch(variables, {}, volumeMounts=[{"name": name, "mountPath": path} for name, path in folders.items()])
+    patch["spec"]["volumes"] = [
+        {"name": name, "hostPath": {"path": f"/home/kubernetes/bin/{name}"}} for name in folders
+    ]
+    interfaces = [{"interfaceName": f"eth{n}", "network": network} for n, network in enumerate(networks)]
+    notes = {"networking.gke.io/default-interface": "eth0", "networking.gke.io/interfaces": json.dumps(interfaces)}
+    return {"metadata": {"annotations": notes}, **patch}

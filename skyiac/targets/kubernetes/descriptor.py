@@ -14,7 +14,7 @@ DESCRIPTOR = Descriptor(
     safe_settings=AllExcept(),
     pulumi_plugins={"kubernetes": None},
     makes_queues=True,
-    storage_driver="skyiac.targets.kubernetes.claims:Claims",
+    storage_driver="skyiac.targets.kubernetes.volumes:Claims",
     controller_resources={"cpus": "0.5", "memory": "2"},
     controller_settings=("namespace", "allowed_contexts", "autoscaler", "custom_metadata", "pricing"),
 )

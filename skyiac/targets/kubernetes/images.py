@@ -1,10 +1,10 @@
-"""Which image a task's pods run."""
+"""Chooses and validates the image that a task's pods run."""
 
 import re
 
 from skyiac.targets.kubernetes.settings import Settings
 
-# Both are on Docker Hub, run as root, and have Python, pip and conda. The second has CUDA's compiler too.
+# Both images are on Docker Hub, run as root, and have Python, pip and conda. The second also has CUDA's compiler.
 DEFAULT = "condaforge/miniforge3:25.3.1-0@sha256:1e65803d646bf8503728001dddb5756f3e8235e0883c19b5a5ad1da85cff0905"
 DEFAULT_WITH_CUDA = (
     "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-devel"
@@ -32,7 +32,7 @@ def why_not(settings: Settings) -> str | None:
 
 
 def chosen(settings: Settings, resource: str | None) -> str:
-    """`resource` is that of the accelerators, if there are any."""
+    """Returns the image to run. `resource` is the accelerators' resource name, such as nvidia.com/gpu, or None."""
     image, values = requested(settings), settings.values
     if image and not image.startswith("skypilot:"):
         return image.removeprefix("docker:")

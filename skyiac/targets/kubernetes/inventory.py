@@ -1,4 +1,4 @@
-"""A cluster, for `check` and `gpus`."""
+"""Reports access to each cluster for `skyiac check`, and its GPUs for `skyiac gpus`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,20 +7,20 @@ from skyiac.errors import SkyiacError
 from skyiac.names import counted
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.target import Checked, GpuAvailability
-from skyiac.targets.kubernetes import kubeconfig, permissions
+from skyiac.targets.kubernetes import client, rbac
 from skyiac.targets.kubernetes.accelerators import model_of
-from skyiac.targets.kubernetes.api import Api, RefusedError, api_for
-from skyiac.targets.kubernetes.endings import condition
-from skyiac.targets.kubernetes.fitting import allocatable
+from skyiac.targets.kubernetes.client import Api, RefusedError, api_for
+from skyiac.targets.kubernetes.fit import allocatable
 from skyiac.targets.kubernetes.names import Address, Manifest
 from skyiac.targets.kubernetes.preflight import NO_KUEUE
 from skyiac.targets.kubernetes.settings import Settings, contexts_for
+from skyiac.targets.kubernetes.termination import condition
 
 Finding = tuple[str, bool, str]
 
 
 def check_access(query: PlacementQuery) -> list[Checked]:
-    known, checks = kubeconfig.contexts(), []
+    known, checks = client.read_contexts(), []
     for context in contexts_for(query, known):
         settings, found = Settings(query, context), list[Finding]()
         try:
@@ -28,7 +28,8 @@ def check_access(query: PlacementQuery) -> list[Checked]:
         except SkyiacError as error:
             found.append(("context", False, str(error)))
         checks += [
-            Checked(infra="kubernetes", region=context, subject=one, ok=ok, detail=text) for one, ok, text in found
+            Checked(infra="kubernetes", region=context, subject=subject, ok=ok, detail=text)
+            for subject, ok, text in found
         ]
     return checks
 
@@ -37,10 +38,10 @@ def _findings(api: Api, settings: Settings, namespace: str) -> Iterator[Finding]
     version, nodes = api.call("GET", "/version")["gitVersion"], api.nodes()
     seen = "you may not list its nodes, so GPU labels are guessed" if nodes is None else counted(len(nodes), "node")
     yield "context", True, f"Kubernetes {version} at {api.configuration.host}; {seen}"
-    needs = [*permissions.FOR_PODS, permissions.FOR_SERVICES, *(permissions.FOR_A_QUEUE if settings.queue else ())]
-    needs += [permissions.FOR_INGRESSES] if settings.port_mode == "ingress" else []
-    if missing := permissions.denied(api, namespace, needs):
-        yield "permissions", False, permissions.advice(missing, namespace)
+    needs = [*rbac.FOR_PODS, rbac.FOR_SERVICES, *(rbac.FOR_A_QUEUE if settings.queue else ())]
+    needs += [rbac.FOR_INGRESSES] if settings.port_mode == "ingress" else []
+    if missing := rbac.denied(api, namespace, needs):
+        yield "permissions", False, rbac.denial_message(missing, namespace)
     elif _is_missing(api, namespace):
         yield "namespace", False, f"there is no namespace {namespace}. Create it, or set config.kubernetes.namespace."
     else:
@@ -52,7 +53,7 @@ def _findings(api: Api, settings: Settings, namespace: str) -> Iterator[Finding]
 def _is_missing(api: Api, namespace: str) -> bool:
     try:
         return api.get(Address(api.context, "v1", "Namespace", None, namespace)) is None
-    except RefusedError:  # whoever has rights only within it got them from a role in it
+    except RefusedError:  # A user limited to the namespace has a role in it, so it exists.
         return False
 
 
@@ -74,10 +75,14 @@ def _queue(api: Api, settings: Settings, namespace: str) -> tuple[bool, str]:
 
 
 def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
-    return [row for context in contexts_for(query, kubeconfig.contexts()) for row in _stock(api_for(context or ""))]
+    return [
+        row
+        for context in contexts_for(query, client.read_contexts())
+        for row in _gpu_availability(api_for(context or ""))
+    ]
 
 
-def _stock(api: Api) -> list[GpuAvailability]:
+def _gpu_availability(api: Api) -> list[GpuAvailability]:
     nodes = api.nodes()
     if nodes is None:
         raise SkyiacError(f"In {api.context} you may not list nodes. Ask for the cluster role in docs/kubernetes.md.")

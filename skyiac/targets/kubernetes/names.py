@@ -1,11 +1,12 @@
-"""The kinds of object that this target makes, and the names and marks that it gives them."""
+"""The types, names, labels and addresses of this target's objects, and what a stored pod says about its node."""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from skyiac.graph import Resource
+from skyiac.graph import Deployed, Resource
 from skyiac.names import ascii_name, digest
+from skyiac.targets.api.nodes import AgentLocation, Node
 
 Manifest = dict[str, Any]
 
@@ -17,7 +18,7 @@ INGRESS = "kubernetes:networking.k8s.io/v1:Ingress"
 
 OWNER = "skyiac/owner"
 DATA_OWNER = "skyiac/data-owner"
-"""Unlike OWNER, it marks nothing for a sweep."""
+"""Marks the owner of a volume claim. Unlike OWNER, it does not expose the object to garbage collection."""
 CLUSTER = "skyiac/cluster"
 RANK = "skyiac/rank"
 DIGEST = "skyiac/digest"
@@ -32,7 +33,7 @@ RUN_SECONDS = f"provreq.{KUEUE}/maxRunDurationSeconds"
 
 
 def dns_label(text: str, length: int) -> str:
-    """Starts with a letter, as a Service's name must."""
+    """Turns text into a DNS label that starts with a letter, as a Service's name must."""
     label = "-".join(re.findall(r"[a-z0-9]+", ascii_name(text).lower()))
     return (label if label[:1].isalpha() else f"x{label}")[:length].rstrip("-")
 
@@ -42,7 +43,7 @@ def owner_mark(owner: str) -> str:
 
 
 def cluster_name(owner: str, task: str) -> str:
-    """Leaves room for a group's digest and a rank within the 63 characters of a host name."""
+    """Returns the prefix of a task's object names. With a digest and a rank, it fits a host name's 63 characters."""
     stack = owner.rpartition("-")[0]
     readable = task if task.startswith(stack) else f"{stack}-{task}"
     return f"{dns_label(readable, 36)}-{digest([owner, task])[:8]}"
@@ -57,7 +58,7 @@ def pull_secret(cluster: str) -> str:
 
 
 def resource_for(name: str, manifest: Manifest, context: str | None) -> Resource:
-    """The engine is not to wait for anything: a pod may be queued for days, and the executor says why."""
+    """Wraps a manifest as a resource that the engine does not wait for, since a pod may be queued for days."""
     version = manifest["apiVersion"]
     notes = {"pulumi.com/skipAwait": "true", DIGEST: digest([manifest, context])[:16]}
     if manifest["kind"] == "Pod":
@@ -75,7 +76,7 @@ def resource_for(name: str, manifest: Manifest, context: str | None) -> Resource
 
 @dataclass(frozen=True)
 class Address:
-    """Where an object is, or would be."""
+    """Identifies an object in a cluster, whether or not it exists."""
 
     context: str
     api_version: str
@@ -111,3 +112,35 @@ class Address:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
+
+
+# boot.sh creates these paths.
+AGENT_LOCATION = AgentLocation(
+    python="/.skyiac/start", folder="/.skyiac/agent", profile="/.skyiac/profile.sh", installer="/.skyiac/install"
+)
+
+
+def pod_uid(pod: Deployed) -> str:
+    return str(pod.outputs["metadata"]["uid"])
+
+
+def cluster_of(pod: Resource) -> str:
+    """Returns the pod's `cluster_name`. It is taken from the pod's name, which unlike a label cannot be edited."""
+    return str(pod.inputs["metadata"]["name"].rsplit("-", 2)[0])
+
+
+def node_of(pod: Deployed, **facts: Any) -> Node:
+    # The outputs are read because a refresh truncates the inputs' lists by position, which loses this container if a
+    # webhook has inserted another before it.
+    own = next(container for container in pod.outputs["spec"]["containers"] if container["name"] == CONTAINER)
+    requests = own["resources"]["requests"]
+    cpus, gpus = str(requests["cpu"]), sum(int(count) for name, count in requests.items() if name.endswith("/gpu"))
+    return Node(
+        resource=pod,
+        rank=int(pod.inputs["metadata"]["name"].rpartition("-")[2]),
+        id=pod_uid(pod),
+        cpus=float(cpus[:-1]) / 1000 if cpus.endswith("m") else float(cpus),
+        gpus=list(map(str, range(gpus))),
+        site=AGENT_LOCATION,
+        **{"address": "", **facts},
+    )

@@ -1,4 +1,4 @@
-"""The first of a task's contexts in which its pods fit."""
+"""Finds the first of a task's contexts in which its pods fit, and compiles that offer."""
 
 import math
 
@@ -9,32 +9,30 @@ from skyiac.storage.model import Mount
 from skyiac.storage.requests import has_mount_requests
 from skyiac.targets.api.mounts import mounts_at
 from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
-from skyiac.targets.kubernetes import capabilities, kubeconfig
-from skyiac.targets.kubernetes.fitting import Fit, fit
+from skyiac.targets.kubernetes import client, validate
+from skyiac.targets.kubernetes.client import api_for
+from skyiac.targets.kubernetes.fit import Fit, check_capacity, fit
+from skyiac.targets.kubernetes.mounts import ClusterMounts, s3_driver_objects
 from skyiac.targets.kubernetes.names import RUN_SECONDS
-from skyiac.targets.kubernetes.pods import own_labels, pod_template, pods
-from skyiac.targets.kubernetes.room import check_room
-from skyiac.targets.kubernetes.services import services
+from skyiac.targets.kubernetes.pods import own_labels, pod_template, pods, services
 from skyiac.targets.kubernetes.settings import Settings, contexts_for
-from skyiac.targets.kubernetes.site import ClusterMounts
-from skyiac.targets.kubernetes.volumes import for_the_s3_driver
 
 
 def first_settings(query: PlacementQuery) -> Settings:
-    return Settings(query, contexts_for(query, kubeconfig.contexts())[0])
+    return Settings(query, contexts_for(query, client.read_contexts())[0])
 
 
 def check(query: PlacementQuery) -> Findings:
-    return capabilities.check(first_settings(query))
+    return validate.check(first_settings(query))
 
 
 def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
     if findings.errors:
         return []
-    known, passed_over = kubeconfig.contexts(), Findings()
+    known, passed_over = client.read_contexts(), Findings()
     for number, context in enumerate(contexts_for(query, known)):
         settings = Settings(query, context)
-        found = capabilities.check(settings) if number else Findings()
+        found = validate.check(settings) if number else Findings()
         try:
             offer = None if found.errors else _offer(settings, known, found)
         except SkyiacError as error:
@@ -52,27 +50,25 @@ def compile_offer(query: PlacementQuery, offer: Offer) -> list[Resource]:
     return [
         *pods(settings, offer.looked_up["fit"], namespace, offer.mounts),
         *services(settings, namespace),
-        *for_the_s3_driver(settings, offer.mounts, namespace, own_labels(settings)),
+        *s3_driver_objects(settings, offer.mounts, namespace, own_labels(settings)),
     ]
 
 
-def _offer(settings: Settings, known: kubeconfig.Contexts, findings: Findings) -> Offer | None:
+def _offer(settings: Settings, known: client.Contexts, findings: Findings) -> Offer | None:
     query, namespace, api = settings.query, settings.namespace(known), None
     why_not = known.why_not(settings.context)
     if why_not and (known.namespaces or not query.offline):
         (findings.warnings if query.offline else findings.errors).append(query.says(why_not, "infra"))
     if not (query.offline or why_not):
-        from skyiac.targets.kubernetes.api import api_for
-
         api = api_for(settings.context or "")
     nodes = api.nodes() if api else None
     fitted = fit(settings, nodes, findings)
     if nodes is not None and not settings.autoscaler and not findings.errors:
-        check_room(query, fitted, nodes, findings)
+        check_capacity(query, fitted, nodes, findings)
     mounts: tuple[Mount, ...] = ()
     if not findings.errors and has_mount_requests(query.task, query.request):
         account = pod_template(settings, fitted, namespace)["spec"].get("serviceAccountName")
-        mounts = mounts_at(ClusterMounts(settings, namespace, account, api).site(), query, findings)
+        mounts = mounts_at(ClusterMounts(settings, namespace, account, api).support(), query, findings)
     if findings.errors:
         return None
     values, has_queue = settings.values, settings.queue and settings.values.kueue
@@ -106,7 +102,7 @@ def _offer(settings: Settings, known: kubeconfig.Contexts, findings: Findings) -
 
 
 def _price(settings: Settings, fitted: Fit) -> float | None:
-    """A pod adds nothing to the bill of a cluster that has its nodes anyway. One that gets nodes for it does."""
+    """Returns a pod's hourly price. Without `pricing` it is zero on fixed nodes, and unknown with an autoscaler."""
     pricing = settings.values.pricing
     if pricing is None:
         return None if settings.autoscaler else 0
@@ -117,7 +113,7 @@ def _price(settings: Settings, fitted: Fit) -> float | None:
 def _notes(settings: Settings, fitted: Fit, namespace: str) -> dict[str, str]:
     pod, fields = pod_template(settings, fitted, namespace), settings.query.request.fields
     each = [f"{fitted.cpus:g} CPUs", f"{fitted.memory_gb:g} GB"]
-    each += ["spot"] * fields.use_spot + ([fitted.fabric[0]] if fitted.fabric else [])
+    each += (["spot"] if fields.use_spot else []) + ([fitted.fabric[0]] if fitted.fabric else [])
     notes = {
         "pods": f"{', '.join(each)}, in namespace {namespace}",
         "image": str(pod["spec"]["containers"][0]["image"]).partition("@")[0],

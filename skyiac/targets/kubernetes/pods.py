@@ -1,4 +1,8 @@
-"""A task's pods. They are never updated: the whole group's digest is in their names, so any change replaces all."""
+"""Compiles a task's pods, and the Services and Ingress that lead to them.
+
+Pods are never updated. Their names contain the digest of the whole group, so any change replaces all of them. Services
+and the Ingress outlive such a replacement.
+"""
 
 from collections.abc import Sequence
 from fnmatch import fnmatch
@@ -11,16 +15,16 @@ from skyiac.spec.registry_login import logs_in_to_a_registry
 from skyiac.spec.resources import DEFAULT_DISK_GB
 from skyiac.spec.skypilot_names import QUEUE_LABEL
 from skyiac.storage.model import Mount
+from skyiac.targets.api.placement import Exposure
 from skyiac.targets.kubernetes import images, names
-from skyiac.targets.kubernetes.fitting import Fit
-from skyiac.targets.kubernetes.merge import patched
+from skyiac.targets.kubernetes.fit import Fit
+from skyiac.targets.kubernetes.mounts import pod_patch
 from skyiac.targets.kubernetes.names import KUEUE, Manifest
-from skyiac.targets.kubernetes.settings import Settings
-from skyiac.targets.kubernetes.volumes import pod_patch
+from skyiac.targets.kubernetes.settings import Settings, patched
 
-# A pod's first process finds Python, and waits for the agent to come by exec or in a parcel. It is part of the
-# stored graph, so it can never be changed under running pods, and whatever can live in the agent does. Python
-# runs under another name, so that a script's `pkill python` does not end the pod.
+# boot.sh is a pod's first process. It finds Python, and waits for the agent to arrive by exec or with a deferred job.
+# Its text is part of the stored pod spec, so changing it would replace running pods; put new logic in the agent
+# instead. Python runs under another name, so that a script's `pkill python` does not end the pod.
 _BOOT = Path(__file__).with_name("boot.sh")
 _NO_ACCOUNT = (None, "SERVICE_ACCOUNT", "NO_UPLOAD", "LOCAL_CREDENTIALS")
 _BINPACK = {"skypilot-binpack": "gpu"}
@@ -36,10 +40,10 @@ def pods(settings: Settings, fit: Fit, namespace: str, mounts: Sequence[Mount] =
     resources = []
     for rank in range(count):
         name = f"{group}-{rank}"
-        parcel = {"name": "skyiac-job", "secret": {"secretName": names.deferred_job_secret(name), "optional": True}}
+        job_volume = {"name": "skyiac-job", "secret": {"secretName": names.deferred_job_secret(name), "optional": True}}
         own: Manifest = {
             "metadata": {"name": name, "labels": {names.RANK: str(rank)}},
-            "spec": {"volumes": [parcel], "containers": [{"args": [str(rank)]}]},
+            "spec": {"volumes": [job_volume], "containers": [{"args": [str(rank)]}]},
         }
         if settings.queue:
             own["metadata"]["labels"][names.GROUP_LABEL] = group
@@ -60,7 +64,10 @@ def own_labels(settings: Settings) -> dict[str, str]:
 
 
 def pod_template(settings: Settings, fit: Fit, namespace: str, mounts: Sequence[Mount] = ()) -> Manifest:
-    """What all ranks share. Kueue and DWS need them alike in all that concerns scheduling."""
+    """Returns the manifest that all ranks share.
+
+    Kueue and DWS require the ranks to be alike in how they are scheduled.
+    """
     query = settings.query
     generated = {
         "metadata": {
@@ -97,7 +104,7 @@ def pod_template(settings: Settings, fit: Fit, namespace: str, mounts: Sequence[
 
 def _container(settings: Settings, fit: Fit) -> Manifest:
     def amounts(factor: float) -> dict[str, str]:
-        """Decimal, as SkyPilot writes them, so that `memory: 16` fits a node of 16 GiB."""
+        """Uses decimal units, as SkyPilot does, so that `memory: 16` fits a node of 16 GiB."""
         disk = settings.query.request.fields.disk_size
         return {
             "cpu": _quantity(fit.cpus * factor, "", "m"),
@@ -129,13 +136,15 @@ def _quantity(number: float, unit: str, thousandth: str) -> str:
 
 
 def _identity(settings: Settings) -> Manifest:
-    """Naming an account is asking for its token, unless the account itself says otherwise."""
+    """Returns the pod's service account and pull secret. A token is mounted only if an account is named."""
     task, account = settings.query.task, settings.values.remote_identity
     if isinstance(account, list | dict):
         rules = [account] if isinstance(account, dict) else [rule for rule in account if isinstance(rule, dict)]
         pairs = (pair for rule in rules for pair in rule.items())
         subjects = (task.name, settings.context or "")
-        account = next((name for pattern, name in pairs if any(fnmatch(one, pattern) for one in subjects)), None)
+        account = next(
+            (name for pattern, name in pairs if any(fnmatch(subject, pattern) for subject in subjects)), None
+        )
     if task.name == CONTROLLER and account in _NO_ACCOUNT:
         account = names.cluster_name(settings.query.owner, CONTROLLER)
     spec: Manifest = (
@@ -152,13 +161,13 @@ def _scheduling(settings: Settings, fit: Fit) -> Manifest:
         selector["cloud.google.com/gke-flex-start"] = "true"
     if settings.uses_dws or (settings.queue and settings.run_seconds):
         tolerated.append("cloud.google.com/gke-queued")
-    elif fit.resource:  # filling one node first keeps others whole, for the tasks that need all of one
+    elif fit.resource:  # Filling one node first keeps others free for tasks that need a whole node.
         near = {"labelSelector": {"matchLabels": _BINPACK}, "topologyKey": "kubernetes.io/hostname"}
         affinity["podAffinity"] = {
             "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "podAffinityTerm": near}]
         }
         labels = _BINPACK
-    if fit.fabric and fit.fabric[0] == "EFA" and settings.query.task.spec.num_nodes > 1:  # it stays within a zone
+    if fit.fabric and fit.fabric[0] == "EFA" and settings.query.task.spec.num_nodes > 1:  # EFA cannot span zones.
         zone = {"labelSelector": {"matchLabels": own_labels(settings)}, "topologyKey": "topology.kubernetes.io/zone"}
         affinity.setdefault("podAffinity", {})["requiredDuringSchedulingIgnoredDuringExecution"] = [zone]
     if any(fit.terms):
@@ -179,7 +188,66 @@ def _queueing(settings: Settings) -> Manifest:
     labels = {QUEUE_LABEL: settings.queue, **({names.PRIORITY_LABEL: priority} if priority else {})}
     annotations = {
         f"{KUEUE}/pod-group-total-count": str(settings.query.task.spec.num_nodes),
-        f"{KUEUE}/retriable-in-group": "false",  # or pods that end by failing would keep the quota
+        f"{KUEUE}/retriable-in-group": "false",  # Otherwise failed pods would keep the quota.
         **({names.RUN_SECONDS: settings.run_seconds} if settings.run_seconds else {}),
     }
     return {"metadata": {"labels": labels, "annotations": annotations}}
+
+
+MAX_PORTS = 100
+
+
+def services(settings: Settings, namespace: str) -> list[Resource]:
+    task, labels, mode = settings.query.task, own_labels(settings), settings.port_mode
+    cluster = labels[names.CLUSTER]
+
+    def resource(role: str, kind: str, spec: Manifest, notes: dict[str, str] | None = None) -> Resource:
+        own = {"name": cluster if role == "peers" else f"{cluster}-ports", "namespace": namespace, "labels": labels}
+        metadata = reduce(patched, [*settings.patches("custom_metadata"), own], {"annotations": notes or {}})
+        version = "networking.k8s.io/v1" if kind == "Ingress" else "v1"
+        manifest = {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+        return names.resource_for(f"{task.name}-{role}", manifest, settings.context)
+
+    found = []
+    if task.spec.num_nodes > 1:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.CLUSTER: cluster}}
+        found.append(resource("peers", "Service", spec))
+    ports = settings.service_ports
+    if ports:
+        spec = {
+            "type": "LoadBalancer" if mode == "loadbalancer" else "ClusterIP",
+            "selector": {names.CLUSTER: cluster, names.RANK: "0"},
+            "ports": [{"name": f"port-{port}", "port": port, "targetPort": port, "protocol": "TCP"} for port in ports],
+        }
+        found.append(resource("ports", "Service", spec))
+    if ports and mode == "ingress":
+        paths = [
+            {
+                "path": f"/skyiac/{namespace}/{cluster}/{port}(/|$)(.*)",
+                "pathType": "ImplementationSpecific",
+                "backend": {"service": {"name": f"{cluster}-ports", "port": {"number": port}}},
+            }
+            for port in ports
+        ]
+        notes = {"nginx.ingress.kubernetes.io/use-regex": "true", "nginx.ingress.kubernetes.io/rewrite-target": "/$2"}
+        found.append(
+            resource("ingress", "Ingress", {"ingressClassName": "nginx", "rules": [{"http": {"paths": paths}}]}, notes)
+        )
+    return found
+
+
+def exposure(resources: Sequence[Resource]) -> Exposure:
+    """Returns what a policy checks. It reads the compiled objects, since `pod_config` can change anything."""
+    pods = [resource.inputs for resource in resources if resource.type == names.POD]
+    containers = [
+        container for pod in pods for key in ("initContainers", "containers") for container in pod["spec"].get(key, ())
+    ]
+    has_ingress = any(resource.type == names.INGRESS for resource in resources)
+    services = [resource.inputs["spec"] for resource in resources if resource.type == names.SERVICE]
+    outward = [spec for spec in services if has_ingress or spec.get("type") == "LoadBalancer"]
+    defaults = (images.DEFAULT, images.DEFAULT_WITH_CUDA, None)
+    return Exposure(
+        images=sorted({str(container["image"]) for container in containers if container.get("image") not in defaults}),
+        labels=[key for pod in pods[:1] for key, value in pod["metadata"].get("labels", {}).items() if value],
+        public_ports=[str(port["port"]) for spec in outward for port in spec.get("ports", ())],
+    )

@@ -1,4 +1,4 @@
-"""Asks the cluster, before anything is made, whether it would take what a plan holds."""
+"""Checks with dry runs, before anything is created, that the cluster would accept a task's objects."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,9 @@ from skyiac.names import CONTROLLER
 from skyiac.spec.idle import idle_default_of
 from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
-from skyiac.targets.kubernetes import names, permissions
-from skyiac.targets.kubernetes.api import Api, RefusedError, api_for
-from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
-from skyiac.targets.kubernetes.queues import API_VERSION
+from skyiac.targets.kubernetes import names, rbac
+from skyiac.targets.kubernetes.client import Api, RefusedError, api_for
+from skyiac.targets.kubernetes.names import Address, Manifest
 from skyiac.targets.kubernetes.settings import Settings
 
 NO_KUEUE = "Kueue is not installed in this cluster. Install it, or run without a queue."
@@ -20,41 +19,44 @@ NO_KUEUE = "Kueue is not installed in this cluster. Install it, or run without a
 def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequence[Mount], findings: Findings) -> None:
     head, types = Address.of(resources[0]), {resource.type for resource in resources}
     api = api_for(head.context)
-    needs = [*permissions.FOR_PODS, *(permissions.FOR_A_QUEUE if settings.queue else ())]
-    needs += [permissions.FOR_SERVICES] if names.SERVICE in types else []
-    needs += [permissions.FOR_INGRESSES] if names.INGRESS in types else []
-    makes_claims = any(one.data and one.data.store == "kubernetes" and one.data.is_own for one in mounts)
-    needs += [permissions.FOR_CLAIMS] if makes_claims or names.CLAIM in types else []
+    needs = [*rbac.FOR_PODS, *(rbac.FOR_A_QUEUE if settings.queue else ())]
+    needs += [rbac.FOR_SERVICES] if names.SERVICE in types else []
+    needs += [rbac.FOR_INGRESSES] if names.INGRESS in types else []
+    makes_claims = any(mount.data and mount.data.store == "kubernetes" and mount.data.is_own for mount in mounts)
+    needs += [rbac.FOR_CLAIMS] if makes_claims or names.CLAIM in types else []
     spec = resources[0].inputs["spec"]
     if spec.get("serviceAccountName") == names.cluster_name(settings.query.owner, CONTROLLER):
-        needs += permissions.FOR_A_CONTROLLER
-        # Its account is made just before it.
+        needs += rbac.FOR_A_CONTROLLER
+        # The controller's service account does not exist yet, so the dry run leaves it out.
         inputs = resources[0].inputs | {"spec": spec | {"serviceAccountName": None}}
         resources = [resources[0].model_copy(update={"inputs": inputs}), *resources[1:]]
-    if missing := permissions.denied(api, head.namespace, needs):
-        raise SkyiacError(permissions.advice(missing, head.namespace))
+    if missing := rbac.denied(api, head.namespace, needs):
+        raise SkyiacError(rbac.denial_message(missing, head.namespace))
     if settings.queue and not api.kueue_version:
         findings.errors.append(settings.says(NO_KUEUE, "kueue", "local_queue_name"))
         return
     try:
-        # The ranks differ only in their names.
-        pod, *_ = (dry_run(api, one) for one in (resources[0], *(one for one in resources if one.type != names.POD)))
+        # The ranks differ only in their names, so one pod is enough.
+        pod, *_ = (
+            dry_run(api, resource)
+            for resource in (resources[0], *(resource for resource in resources if resource.type != names.POD))
+        )
     except RefusedError as error:
         if error.status == 404:
             message = f"there is no namespace {head.namespace} in {head.context}. Create it, or name another."
             findings.errors.append(settings.says(message, "namespace"))
-        elif "exceeded quota" in error.said and "used:" in error.said:
-            findings.warnings.append(settings.says(f"is full for now: {error.said}", "namespace"))
+        elif "exceeded quota" in error.detail and "used:" in error.detail:
+            findings.warnings.append(settings.says(f"is full for now: {error.detail}", "namespace"))
         else:
             suspects = [
-                *(["remote_identity"] if "service account" in error.said else []),
+                *(["remote_identity"] if "service account" in error.detail else []),
                 "pod_config",
                 "custom_metadata",
             ]
-            culprit = next(filter(settings.is_set, suspects), None)
-            message = f"the cluster refuses this: {_plain(error.said)}. Mend it; nothing was made."
+            setting = next(filter(settings.is_set, suspects), None)
+            message = f"the cluster refuses this: {_plain(error.detail)}. Mend it; nothing was made."
             findings.errors.append(
-                settings.says(message, culprit) if culprit else settings.query.says(message, "infra")
+                settings.says(message, setting) if setting else settings.query.says(message, "infra")
             )
         return
     query = settings.query
@@ -65,7 +67,7 @@ def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequen
 
 
 def _check_sidecars(settings: Settings, asked: Manifest, stored: Manifest, findings: Findings) -> None:
-    before, after = ({one["name"] for one in pod["spec"]["containers"]} for pod in (asked, stored))
+    before, after = ({container["name"] for container in pod["spec"]["containers"]} for pod in (asked, stored))
     if added := sorted(after - before):
         message = (
             f"cannot free the pods while {', '.join(added)} runs, which the cluster adds to them. "
@@ -75,16 +77,16 @@ def _check_sidecars(settings: Settings, asked: Manifest, stored: Manifest, findi
 
 
 def dry_run(api: Api, resource: Resource) -> Manifest | None:
-    """The object as the cluster would store it. None if it is there already."""
+    """Returns the object as the cluster would store it, or None if it already exists."""
     path, query = Address.of(resource).collection, {"dryRun": "All", "fieldValidation": "Strict"}
     made: Manifest | None = api.call("POST", path, resource.inputs, unless=(409,), **query)
     return made
 
 
-def _plain(said: str) -> str:
+def _plain(detail: str) -> str:
     for marker in ("strict decoding error: ", "cannot be handled as a Pod: ", " is invalid: ", " is forbidden: "):
-        said = said.rpartition(marker)[2]
-    return said.rstrip(".")
+        detail = detail.rpartition(marker)[2]
+    return detail.rstrip(".")
 
 
 def _check_queue(api: Api, settings: Settings, head: Address, pod: Manifest | None, findings: Findings) -> None:
@@ -97,8 +99,8 @@ def _check_queue(api: Api, settings: Settings, head: Address, pod: Manifest | No
     priority = query.request.fields.priority_class
     if priority and not any(priority in queue.priority_classes for queue in query.declared_queues.values()):
         classes = api.list(Address(head.context, version, "WorkloadPriorityClass", None), if_allowed=True)
-        known = [one["metadata"]["name"] for one in classes or ()]
-        if classes is not None and priority not in known:  # Kueue would say nothing, and never admit the pods
+        known = [priority_class["metadata"]["name"] for priority_class in classes or ()]
+        if classes is not None and priority not in known:  # Kueue would silently never admit the pods.
             choices = did_you_mean(priority, known) or f" It has {', '.join(known) or 'none'}."
             findings.errors.append(
                 query.says(f"Kueue has no WorkloadPriorityClass {priority}.{choices}", "priority_class")
@@ -120,22 +122,3 @@ def _has_admission_checks(api: Api, local: Manifest) -> bool | None:
     address = Address(api.context, local["apiVersion"], "ClusterQueue", None, local["spec"]["clusterQueue"])
     shared = api.get(address, if_allowed=True)
     return any(key.startswith("admissionChecks") for key in shared["spec"]) if shared else None
-
-
-def check_queue_objects(resources: Sequence[Resource]) -> None:
-    addresses = list(map(Address.of, resources))
-    api = api_for(addresses[0].context)
-    if not api.kueue_version:
-        raise SkyiacError(NO_KUEUE)
-    if not api.call("GET", f"/apis/{API_VERSION}", unless=(404,)):
-        raise SkyiacError("declaring a queue takes Kueue 0.15 or newer. Upgrade it, or use a queue that exists.")
-    needs = [(KUEUE, address.plural, (*permissions.TO_MANAGE, "watch")) for address in addresses]
-    if missing := permissions.denied(api, None, dict.fromkeys(needs)):
-        raise SkyiacError(permissions.advice(missing, None))
-    for resource, address in zip(resources, addresses, strict=True):
-        mark = resource.inputs["metadata"]["labels"][names.OWNER]
-        if (there := api.get(address)) and there["metadata"].get("labels", {}).get(names.OWNER) != mark:
-            raise SkyiacError(
-                f"{address} exists, and is not this stack's. Use it without declaring it, or rename yours."
-            )
-        dry_run(api, resource)

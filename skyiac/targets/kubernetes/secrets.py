@@ -1,23 +1,22 @@
-"""The two Secrets that skyiac makes. They stay outside Pulumi, whose state must hold no secret."""
+"""The Secrets for a deferred job and for a registry login. They bypass Pulumi, whose state must contain no secret."""
 
 import base64
 import json
 from collections.abc import Mapping, Sequence
 
 from skyiac.graph import Resource
-from skyiac.spec.registry_login import REGISTRY_VARIABLES
 from skyiac.targets.api.nodes import Node
-from skyiac.targets.kubernetes import names, stored
-from skyiac.targets.kubernetes.api import api_for
+from skyiac.targets.kubernetes import names
+from skyiac.targets.kubernetes.client import api_for
 from skyiac.targets.kubernetes.names import Address
 
 
 def leave_deferred_job(nodes: Sequence[Node], agent: bytes, job: bytes) -> None:
     head = Address.of(nodes[0].resource)
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": head.name, "uid": nodes[0].id}  # it goes when the pod does
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": head.name, "uid": nodes[0].id}  # The pod owns the Secret.
     _put(nodes[0].resource, names.deferred_job_secret(head.name), "Opaque", {"agent": agent, "parcel": job}, [owner])
-    # Any change to a pod makes its kubelet look at the Secret now, and not in a minute. The head's comes last, since
-    # it says that the job is there.
+    # Any change to a pod makes its kubelet read the Secret now, and not in a minute. The head is annotated last, since
+    # its annotation says that the job is in place.
     for node in reversed(nodes):
         api_for(head.context).patch_metadata(Address.of(node.resource), annotations={names.HAS_DEFERRED_JOB: "waiting"})
 
@@ -30,19 +29,21 @@ def withdraw_deferred_job(nodes: Sequence[Node]) -> None:
 
 
 def uses_pull_secret(pod: Resource) -> bool:
-    return {"name": names.pull_secret(stored.cluster(pod))} in pod.inputs["spec"].get("imagePullSecrets", ())
+    return {"name": names.pull_secret(names.cluster_of(pod))} in pod.inputs["spec"].get("imagePullSecrets", ())
 
 
 def put_pull_secret(pod: Resource, variables: Mapping[str, str]) -> None:
+    from skyiac.spec.registry_login import REGISTRY_VARIABLES  # This import loads the task parser.
+
     server, user, password = (variables.get(name, "") for name in REGISTRY_VARIABLES)
     if password:
         login = {"auths": {server: {"auth": base64.b64encode(f"{user}:{password}".encode()).decode()}}}
         data = {".dockerconfigjson": json.dumps(login).encode()}
-        _put(pod, names.pull_secret(stored.cluster(pod)), "kubernetes.io/dockerconfigjson", data, [])
+        _put(pod, names.pull_secret(names.cluster_of(pod)), "kubernetes.io/dockerconfigjson", data, [])
 
 
 def _put(pod: Resource, name: str, kind: str, data: Mapping[str, bytes], owners: list[dict[str, str]]) -> None:
-    """By deleting and creating, so that nobody needs the right to read Secrets."""
+    """Replaces a Secret by deleting and creating it, so that the user needs no permission to read Secrets."""
     address = Address.of(pod).beside("Secret", name)
     labels = {
         key: value

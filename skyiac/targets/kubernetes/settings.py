@@ -1,4 +1,4 @@
-"""The `kubernetes` section as it stands for one task in one context."""
+"""Resolves `config.kubernetes` for one task in one context, and merges its patches by SkyPilot's rules."""
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -8,10 +8,9 @@ from skyiac.errors import Diagnostic
 from skyiac.spec.skypilot_names import QUEUE_LABEL
 from skyiac.spec.tree import Node, merged
 from skyiac.targets.api.placement import PlacementQuery, port_numbers
+from skyiac.targets.kubernetes.client import Contexts
 from skyiac.targets.kubernetes.config import KubernetesConfig, KubernetesContext
-from skyiac.targets.kubernetes.kubeconfig import Contexts
-from skyiac.targets.kubernetes.merge import patched
-from skyiac.targets.kubernetes.names import RUN_SECONDS, SERVICE, Manifest
+from skyiac.targets.kubernetes.names import CONTAINER, RUN_SECONDS, SERVICE, Manifest
 
 _PATCHES = ("custom_metadata", "pod_config")
 _TEXT_ONLY = ("labels", "annotations", "nodeSelector")
@@ -24,7 +23,7 @@ _QUEUE_PATHS = (
 
 
 def contexts_for(query: PlacementQuery, known: Contexts) -> list[str | None]:
-    """In order of preference. None stands for a current context that is not there."""
+    """Returns the contexts to try, in order of preference. None means that the kubeconfig has no current context."""
     section = query.task.config.section("kubernetes", KubernetesConfig)
     allowed = section.allowed_contexts if section else ()
     if named := query.request.location.region:
@@ -39,14 +38,17 @@ class Settings:
 
     @cached_property
     def scopes(self) -> list[Node]:
-        """Weakest first. Within a layer the context's values beat the general ones; a later layer beats both."""
+        """The config scopes, weakest first.
+
+        In a layer the context's values beat general ones; a later layer beats both.
+        """
         sections = filter(None, (layer.get("kubernetes") for layer in self.query.task.config_layers))
         pairs = ((section, section.get("context_configs", self.context or "")) for section in sections)
         return [scope.without("context_configs", "allowed_contexts") for pair in pairs for scope in pair if scope]
 
     @cached_property
     def values(self) -> KubernetesContext:
-        """Without the patches, which merge by rules of their own."""
+        """The merged settings, without `pod_config` and `custom_metadata`, which merge by their own rules."""
         plain = (scope.without(*_PATCHES) for scope in self.scopes)
         return KubernetesContext.model_validate(reduce(merged, plain, Node({}, "")).data())
 
@@ -54,7 +56,7 @@ class Settings:
         return any(scope.get(*path) for scope in self.scopes)
 
     def says(self, message: str, *path: str) -> Diagnostic:
-        """About a setting, where its strongest value is written."""
+        """Returns a diagnostic about a setting, located where its winning value is written."""
         holders = [scope for scope in self.scopes if scope.get(*path)]
         if not holders:
             return self.query.task.source.says(message, "config", "kubernetes", *path)
@@ -65,11 +67,11 @@ class Settings:
 
     @cached_property
     def pod_patches(self) -> list[Manifest]:
-        return [*({"metadata": one} for one in self.patches("custom_metadata")), *self.patches("pod_config")]
+        return [*({"metadata": metadata} for metadata in self.patches("custom_metadata")), *self.patches("pod_config")]
 
     @cached_property
     def queue(self) -> str | None:
-        """The older label in `resources` is the task's own value, so only a flag beats it."""
+        """The Kueue queue. The legacy label in `resources` is the task's own value, so only `--config` overrides it."""
         given = [found for scope in self.scopes for path in _QUEUE_PATHS if (found := scope.get(*path))]
         label = self.query.request.fields.labels.get(QUEUE_LABEL)
         if label and not (given and given[-1].file == "--config"):
@@ -82,13 +84,13 @@ class Settings:
 
     @cached_property
     def kept_open(self) -> tuple[str, ...]:
-        """The ports that existing pods have behind a load balancer for which no config asked."""
+        """The ports that existing pods have behind a load balancer, although no config asked for one."""
         pin = self.query.staying
         if self.asked_port_mode or pin is None or pin.instance_request.get("port_mode"):
             return ()
-        specs = (one.inputs["spec"] for one in pin.resources if one.type == SERVICE)
+        specs = (resource.inputs["spec"] for resource in pin.resources if resource.type == SERVICE)
         opened = {port["port"] for spec in specs if spec.get("type") == "LoadBalancer" for port in spec["ports"]}
-        return tuple(one for one in self.query.request.fields.ports or () if opened.issuperset(port_numbers([one])))
+        return tuple(port for port in self.query.request.fields.ports or () if opened.issuperset(port_numbers([port])))
 
     @property
     def port_mode(self) -> str | None:
@@ -98,13 +100,13 @@ class Settings:
     @property
     def private_ports(self) -> tuple[str, ...]:
         ports = () if self.asked_port_mode else self.query.request.fields.ports or ()
-        return tuple(one for one in ports if one not in self.kept_open)
+        return tuple(port for port in ports if port not in self.kept_open)
 
     @property
     def service_ports(self) -> list[int]:
         """The ports that a Service leads to."""
         ports = () if self.port_mode == "podip" else self.query.request.fields.ports or ()
-        return port_numbers([one for one in ports if one not in self.private_ports])
+        return port_numbers([port for port in ports if port not in self.private_ports])
 
     @property
     def uses_dws(self) -> bool:
@@ -112,7 +114,7 @@ class Settings:
 
     @cached_property
     def annotated_run_seconds(self) -> str | None:
-        """The older way to give DWS its duration."""
+        """The DWS duration, if it is given in the legacy way, as a pod annotation."""
         metadata: Manifest = reduce(patched, (patch.get("metadata", {}) for patch in self.pod_patches), {})
         found: str | None = metadata.get("annotations", {}).get(RUN_SECONDS)
         return found
@@ -136,7 +138,7 @@ def about(scope: Node, message: str, *path: str | int) -> Diagnostic:
 
 
 def _data(node: Node, key: str = "", *, as_text: bool = False) -> Any:
-    """Where Kubernetes takes only text, `3.10` and `true` arrive as typed. A null is left out."""
+    """Converts a patch to plain data, without nulls. Where Kubernetes takes only text, `3.10` and `true` stay text."""
     if node.is_map:
         fields = ((name, child) for name, child in node.fields.items() if child.value is not None)
         return {
@@ -146,3 +148,37 @@ def _data(node: Node, key: str = "", *, as_text: bool = False) -> Any:
     if isinstance(node.value, list):
         return [_data(item, key) for item in node.items]
     return node.text if as_text else node.value
+
+
+_MERGED_BY = {
+    **dict.fromkeys(
+        ("containers", "initContainers", "ephemeralContainers", "volumes", "env", "resourceClaims", "claims"), "name"
+    ),
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+    "volumeDevices": "devicePath",
+    "hostAliases": "ip",
+    "topologySpreadConstraints": "topologyKey",
+}
+_REPLACED = ("args", "command", "imagePullSecrets")
+MAIN_CONTAINER_NAMES = (None, "ray-node", CONTAINER)
+"""The names by which a patch can refer to the task's own container."""
+
+
+def patched(base: Any, patch: Any, key: str = "") -> Any:
+    """Returns `base` with `patch` applied. Maps merge, scalars are replaced, and lists merge by key or are appended."""
+    if isinstance(base, dict) and isinstance(patch, dict):
+        return {**base, **{name: patched(base.get(name), value, name) for name, value in patch.items()}}
+    if not (isinstance(base, list) and isinstance(patch, list)) or key in _REPLACED:
+        return patch
+    items, identity = list(base), _MERGED_BY.get(key)
+    for item in patch:
+        if key == "containers" and item.get("name") in MAIN_CONTAINER_NAMES:
+            item = {**item, "name": CONTAINER}  # noqa: PLW2901
+        known = [existing.get(identity) if isinstance(existing, dict) else None for existing in items]
+        if isinstance(item, dict) and item.get(identity) is not None and item[identity] in known:
+            at = known.index(item[identity])
+            items[at] = patched(items[at], item)
+        else:
+            items.append(item)
+    return items

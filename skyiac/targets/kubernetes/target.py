@@ -1,4 +1,4 @@
-"""The `kubernetes` target. Planning is imported on first use, so that `status` does not load the task parser."""
+"""The `kubernetes` target. The planning modules are imported on first use, so that `status` does not load them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from skyiac.spec.skypilot_names import POD_ONLY_SETTINGS, QUEUE_LABEL
 from skyiac.targets.api.nodes import Node, Observation
 from skyiac.targets.api.placement import Exposure, Offer, PinnedPlacement, PlacementQuery, Shared
 from skyiac.targets.api.target import ControllerIdentities, DeferredJobs, Inventory, Orphans, Target
-from skyiac.targets.kubernetes import compare, controller, names, remains, removal, secrets, stored
-from skyiac.targets.kubernetes.kubeconfig import contexts
+from skyiac.targets.kubernetes import cleanup, names, rbac, secrets, termination
+from skyiac.targets.kubernetes.client import read_contexts
+from skyiac.targets.kubernetes.diff import compare
+from skyiac.targets.kubernetes.exec import PodTransport
 from skyiac.targets.kubernetes.names import Address
 from skyiac.targets.kubernetes.observe import observe
-from skyiac.targets.kubernetes.transport import PodTransport
 from skyiac.transport import Transport
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class _DeferredJobSecrets(DeferredJobs):
     def host_names(self, nodes: Sequence[Node]) -> list[str]:
         pods = [Address.of(node.resource) for node in nodes]
         return (
-            [f"{pod.name}.{stored.cluster(nodes[0].resource)}.{pod.namespace}.svc" for pod in pods]
+            [f"{pod.name}.{names.cluster_of(nodes[0].resource)}.{pod.namespace}.svc" for pod in pods]
             if pods[1:]
             else [""]
         )
@@ -44,7 +45,9 @@ class _DeferredJobSecrets(DeferredJobs):
 
 class _Orphans(Orphans):
     def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        return removal.sweep(owner, *([one for one in some if one.type.startswith(_PREFIX)] for some in (known, keep)))
+        return cleanup.collect_garbage(
+            owner, *([resource for resource in some if resource.type.startswith(_PREFIX)] for some in (known, keep))
+        )
 
 
 class _Identities(ControllerIdentities):
@@ -55,7 +58,7 @@ class _Identities(ControllerIdentities):
     def host_controller(self, own: PinnedPlacement) -> dict[str, str]:
         path = Path.home() / "kubeconfig"
         host, port = (os.environ[f"KUBERNETES_SERVICE_{part}"] for part in ("HOST", "PORT"))
-        controller.write_kubeconfig(path, own.resources[0], host, port)
+        rbac.write_kubeconfig(path, own.resources[0], host, port)
         return {"KUBECONFIG": str(path)}
 
 
@@ -65,9 +68,9 @@ class KubernetesTarget(Target):
     nodes_go_together = True
     deferred_jobs, orphans, identity = _DeferredJobSecrets(), _Orphans(), _Identities()
 
-    diff = staticmethod(compare.compare)
-    collect = staticmethod(remains.collect)
-    clear = staticmethod(removal.clear)
+    diff = staticmethod(compare)
+    collect = staticmethod(termination.collect)
+    clear = staticmethod(cleanup.clear)
 
     @cached_property
     def inventory(self) -> Inventory:  # type: ignore[override]
@@ -79,8 +82,8 @@ class KubernetesTarget(Target):
         from skyiac.targets.kubernetes.settings import contexts_for
 
         needs_pods = any(query.task.source.get("config", self.name, key) for key in POD_ONLY_SETTINGS)
-        known, region = contexts(), query.request.location.region
-        # With no cloud beside it, a region may as well be a cloud's.
+        known, region = read_contexts(), query.request.location.region
+        # A region that is given without a cloud may be a cloud's region, so it must match a context.
         has_a_context = region in known.namespaces if region else any(contexts_for(query, known))
         return needs_pods or QUEUE_LABEL in query.request.fields.labels or has_a_context
 
@@ -116,21 +119,21 @@ class KubernetesTarget(Target):
     ) -> list[Shared]:
         found = []
         if stack.queues:
-            from skyiac.targets.kubernetes.queues import declared
+            from skyiac.targets.kubernetes.kueue import declared_queues
 
-            found += declared(stack, owner, before, offline=offline)
+            found += declared_queues(stack, owner, before, offline=offline)
         if any(task.name == CONTROLLER for task in stack.tasks):
-            found += controller.identity(owner, resources, has_queues=bool(stack.queues))
+            found += rbac.controller_identity(owner, resources, has_queues=bool(stack.queues))
         return found
 
     def exposure(self, pin: PinnedPlacement) -> Exposure:
-        from skyiac.targets.kubernetes.exposure import exposure
+        from skyiac.targets.kubernetes.pods import exposure
 
         return exposure(pin.resources)
 
     def observe(self, resources: Sequence[Deployed], *, offline: bool = False) -> Observation:
         if offline:
-            nodes = [stored.node(one, state="up") for one in resources if one.type == names.POD]
+            nodes = [names.node_of(resource, state="up") for resource in resources if resource.type == names.POD]
             return Observation(sorted(nodes, key=lambda node: node.rank))
         return observe(resources)
 
@@ -138,5 +141,8 @@ class KubernetesTarget(Target):
         return PodTransport(Address.of(node.resource))
 
     def prepare(self, resources: Sequence[Resource], variables: Mapping[str, str]) -> None:
-        if pod := next((one for one in resources if one.type == names.POD and secrets.uses_pull_secret(one)), None):
+        if pod := next(
+            (resource for resource in resources if resource.type == names.POD and secrets.uses_pull_secret(resource)),
+            None,
+        ):
             secrets.put_pull_secret(pod, variables)

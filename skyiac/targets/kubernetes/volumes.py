@@ -1,92 +1,90 @@
-"""A task's storage in its pods, and the objects that S3's CSI driver takes beside them."""
+"""The storage driver for PersistentVolumeClaims, which provide a task's volumes and can stand in for a bucket."""
 
-from collections.abc import Sequence
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 from skyiac.graph import Resource
-from skyiac.names import digest
-from skyiac.storage.model import Mount
+from skyiac.storage.model import Mount, StorageSpec, StorageStatus
+from skyiac.storage.stores import clouds_by_store
+from skyiac.targets.api.placement import PinnedPlacement
+from skyiac.targets.api.storage import Purpose
 from skyiac.targets.kubernetes import names
-from skyiac.targets.kubernetes.names import Manifest
-from skyiac.targets.kubernetes.settings import Settings
-from skyiac.targets.kubernetes.site import DRIVERS
+from skyiac.targets.kubernetes.client import api_for
+from skyiac.targets.kubernetes.names import Address, Manifest
+
+_USD_A_GB_MONTH = 0.10
+"""The price of the default storage class on GKE. EKS charges about the same."""
 
 
-def pod_patch(settings: Settings, mounts: Sequence[Mount]) -> Manifest:
-    volumes, container = {}, dict[str, object]()
-    placed = []
-    for mount in (one for one in mounts if one.folder):
-        source = _source(settings, mount)
-        name = f"data-{digest(source)[:8]}"  # a pod can have a claim only once
-        volumes[name] = {"name": name, **source}
-        within = {"subPath": mount.sub_path} if mount.sub_path and mount.folder == mount.destination else {}
-        only_read = {"readOnly": True} if mount.read_only and (mount.remote or not mount.has_uploads) else {}
-        placed.append({"name": name, "mountPath": mount.folder, **within, **only_read})
-    if any(one.is_privileged for one in mounts):
-        container["securityContext"] = {"privileged": True}
-    if not (placed or container):
-        return {}
-    patch: Manifest = {"spec": {"volumes": [*volumes.values()], "containers": [{**container, "volumeMounts": placed}]}}
-    if any("csi" in one for one in volumes.values()):
-        # With the usual limits, the driver's sidecar is killed for memory by a large checkpoint.
-        limits = {f"gke-gcsfuse/{what}-limit": "0" for what in ("cpu", "memory", "ephemeral-storage")}
-        patch["metadata"] = {"annotations": {"gke-gcsfuse/volumes": "true", **limits}}
-    return patch
+def address_of(data: StorageSpec) -> Address:
+    context, _, namespace = (data.place or "").rpartition("/")
+    return Address(context, "v1", "PersistentVolumeClaim", namespace, data.name)
 
 
-def _stays_with(settings: Settings, mount: Mount, options: str) -> bool:
-    """Whether the pods that are to stay have this mount with these options. Any others would replace them."""
-    pin = settings.query.staying
-    if pin is None or not any((one.destination, one.mode) == (mount.destination, mount.mode) for one in pin.mounts):
-        return False
-    volumes = (volume for one in pin.resources if one.type == names.POD for volume in one.inputs["spec"]["volumes"])
-    wanted = {"bucketName": mount.remote and mount.remote.bucket, "mountOptions": options}
-    return any(volume.get("csi", {}).get("volumeAttributes") == wanted for volume in volumes)
+def cloud_of_context(context: str) -> str | None:
+    """Infers the cloud from the context names that the clouds' own tools generate."""
+    if context.startswith("gke_"):
+        return clouds_by_store().get("gcs")
+    return clouds_by_store().get("s3") if re.match(r"arn:aws.*:eks:|.*\.eksctl\.io$", context) else None
 
 
-def _source(settings: Settings, mount: Mount) -> Manifest:
-    if mount.remote and mount.remote.store == "gcs":
-        options = "implicit-dirs,rename-dir-limit=100000,file-mode=777,dir-mode=777"
-        # By default the driver would miss another pod's changes for up to a minute.
-        if mount.mode == "MOUNT" and not _stays_with(settings, mount, options):
-            options += ",metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0"
-        attributes = {"bucketName": mount.remote.bucket, "mountOptions": options}
-        attributes |= {"fileCacheCapacity": "10Gi"} if mount.mode == "MOUNT_CACHED" else {}
-        return {"csi": {"driver": DRIVERS["gcs"], "volumeAttributes": attributes}}
-    if mount.remote:
-        return {"persistentVolumeClaim": {"claimName": _s3_claim(settings, mount.remote.bucket)}}
-    if mount.data:
-        return {"persistentVolumeClaim": {"claimName": mount.data.name}}
-    return {"hostPath": {"path": mount.host_path, "type": "DirectoryOrCreate"}}
-
-
-def _s3_claim(settings: Settings, bucket: str) -> str:
-    return f"{names.cluster_name(settings.query.owner, settings.query.task.name)}-{digest(bucket)[:6]}"
-
-
-def for_the_s3_driver(settings: Settings, mounts: Sequence[Mount], namespace: str, labels: Manifest) -> list[Resource]:
-    """It provisions nothing, so each bucket is a volume of the cluster and a claim on it. Neither holds the data."""
-    found = []
-    for bucket in dict.fromkeys(
-        one.remote.bucket for one in mounts if one.folder and one.remote and one.remote.kind == "s3"
-    ):
-        name = _s3_claim(settings, bucket)
-        volume, common = f"{name}-{digest(namespace)[:6]}", {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-        specs = {
-            "PersistentVolume": {
-                "capacity": {"storage": "1Gi"},
-                "claimRef": {"namespace": namespace, "name": name},
-                "mountOptions": ["allow-delete", "allow-overwrite", "allow-other"],
-                "csi": {"driver": DRIVERS["s3"], "volumeHandle": volume, "volumeAttributes": {"bucketName": bucket}},
+class Claims:
+    def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
+        address = address_of(data)
+        labels = data.labels | {names.DATA_OWNER: names.owner_mark(purpose.owner)}
+        manifest = {
+            "apiVersion": "v1",
+            "kind": address.kind,
+            "metadata": {"name": address.name, "namespace": address.namespace, "labels": labels},
+            "spec": {
+                "accessModes": [data.access_mode],
+                **_sized(data.gigabytes or 0),
+                **({} if data.storage_class is None else {"storageClassName": data.storage_class}),
             },
-            "PersistentVolumeClaim": {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": volume},
         }
-        places = ({"name": volume}, {"name": name, "namespace": namespace})
-        for (kind, spec), place in zip(specs.items(), places, strict=True):
-            manifest = {
-                "apiVersion": "v1",
-                "kind": kind,
-                "metadata": {**place, "labels": labels},
-                "spec": common | spec,
-            }
-            found.append(names.resource_for(f"{settings.query.task.name}/{bucket}", manifest, settings.context))
-    return found
+        return [names.resource_for(data.resource_name, manifest, address.context)]
+
+    def holding(self, resource: Resource) -> StorageStatus:
+        address, spec = Address.of(resource), resource.inputs["spec"]
+        gigabytes = _gigabytes(spec["resources"]["requests"]["storage"])
+        is_usual = cloud_of_context(address.context) and not spec.get("storageClassName")
+        return StorageStatus(
+            kind="volume",
+            store="kubernetes",
+            name=address.name,
+            location=f"kubernetes/{address.context}, namespace {address.namespace}",
+            persistent=True,
+            place=f"{address.context}/{address.namespace}",
+            gigabytes=gigabytes,
+            monthly_usd=round(gigabytes * _USD_A_GB_MONTH, 2) if is_usual else None,
+            access_mode=spec["accessModes"][0],
+        )
+
+    def grown(self, resource: Resource, gigabytes: int) -> Resource:
+        manifest = resource.inputs | {"spec": resource.inputs["spec"] | _sized(gigabytes)}
+        inputs = names.resource_for(resource.name, manifest, Address.of(resource).context).inputs
+        return resource.model_copy(update={"inputs": inputs})
+
+    def exists(self, resource: Resource) -> bool:
+        return api_for(Address.of(resource).context).get(Address.of(resource)) is not None
+
+    def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
+        return None
+
+    def opened(self, mount: Mount, name: str, pin: PinnedPlacement | None) -> AbstractContextManager[Path]:
+        from skyiac.targets.kubernetes.volume_reader import copy_from
+
+        assert mount.data
+        pods = [resource.inputs for resource in pin.resources if resource.type == names.POD] if pin else []
+        return copy_from(address_of(mount.data), f"{mount.sub_path}/{name}", pods[0] if pods else None)
+
+
+def _sized(gigabytes: int) -> Manifest:
+    return {"resources": {"requests": {"storage": f"{gigabytes}Gi"}}}
+
+
+def _gigabytes(quantity: str) -> float:
+    """Parses a binary quantity in any unit, since the cluster returns 1024Gi as 1Ti."""
+    found = re.fullmatch(r"(\d+)([KMGTP])i", quantity)
+    return int(found[1]) * 1024.0 ** ("KMGTP".index(found[2]) - 2) if found else 0

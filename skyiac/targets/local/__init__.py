@@ -1,1 +1,1 @@
-"""Nodes on this machine: each is a folder with its own home, Python environment and loopback address."""
+"""The `local` target: each node is a folder on this machine, with its own home, Python and loopback address."""

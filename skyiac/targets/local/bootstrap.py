@@ -44,7 +44,7 @@ def uv_prefix() -> Path:
 
 
 def create(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Adopts a node that a crashed apply made but did not record."""
+    """Creates a node and returns its outputs. Adopts a node that a crashed apply created but did not record."""
     node = NodeFolder(Path(inputs["folder"]))
     found = node.record()
     if found is None or found["python"] != inputs["python"]:
@@ -66,7 +66,7 @@ def update(inputs: Mapping[str, Any], node_id: str) -> dict[str, Any]:
     node.profile.write_bytes(os.fsencode(_PROFILE.format(bin=quote(str(node.bin)), fetch=fetch)))
     shims.write_program(node.bin / "conda", _CONDA.format(fetch=fetch))
     uv = quote(str(uv_prefix()))
-    shims.give_uv(node, f"{uv}/bin", f"[ -e {uv}/.skyiac-installed ] || {fetch} uv")
+    shims.install_uv_shims(node, f"{uv}/bin", f"[ -e {uv}/.skyiac-installed ] || {fetch} uv")
     shims.guard_sudo(node, None if inputs["allowSudo"] else ("your own machine", "local"))
     record = {**inputs, "nodeId": node_id, "host": socket.gethostname()}
     write_json(str(node.record_file), record)
@@ -75,7 +75,7 @@ def update(inputs: Mapping[str, Any], node_id: str) -> dict[str, Any]:
 
 def _make_python_environment(node: NodeFolder, python: str) -> None:
     environment = node.home / "sky-user-env"
-    # The node borrows skyiac's pip, and nothing else.
+    # The node uses skyiac's own pip, and no other package of skyiac's environment.
     pip = importlib.util.find_spec("pip") if python == own_python() else None
     try:
         subprocess.run(
@@ -96,4 +96,4 @@ def _make_python_environment(node: NodeFolder, python: str) -> None:
         lent.mkdir()
         (lent / "pip").symlink_to(Path(pip.origin).parent)
         # Python reads a .pth file in the locale's encoding, and the node's own path need not be ASCII.
-        shims.lend_pip(environment, os.path.relpath(lent, environment / "lib" / "python" / "site-packages"))
+        shims.link_pip(environment, os.path.relpath(lent, environment / "lib" / "python" / "site-packages"))

@@ -1,4 +1,4 @@
-"""Run by a node's `uv` and `conda`, the first time that a script calls them."""
+"""Installs uv or conda. A node's shims run this module the first time that a script calls either."""
 
 import sys
 from functools import partial
@@ -18,7 +18,7 @@ def main(tool: str) -> None:
         if tool == "uv":
             conda_forge.ensure(uv_prefix(), ["uv"], announce)
         else:
-            prefix = Path.home() / "miniconda3"  # where SkyPilot's scripts look for it
+            prefix = Path.home() / "miniconda3"  # SkyPilot's scripts look for conda here.
             conda_forge.ensure(prefix, ["conda", "pip"], announce)
             (prefix / ".condarc").write_text(_CONDARC)
     except SkyiacError as error:

@@ -1,4 +1,4 @@
-"""Storage on this machine: real buckets through FUSE, and folders that stand in for named buckets and volumes."""
+"""The storage driver for folders on this machine, which stand in for named buckets and volumes."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ from skyiac.targets.local.names import FOLDER_TYPE
 
 
 def folder_for(data: StorageSpec) -> Path:
-    """By name alone, so that two stacks meet in it as they would in a bucket."""
+    """Returns a path that depends only on kind and name, so that two stacks can share it as they would a bucket."""
     return folders.home() / f"{data.kind}s" / data.name
 
 
@@ -27,7 +27,7 @@ def create(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_there(state: Mapping[str, Any]) -> bool:
-    """One on another machine is taken to be."""
+    """Whether the folder exists. A folder that was created on another machine is assumed to exist."""
     return state.get("host", socket.gethostname()) != socket.gethostname() or os.path.isdir(state["folder"])
 
 

@@ -1,4 +1,4 @@
-"""The `local` target. Planning is imported on first use, so that `status` does not load the task parser."""
+"""The `local` target. The planning modules are imported on first use, so that `status` does not load them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from skyiac.targets.api.nodes import AgentLocation, Difference, Node, Observatio
 from skyiac.targets.api.placement import Offer, PinnedPlacement, PlacementQuery
 from skyiac.targets.api.target import ControllerIdentities, Inventory, Orphans, Power, Target
 from skyiac.targets.hosts.on_node.environment import plain_environment
-from skyiac.targets.local.folder import NodeFolder, stack_folder, sweep
+from skyiac.targets.local.folder import NodeFolder, collect_garbage, stack_folder
 from skyiac.targets.local.names import NODE_TYPE, REPLACED_BY
 from skyiac.transport import SubprocessTransport, Transport, UnreachableError, agent_errors
 
@@ -37,12 +37,17 @@ class _Power(Power):
 
 class _Orphans(Orphans):
     def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        nodes = [one for one in known if one.type == NODE_TYPE]
-        places = {stack_folder(owner), *(_folder(one).path.parent for one in nodes)}
-        recorded = {_folder(one).path for one in nodes if isinstance(one, Deployed)}
+        nodes = [resource for resource in known if resource.type == NODE_TYPE]
+        places = {stack_folder(owner), *(_folder(node).path.parent for node in nodes)}
+        recorded = {_folder(node).path for node in nodes if isinstance(node, Deployed)}
         kept = {_folder(resource).path for resource in keep if resource.type == NODE_TYPE}
         with agent_errors():
-            return [name for place in sorted(places) if place.name == owner for name in sweep(place, kept, recorded)]
+            return [
+                name
+                for place in sorted(places)
+                if place.name == owner
+                for name in collect_garbage(place, kept, recorded)
+            ]
 
 
 class _Identities(ControllerIdentities):
@@ -65,7 +70,7 @@ class LocalTarget(Target):
         return True
 
     def validate(self, query: PlacementQuery) -> Findings:
-        from skyiac.targets.local.capabilities import check
+        from skyiac.targets.local.validate import check
 
         return check(query)
 
@@ -99,7 +104,7 @@ class LocalTarget(Target):
 
     def observe(self, resources: Sequence[Deployed], *, offline: bool = False) -> Observation:
         host = resources[0].outputs.get("host")
-        # With shared state, nodes that are only elsewhere would otherwise be recorded as lost.
+        # With shared state, nodes that are on another machine would otherwise be recorded as lost.
         if not offline and host not in (None, socket.gethostname()) and not _folder(resources[0]).path.parent.exists():
             raise UnreachableError(f"{resources[0].name} is a local node of the machine {host}. Run this there.")
         nodes = sorted(map(_observe, resources), key=lambda node: node.rank)
@@ -109,7 +114,7 @@ class LocalTarget(Target):
         return SubprocessTransport(plain_environment(user_name()) | _folder(node.resource).variables())
 
     def collect(self, node: Node) -> NodeState | None:
-        return _folder(node.resource).remains(node.id)
+        return _folder(node.resource).job_records(node.id)
 
 
 def _folder(resource: Resource) -> NodeFolder:

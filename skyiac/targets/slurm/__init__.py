@@ -1,1 +1,1 @@
-"""Slurm clusters: a task's nodes are one allocation, held by a batch job."""
+"""The Slurm target: a task's nodes are one allocation, which a batch job keeps alive."""

@@ -1,4 +1,4 @@
-"""Which clusters there are, how each is reached, and what it has."""
+"""Finds the configured clusters and their logins, and describes their partitions and nodes."""
 
 from __future__ import annotations
 
@@ -34,18 +34,18 @@ def is_a_login_node() -> bool:
 
 
 def known_logins(config: SlurmConfig | None) -> dict[str, Login]:
-    """SkyPilot's file is an SSH config with a host for each cluster."""
+    """Returns the logins by cluster, from the config and from SkyPilot's file, an SSH config with a host for each."""
     path = Path(FILE).expanduser()
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
     lines = re.findall(r"^[ \t]*Host[ \t=]+([^#\n]+)", text, re.MULTILINE | re.IGNORECASE)
     names = (name.strip('"') for line in lines for name in line.split())
     found = {name: Login(name, config_file=FILE) for name in names if re.fullmatch(r"\w[\w.-]*", name, re.ASCII)}
-    sites = config.cluster_configs if config else {}
-    return found | {name: Login(site.host) for name, site in sites.items() if site.host}
+    clusters = config.cluster_configs if config else {}
+    return found | {name: Login(section.host) for name, section in clusters.items() if section.host}
 
 
 def logins_for(config: SlurmConfig | None, named: str | None) -> list[tuple[str | None, Login]]:
-    """In order of preference. None stands for this machine's own cluster, whatever its name."""
+    """Returns the clusters to try, in order of preference. The name None means this machine's own cluster."""
     known = known_logins(config)
     allowed = config.allowed_clusters if config and config.allowed_clusters != ("all",) else ()
     how = f"Name its login node in config.slurm.cluster_configs.{named or 'NAME'}.host or {FILE}, or run this there."
@@ -61,13 +61,13 @@ def logins_for(config: SlurmConfig | None, named: str | None) -> list[tuple[str 
 @dataclass(frozen=True)
 class Gres:
     kind: str
-    """Empty where the site gives its GPUs no type."""
+    """The GRES type, or empty if the cluster's GPUs have none."""
     count: int
     used: int
 
     @property
     def name(self) -> str:
-        """By which a task can ask for just this."""
+        """The accelerator name with which a task can ask for exactly this type."""
         return self.kind.upper().replace("_", "-") or "GPU"
 
     @property
@@ -90,7 +90,7 @@ class ComputeNode:
 class Partition:
     name: str
     facts: Mapping[str, str]
-    """As `scontrol show partition` has them."""
+    """The fields that `scontrol show partition` prints."""
     nodes: Sequence[ComputeNode]
 
     @property
@@ -118,13 +118,13 @@ class Cluster:
     user: str
     version: str
     programs: Sequence[str]
-    """For containers."""
+    """The container runtimes that the cluster has."""
     partition_list: str
     node_list: str
 
     @classmethod
     def at(cls, login: Login, name: str | None) -> Cluster:
-        found = cls(**rpc(login).remembered("describe"))
+        found = cls(**rpc(login).cached_call("describe"))
         if login.host is None and name not in (None, found.name):
             raise SkyiacError(
                 f"this machine's cluster is {found.name}. Write slurm/{found.name}, or name the login node of "
@@ -136,7 +136,7 @@ class Cluster:
 
     @cached_property
     def partitions(self) -> list[Partition]:
-        """The default one first."""
+        """The partitions, with the default one first."""
         nodes: dict[str, list[ComputeNode]] = {}
         for row in (row for line in self.node_list.splitlines() if len(row := line.split("|")) > 6):
             name, partition, cpus, memory, state, gres, used = (cell.strip() for cell in row[:7])
@@ -147,12 +147,14 @@ class Cluster:
             )
             nodes.setdefault(partition.rstrip("*"), []).append(node)
         listed = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in self.partition_list.splitlines())
-        found = (Partition(one["PartitionName"], one, nodes.get(one["PartitionName"], [])) for one in listed if one)
+        found = (
+            Partition(facts["PartitionName"], facts, nodes.get(facts["PartitionName"], [])) for facts in listed if facts
+        )
         return sorted(found, key=lambda partition: not partition.is_default)
 
 
 def _gpus_in(gres: str) -> dict[str, int]:
-    """Of gpu:h100:8(S:0-1),shard:16, or gpu:4."""
+    """Counts the GPUs by type in a GRES string, such as `gpu:h100:8(S:0-1),shard:16` or `gpu:4`."""
     found: dict[str, int] = {}
     for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,]*):)?(\d+)(?=,|$)", re.sub(r"\([^)]*\)", "", gres)):
         found[kind] = found.get(kind, 0) + int(count)
@@ -160,7 +162,7 @@ def _gpus_in(gres: str) -> dict[str, int]:
 
 
 def minutes_in(time: str) -> int | None:
-    """Of M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. None is no limit."""
+    """Parses a Slurm time (M, M:S, H:M:S, D-H, D-H:M or D-H:M:S) into minutes. None means no limit."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)):
         return None
     days, first, second, third = (int(part or 0) for part in found.groups())

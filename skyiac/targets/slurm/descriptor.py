@@ -15,5 +15,5 @@ DESCRIPTOR = Descriptor(
         names.ALLOCATION: "skyiac.targets.slurm.provider:Allocation",
         names.FOLDER: "skyiac.targets.slurm.provider:SharedFolder",
     },
-    storage_driver="skyiac.targets.slurm.folders:Folders",
+    storage_driver="skyiac.targets.slurm.storage:Folders",
 )

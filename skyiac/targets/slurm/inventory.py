@@ -1,4 +1,4 @@
-"""The clusters, for `check` and `gpus`."""
+"""Reports access to each cluster for `skyiac check`, and its GPUs for `skyiac gpus`."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ def check_access(query: PlacementQuery) -> list[Checked]:
             Checked(infra="slurm", region=name or cluster.name, subject=subject, ok=True, detail=detail)
             for subject, detail in _facts(cluster, str(login))
         ]
-    if all(one.ok for one in found):
+    if all(check.ok for check in found):
         refusals = Findings()
         taken = offers(query, refusals)
         detail = f"sbatch would take it, in {taken[0].placement.zone}" if taken else refusals.errors[0].message
@@ -45,20 +45,23 @@ def _facts(cluster: Cluster, login: str) -> Iterator[tuple[str, str]]:
 
 def _in_words(partition: Partition) -> str:
     limit = f", up to {partition.facts['MaxTime']}" if partition.most_minutes else ""
-    return f"{partition.name}{' (default)' * partition.is_default}: {counted(len(partition.nodes), 'node')}{limit}"
+    return f"{partition.name}{' (default)' if partition.is_default else ''}: {counted(len(partition.nodes), 'node')}{limit}"
 
 
 def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
-    """A node that is in several partitions counts once."""
+    """Counts each cluster's GPUs by model. A node that is in several partitions counts once."""
     found, location = [], query.request.location
     for name, login in logins_for(query.task.config.section("slurm", SlurmConfig), location.region):
         cluster = Cluster.at(login, name)
         nodes = {
-            node.name: node for one in cluster.partitions if location.zone in (None, one.name) for node in one.nodes
+            node.name: node
+            for partition in cluster.partitions
+            if location.zone in (None, partition.name)
+            for node in partition.nodes
         }
-        held = [(gres.name, gres, node) for node in nodes.values() for gres in node.gpus]
-        for model in dict.fromkeys(model for model, _, _ in held):
-            some = [(gres, node) for own, gres, node in held if own == model]
+        installed = [(gres.name, gres, node) for node in nodes.values() for gres in node.gpus]
+        for model in dict.fromkeys(model for model, _, _ in installed):
+            some = [(gres, node) for own, gres, node in installed if own == model]
             counts = [gres.count for gres, _ in some]
             free = sum(gres.count - gres.used for gres, node in some if node.is_in_service)
             facts = {"total": sum(counts), "free": free, "most_on_a_node": max(counts)}

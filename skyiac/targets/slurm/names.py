@@ -1,4 +1,4 @@
-"""What the client and the plugin agree on."""
+"""The Pulumi types of `slurm`, and the inputs that force a replacement. The client and the plugin share them."""
 
 ALLOCATION = "skyiac:slurm:Allocation"
 FOLDER = "skyiac:slurm:Folder"

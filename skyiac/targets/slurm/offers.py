@@ -1,4 +1,4 @@
-"""The first of a task's clusters and partitions that would take it."""
+"""Finds the first of a task's clusters and partitions that would accept it."""
 
 import math
 import posixpath
@@ -15,11 +15,11 @@ from skyiac.storage.model import Mount
 from skyiac.targets.api.mounts import mounts_at
 from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
 from skyiac.targets.hosts.login import Login
-from skyiac.targets.hosts.site import site_for
-from skyiac.targets.slurm import folders
+from skyiac.targets.hosts.mounts import mount_support
+from skyiac.targets.slurm import storage
 from skyiac.targets.slurm.cluster import Cluster, Partition, logins_for, rpc
 from skyiac.targets.slurm.config import SlurmConfig
-from skyiac.targets.slurm.fitting import Fit, fit, mapped_partitions
+from skyiac.targets.slurm.fit import Fit, fit, mapped_partitions
 from skyiac.targets.slurm.on_node.images import is_a_path
 from skyiac.targets.slurm.script import Container, Options, script_for
 from skyiac.targets.slurm.settings import Settings, why_not_bound
@@ -38,27 +38,30 @@ def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
 
 
 def _tried(query: PlacementQuery, findings: Findings) -> Iterator[tuple[Offer | None, Findings]]:
-    """Where the task has nodes comes first."""
-    standing, named = query.current, query.request.location.region
+    """Yields the offer and findings of each candidate partition, starting with where the task already has nodes."""
+    current, named = query.current, query.request.location.region
     try:
         logins = logins_for(query.task.config.section("slurm", SlurmConfig), named)
     except SkyiacError as error:
         findings.errors.append(query.says(str(error), "infra"))
-        logins = [(named, Login())] * query.offline  # a plan can be read where the cluster is not known
-    for name, login in sorted(logins, key=lambda pair: not (standing and standing.region == pair[0])):
+        logins = [(named, Login())] if query.offline else []  # An offline plan needs no known cluster.
+    for name, login in sorted(logins, key=lambda pair: not (current and current.region == pair[0])):
         try:
             cluster = None if query.offline else Cluster.at(login, name)
-            site = Settings(query, name or (cluster.name if cluster else ""))
-            for own_name, partition in _partitions(site, cluster):
+            general = Settings(query, name or (cluster.name if cluster else ""))
+            for own_name, partition in _partitions(general, cluster):
                 own = Findings()
-                yield _Offering(Settings(query, site.cluster, own_name), login, cluster, own).of(partition), own
+                yield _Offering(Settings(query, general.cluster, own_name), login, cluster, own).of(partition), own
         except SkyiacError as error:
             findings.errors.append(query.says(str(error), "infra"))
 
 
 def _partitions(settings: Settings, cluster: Cluster | None) -> list[tuple[str, Partition | None]]:
-    """Without GPUs to go by, a task is never put into a partition that nobody has named, such as one that preempts."""
-    query, standing = settings.query, settings.query.current
+    """Returns the partitions to try.
+
+    A task without GPUs goes only to a named or a default partition, if there is one, since others may preempt jobs.
+    """
+    query, current = settings.query, settings.query.current
     named, wants_gpus = query.request.location.zone, query.request.accelerator is not None
     for_cpus = [] if wants_gpus else list(filter(None, [settings.values.cpu_partition]))
     names = [named] if named else list(mapped_partitions(settings)) or for_cpus
@@ -69,10 +72,12 @@ def _partitions(settings: Settings, cluster: Cluster | None) -> list[tuple[str, 
         raise SkyiacError(
             f"{settings.cluster} has no partition '{name}'.{did_you_mean(name, known)} It has {', '.join(known)}."
         )
-    default = [one.name for one in cluster.partitions if one.is_default]
-    with_gpus = [one.name for one in cluster.partitions if wants_gpus and any(node.gpus for node in one.nodes)]
+    default = [partition.name for partition in cluster.partitions if partition.is_default]
+    with_gpus = [
+        partition.name for partition in cluster.partitions if wants_gpus and any(node.gpus for node in partition.nodes)
+    ]
     names = names or with_gpus or default or list(known)
-    return [(name, known[name]) for name in sorted(names, key=lambda name: not (standing and standing.zone == name))]
+    return [(name, known[name]) for name in sorted(names, key=lambda name: not (current and current.zone == name))]
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class _Offering:
     settings: Settings
     login: Login
     cluster: Cluster | None
-    """None offline."""
+    """The cluster's description, or None when planning offline."""
     findings: Findings
 
     def of(self, partition: Partition | None) -> Offer | None:
@@ -99,10 +104,10 @@ class _Offering:
         return self.settings.values.workdir or "~"
 
     def _mounts(self) -> tuple[Mount, ...]:
-        query, asked = self.settings.query, [rpc(self.login)] * bool(self.cluster)
-        root = asked[0].remembered("root_in", workdir=self._workdir) if asked else f"{self._workdir}/.skyiac"
-        keep = partial(folders.keep, self.login, root, self.settings.cluster, query)
-        mounts = mounts_at(site_for("slurm", asked, keep), query, self.findings)
+        query, asked = self.settings.query, [rpc(self.login)] if self.cluster else []
+        root = asked[0].cached_call("root_in", workdir=self._workdir) if asked else f"{self._workdir}/.skyiac"
+        keep = partial(storage.place_named, self.login, root, self.settings.cluster, query)
+        mounts = mounts_at(mount_support("slurm", asked, keep), query, self.findings)
         self.findings.raise_errors()
         return mounts
 
@@ -120,11 +125,11 @@ class _Offering:
         )
         asked = settings.values.containers or by_file
         choices = {"pyxis": ["pyxis"], "apptainer": ["apptainer", "singularity"]}
-        wanted = choices[asked] if asked else [one for some in choices.values() for one in some]
-        if not (runtime := next((one for one in wanted if one in there), None)):
+        wanted = choices[asked] if asked else [program for some in choices.values() for program in some]
+        if not (runtime := next((program for program in wanted if program in there), None)):
             lacks = asked.title() if asked else "Pyxis or Apptainer"
             refuse(f"{settings.cluster} has no {lacks} to run it. To run there without it, add --image-id none.")
-        if is_a_path(image) and self.cluster and not rpc(self.login).remembered("is_there", image=image):
+        if is_a_path(image) and self.cluster and not rpc(self.login).cached_call("is_there", image=image):
             refuse(f"{self.login} has no {image}. Put it where all nodes see it.")
         if runtime == "pyxis" and logs_in_to_a_registry(settings.query.task):
             message = (
@@ -135,11 +140,13 @@ class _Offering:
         for why in filter(None, map(why_not_bound, shared if self.cluster else ())):
             refuse(why)
         binds = [
-            f"{one.host_path}:{path}" + ":ro" * (one.mode == "ro")
-            for path, one in settings.values.container_mounts.items()
+            f"{mount.host_path}:{path}" + (":ro" if mount.mode == "ro" else "")
+            for path, mount in settings.values.container_mounts.items()
         ]
         is_a_file = is_a_path(image) or runtime != "pyxis" or "enroot" in there
-        return Container(runtime, image, is_a_file, [*binds, *(f"{one}:{one}" for one in shared)], bool(fitted.gpus))
+        return Container(
+            runtime, image, is_a_file, [*binds, *(f"{folder}:{folder}" for folder in shared)], bool(fitted.gpus)
+        )
 
     def _options(self, fitted: Fit) -> Options:
         query, own = self.settings.query, self.settings.options
@@ -156,9 +163,9 @@ class _Offering:
     def _offer(self, fitted: Fit, mounts: tuple[Mount, ...], container: Container | None) -> Offer:
         settings, query, values = self.settings, self.settings.query, self.settings.values
         options, gpus = self._options(fitted), fitted.gpus
-        # Without the name, the tasks of a sweep are one question to Slurm.
+        # The trial script has no job name, so that all the tasks of a sweep share one cached answer.
         trial = script_for(options, fitted.minutes, None)
-        if self.cluster and (why := rpc(self.login).remembered("try_out", script=trial)["refusal"]):
+        if self.cluster and (why := rpc(self.login).cached_call("try_out", script=trial)["refusal"]):
             advice = "Check the request, and the account, QOS and sbatch_options in config.slurm."
             raise InputError([query.says(f"Slurm refuses it in {settings.partition}: {why}. {advice}", "infra")])
         job_name = f"skyiac-{ascii_name(query.task.name)}-{digest([query.owner, query.task.name])[:12]}"

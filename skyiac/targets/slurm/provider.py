@@ -2,13 +2,13 @@
 
 from skyiac.targets.api.provider import Properties, ResourceHandler
 from skyiac.targets.slurm import names
-from skyiac.targets.slurm.allocating import release, submit
+from skyiac.targets.slurm.allocations import release, submit
 from skyiac.targets.slurm.cluster import rpc
 from skyiac.targets.slurm.observe import has_gone, is_over, look
 
 
 class Allocation(ResourceHandler):
-    """Its id is the Slurm job's."""
+    """A batch job and its folder. The resource's id is the Slurm job's id."""
 
     replaced_by: tuple[str, ...] = names.REPLACED_BY
 
@@ -17,8 +17,8 @@ class Allocation(ResourceHandler):
         return outputs["jobId"], outputs
 
     def read(self, state: Properties) -> Properties | None:
-        seen = look(state)
-        return None if is_over(seen) or any(map(has_gone, seen["ranks"])) else state
+        status = look(state)
+        return None if is_over(status) or any(map(has_gone, status["ranks"])) else state
 
     def update(self, state: Properties, inputs: Properties) -> Properties:
         return {**state, **inputs}

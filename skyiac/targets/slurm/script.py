@@ -1,4 +1,4 @@
-"""The batch script. Whatever comes from a task stays one word in it."""
+"""Generates the batch script. Every value from a task is quoted, so that it stays a single word."""
 
 import re
 import shlex
@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from skyiac.targets.slurm.on_node.images import for_enroot
-from skyiac.targets.slurm.on_node.layout import IMAGE, KEEPER, LOG, PARCEL, TIME_IS_UP
+from skyiac.targets.slurm.on_node.layout import DEFERRED_JOB, IMAGE, INIT_SCRIPT, LOG, TIME_IS_UP
 
 _SHORTEST_WARNED_MINUTES = 10
-"""Slurm may warn a minute early, which would take too much of a shorter job."""
-_ELSEWHERE = {
+"""Shorter jobs get no warning of the time limit, because Slurm may send it a minute early."""
+_RESERVED_OPTIONS = {
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"), "Set num_nodes"),
     **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), "Set resources.accelerators"),
     **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "Set resources.cpus"),
@@ -42,7 +42,7 @@ _ELSEWHERE = {
 }
 
 Options = Mapping[str, str | bool]
-"""By long name. True is a flag."""
+"""sbatch options by long name. True stands for a flag without a value."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,22 @@ class Container:
     runtime: str
     image: str
     is_a_file: bool
-    """It is in the allocation's folder by the time that the job starts."""
+    """True if the image is a file in the allocation's folder by the time that the job starts."""
     binds: Sequence[str]
-    """Each HOST_PATH:PATH, perhaps with :ro."""
+    """Bind mounts, each as HOST_PATH:PATH with an optional :ro."""
     has_gpus: bool
 
 
 def why_not_an_option(name: str, value: object) -> str | None:
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         return "is not an option's long name. Write it without dashes in front, as in {constraint: ib}."
-    # sbatch takes any start of a name for the whole.
-    if own := name if name in _ELSEWHERE else next((one for one in _ELSEWHERE if one.startswith(name)), None):
-        return f"is skyiac's to set. {_ELSEWHERE[own]} instead.".replace("it instead", "it")
+    # sbatch accepts any prefix of an option's name.
+    if (
+        own := name
+        if name in _RESERVED_OPTIONS
+        else next((option for option in _RESERVED_OPTIONS if option.startswith(name)), None)
+    ):
+        return f"is skyiac's to set. {_RESERVED_OPTIONS[own]} instead.".replace("it instead", "it")
     if name == "gres" and re.search(r"(^|,)(gres[:/])?gpu\b", str(value)):
         return "may not ask for GPUs, which the plan must count. Set resources.accelerators instead."
     return why_not_a_value(value)
@@ -75,13 +79,13 @@ def script_for(options: Options, minutes: int | None, container: Container | Non
     is_warned = minutes is None or minutes >= _SHORTEST_WARNED_MINUTES
     own: Options = {"ntasks-per-node": "1", "no-requeue": True, "output": LOG}
     warning = {"signal": "B:USR1@90"} if is_warned else {}
-    # The user's flags come last: one that should have had a value takes the next line for it.
+    # The user's flags come last, because one that lacks a required value would consume the next directive.
     flags = {name: value for name, value in options.items() if value is True}
     valued = {name: value for name, value in options.items() if isinstance(value, str)}
     directives = (_directive(name, value) for name, value in {**valued, **own, **warning, **flags}.items())
     step = "srun --overlap --cpu-bind=none --mpi=none --wait=0 --kill-on-bad-exit"
-    lines = [f"trap 'rm -f {PARCEL}' EXIT", *[f"trap 'touch {TIME_IS_UP}' USR1"] * is_warned]
-    lines += [f"{' '.join([step, *_inside(container)])} sh {KEEPER} &", "wait $! || wait $!"]
+    lines = [f"trap 'rm -f {DEFERRED_JOB}' EXIT", *([f"trap 'touch {TIME_IS_UP}' USR1"] if is_warned else [])]
+    lines += [f"{' '.join([step, *_inside(container)])} sh {INIT_SCRIPT} &", "wait $! || wait $!"]
     return "\n".join(["#!/bin/sh", *directives, *lines]) + "\n"
 
 
@@ -97,7 +101,7 @@ def _inside(container: Container | None) -> list[str]:
         return []
     binds = '"$PWD:$PWD"' + "".join(shlex.quote(f",{bind}") for bind in container.binds)
     if container.runtime != "pyxis":
-        flags = [*["--nv"] * container.has_gpus, "--no-home", f"--bind {binds}", '--pwd "$PWD"']
+        flags = [*(["--nv"] if container.has_gpus else []), "--no-home", f"--bind {binds}", '--pwd "$PWD"']
         return [container.runtime, "--quiet", "exec", *flags, f'"$(readlink {IMAGE})"']
     image = f'"$(readlink {IMAGE})"' if container.is_a_file else shlex.quote(for_enroot(container.image))
     flags = ["--container-writable", "--container-remap-root", "--no-container-mount-home"]

@@ -1,4 +1,4 @@
-"""The `slurm` section as it stands for one task in one partition, and what of the task Slurm cannot honour."""
+"""Resolves `config.slurm` for one task in one partition, and reports the fields that Slurm cannot honour."""
 
 import re
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from skyiac.spec.registry_login import check_registry_login
 from skyiac.spec.scripts import calls
 from skyiac.spec.tree import Findings, Node
 from skyiac.targets.api.placement import PlacementQuery
-from skyiac.targets.hosts.capabilities import check_hosts
 from skyiac.targets.hosts.settings import about, settings_for
+from skyiac.targets.hosts.validate import check_hosts
 from skyiac.targets.slurm.config import SlurmMounts
 from skyiac.targets.slurm.on_node.images import is_a_path
 from skyiac.targets.slurm.script import why_not_a_value, why_not_an_option
@@ -26,8 +26,8 @@ class Settings:
 
     @cached_property
     def written(self) -> Node:
-        site = ("cluster_configs", self.cluster)
-        return settings_for(self.query, "slurm", site, (*site, "partition_configs", self.partition))
+        scope = ("cluster_configs", self.cluster)
+        return settings_for(self.query, "slurm", scope, (*scope, "partition_configs", self.partition))
 
     @cached_property
     def values(self) -> SlurmMounts:
@@ -38,10 +38,10 @@ class Settings:
 
     @property
     def options(self) -> dict[str, str | bool]:
-        """As they were typed: YAML would read a time of 1:00:00 as 3600."""
+        """The sbatch options as they were typed, since YAML would read a time of 1:00:00 as 3600."""
         quota, written = self.values.quota, self.written.get("sbatch_options") or Node({}, "")
-        own = {key.replace("_", "-"): one for key, one in written.fields.items() if one.value is not None}
-        found = {name: one.value if isinstance(one.value, bool) else one.text for name, one in own.items()}
+        own = {key.replace("_", "-"): value for key, value in written.fields.items() if value.value is not None}
+        found = {name: value.value if isinstance(value.value, bool) else value.text for name, value in own.items()}
         named = {"account": quota.account, "qos": quota.queue} if quota else {}
         return found | {name: value for name, value in named.items() if value}
 
@@ -92,7 +92,8 @@ def check(query: PlacementQuery) -> Findings:
         findings.warnings.append(query.says("has no effect on slurm. Name a partition.", "arch"))
     for key in (key for key in ("setup", "run") if calls("sudo", getattr(task.spec, key))):
         message = "calls sudo, which a cluster's users seldom may. Use a container image, or `module load`."
-        findings.warnings += [task.source.says(message, key)] * (not request.fields.image_id)
+        if not request.fields.image_id:
+            findings.warnings.append(task.source.says(message, key))
     for name in filter(None, (request.location.region, request.location.zone)):
         if not re.fullmatch(r"[\w.+-]+", name):
             findings.errors.append(query.says(f"{name!r} is not the name of one cluster or partition.", "infra"))

@@ -1,4 +1,4 @@
-"""The `slurm` target. Planning is imported on first use, so that `status` does not load the task parser."""
+"""The `slurm` target. The planning modules are imported on first use, so that `status` does not load them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from skyiac.targets.api.placement import CapacityFailure, Offer, PlacementQuery
 from skyiac.targets.api.target import DeferredJobs, Inventory, Orphans
 from skyiac.targets.hosts.target import HostTarget, host_nodes, not_kept, of_type, properties_of
 from skyiac.targets.slurm import names
-from skyiac.targets.slurm.allocating import pull, release, sweep
+from skyiac.targets.slurm.allocations import collect_garbage, pull, release
 from skyiac.targets.slurm.cluster import is_a_login_node, known_logins
 from skyiac.targets.slurm.observe import observe
 from skyiac.targets.slurm.transport import StepTransport
@@ -29,7 +29,7 @@ class _DeferredJobFiles(DeferredJobs):
     limit = 256 << 20
 
     def host_names(self, nodes: Sequence[Node]) -> list[str]:
-        return ["" for _ in nodes]  # each node's init process finds the others
+        return ["" for _ in nodes]  # Each node's init process finds the others.
 
     def leave(self, nodes: Sequence[Node], agent: bytes, job: bytes) -> None:
         host_nodes(nodes)[0].rpc.call("leave", job, folder=nodes[0].resource.outputs["folder"])
@@ -41,7 +41,7 @@ class _DeferredJobFiles(DeferredJobs):
 class _Orphans(Orphans):
     def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
         kept = [allocation.inputs for allocation in of_type(names.ALLOCATION, keep)]
-        return sweep(owner, not_kept(names.ALLOCATION, known, keep), kept)
+        return collect_garbage(owner, not_kept(names.ALLOCATION, known, keep), kept)
 
 
 class SlurmTarget(HostTarget):
@@ -63,7 +63,7 @@ class SlurmTarget(HostTarget):
         return region in known if region else bool(known) or is_a_login_node()
 
     def also_depends_on(self, query: PlacementQuery) -> object:
-        """The time limit is in the script, and the order of layers decides among settings."""
+        """The placement also depends on the time limit, which is in the script, and on the order of config layers."""
         layers = [section.data() for layer in query.task.config_layers if (section := layer.get(self.name))]
         return [query.request.fields.max_duration, layers]
 
@@ -93,11 +93,11 @@ class SlurmTarget(HostTarget):
 
     def collect(self, node: Node) -> NodeState | None:
         outputs = node.resource.outputs
-        host_nodes([node])[0].rpc.call("see_out", folder=outputs["folder"], nodes=int(outputs["nodes"]))
+        host_nodes([node])[0].rpc.call("wait_for_exit", folder=outputs["folder"], nodes=int(outputs["nodes"]))
         return super().collect(node)
 
     def clear(self, resources: Sequence[Resource]) -> bool:
-        return sum(release(properties_of(one)) for one in of_type(names.ALLOCATION, resources)) > 0
+        return sum(release(properties_of(resource)) for resource in of_type(names.ALLOCATION, resources)) > 0
 
     def prepare(self, resources: Sequence[Resource], variables: Mapping[str, str]) -> None:
         for allocation in of_type(names.ALLOCATION, resources):

@@ -1,11 +1,11 @@
-"""Runs commands on a compute node: a step of the allocation, which knocks at the keeper's door."""
+"""Runs commands on a compute node, through a step of the allocation that connects to the node's exec proxy."""
 
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skyiac.targets.hosts.login import has_terminal
-from skyiac.targets.hosts.nodes import HostNode
+from skyiac.targets.hosts.target import HostNode
 from skyiac.targets.slurm.on_node.layout import Allocation
 from skyiac.transport import Stream
 
@@ -15,8 +15,10 @@ _EARLIER_PROXY = (
     "skyiac/infra/borrowed/on_node/python.sh",
 )
 # A login node's shell may itself be in an allocation, whose variables srun would take for its flags.
-_CLEANLY = 'unset $(env | sed -n "/^SLURM_CONF/d; s/^\\(\\(SLURM\\|SRUN\\)_[A-Z_]*\\)=.*/\\1/p"); exec "$@"'
-_BESIDE_THE_KEEPER = (
+_WITHOUT_SLURM_VARIABLES = (
+    'unset $(env | sed -n "/^SLURM_CONF/d; s/^\\(\\(SLURM\\|SRUN\\)_[A-Z_]*\\)=.*/\\1/p"); exec "$@"'
+)
+_STEP_FLAGS = (
     *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--cpu-bind=none", "--mpi=none"),
     *("--job-name=skyiac", "--chdir=/", "--export=PATH,HOME,TERM,LD_LIBRARY_PATH", "--immediate=30", "--quiet"),
 )
@@ -34,6 +36,6 @@ class StepTransport:
 
     def _step(self, mode: str) -> list[str]:
         node, outputs = self.node, self.node.resource.outputs
-        step = ["srun", f"--jobid={outputs['jobId']}", f"--nodelist={node.host}", *_BESIDE_THE_KEEPER, mode]
+        step = ["srun", f"--jobid={outputs['jobId']}", f"--nodelist={node.host}", *_STEP_FLAGS, mode]
         proxy = shlex.split(outputs.get("execProxy", "")) or Allocation(outputs["folder"]).python(*_EARLIER_PROXY)
-        return ["sh", "-c", _CLEANLY, "sh", *step, *proxy, node.folder.agent.folder]
+        return ["sh", "-c", _WITHOUT_SLURM_VARIABLES, "sh", *step, *proxy, node.folder.agent.folder]

@@ -7,9 +7,9 @@ DESCRIPTOR = Descriptor(
     name="ssh",
     interface_version=1,
     target="skyiac.targets.ssh.target:SshTarget",
-    type_prefixes=(names.CLAIM,),  # skyiac:ssh:Key belongs to the clouds
+    type_prefixes=(names.RESERVATION,),  # skyiac:ssh:Key belongs to the clouds.
     order=30,
     config="skyiac.targets.ssh.config:SshConfig",
     safe_settings=AllExcept(),
-    resource_types={names.CLAIM: "skyiac.targets.ssh.provider:Claim"},
+    resource_types={names.RESERVATION: "skyiac.targets.ssh.provider:Reservation"},
 )

@@ -1,4 +1,4 @@
-"""A pool's hosts as they are now, and which of them have room for a node."""
+"""Describes a pool's hosts as they are now, and finds those with capacity for a node."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from skyiac.targets.hosts.on_node.abilities import MEMORY_SLACK
 from skyiac.targets.hosts.rpc import RpcClient, rpc_client_for
 
 Entry = Mapping[str, Any]
-"""A host as it is stored: its login, and perhaps its `address`."""
+"""A host as it is stored: its login, and optionally its `address`."""
 T = TypeVar("T")
 
 
@@ -39,7 +39,7 @@ def ask_each(entries: Sequence[Entry], ask: Callable[[Entry], T]) -> list[T | Sk
 
 @dataclass(frozen=True)
 class Need:
-    """Of one node."""
+    """The resources that one node needs."""
 
     gpus: Accelerator | None
     cpus: float
@@ -66,7 +66,7 @@ class Need:
 class Host:
     entry: Entry
     machine: str
-    """The same by whichever name, and for whichever user."""
+    """Identifies the machine, whatever the host name or the user of the login."""
     user: str
     system: str
     arch: str
@@ -75,13 +75,13 @@ class Host:
     address: str
     gpu_list: str
     busy: Sequence[str]
-    """The GPUs that any program is using."""
-    claims: Sequence[Mapping[str, Any]]
+    """The UUIDs of the GPUs that any program is using."""
+    reservations: Sequence[Mapping[str, Any]]
 
     @classmethod
     def at(cls, entry: Entry) -> "Host":
-        """As it was a moment ago. Only under its lock is that sure to be so still."""
-        return cls(entry, **rpc(entry).remembered("describe"))
+        """Returns a recent description of the host. It can go stale at any time unless the host's lock is taken."""
+        return cls(entry, **rpc(entry).cached_call("describe"))
 
     @property
     def name(self) -> str:
@@ -93,21 +93,29 @@ class Host:
 
     @property
     def free_gpus(self) -> list[Gpu]:
-        taken = {*self.busy, *(str(uuid) for claim in self.claims for uuid in claim["gpus"])}
-        return [] if any(one["isWhole"] for one in self.claims) else [one for one in self.gpus if one.uuid not in taken]
+        taken = {*self.busy, *(str(uuid) for reservation in self.reservations for uuid in reservation["gpus"])}
+        return (
+            []
+            if any(reservation["isWhole"] for reservation in self.reservations)
+            else [gpu for gpu in self.gpus if gpu.uuid not in taken]
+        )
 
     @property
     def summary(self) -> str:
         return f"{self.cpus} CPUs, {self.memory_gb:.0f} GB, {counted_by_model(self.gpus) or 'no GPU'}"
 
     def without(self, owner: str, task: str) -> "Host":
-        """As it will be once a task's own nodes have gone."""
-        own = [one for one in self.claims if one["folder"].split("/")[-3:-1] == [owner, task]]
-        busy = [uuid for uuid in self.busy if not any(uuid in claim["gpus"] for claim in own)]
-        return replace(self, claims=[one for one in self.claims if one not in own], busy=busy)
+        """Returns the host as it will be once the task's own nodes have gone."""
+        own = [
+            reservation for reservation in self.reservations if reservation["folder"].split("/")[-3:-1] == [owner, task]
+        ]
+        busy = [uuid for uuid in self.busy if not any(uuid in reservation["gpus"] for reservation in own)]
+        return replace(
+            self, reservations=[reservation for reservation in self.reservations if reservation not in own], busy=busy
+        )
 
-    def lack(self, need: Need) -> str | None:
-        """The field that it could not meet even if it were idle."""
+    def unmet_field(self, need: Need) -> str | None:
+        """Returns the resource field that the host could not satisfy even when idle, or None."""
         fits = {
             "arch": self.system == "Linux" and need.arch in (None, self.arch),
             "accelerators": len(_meeting(self.gpus, need)) >= need.gpu_count,
@@ -120,17 +128,19 @@ class Host:
         return _meeting(self.free_gpus, need)[: need.gpu_count]
 
     def why_full(self, need: Need) -> str | None:
-        if self.lack(need):
+        if self.unmet_field(need):
             return f"{self.name} has {self.summary}"
-        cpus, memory = (sum(claim[key] for claim in self.claims) for key in ("cpus", "memoryGb"))
-        is_taken = any(claim["isWhole"] or need.is_whole for claim in self.claims)
-        is_taken |= cpus + need.cpus > self.cpus or memory + need.memory_gb > self.memory_gb * MEMORY_SLACK
-        if not is_taken and len(self.gpus_for(need)) == need.gpu_count:
+        cpus, memory = (sum(reservation[key] for reservation in self.reservations) for key in ("cpus", "memoryGb"))
+        is_full = any(reservation["isWhole"] or need.is_whole for reservation in self.reservations)
+        is_full |= cpus + need.cpus > self.cpus or memory + need.memory_gb > self.memory_gb * MEMORY_SLACK
+        if not is_full and len(self.gpus_for(need)) == need.gpu_count:
             return None
-        in_the_way = [claim for claim in self.claims if is_taken or claim["gpus"]]
-        reasons = [f"claimed by {claim['by']}" for claim in in_the_way]
-        others = (one for one in self.gpus if not any(one.uuid in claim["gpus"] for claim in self.claims))
-        reasons += [f"running another program on GPU {one.index}" for one in others if one.uuid in self.busy]
+        in_the_way = [reservation for reservation in self.reservations if is_full or reservation["gpus"]]
+        reasons = [f"claimed by {reservation['by']}" for reservation in in_the_way]
+        others = (
+            gpu for gpu in self.gpus if not any(gpu.uuid in reservation["gpus"] for reservation in self.reservations)
+        )
+        reasons += [f"running another program on GPU {gpu.index}" for gpu in others if gpu.uuid in self.busy]
         return f"{self.name} is {' and '.join(dict.fromkeys(reasons))}"
 
 
@@ -138,23 +148,23 @@ def _meeting(gpus: Sequence[Gpu], need: Need) -> list[Gpu]:
     return [gpu for gpu in gpus if need.gpus and gpu.meets(need.gpus)]
 
 
-def look_at(entries: Sequence[Entry]) -> tuple[list[Host], list[SkyiacError]]:
-    """Each machine once, and why the others did not answer."""
+def describe_hosts(entries: Sequence[Entry]) -> tuple[list[Host], list[SkyiacError]]:
+    """Returns the hosts that answered, each machine once, and the errors of the others."""
     answers = ask_each(entries, Host.at)
     hosts: dict[str, Host] = {}
-    for host in (one for one in answers if isinstance(one, Host)):
+    for host in (answer for answer in answers if isinstance(answer, Host)):
         hosts.setdefault(host.machine, host)
-    return list(hosts.values()), [one for one in answers if isinstance(one, SkyiacError)]
+    return list(hosts.values()), [answer for answer in answers if isinstance(answer, SkyiacError)]
 
 
-def with_room(hosts: Sequence[Host], need: Need) -> list[Host]:
-    """The tightest fit for GPUs comes first, which keeps whole hosts free. Other work goes where there is least."""
+def with_capacity(hosts: Sequence[Host], need: Need) -> list[Host]:
+    """Returns the hosts with capacity: for GPUs the tightest fit first, to keep whole hosts free, else the least used."""
     free = [host for host in hosts if not host.why_full(need)]
-    return sorted(free, key=lambda host: len(host.free_gpus) if need.gpus else len(host.claims))
+    return sorted(free, key=lambda host: len(host.free_gpus) if need.gpus else len(host.reservations))
 
 
-def why_no_room(hosts: Sequence[Host], need: Need, nodes: int) -> str | None:
-    if (free := len(with_room(hosts, need))) >= nodes:
+def why_no_capacity(hosts: Sequence[Host], need: Need, nodes: int) -> str | None:
+    if (free := len(with_capacity(hosts, need))) >= nodes:
         return None
     reasons = "; ".join(filter(None, (host.why_full(need) for host in hosts)))
     return ", as ".join(

@@ -1,9 +1,9 @@
-"""The pools, for `check` and `gpus`."""
+"""Reports access to each pool's hosts for `skyiac check`, and their GPUs for `skyiac gpus`."""
 
 from skyiac.errors import SkyiacError
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.target import Checked, GpuAvailability
-from skyiac.targets.ssh.hosts import Host, ask_each, look_at
+from skyiac.targets.ssh.hosts import Host, ask_each, describe_hosts
 from skyiac.targets.ssh.pools import hosts_of, pools_for
 
 
@@ -16,22 +16,22 @@ def check_access(query: PlacementQuery) -> list[Checked]:
     for name, entries in ((name, hosts_of(pool)) for name, pool in pools.items()):
         answers = ask_each(entries, Host.at)
         for entry, host in zip(entries, answers, strict=True):
-            detail = _in_words(host) if isinstance(host, Host) else str(host)
+            detail = _summary(host) if isinstance(host, Host) else str(host)
             found.append(
                 Checked(infra="ssh", region=name, subject=entry["host"], ok=isinstance(host, Host), detail=detail)
             )
     return found
 
 
-def _in_words(host: Host) -> str:
-    claims = (f"claimed by {claim['by']} ({claim['path']})" for claim in host.claims)
-    return "; ".join([f"as {host.user}: {host.summary}", *claims])
+def _summary(host: Host) -> str:
+    reservations = (f"claimed by {reservation['by']} ({reservation['path']})" for reservation in host.reservations)
+    return "; ".join([f"as {host.user}: {host.summary}", *reservations])
 
 
 def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:
     found = []
     for name, pool in pools_for(query).items():
-        hosts, failures = look_at(hosts_of(pool))
+        hosts, failures = describe_hosts(hosts_of(pool))
         if not hosts:
             raise failures[0]
         for model in dict.fromkeys(gpu.names[0] for host in hosts for gpu in host.gpus):

@@ -1,5 +1,5 @@
-"""What the client and the plugin agree on."""
+"""The Pulumi type of `ssh`, and the other constants that the client and the plugin share."""
 
-CLAIM = "skyiac:ssh:Claim"
+RESERVATION = "skyiac:ssh:Claim"
 REPLACED_BY = ("owner", "task", "nodes", "pool", "accelerators", "cpus", "memoryGb", "arch", "exclusive")
-NO_ROOM = "The pool has no room: "
+NO_CAPACITY = "The pool has no room: "

@@ -1,4 +1,4 @@
-"""The pools that could hold a task. Which hosts and GPUs it gets is settled only when it claims them."""
+"""Finds the pools that could run a task. Its hosts and GPUs are chosen only when they are reserved."""
 
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -10,10 +10,10 @@ from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 from skyiac.targets.api.mounts import mounts_at
 from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
-from skyiac.targets.hosts.capabilities import check_hosts, check_paths, warn_of_sudo
+from skyiac.targets.hosts.mounts import mount_support
 from skyiac.targets.hosts.settings import about
-from skyiac.targets.hosts.site import site_for
-from skyiac.targets.ssh.hosts import Host, Need, look_at, rpc, why_no_room
+from skyiac.targets.hosts.validate import check_hosts, check_paths, warn_of_sudo
+from skyiac.targets.ssh.hosts import Host, Need, describe_hosts, rpc, why_no_capacity
 from skyiac.targets.ssh.pools import hosts_of, pools_for, settings_in
 
 _FOR_PODS = ("pod_config", "custom_metadata", "provision_timeout")
@@ -45,17 +45,17 @@ def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
         findings.errors.append(query.says(str(error), "infra"))
         return []
     tried = [_try(query, name, pool) for name, pool in pools.items()]
-    if not (fitting := [(one.offer, one) for one in tried if one.offer]):
-        findings.errors += [error for one in tried for error in one.findings.errors]
+    if not (fitting := [(trial.offer, trial) for trial in tried if trial.offer]):
+        findings.errors += [error for trial in tried for error in trial.findings.errors]
         return []
-    standing = query.current.where if query.current else None
+    current = query.current.where if query.current else None
     ranks = [
-        (bool(query.objection(offer.placement)), offer.placement.where != standing, one.is_full)
-        for offer, one in fitting
+        (bool(query.objection(offer.placement)), offer.placement.where != current, trial.is_full)
+        for offer, trial in fitting
     ]
-    # Only among these may the price choose: it must neither move running nodes, nor pick a pool that is full.
+    # Only the best-ranked offers compete on price, which must neither move running nodes nor pick a full pool.
     best = [pair for pair, rank in zip(fitting, ranks, strict=True) if rank == min(ranks)]
-    findings.warnings += [warning for _, one in best for warning in one.findings.warnings]
+    findings.warnings += [warning for _, trial in best for warning in trial.findings.warnings]
     return [offer for offer, _ in best]
 
 
@@ -78,14 +78,16 @@ def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
         return _Trial(findings)
     hosts = [] if query.offline else _hosts_that_fit(query, name, pool, need, findings)
     rpc_clients = [rpc(host.entry) for host in hosts]
-    refusals = (f"on {one.login}, {why}" for one in rpc_clients if (why := one.remembered("why_no_mount_namespace")))
+    refusals = (
+        f"on {client.login}, {why}" for client in rpc_clients if (why := client.cached_call("why_no_mount_namespace"))
+    )
     if hosts:
         check_paths(query, findings, lambda: next(refusals, None))
-    mounts = mounts_at(site_for("ssh", rpc_clients, _refuse_to_keep), query, findings)
+    mounts = mounts_at(mount_support("ssh", rpc_clients, _refuse_named_storage), query, findings)
     if findings.errors:
         return _Trial(findings)
     gpus = need.gpus and next(
-        (one.as_asked_for(need.gpus) for host in hosts for one in host.gpus if one.meets(need.gpus)), need.gpus
+        (gpu.as_asked_for(need.gpus) for host in hosts for gpu in host.gpus if gpu.meets(need.gpus)), need.gpus
     )
     price = (
         settings.pricing.hourly(cpus, memory, {gpus.name: need.gpu_count} if gpus else {}) if settings.pricing else 0
@@ -93,7 +95,7 @@ def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
     among = first_few([str(entry["host"]) for entry in entries])
     notes = {"hosts": f"{nodes} of {among}, claimed {'whole' if need.is_whole else 'in part'}"}
     afterwards = [host.without(query.owner, query.task.name) for host in hosts]
-    if why_full := why_no_room(afterwards, need, nodes) if hosts else None:
+    if why_full := why_no_capacity(afterwards, need, nodes) if hosts else None:
         message = f"in the pool {name}, {why_full}. `up --retry-until-up` waits for room."
         findings.warnings.append(query.says(message, "infra"))
     offer = Offer(
@@ -106,8 +108,8 @@ def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
 
 
 def _hosts_that_fit(query: PlacementQuery, name: str, pool: Pool, need: Need, findings: Findings) -> list[Host]:
-    hosts, failures = look_at(hosts_of(pool))
-    fitting, nodes = [host for host in hosts if not host.lack(need)], query.task.spec.num_nodes
+    hosts, failures = describe_hosts(hosts_of(pool))
+    fitting, nodes = [host for host in hosts if not host.unmet_field(need)], query.task.spec.num_nodes
     absent = [query.says(str(error), "infra") for error in failures]
     if len(fitting) >= nodes:
         findings.warnings += absent
@@ -116,10 +118,11 @@ def _hosts_that_fit(query: PlacementQuery, name: str, pool: Pool, need: Need, fi
             findings.warnings.append(query.says(message, "infra"))
         return fitting
     findings.errors += absent
-    if lacking := [host for host in hosts if host.lack(need)]:
-        field = lacking[0].lack(need) or ""
+    if lacking := [host for host in hosts if host.unmet_field(need)]:
+        field = lacking[0].unmet_field(need) or ""
         there = "; ".join(
-            f"{host.name} has {host.summary}" + f", {host.system} on {host.arch}" * (field == "arch") for host in hosts
+            f"{host.name} has {host.summary}" + (f", {host.system} on {host.arch}" if field == "arch" else "")
+            for host in hosts
         )
         message = f"{counted(nodes, 'host')} of the pool {name} must have this, but {there}. Ask for what there is."
         findings.errors.append(query.says(message, field))
@@ -133,11 +136,11 @@ def _is_public(host: Host) -> bool:
     return "address" not in host.entry and ip_address(host.address).is_global
 
 
-def _refuse_to_keep(mount: Mount) -> Mount:
+def _refuse_named_storage(mount: Mount) -> Mount:
     assert mount.data
     if mount.mode == "ARTIFACTS":
         advice = "Name a bucket in config.storage.bucket, or fetch the files with `skyiac cp`."
     else:
-        advice = "Give it a 'store'" * (mount.data.kind == "bucket") or "Use a bucket"
+        advice = "Give it a 'store'" if mount.data.kind == "bucket" else "Use a bucket"
         advice += ", or write a volume whose 'host_path' all hosts share."
     raise SkyiacError(f"a pool has nowhere to keep this, as the next run may get another host. {advice}")

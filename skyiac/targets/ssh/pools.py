@@ -1,4 +1,4 @@
-"""Which pools there are, and how a task's settings stand for each."""
+"""Finds the configured pools, and resolves a task's settings for each."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,15 +18,15 @@ FILE = "~/.sky/ssh_node_pools.yaml"
 
 
 def pools_for(query: PlacementQuery) -> dict[str, Pool]:
-    """Those that the task may use. It raises a SkyiacError if there are none."""
+    """Returns the pools that the task may use. Raises a SkyiacError if there are none."""
     section, named = query.task.config.section("ssh", SshConfig), query.request.location.place
     pools = dict(section.pools) if section else {}
     if named not in pools:
         pools |= {name: pool for name, pool in _in_the_file().items() if name not in pools}
-    allowed = [one.removeprefix("ssh-") for one in section.allowed_node_pools] if section else []
+    allowed = [name.removeprefix("ssh-") for name in section.allowed_node_pools] if section else []
     for name in [named] if named else () if allowed == ["all"] else allowed:
         if name not in pools:
-            others = did_you_mean(name, pools) or f" There is {', '.join(pools)}." * bool(pools)
+            others = did_you_mean(name, pools) or (f" There is {', '.join(pools)}." if pools else "")
             raise SkyiacError(f"there is no pool '{name}'.{others} Pools are in config.ssh.pools, or in {FILE}.")
     if not pools:
         raise SkyiacError(f"there is no pool. List your hosts in config.ssh.pools, or in {FILE}.")
@@ -39,7 +39,7 @@ def is_set_up(query: PlacementQuery) -> bool:
 
 
 def as_written(query: PlacementQuery) -> object:
-    """So that a plan takes up a change in the file."""
+    """Returns the hosts of each usable pool, so that a plan notices a change in the pools file."""
     try:
         return {name: hosts_of(pool) for name, pool in pools_for(query).items()}
     except SkyiacError:
@@ -58,14 +58,14 @@ def _in_the_file() -> dict[str, Pool]:
 
 
 def _without_passwords(pool: Node) -> Node:
-    """They are for the sudo with which SkyPilot installs Kubernetes."""
+    """Drops the `password` fields, which only SkyPilot needs, to install Kubernetes with sudo."""
     if (hosts := pool.get("hosts")) and hosts.items:
         pool = pool.with_field("hosts", hosts.holding([host.without("password") for host in hosts.items]))
     return pool.without("password")
 
 
 def hosts_of(pool: Pool) -> list[dict[str, Any]]:
-    """As they are stored."""
+    """Returns the pool's hosts in the form in which they are stored."""
     found = []
     for host in pool.hosts:
         named_user, _, name = host.ip.rpartition("@")

@@ -5,22 +5,22 @@ from contextlib import suppress
 from skyiac.errors import SkyiacError
 from skyiac.targets.api.provider import Properties, ResourceHandler
 from skyiac.targets.ssh import names
-from skyiac.targets.ssh.claiming import claim, release, update
 from skyiac.targets.ssh.observe import look
+from skyiac.targets.ssh.reservations import release, reserve, update
 
 
-class Claim(ResourceHandler):
-    """A share of some hosts, with a node on each."""
+class Reservation(ResourceHandler):
+    """A share of one or more hosts, with a node on each."""
 
     replaced_by: tuple[str, ...] = names.REPLACED_BY
 
     def create(self, inputs: Properties) -> tuple[str, Properties]:
-        outputs = claim(inputs)
+        outputs = reserve(inputs)
         return outputs["claimId"], outputs
 
     def read(self, state: Properties) -> Properties | None:
-        with suppress(SkyiacError):  # out of reach is not gone
-            if any(one and one["state"] == "gone" for one in look(state)):
+        with suppress(SkyiacError):  # An unreachable host is not a deleted node.
+            if any(answer and answer["state"] == "gone" for answer in look(state)):
                 return None
         return state
 

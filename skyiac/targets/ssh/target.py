@@ -1,24 +1,48 @@
-"""The `ssh` target. Planning is imported on first use, so that `status` does not load the task parser."""
+"""The `ssh` target. The planning modules are imported on first use, so that `status` does not load them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from skyiac.agent.node.processes import GRANTED_GPUS
 from skyiac.graph import Deployed, Resource
 from skyiac.targets.api.nodes import Node, Observation
 from skyiac.targets.api.placement import CapacityFailure, Offer, PlacementQuery
 from skyiac.targets.api.target import Inventory, Orphans, Power
-from skyiac.targets.hosts.target import HostTarget, host_nodes, not_kept, of_type, properties_of
+from skyiac.targets.hosts.target import HostNode, HostTarget, host_nodes, not_kept, of_type, properties_of
 from skyiac.targets.ssh import names
-from skyiac.targets.ssh.claiming import claim_again, release, sweep
 from skyiac.targets.ssh.observe import observe
-from skyiac.targets.ssh.transport import HostTransport
-from skyiac.transport import Transport
+from skyiac.targets.ssh.on_node.host import GPUS
+from skyiac.targets.ssh.reservations import collect_garbage, release, reserve_again
+from skyiac.transport import Stream, Transport
 
 if TYPE_CHECKING:
     from skyiac.spec.tree import Findings
+
+
+# Setup scripts and shells also see only the reserved GPUs, which may differ after each start.
+_WITH_ITS_GPUS = f"""\
+gpus=$(cat "$0") || exit
+exec env {GRANTED_GPUS}="$gpus" CUDA_VISIBLE_DEVICES="$gpus" CUDA_DEVICE_ORDER=PCI_BUS_ID "$@"
+"""
+
+
+@dataclass(frozen=True)
+class HostTransport:
+    node: HostNode
+
+    def open(self, argv: Sequence[str]) -> Stream:
+        return self.node.rpc.login.open(self._in_the_node(argv))
+
+    def attach(self, argv: Sequence[str]) -> int:
+        return self.node.rpc.login.attach(self._in_the_node(argv))
+
+    def _in_the_node(self, argv: Sequence[str]) -> list[str]:
+        variables = (f"{name}={value}" for name, value in self.node.folder.variables().items())
+        return ["sh", "-c", _WITH_ITS_GPUS, str(self.node.folder.path / GPUS), *variables, *argv]
 
 
 class _Power(Power):
@@ -27,16 +51,20 @@ class _Power(Power):
             node.rpc.call("stop", folder=str(node.folder.path), node_id=node.id)
 
     def start(self, nodes: Sequence[Node]) -> None:
-        claim_again(nodes[0].resource.outputs, [node.rank for node in nodes])
+        reserve_again(nodes[0].resource.outputs, [node.rank for node in nodes])
 
 
 class _Orphans(Orphans):
     def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        return sweep(owner, not_kept(names.CLAIM, known, keep), [claim.name for claim in of_type(names.CLAIM, keep)])
+        return collect_garbage(
+            owner,
+            not_kept(names.RESERVATION, known, keep),
+            [reservation.name for reservation in of_type(names.RESERVATION, keep)],
+        )
 
 
 class SshTarget(HostTarget):
-    node_types = (names.CLAIM,)
+    node_types = (names.RESERVATION,)
     replaced_by = names.REPLACED_BY
     has_default_timer = False
     power, orphans = _Power(), _Orphans()
@@ -68,7 +96,7 @@ class SshTarget(HostTarget):
         return offers(query, findings)
 
     def refusal(self, error_text: str) -> CapacityFailure | None:
-        why = error_text.partition(names.NO_ROOM)[2].partition("\n")[0].rstrip(".")
+        why = error_text.partition(names.NO_CAPACITY)[2].partition("\n")[0].rstrip(".")
         return CapacityFailure("cloud", why) if why else None
 
     def observe(self, resources: Sequence[Deployed], *, offline: bool = False) -> Observation:
@@ -78,5 +106,5 @@ class SshTarget(HostTarget):
         return HostTransport(host_nodes([node])[0])
 
     def clear(self, resources: Sequence[Resource]) -> bool:
-        """This also opens the connections, with any prompts, that the provider goes on to use."""
-        return sum(release(properties_of(one)) for one in of_type(names.CLAIM, resources)) > 0
+        """Releases the hosts. This also opens the SSH connections, with any prompts, that the plugin then reuses."""
+        return sum(release(properties_of(resource)) for resource in of_type(names.RESERVATION, resources)) > 0

@@ -1,1 +1,1 @@
-"""Runs on those machines, with the standard library of Python 3.8. `local` uses it in place."""
+"""Code that runs on shared hosts, with only the standard library of Python 3.8. `local` calls it in-process."""

@@ -1,4 +1,4 @@
-"""What a machine has, and what it lets an ordinary user do."""
+"""Probes a machine's hardware, and what an ordinary user may do on it."""
 
 from __future__ import annotations
 
@@ -33,13 +33,17 @@ def memory_gb() -> float:
 
 
 def own_address(likely: str, peer: str) -> str:
-    """At which other machines reach this one: `likely` unless that is a loopback, else the one that faces `peer`."""
+    """Returns the address at which other machines reach this one.
+
+    That is the address of `likely`, unless it is a loopback or link-local one. Otherwise it is the address of the
+    interface that routes to `peer`.
+    """
     with suppress(OSError, UnicodeError):
         found = str(socket.getaddrinfo(likely, None, type=socket.SOCK_STREAM)[0][4][0])
         if not found.startswith(("127.", "::1", "fe80:")):
             return found
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((peer, 9))  # which only picks a route, and sends nothing
+        probe.connect((peer, 9))  # Connecting a UDP socket only picks a route, and sends nothing.
         return str(probe.getsockname()[0])
     return "127.0.0.1"
 
@@ -72,5 +76,5 @@ def is_a_folder(path: str) -> bool:
 
 
 def own_python() -> str:
-    """The interpreter behind this virtual environment, which outlives that environment."""
+    """Returns the base interpreter of this virtual environment, which outlives the environment."""
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))

@@ -1,4 +1,4 @@
-"""A folder that stands in for a bucket or a volume. A mark beside it says which stack may delete it."""
+"""A folder that stands in for a bucket or a volume. A marker file beside it names the stack that may delete it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def _mark(folder: str) -> Path:
     return Path(folder).with_name(f".{Path(folder).name}.owner")
 
 
-def is_anothers(folder: str, owner: str) -> bool:
+def is_owned_by_another(folder: str, owner: str) -> bool:
     return os.path.exists(folder) and not _is_marked(folder, owner)
 
 
@@ -23,7 +23,7 @@ def _is_marked(folder: str, owner: str) -> bool:
 
 
 def create(folder: str, owner: str) -> None:
-    if is_anothers(folder, owner):
+    if is_owned_by_another(folder, owner):
         raise AgentError(f"{folder} has just been made by another stack. Run the command again, to use it.")
     Path(folder).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     _mark(folder).write_text(owner)
@@ -37,6 +37,6 @@ def delete(folder: str, owner: str) -> None:
 
 
 def measure(folder: str, most_files: int) -> tuple[int, bool]:
-    """Its bytes, and whether that is all of them."""
+    """Returns the size in bytes of the first `most_files` files, and whether those were all the files."""
     paths = list(islice((f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names), most_files))
     return sum(os.lstat(path).st_size for path in paths if os.path.lexists(path)), len(paths) < most_files

@@ -1,4 +1,4 @@
-"""What a node's processes inherit from the user: how to reach the network, and little else."""
+"""The environment variables that a node's processes inherit from the user: mainly locale and network settings."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def plain_environment(user: str) -> dict[str, str]:
 
 
 def _is_system_folder(folder: str) -> bool:
-    """Programs from the user's Python environments would run in those environments."""
+    """Excludes the user's Python environments, whose programs would run in those and not in the node's own."""
     prefix = os.path.dirname(folder.rstrip("/"))
     in_environment = any(os.path.exists(f"{prefix}/{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
     return os.path.isabs(folder) and not in_environment

@@ -1,4 +1,4 @@
-"""A node that is a folder, and its life once `bootstrap` has filled it."""
+"""The layout and life cycle of a node that is a folder. `bootstrap` fills a new one."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Folder:
         self.profile = path / "profile.sh"
         self.mount_root = path / "mounts"
         self.record_file = path / "node.json"
-        """The node's inputs and id. Written last, so a folder without it is unfinished."""
+        """Holds the node's inputs and id. It is written last, so a folder without it is unfinished."""
         self.agent = NodeState(str(path / "agent"))
 
     def make(self) -> None:
@@ -32,7 +32,7 @@ class Folder:
         (self.home / ".bashrc").touch()
 
     def record(self) -> dict[str, Any] | None:
-        """None unless the node is whole, and not on its way out."""
+        """Returns the node's record, or None if the node is unfinished or is being deleted."""
         record: dict[str, Any] | None = read_json(str(self.record_file))
         return record if self.agent.halted_by() != "down" else None
 
@@ -48,7 +48,7 @@ class Folder:
     def halt(self, event: str) -> None:
         from skyiac.agent.node import processes
 
-        with suppress(OSError):  # the folder may be gone, but its processes must end regardless
+        with suppress(OSError):  # The folder may be gone, but its processes must still end.
             touch(self.agent.halt_marker(event))
         if survivors := processes.kill_all(processes.NODE_VARIABLE, self.agent.folder):
             pids = " ".join(map(str, sorted(survivors)))
@@ -61,17 +61,17 @@ class Folder:
     def delete(self) -> None:
         self.halt("down")
         remove_tree(self.path)
-        self.halt("down")  # a session that was starting just then
+        self.halt("down")  # This ends any session that started in the meantime.
 
     def variables(self) -> dict[str, str]:
-        """What makes a process one of the node's."""
+        """Returns the environment variables that mark a process as belonging to this node."""
         from skyiac.agent.node.processes import APART, NODE_VARIABLE
 
         return {"HOME": str(self.home), NODE_VARIABLE: self.agent.folder, **APART}
 
 
-def is_left(folder: str, node_id: str) -> bool:
-    """Whether the job records there are that node's."""
+def has_job_records(folder: str, node_id: str) -> bool:
+    """Whether the job records in `folder` belong to the node `node_id`."""
     return bool(read_json(str(Folder(Path(folder)).record_file), {}).get("nodeId") == node_id)
 
 
@@ -79,7 +79,7 @@ def remove_tree(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     if not os.path.lexists(path):
         return
-    # Go's module cache, for one, makes its folders read-only.
+    # Some tools make their folders read-only, as Go does with its module cache.
     for parent, names, _ in os.walk(path):
         for folder in (os.path.join(parent, name) for name in names):
             if not os.path.islink(folder):
@@ -93,9 +93,9 @@ def remove_tree(path: Path) -> None:
 
 
 def remove_if_empty(folder: Path, up_to: Path) -> None:
-    with suppress(OSError):  # still in use
-        for one in (folder, *folder.parents):
-            if one.exists():
-                one.rmdir()
-            if one == up_to:
+    with suppress(OSError):  # A folder that is not empty is still in use.
+        for path in (folder, *folder.parents):
+            if path.exists():
+                path.rmdir()
+            if path == up_to:
                 return

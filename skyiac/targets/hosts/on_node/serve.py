@@ -1,4 +1,4 @@
-"""The steward: it does for one client what must be done beside the nodes, and leaves no copy of itself."""
+"""The RPC server. It runs one client's operations on the machine, and leaves no copy of its code behind."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def user() -> str:
 
 
 def require_user(expected: str) -> None:
-    """Another user could not see the nodes, which would then seem to have gone."""
+    """Refuses any user but the nodes' owner. Another user cannot see the nodes, and would report them as gone."""
     if expected != user():
         raise AgentError(f"the nodes are {expected}'s, and you are logged in as {user()}. Log in as {expected}.")
 
 
 def serve(module: str) -> None:
-    """The module's `OPERATIONS` are the functions that may be called."""
-    operations = {one.__name__: one for one in importlib.import_module(module).OPERATIONS}
+    """Answers requests on stdin and stdout until the client leaves. Only the module's `OPERATIONS` can be called."""
+    operations = {function.__name__: function for function in importlib.import_module(module).OPERATIONS}
     channel = Channel(sys.stdin.buffer, sys.stdout.buffer)
     while True:
         try:
@@ -50,7 +50,7 @@ def serve(module: str) -> None:
 
 
 def _send_output(channel: Channel, node: Folder) -> None:
-    """Of a node that has gone and left its home. Output that is too large to send is moved to the user's own home."""
+    """Sends the output of a node that has gone but left its home. Output too large to send moves to the user's home."""
     from skyiac.agent.workdir.kept import Aside
     from skyiac.agent.workdir.output import MOST_BYTES, Output
 

@@ -1,4 +1,4 @@
-"""Commands that scripts take for granted, for a node on a machine that is not theirs to change."""
+"""Shims for the commands that scripts expect (pip, uv and sudo), on a machine that a task must not change."""
 
 from __future__ import annotations
 
@@ -62,8 +62,8 @@ def write_program(path: Path, text: str) -> None:
     path.chmod(0o755)
 
 
-def lend_pip(environment: Path, source: str | None) -> None:
-    """Installing pip takes seconds. `source` is a folder or a wheel that has it, until a task upgrades it."""
+def link_pip(environment: Path, source: str | None) -> None:
+    """Provides pip without installing it, which takes seconds. `source` is a folder or a wheel that contains pip."""
     version = "{}.{}".format(*sys.version_info)
     packages = environment / "lib" / f"python{version}" / "site-packages"
     if source:
@@ -72,8 +72,8 @@ def lend_pip(environment: Path, source: str | None) -> None:
         write_program(environment / "bin" / name, _PIP if source else _NO_PIP)
 
 
-def give_uv(node: Folder, folder: str, ensure: str) -> None:
-    """Both are as a shell reads them. `ensure` sees to it that the real one is in the folder."""
+def install_uv_shims(node: Folder, folder: str, ensure: str) -> None:
+    """Writes the `uv` and `uvx` shims. `folder` is shell-quoted, and the shell command `ensure` installs uv there."""
     for name in ("uv", "uvx"):
         write_program(node.bin / name, _UV.format(folder=folder, ensure=ensure))
         link = node.home / ".local" / "bin" / name
@@ -83,10 +83,13 @@ def give_uv(node: Folder, folder: str, ensure: str) -> None:
 
 
 def guard_sudo(node: Folder, forbidden: tuple[str, str] | None) -> None:
-    """`forbidden` is what the machine is, and the section of the config that could allow it."""
+    """Writes or removes the `sudo` shim.
+
+    If sudo is not allowed, `forbidden` holds a description of the machine and the config section that could allow it.
+    """
     if forbidden:
         write_program(node.bin / "sudo", _NO_SUDO % {"machine": forbidden[0], "section": forbidden[1]})
-    elif os.getuid() == 0:  # root often has no sudo, and needs none
+    elif os.getuid() == 0:  # Root often has no sudo, and needs none.
         write_program(node.bin / "sudo", _SUDO_FOR_ROOT)
     else:
         (node.bin / "sudo").unlink(missing_ok=True)

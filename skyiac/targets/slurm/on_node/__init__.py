@@ -1,1 +1,1 @@
-"""Runs on login and compute nodes, with the standard library of Python 3.8."""
+"""Code that runs on login and compute nodes, with only the standard library of Python 3.8."""

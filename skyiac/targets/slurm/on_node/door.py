@@ -1,7 +1,7 @@
-"""Starts a visitor's command among the node's own processes, with the visitor's input and output.
+"""The exec proxy: starts a client's command among the node's own processes, with the client's stdin and stdout.
 
-Slurm ends all that a step has started when the step ends, and gives each step a container of its own. So the step
-that brings a visitor only knocks, and the command runs in the keeper's.
+When a step ends, Slurm kills everything that it started, and each step gets its own container. So the client's step
+only passes its file descriptors over a socket, and the command runs in the step of the node's init process.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import threading
 from contextlib import suppress
 
 from skyiac.agent.protocol.wire import Channel, Message
-from skyiac.targets.slurm.on_node.layout import DOOR
+from skyiac.targets.slurm.on_node.layout import PROXY_SOCKET
 
 _STANDARD = (0, 1, 2)
 _TAKE_THE_TERMINAL = """
@@ -30,15 +30,16 @@ os.execvp(sys.argv[1], sys.argv[1:])
 
 
 def knock() -> None:
+    """The client's side: has the exec proxy run the command in `sys.argv`, and exits with that command's code."""
     folder, *argv = sys.argv[1:]
-    if os.isatty(0):  # a terminal belongs to one session at a time
+    if os.isatty(0):  # A terminal can belong to only one session at a time.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         with suppress(OSError):
             fcntl.ioctl(0, termios.TIOCNOTTY)
     try:
-        os.chdir(folder)  # a socket's path may have only about 100 bytes
+        os.chdir(folder)  # A socket's path is limited to about 100 bytes.
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(DOOR)
+            connection.connect(PROXY_SOCKET)
             connection.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", _STANDARD))])
             code = Channel.over(connection).call("run", argv=argv, term=os.environ.get("TERM"))["code"]
     except OSError:
@@ -46,20 +47,20 @@ def knock() -> None:
     sys.exit(code if code >= 0 else 128 - code)
 
 
-def open_door() -> None:
-    """In the current folder."""
+def start_proxy() -> None:
+    """Listens on a socket in the current folder, and serves each client in a background thread."""
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(DOOR)
+    listener.bind(PROXY_SOCKET)
     listener.listen(64)
 
-    def admit_all() -> None:
+    def accept_forever() -> None:
         while True:
-            threading.Thread(target=_admit, args=(listener.accept()[0],), daemon=True).start()
+            threading.Thread(target=_serve, args=(listener.accept()[0],), daemon=True).start()
 
-    threading.Thread(target=admit_all, daemon=True).start()
+    threading.Thread(target=accept_forever, daemon=True).start()
 
 
-def _admit(connection: socket.socket) -> None:
+def _serve(connection: socket.socket) -> None:
     descriptors = array.array("i")
     with connection, suppress(OSError, ValueError):
         for _, _, data in connection.recvmsg(1, socket.CMSG_LEN(len(_STANDARD) * descriptors.itemsize))[1]:
@@ -70,7 +71,7 @@ def _admit(connection: socket.socket) -> None:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        threading.Thread(target=_hang_up_with, args=(connection, process), daemon=True).start()
+        threading.Thread(target=_end_on_disconnect, args=(connection, process), daemon=True).start()
         channel.send({"code": process.wait()})
 
 
@@ -81,7 +82,7 @@ def _start(request: Message, stdin: int, stdout: int, stderr: int) -> subprocess
     return subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=variables, start_new_session=True)
 
 
-def _hang_up_with(connection: socket.socket, process: subprocess.Popen[bytes]) -> None:
+def _end_on_disconnect(connection: socket.socket, process: subprocess.Popen[bytes]) -> None:
     with suppress(OSError):
         connection.recv(1)
     process.terminate()

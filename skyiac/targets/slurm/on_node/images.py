@@ -1,4 +1,4 @@
-"""Container images as files in the shared folder, since a compute node may have no way to a registry."""
+"""Keeps container images as files in the shared folder, since a compute node may not reach a registry."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def find(program: str) -> str | None:
 
 
 def for_enroot(image: str) -> str:
-    """It has a # after the registry."""
+    """Converts an image reference to Enroot's form, which has a # after the registry."""
     first, slash, rest = image.partition("/")
     is_a_registry = slash and (first == "localhost" or "." in first or ":" in first)
     return image if not is_a_registry else rest if first == "docker.io" else f"{first}#{rest}"
@@ -41,12 +41,12 @@ def _file(stack: Path, image: str) -> Path:
 
 
 def pull(stack: Path, image: str, runtime: str, login: Sequence[str]) -> None:
-    """Once for each stack. `login` is a user and a password, or nothing."""
+    """Pulls an image once for each stack. `login` is a user and a password, or is empty."""
     file = _file(stack, image)
     if is_a_path(image) or file.exists():
         return None
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Layers go beside it, not into the user's cache, where `destroy` would leave them.
+    # Layers go into a temporary folder, not into the user's cache, where `destroy` would leave them behind.
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         variables, made = scheduler.environment(), os.path.join(scratch, "image")
         if runtime == "enroot":
@@ -67,9 +67,9 @@ def provide(stack: Path, image: str, link: Path) -> None:
     link.symlink_to(os.path.expanduser(image) if is_a_path(image) else _file(stack, image))
 
 
-def sweep(stack: Path, keep: Sequence[str]) -> None:
+def collect_garbage(stack: Path, keep: Sequence[str]) -> None:
     for path in set((stack / _FOLDER).glob("*")) - {_file(stack, image) for image in keep}:
-        if path.is_dir():  # of a pull that was interrupted
+        if path.is_dir():  # An interrupted pull left this folder.
             remove_tree(path)
         else:
             path.unlink()

@@ -1,4 +1,4 @@
-"""An allocation's folder, which the login node and the compute nodes share. It is all that they speak through."""
+"""The layout of an allocation's folder, which is the only channel between the login node and the compute nodes."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from skyiac.agent.node.paths import read_json
 from skyiac.agent.protocol.wire import Message
 from skyiac.targets.hosts.on_node.folder import Folder
 
-LOG, KEEPER, TIME_IS_UP, IMAGE, PARCEL = "slurm.log", "keeper.sh", "time-is-up", "image", "parcel"
-DOOR = "door"
-"""A socket, in the folder of a node's agent."""
+LOG, INIT_SCRIPT, TIME_IS_UP, IMAGE, DEFERRED_JOB = "slurm.log", "keeper.sh", "time-is-up", "image", "parcel"
+PROXY_SOCKET = "door"
+"""The name of the exec proxy's socket, in the folder of a node's agent."""
 
 
-def filled_in(path: str) -> str:
-    """With only these variables, since a plan may show the result to whoever wrote the path."""
+def expand_variables(path: str) -> str:
+    """Expands only a few harmless variables, since a plan may show the result to whoever wrote the path."""
     names = ("USER", "HOME", "SCRATCH", "WORK", "SLURM_JOB_ID")
     return Template(path).safe_substitute({name: os.environ[name] for name in names if name in os.environ})
 
 
 def refresh(*folders: str | Path) -> None:
-    """Opening a folder makes NFS look again for files that it has found missing, which else takes up to a minute."""
+    """Opens each folder, which makes NFS look again for missing files.
+
+    It otherwise takes up to a minute to see them.
+    """
     for folder in folders:
         with suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY))
@@ -33,30 +36,30 @@ class Allocation:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.order = str(self.path / "allocation.json")
-        """What the keepers must know. It is there before the job is."""
+        """The allocation's inputs, which the init processes read. The file is written before the job is submitted."""
         self.job = str(self.path / "job.json")
         self.last_seen = str(self.path / "ended.json")
-        """How the job ended, which Slurm forgets after five minutes."""
-        self.parcel = self.path / PARCEL
+        """Records how the job ended, which Slurm forgets after five minutes."""
+        self.deferred_job = self.path / DEFERRED_JOB
         self.code = self.path / "code"
         self.login_python = self.path / "python3"
-        """A link, for a compute node that has no other."""
+        """A link to the login node's Python, for a compute node that has no other."""
 
     def node(self, rank: int) -> Folder:
         return Folder(self.path / str(rank))
 
     def record(self, rank: int) -> Message | None:
-        """Where the node runs, once it does."""
+        """Returns the node's host, address and Python, or None until the node has started."""
         refresh(self.node(rank).path, self.node(rank).agent.folder)
         record: Message | None = read_json(str(self.node(rank).record_file))
         return record
 
     def mark(self, rank: int, event: str) -> str:
-        """`leaving` holds when the node got SIGTERM, `failed` why it could not start, and `left` nothing."""
+        """Returns a marker file's path. `leaving` has the time of SIGTERM, `failed` an error, and `left` is empty."""
         return str(self.path / f"{rank}.{event}")
 
     def python(self, code: str, finder: str = "skyiac/targets/hosts/on_node/python.sh") -> list[str]:
-        """Runs a line with the code that the allocation was made with, on any Python there that is new enough."""
+        """Returns a command that runs `code` against the allocation's own copy of skyiac, on a new enough Python."""
         return [
             *("env", f"SKYIAC_LAST_PYTHON={self.login_python}", "/bin/sh"),
             str(self.code / finder),

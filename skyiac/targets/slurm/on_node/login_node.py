@@ -1,4 +1,4 @@
-"""What a client may ask of a login node."""
+"""The RPC operations that a client can call on a login node."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from skyiac.agent.node.paths import read_json, remove, write_json
 from skyiac.agent.node.waiting import backoff
 from skyiac.agent.protocol.wire import AgentError, Message
 from skyiac.targets.hosts.on_node import abilities, data_folder
-from skyiac.targets.hosts.on_node.folder import is_left, remove_if_empty, remove_tree
+from skyiac.targets.hosts.on_node.folder import has_job_records, remove_if_empty, remove_tree
 from skyiac.targets.hosts.on_node.serve import require_user, user
 from skyiac.targets.slurm.on_node import images, scheduler
-from skyiac.targets.slurm.on_node.layout import IMAGE, KEEPER, Allocation, filled_in
+from skyiac.targets.slurm.on_node.layout import IMAGE, INIT_SCRIPT, Allocation, expand_variables
+from skyiac.targets.slurm.on_node.observe import look, wait_for_exit
 from skyiac.targets.slurm.on_node.scheduler import ENDED, QUEUE
-from skyiac.targets.slurm.on_node.watching import look, see_out
 
 _NODE_COLUMNS = ",".join(
     f"{name}:|" for name in ("NodeList", "Partition", "CPUs", "Memory", "StateLong", "Gres", "GresUsed")
@@ -38,13 +38,17 @@ def describe() -> Message:
         "version": scheduler.output_of("sinfo", "--version").split()[-1],
         "partition_list": scheduler.output_of("scontrol", "--all", "--oneliner", "show", "partition"),
         "node_list": scheduler.output_of("sinfo", "--all", "--Node", "--noheader", f"--Format={_NODE_COLUMNS}"),
-        "programs": ["pyxis"] * has_pyxis + list(filter(images.find, ("enroot", "apptainer", "singularity"))),
+        "programs": (["pyxis"] if has_pyxis else [])
+        + list(filter(images.find, ("enroot", "apptainer", "singularity"))),
     }
 
 
 def root_in(workdir: str) -> str:
-    """Without links, as a job's own folder is."""
-    base = os.path.join(Path.home(), os.path.expanduser(filled_in(workdir)))
+    """Returns skyiac's folder in `workdir`.
+
+    Links are resolved, as they are in the folder that Slurm lists for a job.
+    """
+    base = os.path.join(Path.home(), os.path.expanduser(expand_variables(workdir)))
     if not os.access(base, os.W_OK | os.X_OK):
         raise AgentError(f"{base} is not a folder that you may write. Name one that all nodes share as the workdir.")
     return os.path.join(os.path.realpath(base), ".skyiac")
@@ -55,7 +59,7 @@ def _stack_folder(workdir: str, owner: str) -> Path:
 
 
 def try_out(script: str) -> Message:
-    """Submits nothing."""
+    """Asks sbatch whether it would accept the script, without submitting it."""
     done = scheduler.run("sbatch", "--test-only", script=script)
     return {"refusal": scheduler.error_text_in(done) if done.returncode else None}
 
@@ -65,15 +69,15 @@ def pull(workdir: str, owner: str, image: str, runtime: str, login: Sequence[str
 
 
 def submit(inputs: Message, payload: bytes) -> Message:
-    """`payload` is the code for the compute nodes."""
+    """Creates the allocation's folder and submits its job. `payload` is the zipped code for the compute nodes."""
     stack = _stack_folder(inputs["workdir"], inputs["owner"])
     own = Allocation(stack / inputs["task"])
     _end(own)
     try:
         own.path.mkdir(mode=0o700, parents=True)
         zipfile.ZipFile(io.BytesIO(payload)).extractall(own.code)
-        keeper = own.python("from skyiac.targets.slurm.on_node.keeper import main; main()")
-        (own.path / KEEPER).write_text(f"exec {shlex.join([*keeper, str(own.path)])}\n")
+        init = own.python("from skyiac.targets.slurm.on_node.keeper import main; main()")
+        (own.path / INIT_SCRIPT).write_text(f"exec {shlex.join([*init, str(own.path)])}\n")
         own.login_python.symlink_to(abilities.own_python())
         if inputs.get("puller"):
             images.provide(stack, inputs["image"], own.path / IMAGE)
@@ -85,7 +89,7 @@ def submit(inputs: Message, payload: bytes) -> Message:
         job_id = re.findall(r"^\d+", answer, re.MULTILINE)[-1]
         write_json(own.job, {"id": job_id, "at": time.time()})
     except BaseException:
-        _end(own)  # a submission that timed out may have been taken all the same
+        _end(own)  # A submission that timed out may still have been accepted.
         raise
     return {**facts, "jobId": job_id}
 
@@ -94,33 +98,38 @@ def leave(folder: str, payload: bytes) -> None:
     aside = os.path.join(folder, "parcel.unfinished")
     with open(os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(payload)
-    os.replace(aside, Allocation(folder).parcel)
+    os.replace(aside, Allocation(folder).deferred_job)
 
 
 def take_back(folder: str) -> None:
-    remove(str(Allocation(folder).parcel))
+    remove(str(Allocation(folder).deferred_job))
 
 
 def clear(workdir: str, owner: str, task: str, as_user: str | None) -> Message:
-    """Repeat it while `ending`, so that many jobs end side by side. With `as_user` the job is known to have been."""
+    """Cancels a task's job, and deletes its folder once the job has ended.
+
+    This does not wait, so that many jobs can end at once: call it again while the answer has `ending`. With `as_user`,
+    the job is known to have existed, and is looked for even if its folder is gone.
+    """
     require_user(as_user or user())
     own = Allocation(_stack_folder(workdir, owner) / task)
     was_there = own.path.exists()
     return {"was_there": was_there, "ending": _clear(own) if was_there or as_user else None}
 
 
-def sweep(workdir: str, owner: str, keep: Sequence[str], images_kept: Sequence[str]) -> list[Message]:
-    """Returns the orders of those that it has ended."""
+def collect_garbage(workdir: str, owner: str, keep: Sequence[str], images_kept: Sequence[str]) -> list[Message]:
+    """Removes the allocations and images that are not kept. Returns the inputs of the jobs that it cancelled."""
     stack, found = _stack_folder(workdir, owner), []
     for own in (Allocation(path) for path in stack.glob("[!.]*") if path.name not in keep):
-        order = read_json(own.order, {})
-        found += [order] * _end(own)
-    images.sweep(stack, images_kept)
+        record = read_json(own.order, {})
+        if _end(own):
+            found.append(record)
+    images.collect_garbage(stack, images_kept)
     return found
 
 
 def _end(own: Allocation) -> bool:
-    """Returns once nothing of the job runs, and says whether it had to be cancelled."""
+    """Removes an allocation, waiting for its job to end. Returns whether the job had to be cancelled."""
     delays, was_active = backoff(0.3, 10), False
     while own.path.exists() and _clear(own):
         was_active = True
@@ -129,7 +138,7 @@ def _end(own: Allocation) -> bool:
 
 
 def _clear(own: Allocation) -> str | None:
-    """Cancels its job, and names that until it has ended. Then it deletes the folder."""
+    """Cancels the job and returns its id while it is active. Once it has ended, deletes the folder and returns None."""
     now, submitted_at = time.time(), read_json(own.job, {}).get("at")
     not_before = max(now - _WHILE_ENDING_SECONDS, submitted_at or now)
     name = read_json(own.order, {}).get("jobName")
@@ -152,7 +161,7 @@ def delete_data(folder: str, owner: str) -> None:
 
 
 def has_gone(folder: str) -> bool:
-    """One that only another user could see has not."""
+    """Whether the folder is known not to exist. A permission error does not count."""
     try:
         os.stat(folder)
     except OSError as error:
@@ -165,7 +174,20 @@ def create_data(folder: str, owner: str) -> None:
 
 
 OPERATIONS = (
-    *(describe, root_in, try_out, pull, submit, look, see_out, leave, take_back, clear, sweep, is_left),
-    *(create_data, delete_data, has_gone, data_folder.is_anothers, data_folder.measure, images.is_there),
+    *(
+        describe,
+        root_in,
+        try_out,
+        pull,
+        submit,
+        look,
+        wait_for_exit,
+        leave,
+        take_back,
+        clear,
+        collect_garbage,
+        has_job_records,
+    ),
+    *(create_data, delete_data, has_gone, data_folder.is_owned_by_another, data_folder.measure, images.is_there),
     *(abilities.why_no_fuse, abilities.is_a_folder),
 )

@@ -1,4 +1,4 @@
-"""Slurm's own commands. The queue is read seldom, and once for all of the user's jobs."""
+"""Runs Slurm's commands. The queue is read rarely, and once for all of the user's jobs."""
 
 from __future__ import annotations
 
@@ -23,22 +23,22 @@ ENDED = (
     "OUT_OF_MEMORY",
 )
 NOT_ANSWERING = "Slurm does not answer"
-_OF_THE_SITE = re.compile(
+_CLUSTER_VARIABLES = re.compile(
     r"SLURM_CONF\w*|MODULE\w*|LMOD_\w+|APPTAINER_\w*DIR|SINGULARITY_\w*DIR|KRB5CCNAME|SHELL|HOME|SCRATCH|WORK"
 )
 _COMMAND_SECONDS = 120
 
 
 def environment() -> dict[str, str]:
-    """A job takes this with it, so it has no credential, and no SBATCH_ variable that would overrule the script."""
+    """Returns the variables that a job inherits: no secrets, and no SBATCH_ variable that would override the script."""
     return {
         **plain_environment(user()),
-        **{name: os.environ[name] for name in filter(_OF_THE_SITE.fullmatch, os.environ)},
+        **{name: os.environ[name] for name in filter(_CLUSTER_VARIABLES.fullmatch, os.environ)},
     }
 
 
 def run(*argv: str, script: str = "", cwd: str = "/") -> subprocess.CompletedProcess[str]:
-    """Raises unless Slurm has answered, if only with a no."""
+    """Runs a Slurm command. Raises if Slurm cannot be reached, but not if it refuses the request."""
     variables = {**environment(), "SLURM_TIME_FORMAT": "%s"} if argv[0] != "sbatch" else environment()
     try:
         done = subprocess.run(
@@ -86,7 +86,10 @@ class _Queue:
         self._read_at = 0.0
 
     def jobs_of(self, folder: str, name: str | None, not_before: float) -> dict[str, Message]:
-        """A job is known by either, since a site may change one. That there is none takes a fresh listing."""
+        """Returns the jobs with this folder or this name, since a cluster may rewrite either.
+
+        If a cached listing shows none, the queue is read again to confirm that.
+        """
 
         def found(since: float) -> dict[str, Message]:
             return {job_id: job for job_id, job in self._all(since).items() if {folder, name} & set(job["marks"])}
@@ -95,7 +98,7 @@ class _Queue:
         return found(not_before) or found(now)
 
     def _all(self, not_before: float) -> dict[str, Message]:
-        """By id, with those that have ended lately. Slurm is asked only if it last was before that time."""
+        """Returns the user's jobs by id, with recently ended ones. Reuses a listing made after `not_before`."""
         if self._read_at <= not_before:
             asked_at = time.time()
             listing = output_of(

@@ -1,1 +1,1 @@
-"""Runs on the hosts, with the standard library of Python 3.8."""
+"""Code that runs on a pool's hosts, with only the standard library of Python 3.8."""

@@ -1,4 +1,4 @@
-"""What a client may ask of a host."""
+"""The RPC operations that a client can call on a pool's host."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from typing import Sequence
 from skyiac.agent.node.paths import read_json, remove, write_json
 from skyiac.agent.protocol.wire import AgentError, Message
 from skyiac.targets.hosts.on_node import abilities, shims
-from skyiac.targets.hosts.on_node.folder import Folder, is_left, remove_if_empty
+from skyiac.targets.hosts.on_node.folder import Folder, has_job_records, remove_if_empty
 from skyiac.targets.hosts.on_node.serve import require_user, user
-from skyiac.targets.ssh.on_node import claims
+from skyiac.targets.ssh.on_node import reservations
 
 _USE_QUERY = ("--query-compute-apps=gpu_uuid,used_memory", "--format=csv,noheader,nounits")
 _BUSY_MEBIBYTES = 1024
-"""A desktop's own programs take less."""
+"""A GPU counts as busy from this much used memory. A desktop's own programs use less."""
 GPUS = "gpus"
-"""In a node's folder: the indices of those that it has claimed."""
+"""The file in a node's folder that lists the indices of its reserved GPUs."""
 _ANY_OTHER_NETWORK = "192.0.2.1"
 
 _locks: list[int] = []
@@ -44,7 +44,7 @@ def describe() -> Message:
         "address": abilities.own_address(came_in_at, _ANY_OTHER_NETWORK),
         "gpu_list": (gpu_list := _nvidia_smi(abilities.GPU_QUERY)),
         "busy": _busy_gpus() if gpu_list else [],
-        "claims": [claim for claim in claims.listed() if not claim["isStale"]],
+        "reservations": [reservation for reservation in reservations.listed() if not reservation["isStale"]],
     }
 
 
@@ -65,12 +65,12 @@ def _busy_gpus() -> list[str]:
 
 
 def lock() -> Message:
-    """Until `unlock`, or the end of the connection, the answer stays true."""
+    """Locks the host and describes it. The reservations cannot change until `unlock` or the end of the connection."""
     if not _locks:
-        _locks.append(claims.lock())
-    for claim in claims.listed():
-        if claim["isStale"]:
-            remove(claim["path"])
+        _locks.append(reservations.lock())
+    for reservation in reservations.listed():
+        if reservation["isStale"]:
+            remove(reservation["path"])
     return describe()
 
 
@@ -83,26 +83,28 @@ def _stack_folder(owner: str) -> Path:
     return Path.home() / ".skyiac" / "nodes" / owner
 
 
-def take(owner: str, task: str, rank: int, node_id: str, claim: Message, gpus: list[str], allow_sudo: bool) -> Message:
-    """Makes the node, or starts it again, with the GPUs of these indices."""
+def create_node(
+    owner: str, task: str, rank: int, node_id: str, reservation: Message, gpus: list[str], allow_sudo: bool
+) -> Message:
+    """Creates the node, or starts it again, and reserves the GPUs with these indices. Requires the lock."""
     from skyiac.targets.hosts.on_node.bootstrap import bootstrap
 
     if not _locks:
         raise AgentError("the connection broke while the host was being claimed. Run the command again.")
     node = Folder(_stack_folder(owner) / task / str(rank))
-    claim = {**claim, "folder": str(node.path)}
+    reservation = {**reservation, "folder": str(node.path)}
     if node.state(node_id) == "gone":
         node.delete()
         bootstrap(node, str(Path.home()))
-    permit(str(node.path), allow_sudo)
-    claims.put(node_id, claim)
+    set_sudo(str(node.path), allow_sudo)
+    reservations.put(node_id, reservation)
     (node.path / GPUS).write_text(",".join(gpus))
     write_json(str(node.record_file), {"nodeId": node_id, "machine": _machine()})
     node.start()
     return {"folder": str(node.path), "python": abilities.own_python(), "user": user()}
 
 
-def permit(folder: str, allow_sudo: bool) -> None:
+def set_sudo(folder: str, allow_sudo: bool) -> None:
     node = Folder(Path(folder))
     if node.bin.is_dir():
         shims.guard_sudo(node, None if allow_sudo else ("a host that outlasts the task", "ssh"))
@@ -111,37 +113,41 @@ def permit(folder: str, allow_sudo: bool) -> None:
 def look(folder: str, node_id: str, as_user: str) -> Message:
     require_user(as_user)
     node = Folder(Path(folder))
-    claims.renew(node_id)
+    reservations.renew(node_id)
     return {"state": node.state(node_id), "has_ended_itself": node.agent.halted_by() == "down"}
 
 
 def stop(folder: str, node_id: str) -> None:
     Folder(Path(folder)).halt("stop")
-    remove(str(claims.path_of(node_id)))
+    remove(str(reservations.path_of(node_id)))
 
 
 def clear(owner: str, only: str | None = None, keep: Sequence[str] = (), as_user: str | None = None) -> list[Message]:
-    """Deletes the nodes of one task, or of all but some. Returns the record of each, as far as it has one."""
+    """Deletes the nodes of the task `only`, or of all tasks not in `keep`. Returns what is known of each node."""
     require_user(as_user or user())
     stack = _stack_folder(owner)
-    own = [one for one in claims.listed() if one["isOwn"] and Path(one["folder"]).parent.parent == stack]
+    own = [
+        reservation
+        for reservation in reservations.listed()
+        if reservation["isOwn"] and Path(reservation["folder"]).parent.parent == stack
+    ]
     found = []
-    for path in sorted({*stack.glob("*/*"), *(Path(one["folder"]) for one in own)}):
-        here = [one for one in own if one["folder"] == str(path)]
+    for path in sorted({*stack.glob("*/*"), *(Path(reservation["folder"]) for reservation in own)}):
+        here = [reservation for reservation in own if reservation["folder"] == str(path)]
         # Hosts may share a home folder, and each must end its own node's processes.
         is_here = here or read_json(str(Folder(path).record_file), {}).get("machine") in (None, _machine())
         if is_here and only in (None, path.parent.name) and path.parent.name not in keep:
             found.append({**(Folder(path).record() or {}), "folder": str(path)})
             Folder(path).delete()
-            for claim in here:
-                remove(claim["path"])
+            for reservation in here:
+                remove(reservation["path"])
             remove_if_empty(path.parent, up_to=stack.parent.parent)
-    for task in (one for one in stack.glob("*") if only in (None, one.name) and one.name not in keep):
+    for task in (path for path in stack.glob("*") if only in (None, path.name) and path.name not in keep):
         remove_if_empty(task, up_to=stack.parent.parent)
     return found
 
 
 OPERATIONS = (
-    *(describe, lock, unlock, take, permit, look, stop, clear, is_left),
+    *(describe, lock, unlock, create_node, set_sudo, look, stop, clear, has_job_records),
     *(abilities.why_no_mount_namespace, abilities.why_no_fuse, abilities.is_a_folder),
 )

@@ -1,16 +1,19 @@
-"""Which nodes a task's pods may go to, and how much of one each takes."""
+"""Chooses the nodes that a task's pods may run on, sizes the pods, and checks that they could ever fit."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from skyiac.errors import did_you_mean
-from skyiac.names import first_few
+from skyiac.names import counted, first_few
 from skyiac.spec.accelerators import Accelerator
+from skyiac.spec.resources import DEFAULT_DISK_GB
 from skyiac.spec.tree import Findings
 from skyiac.spec.units import amount
-from skyiac.targets.kubernetes import accelerators, fabric
+from skyiac.targets.api.placement import PlacementQuery
+from skyiac.targets.kubernetes import accelerators
 from skyiac.targets.kubernetes.accelerators import Model, model_of
 from skyiac.targets.kubernetes.names import Manifest
 from skyiac.targets.kubernetes.settings import Settings
@@ -25,7 +28,7 @@ _SPOT = {
     "eks": ("eks.amazonaws.com/capacityType", "SPOT"),
     "aks": ("kubernetes.azure.com/scalesetpriority", "spot"),
 }
-IF_IT_SCALES = "If the cluster adds such nodes on demand, set config.kubernetes.autoscaler."
+AUTOSCALER_HINT = "If the cluster adds such nodes on demand, set config.kubernetes.autoscaler."
 
 
 @dataclass
@@ -33,12 +36,12 @@ class Fit:
     cpus: float = 0
     memory_gb: float = 0
     accelerator: Accelerator | None = None
-    """By the name that the plan shows."""
+    """The accelerator, under the name that the plan shows."""
     resource: str | None = None
     devices: int = 0
     selector: dict[str, str] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=lambda: [{}])
-    """Alternatives."""
+    """A node must match at least one of these terms."""
     tolerated: list[str] = field(default_factory=list)
     fabric: tuple[str, Manifest] | None = None
 
@@ -52,7 +55,7 @@ class Fit:
 
 
 def fit(settings: Settings, nodes: Sequence[Manifest] | None, findings: Findings) -> Fit:
-    """`nodes` is None where they cannot be read."""
+    """Returns the pods' sizes and node constraints. `nodes` is None if the cluster's nodes cannot be read."""
     fitting = _Fitting(settings, nodes, findings)
     for step in (fitting.allowed_nodes, fitting.machine_type, fitting.accelerator, fitting.spot, fitting.size):
         if not findings.errors:
@@ -74,7 +77,7 @@ class _Fitting:
         self._settings, self._query, self._all, self._findings = settings, settings.query, nodes, findings
         self._fields = settings.query.request.fields
         self._is_fixed = nodes is not None and settings.autoscaler is None
-        """The nodes that there are now are all that there will be."""
+        """True if the nodes are known and no autoscaler will add more."""
 
     @property
     def _nodes(self) -> list[Manifest]:
@@ -91,7 +94,7 @@ class _Fitting:
             node["metadata"].get("labels", {}).get(_HOST_NAME, node["metadata"]["name"])
             for node in self._all or ()
             if node["metadata"]["name"] in allowed.names
-            or any(one["address"] in allowed.ips for one in node.get("status", {}).get("addresses", ()))
+            or any(entry["address"] in allowed.ips for entry in node.get("status", {}).get("addresses", ()))
         }
         terms: list[Term] = [{key: [value]} for key, value in allowed.label_selector.items()]
         terms += [{_HOST_NAME: names}] if (names := sorted(hosts | set(allowed.names))) else []
@@ -104,11 +107,11 @@ class _Fitting:
         if arch := self._fields.arch:
             self.fit.selector["kubernetes.io/arch"] = arch.replace("x86_64", "amd64")
             if self._is_fixed and not self._nodes:
-                self._refuse(f"no node has an {arch} CPU. Remove it. {IF_IT_SCALES}", "arch")
+                self._refuse(f"no node has an {arch} CPU. Remove it. {AUTOSCALER_HINT}", "arch")
         if wanted := self._fields.instance_type:
             self.fit.selector[_INSTANCE_TYPE] = wanted
             if self._is_fixed and not self._nodes:
-                self._refuse(f"no node is a {wanted}. Add --instance-type none. {IF_IT_SCALES}", "instance_type")
+                self._refuse(f"no node is a {wanted}. Add --instance-type none. {AUTOSCALER_HINT}", "instance_type")
 
     def accelerator(self) -> None:
         wanted = self._query.request.accelerator
@@ -118,10 +121,12 @@ class _Fitting:
             self._tpu(*tpu)
             return
         there = [model for node in self._nodes if (model := model_of(node))]
-        models = sorted({one for one in there if one.label and one.meets(wanted)}, key=lambda one: one.value)
-        if wanted.is_by_memory:  # all ranks get the same model, and the smallest that will do
-            smallest = min(models, key=lambda one: one.memory_gb or 0, default=None)
-            models = [one for one in models if smallest and one.name == smallest.name]
+        models = sorted(
+            {model for model in there if model.label and model.meets(wanted)}, key=lambda model: model.value
+        )
+        if wanted.is_by_memory:  # All ranks get the same model, the smallest that is large enough.
+            smallest = min(models, key=lambda model: model.memory_gb or 0, default=None)
+            models = [model for model in models if smallest and model.name == smallest.name]
         if self._settings.autoscaler and not (wanted.is_by_memory and models):
             models += accelerators.scaled_from_zero(wanted, self._settings.autoscaler)
         elif self._all is None:
@@ -152,7 +157,7 @@ class _Fitting:
         for node, model in ((node, model) for node in self._nodes if (model := model_of(node))):
             counts[model.name] += int(allocatable(node, model.resource))
         has = ", ".join(f"{name}:{count}" for name, count in counts.items()) or "no GPUs"
-        advice = did_you_mean(wanted.name, counts) or f" {IF_IT_SCALES}"
+        advice = did_you_mean(wanted.name, counts) or f" {AUTOSCALER_HINT}"
         if any(name.startswith("unlabelled") for name in counts):
             advice = f" Say what they are: kubectl label node NODE skypilot.co/accelerator={wanted.name.lower()}"
         return f"no node of {self._settings.context} has {wanted.name}. It has {has}.{advice}"
@@ -173,7 +178,7 @@ class _Fitting:
             self.fit.resource, self.fit.devices = accelerators.TPU, chips
             self.fit.tolerated.append(accelerators.TPU)
             if self._is_fixed and not self._nodes:
-                self._refuse(f"no node has {name} in the shape {shapes[chips]}. {IF_IT_SCALES}", "accelerators")
+                self._refuse(f"no node has {name} in the shape {shapes[chips]}. {AUTOSCALER_HINT}", "accelerators")
 
     def spot(self) -> None:
         if not self._fields.use_spot:
@@ -186,10 +191,10 @@ class _Fitting:
             self.fit.require_one_of([{key: [value]} for key, value in _SPOT.values()])
             self.fit.tolerated += [key for key, _ in _SPOT.values()]
         else:
-            self._refuse(f"no node that fits is a spot node. Add --no-use-spot. {IF_IT_SCALES}", "use_spot")
+            self._refuse(f"no node that fits is a spot node. Add --no-use-spot. {AUTOSCALER_HINT}", "use_spot")
 
     def size(self) -> None:
-        """SkyPilot's defaults, cut down to what the nodes have where those are smaller."""
+        """Sets CPUs and memory. SkyPilot's defaults are reduced where the nodes are too small for them."""
         fields, devices = self._fields, self.fit.devices
         cpus = amount(fields.cpus) if fields.cpus else self._default("cpu", 4 * devices or 2, 1)
         if fields.memory:
@@ -207,10 +212,10 @@ class _Fitting:
 
         nodes = self._nodes
         most = max(map(share, nodes), default=math.inf) if self._is_fixed else math.inf
-        return usual if usual < most else max(0.01, math.floor(most * 75) / 100)  # the system's pods need some too
+        return usual if usual < most else max(0.01, math.floor(most * 75) / 100)  # System pods need a share too.
 
     def fast_network(self) -> None:
-        self.fit.fabric = fabric.patch_for(self._nodes, self.fit.devices)
+        self.fit.fabric = accelerators.fabric_patch(self._nodes, self.fit.devices)
         if self.fit.fabric is None:
             message = (
                 "has no effect: no node that fits was seen to offer InfiniBand, EFA or GPUDirect RDMA. "
@@ -225,7 +230,36 @@ def _terms(models: Sequence[Model], wanted: Accelerator) -> list[Term]:
         by_label[model.label] = sorted({*by_label.get(model.label, ()), model.value})
     terms: list[Term] = [{label: values} for label, values in by_label.items()]
     needs_80_gb = all(model.memory_gb == 80 for model in models) and wanted.name.upper() != "A100"
-    for term in terms:  # Karpenter calls both sizes a100
+    for term in terms:  # Karpenter labels both the 40 GB and the 80 GB model a100.
         if term.get(accelerators.LABEL_OF_AUTOSCALER["karpenter"]) == ["a100"] and needs_80_gb:
             term[_INSTANCE_TYPE] = ["p4de.24xlarge"]
     return terms
+
+
+class _Need(NamedTuple):
+    field: str
+    resource: str
+    amount: float
+    unit: str
+
+    def on(self, node: Manifest) -> float:
+        return allocatable(node, self.resource) / (1e9 if self.unit == "GB" else 1)
+
+
+def check_capacity(query: PlacementQuery, fit: Fit, nodes: Sequence[Manifest], findings: Findings) -> None:
+    """Checks that the pods would fit if the cluster were empty. A busy cluster is only a reason to wait."""
+    nodes, disk = list(filter(fit.allows, nodes)), query.request.fields.disk_size
+    needs = [_Need("cpus", "cpu", fit.cpus, "CPUs"), _Need("memory", "memory", fit.memory_gb, "GB")]
+    needs += [_Need("disk_size", "ephemeral-storage", disk, "GB")] if disk != DEFAULT_DISK_GB else []
+    needs += [_Need("accelerators", fit.resource, fit.devices, "GPUs")] if fit.resource else []
+    for need in needs:
+        if (most := max(map(need.on, nodes), default=0)) < need.amount:
+            message = f"asks for {need.amount:g} {need.unit}, but the largest node that fits has {most:.4g}. Lower it."
+            findings.errors.append(query.says(f"{message} {AUTOSCALER_HINT}", need.field))
+    capacity = sum(min(int(need.on(node) / need.amount + 1e-9) for need in needs) for node in nodes)
+    if not findings.errors and capacity < query.task.spec.num_nodes:
+        message = (
+            f"is {query.task.spec.num_nodes}, but the whole cluster has room for {counted(capacity, 'pod')} of "
+            f"{fit.cpus:g} CPUs and {fit.memory_gb:g} GB. Ask for fewer, or set smaller cpus and memory."
+        )
+        findings.errors.append(query.task.source.says(f"{message} {AUTOSCALER_HINT}", "num_nodes"))

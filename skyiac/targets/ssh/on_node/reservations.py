@@ -1,7 +1,7 @@
-"""What each node has taken of this host, where all of its users see it.
+"""Records what each node has reserved on this host, in a folder that all of its users can read.
 
-A claim is a link whose target is its text. So it appears whole or not at all, and anyone can read it whatever the
-umask. The folder's sticky bit keeps it from others.
+A reservation is a symbolic link whose target is JSON. So it appears atomically, and anyone can read it whatever the
+umask. The folder's sticky bit keeps other users from removing it.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def path_of(node_id: str) -> Path:
 
 
 def lock() -> int:
-    """On the folder itself, so that no file is left. It ends with this process, or when the descriptor is closed."""
+    """Locks the folder itself, so that no file is left. The lock ends with this process or the returned descriptor."""
     descriptor, deadline = os.open(_PLACE, os.O_RDONLY), time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
@@ -38,26 +38,26 @@ def lock() -> int:
     raise AgentError(f"another program has kept {_PLACE} locked for {_LOCK_SECONDS} s. `lslocks` there names it.")
 
 
-def put(node_id: str, claim: Message) -> None:
-    """Only under the lock."""
+def put(node_id: str, reservation: Message) -> None:
+    """Writes a node's reservation. The caller must have the lock."""
     remove(str(path_of(node_id)))
-    os.symlink(json.dumps(claim), path_of(node_id))
+    os.symlink(json.dumps(reservation), path_of(node_id))
 
 
 def renew(node_id: str) -> None:
-    """Old files are cleared out of that folder."""
+    """Updates the reservation's timestamp, since systems delete old files from /var/tmp."""
     with suppress(FileNotFoundError):
         os.utime(path_of(node_id), follow_symlinks=False)
 
 
 def listed() -> list[Message]:
-    """With `isOwn` for this user's. Of another's it cannot be seen whether the node is still there."""
+    """Returns all reservations, with `isOwn` set on this user's. Only those can be checked for `isStale`."""
     found = []
     for path in _PLACE.glob(f"{_PREFIX}*"):
-        with suppress(OSError, ValueError, LookupError, TypeError):  # just released, or not a claim
-            claim, node_id = json.loads(os.readlink(path)), path.name[len(_PREFIX) :]
-            if all(isinstance(claim[key], kind) for key, kind in _SHAPE.items()):  # type: ignore[arg-type]
+        with suppress(OSError, ValueError, LookupError, TypeError):  # The link was just removed, or is no reservation.
+            reservation, node_id = json.loads(os.readlink(path)), path.name[len(_PREFIX) :]
+            if all(isinstance(reservation[key], kind) for key, kind in _SHAPE.items()):  # type: ignore[arg-type]
                 is_own = path.lstat().st_uid == os.getuid()
-                is_stale = is_own and Folder(Path(claim["folder"])).state(node_id) != "up"
-                found.append({**claim, "path": str(path), "isOwn": is_own, "isStale": is_stale})
+                is_stale = is_own and Folder(Path(reservation["folder"])).state(node_id) != "up"
+                found.append({**reservation, "path": str(path), "isOwn": is_own, "isStale": is_stale})
     return found

@@ -1,4 +1,4 @@
-"""Requests to a cluster's API server, as plain JSON, with its refusals in the user's terms."""
+"""Reads the user's kubeconfig and sends JSON requests to the API server, turning failures into clear errors."""
 
 import json
 import logging
@@ -7,15 +7,62 @@ import re
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
-from skyiac.errors import SkyiacError
+import yaml
+
+from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.scratch import folder_until_exit
-from skyiac.targets.kubernetes import kubeconfig
 from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
 from skyiac.transport import UnreachableError
+
+
+@dataclass
+class Contexts:
+    current: str | None = None
+    namespaces: dict[str, str] = field(default_factory=dict)
+    """The default namespace of each context."""
+
+    def why_not(self, context: str | None) -> str | None:
+        if context in self.namespaces:
+            return None
+        if not self.namespaces:
+            return f"there is no kubeconfig with a context at {kubeconfig_path()}. Get one for the cluster, or set KUBECONFIG."
+        choices = f" It has {', '.join(self.namespaces)}."
+        if context is None:
+            return f"the kubeconfig has no current context. Name one, as in --infra k8s/CONTEXT.{choices}"
+        return f"the kubeconfig has no context '{context}'.{did_you_mean(context, self.namespaces) or choices}"
+
+
+def kubeconfig_path() -> str:
+    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+
+
+def kubeconfig_files() -> list[str]:
+    paths = map(os.path.expanduser, kubeconfig_path().split(os.pathsep))
+    return [path for path in paths if os.path.isfile(path) and os.path.getsize(path)]
+
+
+def read_contexts() -> Contexts:
+    """Reads the kubeconfig files without running a plugin or calling a cluster. As in kubectl, the first file wins."""
+    found = Contexts()
+    for path in kubeconfig_files():
+        try:
+            with open(path, "rb") as file:
+                config = yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+            found.current = found.current or config.get("current-context") or None
+            for entry in config.get("contexts") or ():
+                found.namespaces.setdefault(str(entry["name"]), str(entry["context"].get("namespace") or "default"))
+        except (OSError, yaml.YAMLError, AttributeError, LookupError, TypeError) as error:
+            # The parser's own message would quote the file, which holds credentials.
+            mark = getattr(error, "problem_mark", None)
+            cause = error.strerror if isinstance(error, OSError) else f"line {mark.line + 1}" if mark else "wrong form"
+            raise SkyiacError(f"{path} cannot be read as a kubeconfig ({cause}). Mend it, or set KUBECONFIG.") from None
+    return found
+
 
 CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 20
@@ -27,14 +74,14 @@ _opening = threading.Lock()
 
 
 class RefusedError(SkyiacError):
-    def __init__(self, status: int, said: str, message: str) -> None:
+    def __init__(self, status: int, detail: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.said = status, said
+        self.status, self.detail = status, detail
 
 
 def api_for(context: str) -> "Api":
     with _opening:
-        key = (os.pathsep.join(kubeconfig.files()), context)
+        key = (os.pathsep.join(kubeconfig_files()), context)
         if key not in _opened:
             _opened[key] = Api(context)
         return _opened[key]
@@ -42,7 +89,7 @@ def api_for(context: str) -> "Api":
 
 class Api:
     def __init__(self, context: str) -> None:
-        if why_not := kubeconfig.contexts().why_not(context or None):
+        if why_not := read_contexts().why_not(context or None):
             raise SkyiacError(why_not[0].upper() + why_not[1:])
         self.context = context
         self._nodes: tuple[float, Sequence[Manifest] | None] | None = None
@@ -60,13 +107,13 @@ class Api:
         configuration = Configuration()
         configuration.retries = urllib3.Retry(total=1, other=0)
         configuration.connection_pool_maxsize = 16
-        # The library only logs a credential plugin's failure, and then goes on without credentials.
+        # The library only logs a credential plugin's failure and continues without credentials, so the log is captured.
         error_texts = BufferingHandler(100)
         error_texts.setLevel(logging.ERROR)
         logging.getLogger().addHandler(error_texts)
         try:
-            files = os.pathsep.join(kubeconfig.files())
-            for_keys = folder_until_exit()  # the library copies the user's key into a file
+            files = os.pathsep.join(kubeconfig_files())
+            for_keys = folder_until_exit()  # The library copies the user's key into a file.
             load_kube_config(files, self.context, configuration, persist_config=False, temp_file_path=for_keys)
             problem = error_texts.buffer[0].getMessage() if error_texts.buffer else None
         except (ConfigException, OSError, ValueError) as error:
@@ -91,11 +138,11 @@ class Api:
     ) -> bytes:
         url = self.configuration.host.rstrip("/") + path + (f"?{urlencode(query)}" if query else "")
         status, answer = self._exchange(method, url, body, timeouts)
-        if status == 401:  # credentials that do not say when they expire
+        if status == 401:  # Some credentials expire without saying when.
             self._log_in()
             status, answer = self._exchange(method, url, body, timeouts)
         if status == 404 and path.startswith("/api/") and b'"Status"' not in answer:
-            raise self.unreachable("something on the way answers 404")  # which must not pass for a deleted pod
+            raise self.unreachable("something on the way answers 404")  # A proxy's 404 does not mean a deleted pod.
         if status >= 300:
             raise self.refusal(status, answer)
         return answer
@@ -109,7 +156,7 @@ class Api:
             response = self._rest.request(method, url, headers, body, _request_timeout=(CONNECT_SECONDS, timeouts))
             return response.status, response.read()
         except (urllib3.exceptions.HTTPError, ApiException, OSError) as error:
-            if "SSL" in str(error):  # a plugin's client certificate may have expired, so the next try has a new one
+            if "SSL" in str(error):  # A plugin's client certificate may have expired, so renew it for the next attempt.
                 self._log_in()
             raise self.unreachable(getattr(error, "reason", None) or error) from error
 
@@ -122,20 +169,20 @@ class Api:
 
     def refusal(self, status: int, answer: bytes) -> SkyiacError:
         try:
-            said = str(json.loads(answer)["message"])
+            detail = str(json.loads(answer)["message"])
         except (ValueError, LookupError, TypeError):
-            said = f"HTTP {status} {answer[:200].decode(errors='replace').strip()}"
+            detail = f"HTTP {status} {answer[:200].decode(errors='replace').strip()}"
         if status == 429 or status >= 500:
-            return self.unreachable(said)
+            return self.unreachable(detail)
         advice = ""
         if status == 401:
             advice = " The credentials have expired or are wrong. Log in to the cluster again."
-        elif status == 403 and " cannot " in said:
+        elif status == 403 and " cannot " in detail:
             advice = " `skyiac check` lists what is missing, and docs/kubernetes.md has the role to ask for."
-        return RefusedError(status, said, f"The cluster of {self.context} refused: {said.rstrip('.')}.{advice}")
+        return RefusedError(status, detail, f"The cluster of {self.context} refused: {detail.rstrip('.')}.{advice}")
 
     def call(self, method: str, path: str, body: object = None, *, unless: tuple[int, ...] = (), **query: Any) -> Any:
-        """None where the answer's status is among `unless`."""
+        """Sends a request and returns the parsed answer, or None if the HTTP status is in `unless`."""
         try:
             answer = self.raw(method, path, body, **query)
         except RefusedError as error:
@@ -163,12 +210,12 @@ class Api:
 
     @cached_property
     def kueue_version(self) -> str | None:
-        """None where Kueue is not installed."""
+        """Kueue's preferred API group and version, or None if Kueue is not installed."""
         found = self.call("GET", f"/apis/{KUEUE}", unless=(404,))
         return str(found["preferredVersion"]["groupVersion"]) if found else None
 
     def nodes(self) -> Sequence[Manifest] | None:
-        """None where the user may not list them. The tasks of one plan share a reading."""
+        """Lists the nodes, or returns None if the user may not. The tasks of one plan share a cached list."""
         if self._nodes is None or time.monotonic() - self._nodes[0] > _NODES_SECONDS:
             found = self.list(Address(self.context, "v1", "Node", None), if_allowed=True, resourceVersion=0)
             self._nodes = time.monotonic(), found

@@ -1,4 +1,4 @@
-"""The Kueue objects of a queue that a stack declares."""
+"""Compiles and checks the Kueue objects of each queue that a stack declares."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,10 @@ from skyiac.graph import GroupKey, Resource
 from skyiac.spec.load import Loaded
 from skyiac.spec.queues import Queue
 from skyiac.targets.api.placement import PlacementQuery, Shared
-from skyiac.targets.kubernetes import kubeconfig, names
+from skyiac.targets.kubernetes import client, names, rbac
+from skyiac.targets.kubernetes.client import api_for
 from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
+from skyiac.targets.kubernetes.preflight import NO_KUEUE, dry_run
 from skyiac.targets.kubernetes.settings import Settings, contexts_for
 
 API_VERSION = f"{KUEUE}/v1beta2"
@@ -16,17 +18,19 @@ API_VERSION = f"{KUEUE}/v1beta2"
 _NO_LIMIT = {"cpu": "1M", "memory": "1Ei", "ephemeral-storage": "1Ei"}
 
 
-def declared(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bool) -> list[Shared]:
+def declared_queues(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bool) -> list[Shared]:
     if not (outline := stack.outline):
         return []
-    query, known, found = PlacementQuery(outline, outline.spec.resources.requests[0], owner), kubeconfig.contexts(), []
+    query, known, found = PlacementQuery(outline, outline.spec.resources.requests[0], owner), client.read_contexts(), []
     for name, queue in stack.queues.items():
-        # Like a task, it stays where it is when the user's current context changes.
-        last = next((Address.of(one.resources[-1]) for one in before if one.name == str(GroupKey("queue", name))), None)
-        standing = kubeconfig.Contexts(last.context, {last.context: last.namespace or ""}) if last else known
-        context = queue.context or contexts_for(query, standing)[0]
+        # Like a task, a queue stays where it is when the user's current context changes.
+        last = next(
+            (Address.of(group.resources[-1]) for group in before if group.name == str(GroupKey("queue", name))), None
+        )
+        preferred = client.Contexts(last.context, {last.context: last.namespace or ""}) if last else known
+        context = queue.context or contexts_for(query, preferred)[0]
         namespace = queue.namespace or Settings(query, context).namespace(
-            standing if context in standing.namespaces else known
+            preferred if context in preferred.namespaces else known
         )
         resources = _resources(name, queue, names.owner_mark(owner), context, namespace)
         quota = ", ".join(f"{resource} {amount}" for resource, amount in queue.quota.items())
@@ -38,9 +42,7 @@ def declared(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bo
         )
         try:
             if not offline and shared not in before:
-                from skyiac.targets.kubernetes.preflight import check_queue_objects
-
-                check_queue_objects(resources)
+                _check_queue_objects(resources)
             found.append(shared)
         except SkyiacError as error:
             stack.findings.errors.append(outline.source.says(str(error), "queues", name))
@@ -48,7 +50,7 @@ def declared(stack: Loaded, owner: str, before: Sequence[Shared], *, offline: bo
 
 
 def _resources(name: str, queue: Queue, mark: str, context: str | None, namespace: str) -> tuple[Resource, ...]:
-    own_name = f"{name}-{mark[:6]}"  # names that the whole cluster shares
+    own_name = f"{name}-{mark[:6]}"  # Cluster-wide objects need a name that is unique to the stack.
     resources = []
 
     def add(kind: str, logical_name: str = name, metadata: Manifest | None = None, **body: object) -> None:
@@ -78,3 +80,22 @@ def _resources(name: str, queue: Queue, mark: str, context: str | None, namespac
     add("ClusterQueue", spec=spec)
     add("LocalQueue", metadata={"name": name, "namespace": namespace}, spec={"clusterQueue": own_name})
     return tuple(resources)
+
+
+def _check_queue_objects(resources: Sequence[Resource]) -> None:
+    addresses = list(map(Address.of, resources))
+    api = api_for(addresses[0].context)
+    if not api.kueue_version:
+        raise SkyiacError(NO_KUEUE)
+    if not api.call("GET", f"/apis/{API_VERSION}", unless=(404,)):
+        raise SkyiacError("declaring a queue takes Kueue 0.15 or newer. Upgrade it, or use a queue that exists.")
+    needs = [(KUEUE, address.plural, (*rbac.TO_MANAGE, "watch")) for address in addresses]
+    if missing := rbac.denied(api, None, dict.fromkeys(needs)):
+        raise SkyiacError(rbac.denial_message(missing, None))
+    for resource, address in zip(resources, addresses, strict=True):
+        mark = resource.inputs["metadata"]["labels"][names.OWNER]
+        if (there := api.get(address)) and there["metadata"].get("labels", {}).get(names.OWNER) != mark:
+            raise SkyiacError(
+                f"{address} exists, and is not this stack's. Use it without declaring it, or rename yours."
+            )
+        dry_run(api, resource)

@@ -1,4 +1,4 @@
-"""How a stored object differs from a wanted one, and from what others have made of it."""
+"""Compares a stored object with the desired one, and with the live one to find edits that others have made."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,17 +8,24 @@ from skyiac.targets.api.nodes import Difference
 from skyiac.targets.kubernetes import names
 from skyiac.targets.kubernetes.names import Address, Manifest
 
-_FOLLOWS_THE_DIGEST = ("metadata.name", "spec.hostname", names.DIGEST, names.GROUP_LABEL, "secret.secretName")
+_DERIVED_FROM_DIGEST = ("metadata.name", "spec.hostname", names.DIGEST, names.GROUP_LABEL, "secret.secretName")
 
 
 def compare(old: Deployed, new: Resource) -> tuple[bool, Sequence[Difference]]:
-    """By digest, because a refresh mixes what the cluster has added into the stored inputs."""
+    """Returns whether `new` replaces `old`, and how they differ.
+
+    The digest decides whether they differ, because a refresh mixes the cluster's additions into the stored inputs.
+    """
     before, after = Address.of(old), Address.of(new)
-    digests = {one.inputs["metadata"].get("annotations", {}).get(names.DIGEST) for one in (old, new)}
+    digests = {resource.inputs["metadata"].get("annotations", {}).get(names.DIGEST) for resource in (old, new)}
     if before == after and (new.type == names.POD or len(digests) == 1):
         return False, ()
     found = [Difference("context", before.context, after.context)] if before.context != after.context else []
-    found += [one for one in _leaves(old.inputs, new.inputs, "") if not one.path.endswith(_FOLLOWS_THE_DIGEST)]
+    found += [
+        difference
+        for difference in _leaves(old.inputs, new.inputs, "")
+        if not difference.path.endswith(_DERIVED_FROM_DIGEST)
+    ]
     return before != after, found or [Difference("metadata.name", before.name, after.name)]
 
 
@@ -34,25 +41,25 @@ def _leaves(old: Any, new: Any, path: str) -> Iterator[Difference]:
 
 
 def edits(resource: Deployed, live: Manifest) -> list[Difference]:
-    """Only in fields that skyiac set, and beside what the cluster first made of them, so no addition is an edit."""
+    """Returns the edits to the fields that skyiac set. A value that the cluster chose at creation is not an edit."""
     views = [resource.inputs, resource.outputs, live]
-    if resource.type == names.POD:  # the rest cannot be edited, except by Kueue on admission
+    if resource.type == names.POD:  # A pod's other fields are immutable, except to Kueue on admission.
         views = [
             {
-                "metadata": one["metadata"],
-                "image": {each["name"]: each.get("image") for each in one["spec"]["containers"]},
+                "metadata": manifest["metadata"],
+                "image": {container["name"]: container.get("image") for container in manifest["spec"]["containers"]},
             }
-            for one in views
+            for manifest in views
         ]
     return list(_edited(views[0], views[1], views[2], ""))
 
 
 def _edited(wanted: Any, made: Any, live: Any, path: str) -> Iterator[Difference]:
     if isinstance(wanted, dict) and isinstance(made, dict) and isinstance(live or {}, dict):
-        for key in (key for key in wanted if key != "finalizers"):  # which controllers add and take away
+        for key in (key for key in wanted if key != "finalizers"):  # Controllers add and remove finalizers.
             yield from _edited(wanted[key], made.get(key), (live or {}).get(key), f"{path}.{key}".lstrip("."))
-    elif all(isinstance(one, list) and len(one) == len(wanted) for one in (wanted, made, live)):
-        for number, (one, two, three) in enumerate(zip(wanted, made, live, strict=True)):
-            yield from _edited(one, two, three, f"{path}[{number}]")
+    elif all(isinstance(view, list) and len(view) == len(wanted) for view in (wanted, made, live)):
+        for number, (wanted_item, made_item, live_item) in enumerate(zip(wanted, made, live, strict=True)):
+            yield from _edited(wanted_item, made_item, live_item, f"{path}[{number}]")
     elif live not in (wanted, made):
         yield Difference(path, wanted, live)

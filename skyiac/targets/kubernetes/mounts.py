@@ -1,22 +1,21 @@
-"""How a cluster gives a task its storage: claims, CSI drivers, or rclone in a privileged pod."""
+"""Mounts storage in a task's pods: through volume claims, CSI drivers, or rclone in a privileged pod."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from skyiac.errors import SkyiacError, did_you_mean
+from skyiac.graph import Resource
 from skyiac.names import digest
 from skyiac.spec.config import Claim
 from skyiac.storage import stores
 from skyiac.storage.model import ON_PODS, Mount, Remote, StorageSpec
 from skyiac.storage.requests import plain_name, settings_of
 from skyiac.targets.api.mounts import MountSupport
-from skyiac.targets.kubernetes import claims
-from skyiac.targets.kubernetes.names import Address
+from skyiac.targets.kubernetes import names, volumes
+from skyiac.targets.kubernetes.client import Api
+from skyiac.targets.kubernetes.names import Address, Manifest
 from skyiac.targets.kubernetes.settings import Settings
-
-if TYPE_CHECKING:
-    from skyiac.targets.kubernetes.api import Api
 
 DRIVERS = {"gcs": "gcsfuse.csi.storage.gke.io", "s3": "s3.csi.aws.com"}
 _FOR_ONE_NODE = ("ReadWriteOnce", "ReadWriteOncePod")
@@ -29,23 +28,23 @@ class ClusterMounts:
     namespace: str
     account: str | None
     """The pods' service account, if one is named."""
-    api: "Api | None"
-    """None if the cluster is not to be asked."""
+    api: Api | None
+    """The API client, or None when planning offline."""
 
     @cached_property
     def _cloud(self) -> str | None:
         store = {"gke": "gcs", "karpenter": "s3"}.get(self.settings.autoscaler or "", "")
-        return claims.is_in_a_cloud(self.settings.context or "") or stores.clouds_by_store().get(store)
+        return volumes.cloud_of_context(self.settings.context or "") or stores.clouds_by_store().get(store)
 
     @cached_property
     def _listed_drivers(self) -> list[str] | None:
         place = Address(self.settings.context or "", "storage.k8s.io/v1", "CSIDriver", None)
         listed = self.api.list(place, if_allowed=True) if self.api else None
-        return None if listed is None else [one["metadata"]["name"] for one in listed]
+        return None if listed is None else [driver["metadata"]["name"] for driver in listed]
 
     @cached_property
     def _stores(self) -> list[str]:
-        """Those that it has a driver for. Where that cannot be seen, its cloud's is taken to be there."""
+        """The stores that the cluster has a CSI driver for. If drivers cannot be listed, assumes its own cloud's."""
         if self._listed_drivers is None:
             return [store for store, cloud in stores.clouds_by_store().items() if cloud == self._cloud]
         return [store for store, driver in DRIVERS.items() if driver in self._listed_drivers]
@@ -54,7 +53,7 @@ class ClusterMounts:
     def _is_privileged(self) -> bool:
         return self.settings.values.fuse == "privileged"
 
-    def site(self) -> MountSupport:
+    def support(self) -> MountSupport:
         own = next(iter(self._stores), None)
         cloud = self._cloud or stores.clouds_by_store().get(own or "")
         clouds = {cloud, *(stores.clouds_by_store()[store] for store in self._stores)}
@@ -64,7 +63,7 @@ class ClusterMounts:
             cloud,
             own,
             self._can_reach,
-            lambda one: one in clouds or bool(self.account),
+            lambda name: name in clouds or bool(self.account),
             takes_typed_volumes=True,
         )
 
@@ -84,7 +83,7 @@ class ClusterMounts:
 
     def _bucket(self, mount: Mount, remote: Remote) -> Mount:
         needs_renames = remote.store == "s3" and mount.writes and mount.takes_fuse
-        # A driver logs in as the cluster has been set up to, and not with a task's secrets.
+        # A CSI driver authenticates with the cluster's own identity, and cannot use a task's secrets.
         by_driver = self._has_driver(remote) and not (self._is_privileged and (needs_renames or remote.keys))
         is_unknown = self.api is None and not self._cloud and remote.store in DRIVERS and not remote.endpoint
         if is_unknown and mount.takes_fuse and not self._is_privileged:
@@ -136,28 +135,33 @@ class ClusterMounts:
         return mount
 
     def _found(self, mount: Mount, data: StorageSpec) -> Mount:
-        if held := self.settings.query.existing_storage.get(data.group):
-            if held.place != data.place:
-                raise SkyiacError(f"{held.title} is in {held.location}, and its task must run there.")
-            return mount.with_data(access_mode=held.access_mode)
+        if existing := self.settings.query.existing_storage.get(data.group):
+            if existing.place != data.place:
+                raise SkyiacError(f"{existing.title} is in {existing.location}, and its task must run there.")
+            return mount.with_data(access_mode=existing.access_mode)
         if self.api is None:
             return mount.with_data(is_own=not data.must_exist)
-        address = claims.address_of(data)
+        address = volumes.address_of(data)
         if there := self.api.get(address):
             if "deletionTimestamp" in there["metadata"]:
                 raise SkyiacError(f"the claim {data.name} is still being deleted. Run the command again in a moment.")
             modes = there["spec"]["accessModes"]
-            return mount.with_data(is_own=False, access_mode=next((one for one in modes if "Many" in one), modes[0]))
+            return mount.with_data(is_own=False, access_mode=next((mode for mode in modes if "Many" in mode), modes[0]))
         if data.must_exist:
-            others = [one["metadata"]["name"] for one in self.api.list(address, if_allowed=True) or ()]
+            others = [claim["metadata"]["name"] for claim in self.api.list(address, if_allowed=True) or ()]
             advice = did_you_mean(data.name, others) or " Give it a 'size', to make one."
             raise SkyiacError(f"namespace {self.namespace} has no claim {data.name}.{advice}")
         return self._with_a_class(mount, data, self.api)
 
-    def _with_a_class(self, mount: Mount, data: StorageSpec, api: "Api") -> Mount:
+    def _with_a_class(self, mount: Mount, data: StorageSpec, api: Api) -> Mount:
         listed = api.list(Address(api.context, "storage.k8s.io/v1", "StorageClass", None), if_allowed=True)
-        known = {one["metadata"]["name"]: one["metadata"].get("annotations", {}) for one in listed or ()}
-        has_default = any(one.get("storageclass.kubernetes.io/is-default-class") == "true" for one in known.values())
+        known = {
+            storage_class["metadata"]["name"]: storage_class["metadata"].get("annotations", {})
+            for storage_class in listed or ()
+        }
+        has_default = any(
+            annotations.get("storageclass.kubernetes.io/is-default-class") == "true" for annotations in known.values()
+        )
         if listed is None or data.storage_class in known or (has_default and data.storage_class is None):
             return mount
         what = f"no storage class {data.storage_class}" if data.storage_class else "no default storage class"
@@ -168,7 +172,101 @@ class ClusterMounts:
 
 
 def _placed(mount: Mount) -> Mount:
-    """Only a pod knows where its home is, and a driver cannot be given a prefix that does not exist yet."""
+    """Chooses where the volume is mounted in the pod: at its destination if possible, or else in a staging folder.
+
+    Only the running pod knows where its home is, and a driver cannot mount a prefix that does not exist yet.
+    """
     is_plain = mount.mode in ("MOUNT", "MOUNT_CACHED") and not (mount.remote and mount.sub_path)
     in_place = is_plain and mount.destination.startswith("/")
     return mount.but(folder=mount.destination if in_place else f"{ON_PODS}/{digest(mount.destination)[:8]}")
+
+
+def pod_patch(settings: Settings, mounts: Sequence[Mount]) -> Manifest:
+    volumes, container = {}, dict[str, object]()
+    placed = []
+    for mount in (mount for mount in mounts if mount.folder):
+        source = _source(settings, mount)
+        name = f"data-{digest(source)[:8]}"  # A pod can list a claim only once.
+        volumes[name] = {"name": name, **source}
+        within = {"subPath": mount.sub_path} if mount.sub_path and mount.folder == mount.destination else {}
+        only_read = {"readOnly": True} if mount.read_only and (mount.remote or not mount.has_uploads) else {}
+        placed.append({"name": name, "mountPath": mount.folder, **within, **only_read})
+    if any(mount.is_privileged for mount in mounts):
+        container["securityContext"] = {"privileged": True}
+    if not (placed or container):
+        return {}
+    patch: Manifest = {"spec": {"volumes": [*volumes.values()], "containers": [{**container, "volumeMounts": placed}]}}
+    if any("csi" in volume for volume in volumes.values()):
+        # With the default limits, the driver's sidecar runs out of memory on a large checkpoint.
+        limits = {f"gke-gcsfuse/{what}-limit": "0" for what in ("cpu", "memory", "ephemeral-storage")}
+        patch["metadata"] = {"annotations": {"gke-gcsfuse/volumes": "true", **limits}}
+    return patch
+
+
+def _is_already_mounted(settings: Settings, mount: Mount, options: str) -> bool:
+    """Whether the existing pods have this mount with these options. Changing the options would replace the pods."""
+    pin = settings.query.staying
+    if pin is None or not any(
+        (existing.destination, existing.mode) == (mount.destination, mount.mode) for existing in pin.mounts
+    ):
+        return False
+    volumes = (
+        volume
+        for resource in pin.resources
+        if resource.type == names.POD
+        for volume in resource.inputs["spec"]["volumes"]
+    )
+    wanted = {"bucketName": mount.remote and mount.remote.bucket, "mountOptions": options}
+    return any(volume.get("csi", {}).get("volumeAttributes") == wanted for volume in volumes)
+
+
+def _source(settings: Settings, mount: Mount) -> Manifest:
+    if mount.remote and mount.remote.store == "gcs":
+        options = "implicit-dirs,rename-dir-limit=100000,file-mode=777,dir-mode=777"
+        # By default the driver would miss another pod's changes for up to a minute.
+        if mount.mode == "MOUNT" and not _is_already_mounted(settings, mount, options):
+            options += ",metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0"
+        attributes = {"bucketName": mount.remote.bucket, "mountOptions": options}
+        attributes |= {"fileCacheCapacity": "10Gi"} if mount.mode == "MOUNT_CACHED" else {}
+        return {"csi": {"driver": DRIVERS["gcs"], "volumeAttributes": attributes}}
+    if mount.remote:
+        return {"persistentVolumeClaim": {"claimName": _s3_claim(settings, mount.remote.bucket)}}
+    if mount.data:
+        return {"persistentVolumeClaim": {"claimName": mount.data.name}}
+    return {"hostPath": {"path": mount.host_path, "type": "DirectoryOrCreate"}}
+
+
+def _s3_claim(settings: Settings, bucket: str) -> str:
+    return f"{names.cluster_name(settings.query.owner, settings.query.task.name)}-{digest(bucket)[:6]}"
+
+
+def s3_driver_objects(settings: Settings, mounts: Sequence[Mount], namespace: str, labels: Manifest) -> list[Resource]:
+    """Returns a PersistentVolume and a claim for each S3 bucket, since the S3 CSI driver provisions nothing.
+
+    Neither object contains data, so deleting them leaves the bucket as it is.
+    """
+    found = []
+    for bucket in dict.fromkeys(
+        mount.remote.bucket for mount in mounts if mount.folder and mount.remote and mount.remote.kind == "s3"
+    ):
+        name = _s3_claim(settings, bucket)
+        volume, common = f"{name}-{digest(namespace)[:6]}", {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        specs = {
+            "PersistentVolume": {
+                "capacity": {"storage": "1Gi"},
+                "claimRef": {"namespace": namespace, "name": name},
+                "mountOptions": ["allow-delete", "allow-overwrite", "allow-other"],
+                "csi": {"driver": DRIVERS["s3"], "volumeHandle": volume, "volumeAttributes": {"bucketName": bucket}},
+            },
+            "PersistentVolumeClaim": {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": volume},
+        }
+        places = ({"name": volume}, {"name": name, "namespace": namespace})
+        for (kind, spec), place in zip(specs.items(), places, strict=True):
+            manifest = {
+                "apiVersion": "v1",
+                "kind": kind,
+                "metadata": {**place, "labels": labels},
+                "spec": common | spec,
+            }
+            found.append(names.resource_for(f"{settings.query.task.name}/{bucket}", manifest, settings.context))
+    return found

@@ -1,4 +1,4 @@
-"""What no node can honour that is a folder on a machine with other uses, and what is only a hint there."""
+"""Validation for nodes that are folders on a shared machine: which fields are errors, and which have no effect."""
 
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
@@ -24,7 +24,7 @@ _NEEDED_BY_SCRIPTS = ("/bin", "/etc", "/lib", "/lib64", "/usr/bin", "/usr/lib", 
 
 
 def check_folder_node(query: PlacementQuery, infra: str) -> Findings:
-    """For `local` too."""
+    """Runs the checks that SSH pools, Slurm and `local` have in common."""
     findings, task, says = Findings(), query.task, query.task.source.says
     fields, no_effect = query.request.fields, f"has no effect on {infra}."
     if fields.instance_type:
@@ -60,7 +60,7 @@ def check_paths(
     own_folders: Sequence[str] = (),
     resolve: Callable[[str], str] = str,
 ) -> None:
-    """Absolute paths, and a group's names, exist only in a mount namespace of the node's."""
+    """Checks absolute mount paths and a group's host names, both of which need a mount namespace for the node."""
     task, says = query.task, query.task.source.says
     written = [(field, key) for field in ("file_mounts", "volumes") for key in getattr(task.spec, field)]
     absolute = [(field, key) for field, key in written if key.startswith("/")]
@@ -76,7 +76,7 @@ def check_paths(
 
 
 def _why_not_at(path: str, own_folders: Sequence[str]) -> str | None:
-    for needed in (one for one in (*own_folders, *_NEEDED_BY_SCRIPTS) if PurePosixPath(one).is_relative_to(path)):
+    for needed in (path for path in (*own_folders, *_NEEDED_BY_SCRIPTS) if PurePosixPath(path).is_relative_to(path)):
         return f"it would hide {needed}"
     if any(PurePosixPath(path).is_relative_to(folder) for folder in ("/proc", "/sys", *own_folders)):
         return "that part of the file system is not a task's to change"

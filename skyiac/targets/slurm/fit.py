@@ -1,4 +1,4 @@
-"""Whether a partition could ever hold a task, and what to ask of it. Being full for now is only a reason to wait."""
+"""Checks that a partition could ever run a task, and sizes the request. A busy partition is only a reason to wait."""
 
 import math
 import re
@@ -22,9 +22,9 @@ class Fit:
     gres: str | None
     cpus: int
     memory_mb: int | None
-    """None leaves it to the site, and 0 is all of a node's."""
+    """None uses the cluster's default, and 0 asks for all of a node's memory."""
     minutes: int | None
-    """The time limit, whether it is asked for or the partition's own."""
+    """The time limit that was asked for, or else the partition's default."""
 
 
 def mapped_partitions(settings: Settings) -> Sequence[str]:
@@ -33,7 +33,7 @@ def mapped_partitions(settings: Settings) -> Sequence[str]:
 
 
 def fit(settings: Settings, partition: Partition | None) -> Fit:
-    """With no partition to look at, it takes the request at its word. It raises an InputError."""
+    """Returns what to ask Slurm for, or raises an InputError. With no partition, as offline, nothing is checked."""
     query, fields = settings.query, settings.query.request.fields
     wanted = query.request.accelerator
     written = settings.options.get("time")
@@ -47,7 +47,7 @@ def fit(settings: Settings, partition: Partition | None) -> Fit:
     elif wanted:
         is_untyped = mapped_partitions(settings) or wanted.is_by_memory or plain(wanted.name) == "GPU"
         kind = "" if is_untyped else wanted.name.lower()
-    shares = (node.cpus * each // sum(one.count for one in node.gpus) if each else node.cpus for node in nodes)
+    shares = (node.cpus * each // sum(gres.count for gres in node.gpus) if each else node.cpus for node in nodes)
     cpus, gigabytes = fields.cpus_and_gigabytes(max(1, min([_CPUS_FOR_A_GPU * each or _CPUS, *shares])))
     memory = math.ceil(gigabytes * 1024) if fields.memory else None
     if partition:
@@ -89,18 +89,18 @@ def _with_gpus(
 ) -> tuple[str, Accelerator, list[ComputeNode]]:
     there = [gres for node in partition.nodes for gres in node.gpus]
     takes_any = plain(wanted.name) == "GPU" or partition.name in mapped_partitions(settings)
-    # The exact name, then the plainest: A100 is a100 before it is a100_80gb.
+    # The exact name comes first, then the shortest: A100 matches a100 before a100_80gb.
     meeting = sorted(
-        (one for one in there if _meets(one, wanted)),
-        key=lambda one: (plain(one.kind) != plain(wanted.name), len(one.kind)),
+        (gres for gres in there if _meets(gres, wanted)),
+        key=lambda gres: (plain(gres.kind) != plain(wanted.name), len(gres.kind)),
     )
     is_named = settings.query.request.location.zone is not None
-    untyped = takes_any or (is_named and not wanted.is_by_memory and not any(one.kind for one in there))
-    for gres in [*meeting, *[Gres("", 0, 0)] * untyped]:
+    untyped = takes_any or (is_named and not wanted.is_by_memory and not any(gres.kind for gres in there))
+    for gres in [*meeting, *([Gres("", 0, 0)] if untyped else [])]:
         nodes = [
             node
             for node in partition.nodes
-            if sum(one.count for one in node.gpus if gres.kind in ("", one.kind)) >= wanted.count
+            if sum(gpus.count for gpus in node.gpus if gres.kind in ("", gpus.kind)) >= wanted.count
         ]
         if len(nodes) >= settings.query.task.spec.num_nodes:
             return gres.kind, gres.gpu.as_asked_for(wanted) if gres.kind and wanted.is_by_memory else wanted, nodes
@@ -109,7 +109,7 @@ def _with_gpus(
         most[gres.kind or "GPU"] = max(gres.count, most.get(gres.kind or "GPU", 0))
     has = ", ".join(f"{kind}:{count}" for kind, count in most.items()) or "no GPUs"
     advice = "" if meeting else did_you_mean(wanted.name, most)
-    if not all(one.kind for one in there):
+    if not all(gres.kind for gres in there):
         advice = " Its GPUs have no type, so name the partition, or list it in config.slurm.gpu_partition_map."
     count = counted(settings.query.task.spec.num_nodes, "node")
     message = f"asks for {wanted} on {count}, but {partition.name} has {has}.{advice or ' Ask for what there is.'}"

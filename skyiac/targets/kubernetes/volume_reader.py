@@ -1,4 +1,4 @@
-"""Reads from a claim that no pod has, through a small pod that lasts just that long."""
+"""Reads files from a volume claim that no pod has mounted, through a small temporary pod."""
 
 import os
 import tarfile
@@ -9,20 +9,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from skyiac.errors import SkyiacError
-from skyiac.targets.kubernetes import endings, images, names
-from skyiac.targets.kubernetes.api import api_for
+from skyiac.targets.kubernetes import images, names, termination
+from skyiac.targets.kubernetes.client import api_for
+from skyiac.targets.kubernetes.exec import PodTransport
 from skyiac.targets.kubernetes.names import Address, Manifest
-from skyiac.targets.kubernetes.transport import PodTransport
 
 _LIFE_SECONDS = 3600
-"""It ends by itself, should this command be killed."""
+"""The reader pod ends by itself after this long, in case this command is killed."""
 _START_SECONDS = 300
 _PACK = 'cd /claim && if [ -e "$0" ]; then tar -cf - "$0"; else tar -cf - -T /dev/null; fi'
 
 
 @contextmanager
 def copy_from(claim: Address, name: str, like: Manifest | None) -> Iterator[Path]:
-    """`like` is a pod that could write there."""
+    """Yields a local copy of `name` from the claim.
+
+    `like` is a pod that wrote there, whose security context is used.
+    """
     address, api = claim.beside("Pod", f"skyiac-reader-{os.urandom(4).hex()}"), api_for(claim.context)
     api.call("POST", address.collection, _pod(address.name, claim.name, like["spec"] if like else {}))
     with tempfile.TemporaryDirectory(prefix="skyiac-artifacts-") as folder:
@@ -31,7 +34,7 @@ def copy_from(claim: Address, name: str, like: Manifest | None) -> Iterator[Path
             stream = PodTransport(address).open(["/bin/sh", "-c", _PACK, name])
             try:
                 with tarfile.open(fileobj=stream.reader, mode="r|") as archive:
-                    archive.extractall(folder, filter="tar")  # which keeps links, and writes through none
+                    archive.extractall(folder, filter="tar")  # This filter never writes through a link.
             except tarfile.TarError as error:
                 raise SkyiacError(f"Could not read {claim}: {stream.close() or error}.") from None
             finally:
@@ -43,7 +46,8 @@ def copy_from(claim: Address, name: str, like: Manifest | None) -> Iterator[Path
 
 def _pod(name: str, claim: str, like: Manifest) -> Manifest:
     own = like.get("containers", [{}])[0]
-    # The secret for a private image goes with the task's pods, and the image with CUDA is large.
+    # The task's image is reused unless it is private, as its pull secret goes with the task's pods, or is the large
+    # CUDA image.
     is_configured = own.get("image") not in (None, images.DEFAULT_WITH_CUDA) and not like.get("imagePullSecrets")
     container = {
         "name": names.CONTAINER,
@@ -68,11 +72,11 @@ def _pod(name: str, claim: str, like: Manifest) -> Manifest:
 def _await_start(address: Address) -> None:
     deadline, why = time.monotonic() + _START_SECONDS, "it was deleted"
     while pod := api_for(address.context).get(address):
-        if "running" in (state := endings.container_state(pod)):
+        if "running" in (state := termination.container_state(pod)):
             return
         if "terminated" in state or time.monotonic() > deadline:
-            said = next(iter(state.values()), None) or endings.condition(pod, "PodScheduled")
-            why = said.get("message") or said.get("reason") or "it stays pending"
+            detail = next(iter(state.values()), None) or termination.condition(pod, "PodScheduled")
+            why = detail.get("message") or detail.get("reason") or "it stays pending"
             break
         time.sleep(0.2)
     raise SkyiacError(f"The pod that reads the artifacts did not start: {why}.")

@@ -1,4 +1,4 @@
-"""How `local` gives a task its storage."""
+"""Mounts for local nodes: buckets through FUSE, and folders on this machine."""
 
 import os
 from functools import partial
@@ -9,13 +9,13 @@ from skyiac.storage.model import Mount, Remote
 from skyiac.targets.api.mounts import MountSupport
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.on_node.abilities import why_no_fuse
-from skyiac.targets.hosts.on_node.data_folder import is_anothers
+from skyiac.targets.hosts.on_node.data_folder import is_owned_by_another
 from skyiac.targets.hosts.on_node.environment import system_path
 from skyiac.targets.local import storage
 from skyiac.targets.registry import TARGETS
 
 
-def site_for(query: PlacementQuery) -> MountSupport:
+def mount_support(query: PlacementQuery) -> MountSupport:
     return MountSupport(
         "local",
         partial(_attach, query),
@@ -44,7 +44,7 @@ def _attach(query: PlacementQuery, mount: Mount) -> Mount:
             raise SkyiacError(f"this machine has no folder {mount.host_path}. Make it, or name another.")
         return mount.but(folder=mount.host_path)
     folder = storage.folder_for(mount.data)
-    is_own = not is_anothers(str(folder), query.owner)
+    is_own = not is_owned_by_another(str(folder), query.owner)
     return mount.with_data(is_own=is_own, gigabytes=None, must_exist=False, place=None).but(
         folder=str(folder), note=f"a folder on this machine stands in for the {mount.data.kind}"
     )

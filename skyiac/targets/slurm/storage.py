@@ -1,4 +1,4 @@
-"""Buckets and volumes that name no store: folders in the cluster's shared file system, which outlast allocations."""
+"""The storage driver for buckets and volumes with no store: folders in the cluster's shared file system."""
 
 import tempfile
 from collections.abc import Iterator
@@ -15,16 +15,18 @@ from skyiac.targets.slurm.cluster import rpc
 from skyiac.targets.slurm.names import FOLDER
 
 
-def keep(login: Login, root: str, cluster: str, query: PlacementQuery, mount: Mount) -> Mount:
-    """By name alone, so that two stacks of one user meet in it as they would in a bucket."""
+def place_named(login: Login, root: str, cluster: str, query: PlacementQuery, mount: Mount) -> Mount:
+    """Places a bucket or volume in a folder named after it, so that a user's stacks can share it like a bucket."""
     assert mount.data
     folder = f"{root}/{mount.data.kind}s/{mount.data.name}"
-    if held := query.existing_storage.get(mount.data.group):  # it stays where it is, whatever the workdir is now
-        if held.place != cluster and not query.offline:
-            raise SkyiacError(f"{held.title} is in {held.location}, and its task must run there. Or use another name.")
-        folder = held.location.partition(":")[2]
-    is_anothers = not query.offline and rpc(login).call("is_anothers", folder=folder, owner=query.owner)
-    facts = {"is_own": not is_anothers, "gigabytes": None, "must_exist": False, "place": cluster, "id": folder}
+    if existing := query.existing_storage.get(mount.data.group):  # It stays there even if the workdir has changed.
+        if existing.place != cluster and not query.offline:
+            raise SkyiacError(
+                f"{existing.title} is in {existing.location}, and its task must run there. Or use another name."
+            )
+        folder = existing.location.partition(":")[2]
+    is_owned_by_another = not query.offline and rpc(login).call("is_owned_by_another", folder=folder, owner=query.owner)
+    facts = {"is_own": not is_owned_by_another, "gigabytes": None, "must_exist": False, "place": cluster, "id": folder}
     note = f"a folder on {cluster or 'the cluster'} stands in for the {mount.data.kind}"
     return mount.with_data(**facts, login=login.to_store()).but(folder=folder, note=note)
 
