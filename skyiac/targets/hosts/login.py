@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import logging
 import os
 import re
 import shlex
@@ -21,6 +22,7 @@ from skyiac.names import digest
 from skyiac.targets.api import openssh
 from skyiac.transport import Stream, SubprocessTransport, UnreachableError, termination_message, within
 
+_log = logging.getLogger(__name__)
 _IDLE_SECONDS, _START_SECONDS = 1800, 90
 _STREAMS_ON_A_CONNECTION = 8
 """By default sshd allows ten sessions on a connection. Two are left for the user's other commands."""
@@ -119,14 +121,13 @@ class Login:
             if error_text := openssh.share(
                 partial(ssh, *self._timeouts(may_ask)), socket, _IDLE_SECONDS, may_ask=may_ask
             ):
+                _log.debug("ssh to %s failed: %s", self, error_text)
                 _failures[self] = time.monotonic(), self._explained(error_text, may_ask)
                 raise _failures[self][1]
         return ssh
 
     def _timeouts(self, may_ask: bool) -> Sequence[str]:
-        """Allows a long timeout behind a jump host, since the timeout keeps running while that asks for a second
-        factor.
-        """
+        """Allows more time behind a jump host, since the timeout keeps running while it asks for a second factor."""
         if not (may_ask or "SSH_ASKPASS" in os.environ):
             return _UNATTENDED
         settings = subprocess.run(self._ssh("-G"), capture_output=True, check=False).stdout

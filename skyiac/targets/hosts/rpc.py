@@ -3,6 +3,7 @@
 import atexit
 import io
 import json
+import logging
 import select
 import threading
 import time
@@ -19,6 +20,7 @@ from skyiac.agent.protocol.wire import Channel
 from skyiac.targets.hosts.login import Login
 from skyiac.transport import Stream, exchange, within
 
+_log = logging.getLogger(__name__)
 _PACKAGE = Path(skyiac.__file__).parent
 _FIND_PYTHON = Path(__file__).with_name("on_node") / "python.sh"
 _CACHE_SECONDS = 10
@@ -65,6 +67,7 @@ class RpcClient:
         self._answers: dict[str, tuple[float, Any]] = {}
 
     def call(self, operation: str, payload: bytes = b"", **arguments: Any) -> Any:
+        _log.debug("Calling %s on %s", operation, self.login)
         with self._channel(_QUERY_SECONDS if operation in _QUERIES else None) as channel:
             channel.send({"op": operation, **arguments}, payload)
             return channel.receive()[0]["answer"]

@@ -76,8 +76,9 @@ def check_paths(
 
 
 def _why_not_at(path: str, own_folders: Sequence[str]) -> str | None:
-    for needed in (path for path in (*own_folders, *_NEEDED_BY_SCRIPTS) if PurePosixPath(path).is_relative_to(path)):
-        return f"it would hide {needed}"
+    for needed in (*own_folders, *_NEEDED_BY_SCRIPTS):
+        if PurePosixPath(needed).is_relative_to(path):
+            return f"it would hide {needed}"
     if any(PurePosixPath(path).is_relative_to(folder) for folder in ("/proc", "/sys", *own_folders)):
         return "that part of the file system is not a task's to change"
     return None

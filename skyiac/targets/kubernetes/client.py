@@ -19,6 +19,8 @@ from skyiac.scratch import folder_until_exit
 from skyiac.targets.kubernetes.names import KUEUE, Address, Manifest
 from skyiac.transport import UnreachableError
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass
 class Contexts:
@@ -30,7 +32,8 @@ class Contexts:
         if context in self.namespaces:
             return None
         if not self.namespaces:
-            return f"there is no kubeconfig with a context at {kubeconfig_path()}. Get one for the cluster, or set KUBECONFIG."
+            path = kubeconfig_path()
+            return f"there is no kubeconfig with a context at {path}. Get one for the cluster, or set KUBECONFIG."
         choices = f" It has {', '.join(self.namespaces)}."
         if context is None:
             return f"the kubeconfig has no current context. Name one, as in --infra k8s/CONTEXT.{choices}"
@@ -60,7 +63,7 @@ def read_contexts() -> Contexts:
             # The parser's own message would quote the file, which holds credentials.
             mark = getattr(error, "problem_mark", None)
             cause = error.strerror if isinstance(error, OSError) else f"line {mark.line + 1}" if mark else "wrong form"
-            raise SkyiacError(f"{path} cannot be read as a kubeconfig ({cause}). Mend it, or set KUBECONFIG.") from None
+            raise SkyiacError(f"{path} cannot be read as a kubeconfig ({cause}). Fix it, or set KUBECONFIG.") from None
     return found
 
 
@@ -141,6 +144,7 @@ class Api:
         if status == 401:  # Some credentials expire without saying when.
             self._log_in()
             status, answer = self._exchange(method, url, body, timeouts)
+        _log.debug("%s %s in %s: HTTP %d", method, path, self.context, status)
         if status == 404 and path.startswith("/api/") and b'"Status"' not in answer:
             raise self.unreachable("something on the way answers 404")  # A proxy's 404 does not mean a deleted pod.
         if status >= 300:

@@ -43,7 +43,7 @@ class KubernetesContext(PodSettings):
     set_pod_resource_limits: Annotated[Any, either("true, false or a factor", bool | float, int, float)] = False
     namespace: str | None = None
     autoscaler: Annotated[str, one_of("gke", "karpenter", "coreweave", "nebius", "generic")] | None = None
-    # Only a value that is given counts. The stand-in is what stored placements leave out of their digest.
+    # Only an explicit value counts. This default stays because stored placements leave it out of their digest.
     ports: Annotated[str, one_of("loadbalancer", "ingress", "podip")] = "loadbalancer"
     """How the task's ports are published. Without it they are private."""
     networking: str | None = None

@@ -54,7 +54,7 @@ def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequen
                 "custom_metadata",
             ]
             setting = next(filter(settings.is_set, suspects), None)
-            message = f"the cluster refuses this: {_plain(error.detail)}. Mend it; nothing was made."
+            message = f"the cluster refuses this: {_plain(error.detail)}. Fix it; nothing was made."
             findings.errors.append(
                 settings.says(message, setting) if setting else settings.query.says(message, "infra")
             )

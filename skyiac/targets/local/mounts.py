@@ -34,7 +34,7 @@ def _can_reach(query: PlacementQuery, remote: Remote) -> bool:
 
 def _attach(query: PlacementQuery, mount: Mount) -> Mount:
     if mount.takes_fuse and (why := why_no_fuse(system_path())):
-        raise SkyiacError(f"cannot be mounted here, since {why}. Mend that, or write mode: COPY.")
+        raise SkyiacError(f"cannot be mounted here, since {why}. Fix that, or write mode: COPY.")
     if mount.remote:
         return mount
     if mount.read_only:

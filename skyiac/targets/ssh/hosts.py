@@ -158,7 +158,7 @@ def describe_hosts(entries: Sequence[Entry]) -> tuple[list[Host], list[SkyiacErr
 
 
 def with_capacity(hosts: Sequence[Host], need: Need) -> list[Host]:
-    """Returns the hosts with capacity: for GPUs the tightest fit first, to keep whole hosts free, else the least used."""
+    """Returns the hosts with capacity, best first: the tightest fit for GPUs, and otherwise the least used host."""
     free = [host for host in hosts if not host.why_full(need)]
     return sorted(free, key=lambda host: len(host.free_gpus) if need.gpus else len(host.reservations))
 

@@ -1,4 +1,4 @@
-"""What a task on a borrowed host gets when it says nothing of timers or of who may connect."""
+"""What a task on a shared host gets when it says nothing of timers or of who may connect."""
 
 import re
 import urllib.request

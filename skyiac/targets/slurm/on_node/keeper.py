@@ -73,7 +73,7 @@ class _NodeInit:
         write_json(str(node.record_file), {**record, "nodeId": f"{inputs['allocationId']}-{self._rank}"})
 
     def _set_variables(self) -> None:
-        """Sets the node's variables only after start-up, so that the agent does not count this process as one to kill."""
+        """Sets the node's variables. They are set after start-up, so that the agent never kills this process."""
         for name in [
             name for name in os.environ if name.startswith(_STEP_PREFIXES) and not _JOB_VARIABLES.fullmatch(name)
         ]:
