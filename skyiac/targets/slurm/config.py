@@ -38,7 +38,7 @@ class SlurmCluster(SlurmPartition):
     username_map: dict[str, str] = {}
 
 
-class SlurmMounts(SlurmCluster):
+class SlurmClusterConfig(SlurmCluster):
     host: HostName | None = None
     """The login node, as your own SSH config knows it."""
     workdir: str | None = None
@@ -49,4 +49,4 @@ class SlurmMounts(SlurmCluster):
 
 class SlurmConfig(SlurmCluster):
     allowed_clusters: Texts = ()
-    cluster_configs: dict[str, SlurmMounts] = {}
+    cluster_configs: dict[str, SlurmClusterConfig] = {}

@@ -39,13 +39,14 @@ def check_access(query: PlacementQuery) -> list[Checked]:
 
 def _facts(cluster: Cluster, login: str) -> Iterator[tuple[str, str]]:
     yield "login", f"as {cluster.user} on {login}, Slurm {cluster.version}"
-    yield "partitions", "; ".join(map(_in_words, cluster.partitions))
+    yield "partitions", "; ".join(map(_summary, cluster.partitions))
     yield "containers", ", ".join(cluster.programs) or "none, so tasks run without an image"
 
 
-def _in_words(partition: Partition) -> str:
+def _summary(partition: Partition) -> str:
     limit = f", up to {partition.facts['MaxTime']}" if partition.most_minutes else ""
-    return f"{partition.name}{' (default)' if partition.is_default else ''}: {counted(len(partition.nodes), 'node')}{limit}"
+    default = " (default)" if partition.is_default else ""
+    return f"{partition.name}{default}: {counted(len(partition.nodes), 'node')}{limit}"
 
 
 def gpu_availability(query: PlacementQuery) -> list[GpuAvailability]:

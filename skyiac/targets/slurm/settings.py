@@ -11,7 +11,7 @@ from skyiac.spec.tree import Findings, Node
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.settings import about, settings_for
 from skyiac.targets.hosts.validate import check_hosts
-from skyiac.targets.slurm.config import SlurmMounts
+from skyiac.targets.slurm.config import SlurmClusterConfig
 from skyiac.targets.slurm.on_node.images import is_a_path
 from skyiac.targets.slurm.script import why_not_a_value, why_not_an_option
 
@@ -30,8 +30,8 @@ class Settings:
         return settings_for(self.query, "slurm", scope, (*scope, "partition_configs", self.partition))
 
     @cached_property
-    def values(self) -> SlurmMounts:
-        return SlurmMounts.model_validate(self.written.without("allowed_clusters", "cluster_configs").data())
+    def values(self) -> SlurmClusterConfig:
+        return SlurmClusterConfig.model_validate(self.written.without("allowed_clusters", "cluster_configs").data())
 
     def says(self, message: str, *path: str) -> Diagnostic:
         return about(self.written, "slurm", message, *path)
