@@ -9,7 +9,7 @@ from skyiac.graph import GroupKey, Key, Resource, Step
 from skyiac.lifecycle.desired import desired_graph, shared_groups
 from skyiac.lifecycle.diff import disrupts, keeps_the_nodes, steps_for
 from skyiac.lifecycle.log_settings import log_settings
-from skyiac.lifecycle.peers import members_with, peers_of
+from skyiac.lifecycle.peers import group_members, peers_of
 from skyiac.lifecycle.phase import TaskPhase, phases
 from skyiac.lifecycle.saving import has_left_files, is_save_due
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -216,7 +216,7 @@ def to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> J
 
 def _is_group_up(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot, actions: Actions) -> bool:
     """The jobs of a job group start only once all of them have their nodes."""
-    members = members_with(task, approval)
+    members = group_members(task, approval)
     awaited = (member.key for member in members if member is task or actions.phases[member.name].state == "STARTING")
     return all(group in snapshot.clusters and snapshot.clusters[group].status == "UP" for group in awaited)
 

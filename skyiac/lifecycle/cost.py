@@ -20,7 +20,7 @@ def total(amounts: Iterable[float | None]) -> float | None:
     return None if None in known else round(sum(amount or 0 for amount in known), 4)
 
 
-def at_once(amounts: Iterable[tuple[Sweep | None, Amount]]) -> list[Amount]:
+def concurrent_amounts(amounts: Iterable[tuple[Sweep | None, Amount]]) -> list[Amount]:
     """Returns the amounts that can apply at the same time.
 
     Of a sweep with `max_parallel`, only that many of the largest count. None means unknown, and counts as the largest.
@@ -43,7 +43,7 @@ def hourly(placement: Placement | None, running: int, stopped: int = 0) -> float
     return None if each is None else each * running + (placement.disk_hourly_usd if placement else 0) * stopped
 
 
-def at_most(task: ApprovedTask) -> float | None:
+def max_hourly(task: ApprovedTask) -> float | None:
     """The task's highest hourly price: with its maximum of replicas, on its most expensive placement."""
     prices = [hourly(pin.placement, task.job.num_nodes) for pin in (task.pin, *task.pin.fallbacks)]
     return None if None in prices else max(price or 0 for price in prices) * task.replicas.most
@@ -65,14 +65,14 @@ def billed_nodes(cluster: Cluster | None, task: ApprovedTask | None) -> tuple[Pl
     return task.placement_of(cluster.id) if task and cluster else None, running, states.count("stopped")
 
 
-def as_it_stands(cluster: Cluster | None, task: ApprovedTask | None) -> float | None:
+def current_hourly(cluster: Cluster | None, task: ApprovedTask | None) -> float | None:
     """The hourly price of the nodes that the task has now."""
     return hourly(*billed_nodes(cluster, task))
 
 
 def hourly_now(snapshot: StackSnapshot) -> float | None:
     with_nodes = (cluster for group, cluster in snapshot.clusters.items() if group.is_task)
-    return total(as_it_stands(cluster, snapshot.approved_task(cluster.task)) for cluster in with_nodes)
+    return total(current_hourly(cluster, snapshot.approved_task(cluster.task)) for cluster in with_nodes)
 
 
 def node_changes(snapshot: StackSnapshot) -> list[NodesChanged]:

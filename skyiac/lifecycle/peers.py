@@ -8,7 +8,7 @@ from skyiac.targets.api.nodes import Node
 from skyiac.targets.registry import TARGETS
 
 
-def members_with(task: ApprovedTask, approval: Approval) -> list[ApprovedTask]:
+def group_members(task: ApprovedTask, approval: Approval) -> list[ApprovedTask]:
     """Returns the tasks of this task's job group, itself included. The list is empty if it is in no group."""
     group = task.membership.group if task.membership else None
     return [other for other in approval.tasks if group and other.membership and other.membership.group == group]
@@ -20,7 +20,7 @@ def peers_of(task: ApprovedTask, approval: Approval, snapshot: StackSnapshot) ->
         return {}
     return {
         f"{member.name}-{node.rank}.{task.membership.group}": _address(node, member, task)
-        for member in members_with(task, approval)
+        for member in group_members(task, approval)
         if member.key in snapshot.clusters
         for node in snapshot.clusters[member.key].nodes_that_are("up")
     }
@@ -42,21 +42,21 @@ def _connected(tasks: Iterable[ApprovedTask]) -> list[ApprovedTask]:
     return [task for task in tasks if task.membership and task.membership.is_connected]
 
 
-def kept_together(tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
+def without_distant_fallbacks(tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
     """Returns the tasks without the fallbacks that would put one out of reach of its job group's private ports."""
     groups = {task.membership.group for task in _connected(tasks) if task.membership and task.pin.private_ports}
 
-    def trimmed(task: ApprovedTask) -> ApprovedTask:
+    def with_near_fallbacks(task: ApprovedTask) -> ApprovedTask:
         near = tuple(fallback for fallback in task.pin.fallbacks if fallback.placement.is_near(task.pin.placement))
         if not (task.membership and task.membership.group in groups) or near == task.pin.fallbacks:
             return task
         reasons = (*task.pin.passed_over, "other regions: the group's private ports do not reach there")
         return task.at(task.pin.model_copy(update={"fallbacks": near, "passed_over": reasons}))
 
-    return list(map(trimmed, tasks))
+    return list(map(with_near_fallbacks, tasks))
 
 
-def cautions(tasks: Sequence[ApprovedTask]) -> list[str]:
+def reachability_warnings(tasks: Sequence[ApprovedTask]) -> list[str]:
     """Returns a warning if the tasks of a job group may be unable to reach each other."""
     members = _connected(tasks)
     places = [task.pin.placement for task in members]

@@ -9,8 +9,8 @@ from typing import Literal
 from skyiac.errors import ExitCode
 from skyiac.lifecycle.recovery import (
     LASTING_SECONDS,
-    MOST_QUICK_EXITS,
-    MOST_QUICK_LOSSES,
+    MAX_QUICK_EXITS,
+    MAX_QUICK_LOSSES,
     describe_failure,
     end_of,
     failure_of,
@@ -221,7 +221,7 @@ def _phase_after_failure(task: ApprovedTask, last: Job, jobs: Sequence[Job]) -> 
     placed = [(job, kind) for job, kind in reversed(attempts) if kind != "unplaced"]
     quick = [kind for _, kind in takewhile(lambda attempt: seconds_run(attempt[0]) < LASTING_SECONDS, placed)]
     exits, losses = quick.count("listed"), quick.count("lost") + quick.count("unsent")
-    if exits >= MOST_QUICK_EXITS or losses >= MOST_QUICK_LOSSES:
+    if exits >= MAX_QUICK_EXITS or losses >= MAX_QUICK_LOSSES:
         return TaskPhase("CRASH_LOOP", last, f"{counted(len(quick), 'attempt')} in a row ended within a minute: {what}")
     # Only a script that fails needs a pause before its next attempt. Making new nodes takes time anyway.
     failures = exits + quick.count("error") if failure in ("listed", "error") else 0

@@ -12,7 +12,7 @@ Failure = Literal["unsent", "unplaced", "lost", "listed", "error", "time_limit"]
 
 LASTING_SECONDS = 60
 """An attempt that ran this long is no part of a crash loop."""
-MOST_QUICK_EXITS, MOST_QUICK_LOSSES = 5, 10
+MAX_QUICK_EXITS, MAX_QUICK_LOSSES = 5, 10
 _UNRECOVERABLE_CAUSES = ("failed_to_start", "never_ready")
 # A cloud ends a node shortly before its time limit, so an end within this margin counts as reaching the limit.
 _LIMIT_MARGIN_SECONDS, _LIMIT_MARGIN_SHARE = 600, 0.1

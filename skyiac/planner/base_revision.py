@@ -54,7 +54,7 @@ class Base:
         found = project_policy(self.old_project.root, findings) | stack_policy(self.old_path, findings)
         if findings.errors:
             self.notices.append(
-                f"A policy in {self.revision.name} is not valid, so it does not hold: {_first_error(findings)}"
+                f"A policy in {self.revision.name} is not valid, so it is not enforced: {_first_error(findings)}"
             )
         return {f"{origin} at {self.revision.name}": policy for origin, policy in found.items()}
 

@@ -34,7 +34,7 @@ def check_controller(loaded: Loaded, tasks: Sequence[ApprovedTask], project: Pro
         message = "is not on this machine, but the state is. Set backend.url to s3://, gs:// or postgres://."
         findings.errors.append(stack.says(message, "controller"))
     elif _PASSPHRASE not in controller.job.secret_names:
-        message = f"lacks {_PASSPHRASE}, so the controller can open the state only if that has a key service."
+        message = f"lacks {_PASSPHRASE}, so the controller can open the state only if it uses a key service."
         findings.warnings.append(stack.says(message, "controller", "secrets"))
     unbounded = [task.name for task in others if not task.pin.instance_request.get("is_bounded")]
     if controller.pin.instance_request.get("mandate") and unbounded:

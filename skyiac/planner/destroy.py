@@ -13,7 +13,7 @@ from skyiac.planner.policy import policies_of
 from skyiac.planning.build import Draft, propose
 from skyiac.planning.describe_storage import price_text
 from skyiac.planning.destroy import propose_destroy
-from skyiac.planning.policy import together
+from skyiac.planning.policy import merge_policies
 from skyiac.plans.model import Plan
 from skyiac.spec.policy import Policies, Policy
 from skyiac.spec.tree import Findings
@@ -38,7 +38,7 @@ def plan_removal(
         draft = removal_draft(stack, snapshot, only_tasks, more_policies)
         return propose(draft, snapshot, PlanOptions(), offline=offline).plan
     # A broken policy file must not keep anything billing.
-    policies = together(policies_of(stack, snapshot, Findings()), more_policies or {})
+    policies = merge_policies(policies_of(stack, snapshot, Findings()), more_policies or {})
     orphans = {} if offline else find_orphans(snapshot)
     plan = propose_destroy(
         stack.project.name, stack.name, source, snapshot, orphans, policies, offline=offline, delete_data=delete_data
@@ -55,7 +55,7 @@ def removal_draft(
     """Returns a draft of the stack as it was last applied, without the tasks in `only_tasks`."""
     names = tuple(name for given in only_tasks for name in task_names(stack, snapshot, safe_name(given)))
     if (last := snapshot.approval) is None:
-        raise SkyiacError(f"Stack {stack.name} has been destroyed, or is being. Leave --target out to finish that.")
+        raise SkyiacError(f"Stack {stack.name} is wholly or partly destroyed. Leave --target out to finish that.")
     others = tuple(task for task in last.tasks if task.name not in names)
     used = {mount.data.group for task in others for mount in task.pin.mounts if mount.data}
     used |= snapshot.used_by_others(snapshot.storage.keys() - snapshot.lasting.keys() - used).keys()
@@ -66,7 +66,7 @@ def removal_draft(
         stack=stack.name,
         approval=last.model_copy(update={"tasks": others, "shared": shared, "retries_until_up": False}),
         snapshot=snapshot,
-        policies=together(stored_policies, policies_of(stack, snapshot, Findings()), more_policies or {}),
+        policies=merge_policies(stored_policies, policies_of(stack, snapshot, Findings()), more_policies or {}),
         only_tasks=names,
         excluded=frozenset(task.name for task in others),
         destroys=True,

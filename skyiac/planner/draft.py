@@ -10,7 +10,7 @@ from skyiac.errors import Diagnostic, SkyiacError, did_you_mean, in_reading_orde
 from skyiac.graph import GroupKey, Resource
 from skyiac.lifecycle.diff import keeps_the_nodes, steps_for
 from skyiac.lifecycle.log_settings import with_logs
-from skyiac.lifecycle.peers import kept_together
+from skyiac.lifecycle.peers import without_distant_fallbacks
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import CONTROLLER, counted, printable, safe_name, size
@@ -23,7 +23,7 @@ from skyiac.planner.node_settings import missing_key
 from skyiac.planner.variables import missing_secrets, secrets_of
 from skyiac.planning.build import Draft
 from skyiac.planning.edits import FileEdit, file_changes
-from skyiac.planning.policy import as_data, objection, protects, together, trimmed
+from skyiac.planning.policy import merge_policies, objection, policies_as_data, protects, without_forbidden_fallbacks
 from skyiac.planning.storage import StoragePlanner
 from skyiac.planning.task import draft
 from skyiac.plans.file import Choices
@@ -90,7 +90,7 @@ class Drafter:
     def run(self) -> Draft:
         """Returns the draft, or raises every error in the input at once."""
         loaded, project, findings = self.loaded, self.project, self.loaded.findings
-        policies, chosen = together(loaded.policies, self.base_policies), self._chosen()
+        policies, chosen = merge_policies(loaded.policies, self.base_policies), self._chosen()
         last = {task.name: task for task in self.snapshot.approval.tasks} if self.snapshot.approval else {}
         excluded = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
         planned = [resource for task in excluded.values() for resource in task.pin.resources]
@@ -127,9 +127,12 @@ class Drafter:
             own_files=tuple(sorted(printable(project.relative(file)) for file in loaded.own_files)),
             variable_files=tuple(sorted(printable(project.relative(file)) for file in loaded.variable_files)),
             flags=self.options.flags(),
-            tasks=(*trimmed(policies, kept_together(list(tasks.values()))), *excluded.values()),
+            tasks=(
+                *without_forbidden_fallbacks(policies, without_distant_fallbacks(list(tasks.values()))),
+                *excluded.values(),
+            ),
             shared=tuple(shared),
-            policies=as_data(loaded.policies),
+            policies=policies_as_data(loaded.policies),
         )
         has_orphans_to_show = not (self.offline or self.inputs.stack.lock_holder())
         return Draft(
@@ -338,8 +341,9 @@ def _warn_if_too_large_to_defer(task: LoadedTask, pin: PinnedPlacement, manifest
 
     if (deferred_jobs := TARGETS[pin.placement.infra].deferred_jobs) and not fits(deferred_jobs, manifest, {}):
         message = (
-            f"the uploads are too large to wait in the queue, where {size(deferred_jobs.limit)} can, compressed. "
-            "So `up` must stay attached until admission. To detach, use git, or name a bucket in config.storage.bucket."
+            f"the uploads are too large to wait in the queue, which has room for {size(deferred_jobs.limit)} after "
+            "compression. So `up` must stay attached until admission. To detach, use git, or name a bucket in "
+            "config.storage.bucket."
         )
         findings.warnings.append(task.source.says(message, "workdir" if task.spec.workdir else "file_mounts"))
 

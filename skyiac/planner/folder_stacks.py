@@ -175,7 +175,7 @@ def _warn_of_a_new_name(project: Project, backend: Backend, file: Path, loaded: 
         is_the_file = stack.record and stack.record.file_identity and stack.record.file_identity == identity(file)
         if is_the_file and (name := stack.stored.name) != loaded.name and is_standing(stack.stored):
             message = (
-                f"has started the stack {name}, which still stands, and now starts another. To go on with {name}, add "
+                f"has started the stack {name}, which still exists, and now starts another. To go on with {name}, add "
                 f"`--stack {name}` or write `name: {name}`. To end it, run `skyiac destroy {name}`."
             )
             loaded.findings.warnings.append(loaded.sources[0].says(message))

@@ -10,7 +10,7 @@ from skyiac import folders
 from skyiac.engine.install import check_postgres_support
 from skyiac.errors import Diagnostic, SkyiacError
 from skyiac.events import Emit, ignore
-from skyiac.planner.lookup import Reference, open_target
+from skyiac.planner.lookup import Reference, open_stack_ref
 from skyiac.planner.node_settings import key_files, missing_key
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.variables import check_variables, missing_secrets, secrets_of
@@ -60,7 +60,7 @@ class Inputs:
 
 def read_inputs(stack_ref: Reference, options: PlanOptions, *, offline: bool = False) -> Inputs:
     """Loads a stack and scans its uploads. Errors are gathered in `loaded.findings`, for drafting to raise at once."""
-    project, path, loaded = open_target(stack_ref, options.stack, options.overrides, offline=offline)
+    project, path, loaded = open_stack_ref(stack_ref, options.stack, options.overrides, offline=offline)
     return inputs_from(project, path, loaded, options, offline=offline)
 
 
@@ -121,7 +121,7 @@ def _state_for(project: Project, loaded: Loaded, *, offline: bool) -> StackState
         return without_state(project, loaded.name)
     is_in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     if is_in_ci and not offline and folder and (stack.backend.is_default or folder.is_relative_to(project.root)):
-        message = "The state is on this CI machine alone, and what runs will be forgotten with it, but go on billing."
+        message = "The state is on this CI machine alone and will be lost with it, while the nodes go on billing."
         warnings.append(Diagnostic(f"{message} Set backend.url in Pulumi.yaml to s3://, gs:// or postgres://."))
     return stack
 

@@ -53,7 +53,7 @@ def load_target(
     return project, path, load(path, project, overrides, name=stack or name, base=base)
 
 
-def open_target(
+def open_stack_ref(
     stack_ref: Reference, stack: str | None, overrides: Overrides | None, *, offline: bool = False
 ) -> tuple[Project, Path, Loaded]:
     """Loads a stack for a plan. Unlike with `load_target`, the project also says where the stack is stored."""

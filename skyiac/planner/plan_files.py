@@ -16,7 +16,7 @@ from skyiac.planner.inputs import Inputs, inputs_from
 from skyiac.planner.lookup import Reference, project_to_plan
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.build import Draft
-from skyiac.planning.policy import as_data
+from skyiac.planning.policy import policies_as_data
 from skyiac.plans.file import KIND, Choices, Digests, Flags, SavedPlan, differences
 from skyiac.plans.model import Plan
 from skyiac.spec.commands import with_commands
@@ -146,7 +146,7 @@ def _digests(inputs: Inputs) -> Digests:
     loaded, manifests = inputs.loaded, {manifest.digest: manifest for manifest in inputs.manifests.values()}
     queues = {name: queue.model_dump(mode="json", exclude_defaults=True) for name, queue in loaded.queues.items()}
     volumes = {name: volume.model_dump(mode="json", exclude_defaults=True) for name, volume in loaded.volumes.items()}
-    of_the_stack = {"policy": as_data(loaded.policies), "queues": queues, "volumes": volumes}
+    of_the_stack = {"policy": policies_as_data(loaded.policies), "queues": queues, "volumes": volumes}
     return Digests(
         stack={key: digest(value)[:16] for key, value in of_the_stack.items()},
         tasks={task.name: _parts(task) for task in loaded.tasks},

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.planning.policy import Footprint, approved_policies, footprint_now, together, violations
+from skyiac.planning.policy import Footprint, approved_policies, footprint_now, merge_policies, violations
 from skyiac.spec.policy import Policy, project_policy, stack_policy
 from skyiac.spec.tree import Findings
 from skyiac.state.approval import ApprovedTask
@@ -16,7 +16,7 @@ def policies_of(stack: StackState, snapshot: StackSnapshot, findings: Findings) 
     project, last = stack.project, snapshot.approval
     written = project_policy(project.root, findings) if project.is_declared else {}
     written |= stack_policy(project.root / last.source, Findings()) if last else {}
-    return together(written, approved_policies(last))
+    return merge_policies(written, approved_policies(last))
 
 
 def enforce(

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from skyiac.graph import Graph, Resource, Step
 from skyiac.lifecycle import peers
-from skyiac.lifecycle.cost import at_most, at_once, hourly_now, total
+from skyiac.lifecycle.cost import concurrent_amounts, hourly_now, max_hourly, total
 from skyiac.lifecycle.desired import desired_graph
 from skyiac.lifecycle.diff import by_name, settled, steps_to
 from skyiac.lifecycle.phase import in_force, phases
@@ -16,29 +16,36 @@ from skyiac.lifecycle.workloads import workload_named, workload_of
 from skyiac.planning.decide import (
     Decision,
     RunOptions,
-    as_a_group,
     decide,
+    decide_controller,
     decide_excluded,
+    decide_job_group,
     decide_removal,
-    for_the_controller,
 )
 from skyiac.planning.describe import (
     asks_for_other_machines,
     change_for,
     drift,
-    held_quota,
-    leaving,
-    lost_disks,
+    lost_disk_warnings,
     orphan_changes,
-    other_source,
-    outside_uploads,
+    other_source_warning,
+    outside_upload_warnings,
+    quota_warnings,
+    removed_task_plan,
     shared_plans,
     task_plan,
 )
 from skyiac.planning.describe_storage import data_plans, data_risks, holdings
 from skyiac.planning.edits import FileEdit, policy_changes
-from skyiac.planning.policy import Footprint, approved_policies, footprint_now, together, unprotected, violations
-from skyiac.planning.timers import missing_timers, with_timer
+from skyiac.planning.policy import (
+    Footprint,
+    approved_policies,
+    footprint_now,
+    merge_policies,
+    protection_violations,
+    violations,
+)
+from skyiac.planning.timers import missing_timer_warnings, with_timer
 from skyiac.plans.model import Cost, Plan, TaskPlan
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
@@ -139,7 +146,7 @@ def propose(
         )
         for task in tasks
     ]
-    plans += [leaving(name, decision, snapshot) for name, decision in removals.items()]
+    plans += [removed_task_plan(name, decision, snapshot) for name, decision in removals.items()]
     storage = holdings(graph)
     used = {mount.data.group for task in tasks for mount in task.pin.mounts if mount.data}
     shared = (*shared_plans(approval.shared, snapshot), *data_plans(storage, used, snapshot))
@@ -157,8 +164,10 @@ def propose(
     )
     footprints = _footprints_after(tasks, plans, snapshot)
     broken = violations(draft.policies, [task for task in tasks if not task.intent.excluded], footprints)
-    harm_to_protected = unprotected(together(draft.policies, approved_policies(last)), draft.stack, plans, changes)
-    task_warnings = [*held_quota(tasks), *peers.cautions(tasks), *missing_timers(tasks)]
+    harm_to_protected = protection_violations(
+        merge_policies(draft.policies, approved_policies(last)), draft.stack, plans, changes
+    )
+    task_warnings = [*quota_warnings(tasks), *peers.reachability_warnings(tasks), *missing_timer_warnings(tasks)]
     plan = Plan(
         project=draft.project,
         stack=draft.stack,
@@ -172,9 +181,15 @@ def propose(
         storage=tuple(storage.values()),
         drift=tuple(drift(snapshot)),
         cost=_cost_of(tasks, plans, snapshot),
-        warnings=(*notices, *draft.warnings, *dict.fromkeys(mount_warnings), *task_warnings, *lost_disks(changes)),
+        warnings=(
+            *notices,
+            *draft.warnings,
+            *dict.fromkeys(mount_warnings),
+            *task_warnings,
+            *lost_disk_warnings(changes),
+        ),
         notices=tuple(notices),
-        risks=(*storage_risks, *lost_disks(changes), *outside_uploads(plans), *draft.notices),
+        risks=(*storage_risks, *lost_disk_warnings(changes), *outside_upload_warnings(plans), *draft.notices),
         violations=tuple(harm_to_protected if draft.destroys else broken + harm_to_protected),
         policy_changes=policy_changes(last.policies, approval.policies) if last else (),
     )
@@ -199,9 +214,9 @@ def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str
             )
         else:
             found[task.name] = decided(task)
-    found |= as_a_group(others, found, snapshot, partial(decided, rerun=True))
+    found |= decide_job_group(others, found, snapshot, partial(decided, rerun=True))
     for task in (task for task in draft.tasks if task.name not in found):
-        found[task.name] = for_the_controller(task, others, found, snapshot)
+        found[task.name] = decide_controller(task, others, found, snapshot)
     return found
 
 
@@ -220,7 +235,7 @@ def _with_intent(task: ApprovedTask, intent: Intent, snapshot: StackSnapshot, op
                 if not placement.is_same_machine(task.pin.placement)
             },
             "intent": intent.model_copy(update={"release": release, "discards_output": options.down}),
-            "max_hourly_usd": at_most(task),
+            "max_hourly_usd": max_hourly(task),
             "job": task.job.model_copy(update={"force_setup": options.rerun_setup}),
         }
     )
@@ -252,8 +267,8 @@ def _removal(name: str, snapshot: StackSnapshot, options: RunOptions) -> Decisio
 
 
 def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], offline: bool) -> list[str]:
-    notices = [*draft.notices, *other_source(draft.stack, draft.approval.source, snapshot)]
-    notices += outside_uploads(plans)
+    notices = [*draft.notices, *other_source_warning(draft.stack, draft.approval.source, snapshot)]
+    notices += outside_upload_warnings(plans)
     busy = [task.name for task in plans if task.has_work]
     flags_before = snapshot.approval.flags if snapshot.approval else ()
     if busy and (dropped := [flag for flag in flags_before if flag not in draft.approval.flags]):
@@ -278,11 +293,12 @@ def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], o
 
 def _cost_of(tasks: Sequence[ApprovedTask], plans: Sequence[TaskPlan], snapshot: StackSnapshot) -> Cost:
     most = [
-        at_most(task) if _gets_nodes(plan) else plan.hourly_usd_after for task, plan in zip(tasks, plans, strict=False)
+        max_hourly(task) if _gets_nodes(plan) else plan.hourly_usd_after
+        for task, plan in zip(tasks, plans, strict=False)
     ]
     sweeps = [task.limiting_sweep for task in tasks]
-    after = total(at_once(zip_longest(sweeps, (plan.hourly_usd_after for plan in plans))))
-    highest = total(at_once(zip(sweeps, most, strict=True)))
+    after = total(concurrent_amounts(zip_longest(sweeps, (plan.hourly_usd_after for plan in plans))))
+    highest = total(concurrent_amounts(zip(sweeps, most, strict=True)))
     return Cost(hourly_usd_before=hourly_now(snapshot), hourly_usd_after=after, hourly_usd_max=highest)
 
 

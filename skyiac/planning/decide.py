@@ -215,7 +215,7 @@ def decide_excluded(task: ApprovedTask, phase: TaskPhase | None, *, was_given_up
     return Decision("none", "it is not a target", intent)
 
 
-def as_a_group(
+def decide_job_group(
     tasks: Sequence[ApprovedTask],
     alone: Mapping[str, Decision],
     snapshot: StackSnapshot,
@@ -240,7 +240,7 @@ def as_a_group(
     return {task.name: replace(run_again(task), reason="its group runs again") for task in idle}
 
 
-def for_the_controller(
+def decide_controller(
     task: ApprovedTask, others: Sequence[ApprovedTask], decisions: Mapping[str, Decision], snapshot: StackSnapshot
 ) -> Decision:
     """Decides whether the controller runs, given the decisions on the other tasks.

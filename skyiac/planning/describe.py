@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from skyiac.graph import GroupKey, Resource, Step
 from skyiac.lifecycle.actions import settings_digest
-from skyiac.lifecycle.cost import as_it_stands, hourly
+from skyiac.lifecycle.cost import current_hourly, hourly
 from skyiac.lifecycle.diff import steps_for
 from skyiac.lifecycle.log_settings import log_notes
 from skyiac.lifecycle.saving import keeps_output
@@ -43,7 +43,7 @@ def task_plan(
     before = snapshot.approval.task(task.name) if snapshot.approval else None
     cluster_action = "none" if task.intent.excluded else _cluster_action(task, steps, snapshot)
     # Unless the task is pending, its nodes and their price stay as they are, even if it now asks for others.
-    now, stays = as_it_stands(cluster, snapshot.approved_task(task.name)), cluster_action != "delete"
+    now, stays = current_hourly(cluster, snapshot.approved_task(task.name)), cluster_action != "delete"
     target = TARGETS[task.pin.placement.infra]
     may_publish = task.ports and (target.bills or target.exposure(task.pin).public_ports)
     return TaskPlan(
@@ -115,7 +115,7 @@ def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapsh
     )
 
 
-def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
+def removed_task_plan(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
     """Returns the plan's entry for a task that is being removed or destroyed."""
     cluster, before = snapshot.clusters[GroupKey.of_task(name)], snapshot.approved_task(name)
     return TaskPlan(
@@ -127,7 +127,7 @@ def leaving(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:
         num_nodes=len(cluster.nodes),
         cluster_action="delete" if cluster.existing or cluster.seen.leftovers else "none",
         placement=before.placement_of(cluster.id) if before else None,
-        hourly_usd_before=as_it_stands(cluster, before),
+        hourly_usd_before=current_hourly(cluster, before),
         sweep=before.sweep if before else None,
     )
 
@@ -196,7 +196,7 @@ def orphan_changes(orphans: Mapping[str, Sequence[Resource]]) -> list[Change]:
     ]
 
 
-def held_quota(tasks: Sequence[ApprovedTask]) -> list[str]:
+def quota_warnings(tasks: Sequence[ApprovedTask]) -> list[str]:
     """Warns of each queued task that comes after one whose nodes go on using the queue's quota."""
     staying = {task.name for task in tasks if task.pin.is_queued and not (task.autostop or task.intent.release)}
     return [
@@ -207,7 +207,7 @@ def held_quota(tasks: Sequence[ApprovedTask]) -> list[str]:
     ]
 
 
-def lost_disks(changes: Sequence[Change]) -> list[str]:
+def lost_disk_warnings(changes: Sequence[Change]) -> list[str]:
     """Warns, once for each task, of the nodes' disks that the changes delete."""
     lost: dict[str, list[str]] = {}
     for change in (change for change in changes if change.loses_data and not GroupKey.parse(change.task).is_data):
@@ -216,7 +216,7 @@ def lost_disks(changes: Sequence[Change]) -> list[str]:
     return [f"The disk{'s' if names[1:] else ''} of {first_few(names)} {advice}" for names in lost.values()]
 
 
-def outside_uploads(plans: Sequence[TaskPlan]) -> list[str]:
+def outside_upload_warnings(plans: Sequence[TaskPlan]) -> list[str]:
     """Warns of each upload from outside the project, for the tasks that have work to do."""
     return [
         f"{task.name} uploads {upload.source}, which is OUTSIDE the project ({counted(upload.files, 'file')})."
@@ -226,7 +226,7 @@ def outside_uploads(plans: Sequence[TaskPlan]) -> list[str]:
     ]
 
 
-def other_source(stack: str, source: str | None, snapshot: StackSnapshot) -> list[str]:
+def other_source_warning(stack: str, source: str | None, snapshot: StackSnapshot) -> list[str]:
     """Warns if the stack was last applied from a file other than `source`."""
     before = snapshot.approval
     differs = before and source not in (None, before.source)

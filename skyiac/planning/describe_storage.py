@@ -88,7 +88,7 @@ def data_risks(
         elif status.persistent and not after[name].persistent:
             found.append(f"The {status.title} will no longer be kept: `destroy` will delete all that it holds.")
     return found + [
-        f"The nodes of {task.name} are privileged, to mount buckets. That gives its scripts the run of their machines."
+        f"The nodes of {task.name} are privileged, to mount buckets. That gives its scripts control of their machines."
         for task in tasks
         if task.name in busy and any(mount.is_privileged for mount in task.pin.mounts)
     ]

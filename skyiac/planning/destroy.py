@@ -7,9 +7,16 @@ from skyiac.lifecycle.cost import hourly_now
 from skyiac.lifecycle.diff import by_name, steps_to
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planning.decide import Decision
-from skyiac.planning.describe import change_for, leaving, lost_disks, orphan_changes, other_source, shared_plans
+from skyiac.planning.describe import (
+    change_for,
+    lost_disk_warnings,
+    orphan_changes,
+    other_source_warning,
+    removed_task_plan,
+    shared_plans,
+)
 from skyiac.planning.describe_storage import data_plans, data_risks, holdings, kept_for_others
-from skyiac.planning.policy import unprotected
+from skyiac.planning.policy import protection_violations
 from skyiac.plans.model import Cost, Plan
 from skyiac.spec.policy import Policies
 from skyiac.state.approval import Intent
@@ -33,14 +40,16 @@ def propose_destroy(
     storage, plans = holdings(kept), []
     for name in snapshot.task_clusters:
         cancels = tuple(job.id for job in snapshot.active(name))
-        plans.append(leaving(name, Decision("none", "the stack is destroyed", Intent(cancels=cancels)), snapshot))
+        plans.append(
+            removed_task_plan(name, Decision("none", "the stack is destroyed", Intent(cancels=cancels)), snapshot)
+        )
     steps = steps_to(snapshot.in_use | kept, snapshot)
     for group, cluster in snapshot.clusters.items():
         steps += [Step(operation="delete", group=group, resource=resource) for resource in cluster.seen.leftovers]
     changes = [change_for(step, snapshot, is_later=False) for step in by_name(steps) if step.operation == "delete"]
     changes += orphan_changes(orphans)
     storage_risks = data_risks(storage, (), changes, snapshot)
-    notices = [*other_source(stack, source, snapshot), *storage_risks]
+    notices = [*other_source_warning(stack, source, snapshot), *storage_risks]
     notices += [kept_for_others(storage[name], users) for name, users in used.items()]
     return Plan(
         project=project,
@@ -53,8 +62,8 @@ def propose_destroy(
         shared=(*shared_plans((), snapshot), *data_plans(storage, set(), snapshot)),
         storage=tuple(storage.values()),
         cost=Cost(hourly_usd_before=hourly_now(snapshot), hourly_usd_after=0, hourly_usd_max=0),
-        warnings=(*notices, *lost_disks(changes)),
+        warnings=(*notices, *lost_disk_warnings(changes)),
         notices=tuple(notices),
-        risks=(*storage_risks, *lost_disks(changes)),
-        violations=tuple(unprotected(policies, stack, plans, changes)),
+        risks=(*storage_risks, *lost_disk_warnings(changes)),
+        violations=tuple(protection_violations(policies, stack, plans, changes)),
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from skyiac.lifecycle.cost import at_once, billed_nodes, hourly
+from skyiac.lifecycle.cost import billed_nodes, concurrent_amounts, hourly
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few
 from skyiac.plans.model import Change, TaskPlan
@@ -39,7 +39,7 @@ _TOTALS: dict[str, Callable[[Placement | None, int, int], float]] = {
 }
 
 
-def as_data(policies: Policies) -> dict[str, dict[str, Any]]:
+def policies_as_data(policies: Policies) -> dict[str, dict[str, Any]]:
     """Returns the policies as plain data, in the form that an approval stores."""
     return {origin: policy.model_dump(mode="json", exclude_defaults=True) for origin, policy in policies.items()}
 
@@ -49,7 +49,7 @@ def approved_policies(approval: Approval | None) -> dict[str, Policy]:
     return {f"{origin} as last applied": Policy.stored(rules) for origin, rules in stored.items()}
 
 
-def together(*several: Policies) -> dict[str, Policy]:
+def merge_policies(*several: Policies) -> dict[str, Policy]:
     """Merges sets of policies. A policy that equals an earlier one is dropped, so that no violation is shown twice."""
     found: dict[str, Policy] = {}
     for origin, policy in (pair for policies in several for pair in policies.items()):
@@ -110,7 +110,7 @@ def _broken_by(policy: Policy, task: ApprovedTask, pin: PinnedPlacement) -> Iter
         yield "no_public_ports", f"is set, but {task.name} opens {ports} to the internet. Its config needs {remedy}."
 
 
-def trimmed(policies: Policies, tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
+def without_forbidden_fallbacks(policies: Policies, tasks: Sequence[ApprovedTask]) -> list[ApprovedTask]:
     """Returns the tasks without the fallbacks that would break a rule, so that failover can never break one."""
     kept = list(tasks)
     for origin, policy in policies.items():
@@ -146,7 +146,11 @@ def _trim_to(limit: float, key: str, tasks: list[ApprovedTask], reason: str) -> 
 
     own, most = [amount(task, task.pin) for task in tasks], list(map(most_of, tasks))
     sweeps = [task.limiting_sweep for task in tasks]
-    while sum(at_once(zip(sweeps, own, strict=True))) <= limit < sum(at_once(zip(sweeps, most, strict=True))):
+    while (
+        sum(concurrent_amounts(zip(sweeps, own, strict=True)))
+        <= limit
+        < sum(concurrent_amounts(zip(sweeps, most, strict=True)))
+    ):
         largest = max(range(len(tasks)), key=lambda index: most[index] - own[index])
         smaller = [pin for pin in tasks[largest].pin.fallbacks if amount(tasks[largest], pin) < most[largest]]
         tasks[largest] = _with_fallbacks(tasks[largest], smaller, reason)
@@ -163,7 +167,7 @@ def violations(policies: Policies, tasks: Sequence[ApprovedTask], footprints: Ma
     found = []
     for origin, policy in policies.items():
         for key, amount in _TOTALS.items():
-            each = at_once(
+            each = concurrent_amounts(
                 (
                     footprint.sweep,
                     max(amount(place, footprint.running, footprint.stopped) for place in footprint.places),
@@ -193,7 +197,9 @@ def protects(policy: Policy, stack: str, task: str, sweep: Sweep | None) -> bool
     return any(_matches(spelling, policy.protected_tasks) for name in names for spelling in (name, f"{stack}/{name}"))
 
 
-def unprotected(policies: Policies, stack: str, plans: Sequence[TaskPlan], changes: Sequence[Change]) -> list[str]:
+def protection_violations(
+    policies: Policies, stack: str, plans: Sequence[TaskPlan], changes: Sequence[Change]
+) -> list[str]:
     """Describes each violation of `protected_tasks`: a protected task that would lose its nodes or a job."""
     lost = [change for change in changes if change.loses_data]
     found = []

@@ -63,10 +63,10 @@ def timer_note(task: ApprovedTask) -> str:
     return f"{note}; on a fallback that cannot stop, they {fate}"
 
 
-def missing_timers(tasks: list[ApprovedTask]) -> list[str]:
+def missing_timer_warnings(tasks: list[ApprovedTask]) -> list[str]:
     """Warns of each task whose nodes have no idle timer because they predate the default one."""
     return [
-        f"{task.name} has no idle timer, since its nodes are older than that default, so they are held and billed "
+        f"{task.name} has no idle timer, since its nodes are older than that default, so they stay and are billed "
         "until `skyiac destroy`. Add --upgrade to apply the default to them, or write an `autostop`."
         for task in tasks
         if task.idle_default is None

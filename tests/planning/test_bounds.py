@@ -6,7 +6,7 @@ import pytest
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import GroupKey, Step
-from skyiac.lifecycle.cost import at_most
+from skyiac.lifecycle.cost import max_hourly
 from skyiac.reconciler.apply import apply
 from skyiac.state.approval import Replicas
 from tests.planning.world import World, task
@@ -32,7 +32,7 @@ def priced(dollars, **fields):
 
 
 def test_the_most_that_a_task_can_cost_counts_every_replica():
-    assert at_most(priced(1.5, replicas=Replicas(least=0, most=4))) == 12
+    assert max_hourly(priced(1.5, replicas=Replicas(least=0, most=4))) == 12
 
 
 class Allowed(Exception):
