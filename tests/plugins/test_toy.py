@@ -18,8 +18,9 @@ class TestToy(Conformance):
     pass
 
 
-def test_the_toy_imports_only_the_api():
-    sources = list(Path(__file__).with_name("toy_target").rglob("*.py"))
+@pytest.mark.parametrize("plugin", ["toy_target", "toy_cloud"])
+def test_the_toys_import_only_the_api(plugin):
+    sources = list(Path(__file__).with_name(plugin).rglob("*.py"))
     nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}

@@ -85,10 +85,13 @@ if TYPE_CHECKING:
     from skyiac.targets.vm.cloud import Instance as Instance
     from skyiac.targets.vm.cloud import LiveAvailability as LiveAvailability
     from skyiac.targets.vm.cloud import LoginError as LoginError
+    from skyiac.targets.vm.cloud import OutcomeStore as OutcomeStore
     from skyiac.targets.vm.cloud import Reservation as Reservation
+    from skyiac.targets.vm.cloud import Watchdog as Watchdog
     from skyiac.targets.vm.config import CloudConfig as CloudConfig
     from skyiac.targets.vm.finder import LookupCache as LookupCache
     from skyiac.targets.vm.names import CLOUD_CONTROLLER_SETTINGS as CLOUD_CONTROLLER_SETTINGS
+    from skyiac.targets.vm.names import CLUSTER as CLUSTER
     from skyiac.targets.vm.names import KEY as KEY
     from skyiac.targets.vm.names import NOT_LOOKED_UP as NOT_LOOKED_UP
     from skyiac.targets.vm.names import cloud_resource_types as cloud_resource_types
@@ -159,12 +162,15 @@ _EXPORTS = {
         "Instance",
         "LiveAvailability",
         "LoginError",
+        "OutcomeStore",
         "Reservation",
+        "Watchdog",
     ),
     "targets.vm.config": ("CloudConfig",),
     "targets.vm.finder": ("LookupCache",),
     "targets.vm.names": (
         "CLOUD_CONTROLLER_SETTINGS",
+        "CLUSTER",
         "KEY",
         "NOT_LOOKED_UP",
         "cloud_resource_types",

@@ -126,6 +126,8 @@ class Target(ABC):
     """The target rents machines, which cost money from the moment that they are created."""
     has_default_timer = True
     """Idle nodes bill or keep others waiting, so a task with no `autostop` gets the default one."""
+    nodes_end_themselves = True
+    """A timer on the nodes can end them with no client attached. Otherwise `validate` must refuse every timer."""
     controls_ports = False
     """skyiac decides who reaches a node's ports from outside. Otherwise the hosts' own firewalls do."""
     nodes_go_together = False

@@ -10,13 +10,13 @@ from skyiac.graph import Resource
 from skyiac.targets.api.placement import CapacityFailure, Placement, PlacementQuery
 from skyiac.targets.aws import capabilities, delegation, leftovers, live, lookups
 from skyiac.targets.aws.api import HOW_TO_LOG_IN, identity
-from skyiac.targets.aws.compile import compile_task, why_no_stop
+from skyiac.targets.aws.compile import WATCHDOG, compile_task, why_no_stop
 from skyiac.targets.aws.disks import priced
 from skyiac.targets.aws.leftovers import delete_policy
 from skyiac.targets.aws.names import INSTANCE, POLICY
 from skyiac.targets.aws.today import today
 from skyiac.targets.aws.volumes import find
-from skyiac.targets.vm.cloud import Disk, FoundDisk
+from skyiac.targets.vm.cloud import Cloud, Disk, FoundDisk
 from skyiac.targets.vm.target import CloudTarget
 
 _LOGIN_VARIABLES = (
@@ -38,15 +38,17 @@ _REFUSALS: dict[str, tuple[Literal["zone", "region"], str]] = {
 }
 
 
-class Aws:
+class Aws(Cloud):
     name = "aws"
     node_types: tuple[str, ...] = (INSTANCE,)
     store = "s3"
-    tags_key = "tags"
     default_types: tuple[str, ...] = ("[mrc]6i.*", "[mrc]6id.*", "[mrc]7i.*")
-    filled_in: Mapping[str, Sequence[str]] = {}
     smallest_volume_gb = 1
     lookups: object = lookups
+    has_zones = has_firewall = can_stop = has_identity = True
+    peer_network = "private"
+    watchdog = WATCHDOG
+    outcomes = live
 
     check = staticmethod(capabilities.check)
     today = staticmethod(today)
@@ -54,8 +56,6 @@ class Aws:
     plan_identity = staticmethod(delegation.plan_identity)
     instances = staticmethod(live.instances)
     power = staticmethod(live.power)
-    objects = staticmethod(live.objects)
-    download = staticmethod(live.download)
     exists = staticmethod(leftovers.exists)
     delete = staticmethod(leftovers.delete)
 
@@ -69,16 +69,10 @@ class Aws:
     def region_of(self, zone: str) -> str | None:
         return zone[:-1] if re.fullmatch(r"[a-z-]+-\d[a-z]", zone) else None
 
-    def usual_cpus(self, machine: Offering) -> int | None:
-        return None
-
     def caveat(self, query: PlacementQuery, machine: Offering, *, is_reserved: bool) -> str | None:
         needs_grid = machine.instance_type.startswith(("g6f.", "gr6f.")) and not query.request.fields.image_id
         advice = "Name an image with it in image_id, or ask for a whole GPU."
         return f"needs NVIDIA's GRID driver, which the default image lacks. {advice}" if needs_grid else None
-
-    def hosts(self, machine: Offering) -> int:
-        return 1
 
     def disk(self, instance_type: str, gigabytes: int, tier: str) -> Disk:
         return priced(gigabytes, tier)
@@ -101,9 +95,6 @@ class Aws:
         if not (policy := next((one for one in resources if one.type == POLICY), None)):
             return []
         return delete_policy(policy)
-
-    def id_of(self, outputs: Mapping[str, Any], resource_id: str) -> str | None:
-        return resource_id
 
     def name_of(self, node: Resource) -> str:
         return str(node.inputs["tags"]["Name"])

@@ -14,7 +14,7 @@ from skyiac.targets.aws.controller_scope import ControllerScope, PolicyBuilder
 from skyiac.targets.aws.grants import statements
 from skyiac.targets.aws.policies import document
 from skyiac.targets.vm import parts
-from skyiac.targets.vm.cloud import Compiled
+from skyiac.targets.vm.cloud import Compiled, Watchdog
 from skyiac.targets.vm.finder import LookupCache
 from skyiac.targets.vm.names import CLUSTER, KEY, NOT_LOOKED_UP
 from skyiac.targets.vm.order import ANYWHERE, InstanceRequest
@@ -27,7 +27,7 @@ _LAUNCH_ATTEMPTS = "5"
 _WITHOUT_TAGS = (names.ROLE_POLICY, names.BUCKET_POLICY, names.VOLUME_ATTACHMENT)
 _ALL_TRAFFIC = {"protocol": "-1", "fromPort": 0, "toPort": 0}
 
-_PLATFORM_API = Path(__file__).with_name("on_node") / "platform_api.py"
+WATCHDOG = Watchdog(Path(__file__).with_name("on_node") / "platform_api.py")
 
 
 def why_no_stop(placement: Placement) -> str | None:
@@ -251,7 +251,7 @@ class _Compiler:
 
     def _user_data(self) -> str:
         facts = {"bucket": self._bucket, "region": self._region, "spot": self._placement.spot}
-        script = parts.boot_script(self._order, _PLATFORM_API, can_stop=not why_no_stop(self._placement), **facts)
+        script = parts.boot_script(self._order, WATCHDOG, can_stop=not why_no_stop(self._placement), **facts)
         commands = self._settings.get("post_provision_runcmd")
         lines = ["#cloud-config", *([f"runcmd: {_as_yaml(commands)}"] if commands else []), "write_files:"]
         lines += ["- path: /var/lib/cloud/scripts/per-boot/skyiac", "  permissions: '0700'", "  content: |"]

@@ -21,22 +21,22 @@ _LONGEST_POLICIES = 10240
 _OWN_KEYS = ("is_bounded", "earlier_bucket", "mandate")
 
 
-def plan_identity(charge: IdentityRequest, capacity: ElasticCapacity) -> ControllerIdentity:
-    pins = {name: pin for name, pin in charge.pins.items() if _is_here(pin)}
+def plan_identity(request: IdentityRequest, capacity: ElasticCapacity) -> ControllerIdentity:
+    pins = {name: pin for name, pin in request.pins.items() if _is_here(pin)}
     own = pins.pop(CONTROLLER, None)
     is_planned = own is not None and not own.instance_request.get("identity")
     for name, pin in pins.items():
-        pins[name] = _bounded(pin, charge.existing.get(name, ()), capacity, charge, has_controller=is_planned)
-    everyone = [*pins.values(), *filter(_is_here, charge.excluded)]
-    resources = [*(one for pin in everyone for one in pin.resources), *chain(*charge.existing.values())]
+        pins[name] = _bounded(pin, request.existing.get(name, ()), capacity, request, has_controller=is_planned)
+    everyone = [*pins.values(), *filter(_is_here, request.excluded)]
+    resources = [*(one for pin in everyone for one in pin.resources), *chain(*request.existing.values())]
     role = next(filter(_has_a_boundary, resources), None)
     if not (role or is_planned):
         return ControllerIdentity(pins)
     orders = [InstanceRequest.of(one) for pin in everyone for one in (pin, *pin.fallbacks) if _is_here(one)]
-    shared = [boundary(charge.owner, role, orders, charge.at_work)] if role else []
+    shared = [boundary(request.owner, role, orders, request.at_work)] if role else []
     if own and is_planned and everyone:
-        scope = {"mandate": _scope(charge, everyone, orders, resources).model_dump(mode="json")}
-        pins[CONTROLLER] = own = _with(own, scope, scope, capacity, charge)
+        scope = {"mandate": _scope(request, everyone, orders, resources).model_dump(mode="json")}
+        pins[CONTROLLER] = own = _with(own, scope, scope, capacity, request)
         if sum(len(one.inputs["policy"]) for one in own.resources if one.type == names.ROLE_POLICY) > _LONGEST_POLICIES:
             raise SkyiacError(
                 "one role's policies cannot name all that the tasks use. Each task that had its nodes before there "
@@ -53,18 +53,18 @@ def _bounded(
     pin: PinnedPlacement,
     standing: Sequence[Resource],
     capacity: ElasticCapacity,
-    charge: IdentityRequest,
+    request: IdentityRequest,
     *,
     has_controller: bool,
 ) -> PinnedPlacement:
     """Nodes know their bucket and their profile by name. So those stay, whether the controller comes or goes."""
     access = next((one.inputs for one in standing if one.type == access_type("aws")), {})
     bucket = access["bucket"] if access.get("region") == pin.placement.region else ""
-    has_prefix = bucket.startswith(policies.bucket_prefix(charge.owner))
+    has_prefix = bucket.startswith(policies.bucket_prefix(request.owner))
     if not (has_controller or has_prefix or any(map(_has_a_boundary, standing))):
-        return _with(pin, {}, {}, capacity, charge) if pin.instance_request.get("is_bounded") else pin
+        return _with(pin, {}, {}, capacity, request) if pin.instance_request.get("is_bounded") else pin
     earlier = {"earlier_bucket": bucket} if bucket and not has_prefix else {}
-    return _with(pin, {"is_bounded": True, **earlier}, {"is_bounded": True}, capacity, charge)
+    return _with(pin, {"is_bounded": True, **earlier}, {"is_bounded": True}, capacity, request)
 
 
 def _has_a_boundary(resource: Resource) -> bool:
@@ -76,7 +76,7 @@ def _with(
     facts: dict[str, Any],
     of_fallbacks: dict[str, Any],
     capacity: ElasticCapacity,
-    charge: IdentityRequest,
+    request: IdentityRequest,
 ) -> PinnedPlacement:
     def told(one: PinnedPlacement, some: dict[str, Any]) -> PinnedPlacement:
         rest = {key: value for key, value in one.instance_request.items() if key not in _OWN_KEYS}
@@ -85,7 +85,7 @@ def _with(
     new = told(pin, facts).model_copy(update={"fallbacks": tuple(told(one, of_fallbacks) for one in pin.fallbacks)})
     if new.instance_request == pin.instance_request:
         return new
-    return capacity.resolve(new, pin.found, offline=charge.offline or bool(pin.missing_login))
+    return capacity.resolve(new, pin.found, offline=request.offline or bool(pin.missing_login))
 
 
 def _named(resources: Iterable[Resource], kind: str, key: str) -> list[str]:
@@ -93,7 +93,7 @@ def _named(resources: Iterable[Resource], kind: str, key: str) -> list[str]:
 
 
 def _scope(
-    charge: IdentityRequest,
+    request: IdentityRequest,
     pins: Sequence[PinnedPlacement],
     orders: Sequence[InstanceRequest],
     resources: Sequence[Resource],
@@ -110,16 +110,16 @@ def _scope(
         "users_profiles": (one.identity for one in orders),
         "users_roles": map(_users_role, pins),
         "users_volumes": (disk.id for one in orders for disk in one.disks if not disk.is_own),
-        "earlier_roles": (one for one in roles if not one.startswith(policies.role_prefix(charge.owner))),
-        "earlier_buckets": (one for one in buckets if not one.startswith(policies.bucket_prefix(charge.owner))),
-        "data_buckets": _named(charge.data, names.BUCKET, "bucket"),
-        "kept_volumes": {one.inputs["tags"]["Name"] for one in charge.data if one.type == names.VOLUME} - scratch,
+        "earlier_roles": (one for one in roles if not one.startswith(policies.role_prefix(request.owner))),
+        "earlier_buckets": (one for one in buckets if not one.startswith(policies.bucket_prefix(request.owner))),
+        "data_buckets": _named(request.data, names.BUCKET, "bucket"),
+        "kept_volumes": {one.inputs["tags"]["Name"] for one in request.data if one.type == names.VOLUME} - scratch,
         "uploads": (one.remote.path for one in mounts if one.has_uploads and one.remote and not one.remote.keys),
     }
     facts = {
         "has_spot": any(one.spot for one in places),
         "has_users_groups": any(one.settings.get("security_group_name") for one in orders),
-        "state": charge.state,
+        "state": request.state,
     }
     return ControllerScope.model_validate(
         facts | {key: sorted(set(filter(None, some))) for key, some in listed.items()}

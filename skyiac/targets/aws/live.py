@@ -47,10 +47,10 @@ def instances(access: Access) -> list[Instance]:
     ]
 
 
-def power(access: Access, some: Sequence[Instance], action: str) -> None:
-    ids, (verb, state) = [str(one.id) for one in some], _ACTIONS[action]
+def power(access: Access, instances: Sequence[Instance], action: str) -> None:
+    ids, (verb, state) = [str(instance.id) for instance in instances], _ACTIONS[action]
     if action == "start":
-        _wait(access, [str(one.id) for one in some if one.state == "stopping"], "stopped")
+        _wait(access, [str(instance.id) for instance in instances if instance.state == "stopping"], "stopped")
     api_for(access).call("ec2", f"{verb}_instances", InstanceIds=ids)
     _wait(access, ids, state)
 

@@ -3,24 +3,22 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from skyiac.catalog.offering import Offering
 from skyiac.errors import SkyiacError
-from skyiac.graph import Resource
 from skyiac.names import CONTROLLER
 from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
 from skyiac.targets.api.placement import CapacityFailure, PlacementQuery
 from skyiac.targets.api.target import ElasticCapacity
 from skyiac.targets.gcp import capabilities, leftovers, live, lookups
 from skyiac.targets.gcp.api import HOW_TO_LOG_IN
-from skyiac.targets.gcp.compile import compile_task, why_no_stop
-from skyiac.targets.gcp.live import download, objects
+from skyiac.targets.gcp.compile import WATCHDOG, compile_task, why_no_stop
 from skyiac.targets.gcp.lookups import project, today
 from skyiac.targets.gcp.machines import disk, tpu_hosts, usual_cpus
 from skyiac.targets.gcp.names import INSTANCE, TPU
 from skyiac.targets.gcp.volumes import find
-from skyiac.targets.vm.cloud import Access, FoundDisk, LiveAvailability
+from skyiac.targets.vm.cloud import Cloud, FoundDisk, LiveAvailability
 from skyiac.targets.vm.target import CloudTarget
 
 _LOGIN_VARIABLES = ("GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS")
@@ -34,7 +32,7 @@ _RARELY_ON_DEMAND = re.compile(r"a3-highgpu-[124]g|a3-ultragpu|a4")
 _QUOTA = re.compile(r"Quota (?:limit )?'([^']+)'[^.]*exceeded(?:\.\s+Limit:? ([\d.]*\d))?|QUOTA_EXCEEDED")
 
 
-class Gcp:
+class Gcp(Cloud):
     name = "gcp"
     node_types: tuple[str, ...] = (INSTANCE, TPU)
     store = "gcs"
@@ -45,12 +43,16 @@ class Gcp:
     }
     smallest_volume_gb = 10
     lookups: object = lookups
+    has_zones = has_firewall = can_stop = has_identity = True
+    peer_network = "private"
+    watchdog = WATCHDOG
+    outcomes = live
 
     check = staticmethod(capabilities.check)
     compile = staticmethod(compile_task)
     why_no_stop = staticmethod(why_no_stop)
     disk = staticmethod(disk)
-    instances = staticmethod(live.instances)
+    instances = staticmethod(live.list_instances)
     power = staticmethod(live.power)
     exists = staticmethod(leftovers.exists)
     delete = staticmethod(leftovers.delete)
@@ -62,9 +64,6 @@ class Gcp:
 
     def log_in(self, settings: Mapping[str, Any]) -> str:
         return f"project {project(settings.get('project_id'))}"
-
-    def region_of(self, zone: str) -> str | None:
-        return None
 
     def usual_cpus(self, machine: Offering) -> int | None:
         is_attached = machine.instance_type.startswith("n1-")
@@ -108,20 +107,8 @@ class Gcp:
             )
         return ControllerIdentity({})
 
-    def remove_shared(self, resources: Sequence[Resource]) -> list[str]:
-        return []
-
     def id_of(self, outputs: Mapping[str, Any], resource_id: str) -> str | None:
         return str(outputs["instanceId"]) if outputs.get("instanceId") else None
-
-    def name_of(self, node: Resource) -> str:
-        return str(node.inputs["name"])
-
-    def objects(self, access: Access, prefix: str) -> list[str]:
-        return objects(access["bucket"], prefix)
-
-    def download(self, access: Access, name: str, file: IO[bytes]) -> None:
-        download(access["bucket"], name, file)
 
 
 class GcpTarget(CloudTarget):

@@ -11,7 +11,7 @@ from skyiac.targets.gcp import log_access, machines, names
 from skyiac.targets.gcp.buckets import READER, WRITER
 from skyiac.targets.gcp.capabilities import IMAGE
 from skyiac.targets.vm import parts
-from skyiac.targets.vm.cloud import Compiled
+from skyiac.targets.vm.cloud import Compiled, Watchdog
 from skyiac.targets.vm.finder import LookupCache
 from skyiac.targets.vm.names import KEY, NOT_LOOKED_UP, cluster_name
 from skyiac.targets.vm.order import ANYWHERE, InstanceRequest
@@ -24,7 +24,7 @@ _MOST_SOURCE_TAGS = 30
 _USER = "gcpuser"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
-_PLATFORM_API = Path(__file__).with_name("on_node") / "platform_api.py"
+WATCHDOG = Watchdog(Path(__file__).with_name("on_node") / "platform_api.py")
 
 
 def why_no_stop(placement: Placement, settings: Mapping[str, Any]) -> str | None:
@@ -166,7 +166,7 @@ class _Compiler:
             "ssh-keys": ref(KEY, prefix=f"{_USER}:"),
             "enable-oslogin": "FALSE",
             "startup-script": parts.boot_script(
-                order, _PLATFORM_API, can_stop=not why_no_stop(placement, self._settings), **facts
+                order, WATCHDOG, can_stop=not why_no_stop(placement, self._settings), **facts
             ),
         }
         labels = parts.node_tags(order, placement, rank, *made_of)

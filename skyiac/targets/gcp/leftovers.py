@@ -32,7 +32,7 @@ def exists(access: Access, resource: Resource) -> bool:
 def delete(access: Access, resource: Resource) -> None:
     if address := _address(access, resource):
         service, scope, path = address
-        for name in objects(path, "") if resource.type == names.BUCKET else ():
+        for name in objects({"bucket": path}, "") if resource.type == names.BUCKET else ():
             api.call(service, "DELETE", f"b/{path}/o/{quote(name, safe='')}")
         operation = api.call(service, "DELETE", f"{scope}/{path}")
         api.finish(service, scope, operation if service == "COMPUTE" else None)

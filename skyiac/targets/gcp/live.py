@@ -26,7 +26,7 @@ def _scope(access: Access) -> tuple[str, str]:
     return service, f"projects/{access['project']}/{places}/{access['zone']}"
 
 
-def instances(access: Access) -> list[Instance]:
+def list_instances(access: Access) -> list[Instance]:
     (service, scope), own = (
         _scope(access),
         {names.OWNER: names.label(access["owner"]), names.CLUSTER: access["cluster"]},
@@ -69,14 +69,14 @@ def _tpu(one: dict[str, Any]) -> Instance:
     )
 
 
-def power(access: Access, some: Sequence[Instance], action: str) -> None:
-    (service, scope), wanted = _scope(access), {one.name for one in some}
+def power(access: Access, instances: Sequence[Instance], action: str) -> None:
+    (service, scope), wanted = _scope(access), {one.name for one in instances}
     deadline = time.monotonic() + _STOPPING_SECONDS
-    while any(one.state == "stopping" for one in some) and time.monotonic() < deadline:
+    while any(one.state == "stopping" for one in instances) and time.monotonic() < deadline:
         time.sleep(1)
-        some = [one for one in instances(access) if one.name in wanted]
+        instances = [one for one in list_instances(access) if one.name in wanted]
     operations = []
-    for one in some:
+    for one in instances:
         path = f"{scope}/{'nodes' if access['isTpu'] else 'instances'}/{one.name}"
         if action == "delete":
             operations.append(api.call(service, "DELETE", path))
@@ -89,12 +89,14 @@ def power(access: Access, some: Sequence[Instance], action: str) -> None:
         api.finish(service, scope, operation)
 
 
-def objects(bucket: str, prefix: str) -> list[str]:
+def objects(access: Access, prefix: str) -> list[str]:
+    bucket = access["bucket"]
     return [
         one["name"] for page in api.pages("STORAGE", f"b/{bucket}/o", prefix=prefix) for one in page.get("items", ())
     ]
 
 
-def download(bucket: str, name: str, file: IO[bytes]) -> None:
+def download(access: Access, name: str, file: IO[bytes]) -> None:
+    bucket = access["bucket"]
     if answer := api.request("STORAGE", "GET", f"b/{bucket}/o/{quote(name, safe='')}", alt="media"):
         file.writelines(answer.iter_content(1 << 20))

@@ -20,7 +20,12 @@ _FOR_ALL = {"start": "start.sh", "install": "install.sh", "peer": "peer.sh", "mo
 
 
 def bootstrap(
-    nodes: Sequence[Machine], variables: Mapping[str, str], say: Callable[[str], object], blank: Collection[str]
+    nodes: Sequence[Machine],
+    variables: Mapping[str, str],
+    say: Callable[[str], object],
+    blank: Collection[str],
+    *,
+    has_watchdog: bool,
 ) -> None:
     said: set[str] = set()
     streams: dict[int, Stream] = {}
@@ -35,8 +40,8 @@ def bootstrap(
         transport = SshTransport(node.login)
         _reach(transport, node, say_once, lambda: bool(failures))
         source = _read("furnish.py")
-        streams[node.rank] = transport.open(["sudo", "-n", "python3", "-I", "-c", source])
-        order = _order(node, variables, has_peers=len(nodes) > 1) | {"blank": list(blank)}
+        streams[node.rank] = transport.open(node.login.as_root("python3", "-I", "-c", source))
+        order = _order(node, variables, has_peers=len(nodes) > 1) | {"blank": list(blank), "hasWatchdog": has_watchdog}
         return _exchange(node, streams[node.rank], order, say_once)
 
     def attempt(node: Machine) -> Any:
@@ -51,7 +56,10 @@ def bootstrap(
         if failures:
             raise failures[0]
         if nodes[1:]:
-            peers = [{"address": node.address, **own} for node, own in zip(nodes, keys, strict=True)]
+            peers = [
+                {"address": node.address, "port": node.peer_ssh_port, **own}
+                for node, own in zip(nodes, keys, strict=True)
+            ]
             list(pool.map(lambda node: _exchange(node, streams[node.rank], peers, say_once), nodes))
     finally:
         failures.append(SkyiacError("interrupted"))  # ends the waits that are left
@@ -105,4 +113,5 @@ def _exchange(node: Machine, stream: Stream, request: object, say: Callable[[str
                 return message["done"]
             say(message["progress"])
     error_text = termination_message(stream)
-    raise UnreachableError(f"Could not prepare {node.login.name}: {error_text}. It needs sudo and Python 3.8 or newer.")
+    needs = "Python 3.8 or newer" if node.login.user == "root" else "sudo and Python 3.8 or newer"
+    raise UnreachableError(f"Could not prepare {node.login.name}: {error_text}. It needs {needs}.")

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from skyiac.names import CONTROLLER
 from skyiac.plugins import descriptors
 from skyiac.spec.registry_login import check_registry_login
 from skyiac.spec.tree import Findings
@@ -16,20 +17,64 @@ from skyiac.targets.api.validate import (
 )
 from skyiac.targets.log_stores.capabilities import check_log_store
 from skyiac.targets.vm import names
-from skyiac.targets.vm.order import NO_IDENTITY, for_this_task, settings_of, split_images
+from skyiac.targets.vm.cloud import Cloud
+from skyiac.targets.vm.order import ANYWHERE, NO_IDENTITY, for_this_task, settings_of, split_images
 from skyiac.targets.vm.ports import kept_open
 
 _OWN_TAGS = (names.OWNER, names.TASK, names.RANK, names.CLUSTER, names.SPEC, "Name")
 
 
-def check(query: PlacementQuery, cloud: str) -> Findings:
+def check(query: PlacementQuery, cloud: Cloud) -> Findings:
     findings = Findings()
-    _check_resources(query, cloud, findings)
-    _check_ports(query, cloud, findings)
+    _check_resources(query, cloud.name, findings)
+    _check_ports(query, cloud.name, findings)
     _check_image(query, findings)
     refuse_secret_files(query, findings)
-    _check_config(query, cloud, findings)
+    _check_config(query, cloud.name, findings, has_identity=cloud.has_identity)
+    _check_timers(query, cloud, findings)
+    _check_network(query, cloud, findings)
+    if query.task.name == CONTROLLER and not cloud.has_identity:
+        message = f"nodes on {cloud.name} have no identity, so a controller there could not log in. Run it elsewhere."
+        findings.errors.append(query.says(message, "infra"))
+    cloud.check(query, findings)
     return findings
+
+
+def _check_timers(query: PlacementQuery, cloud: Cloud, findings: Findings) -> None:
+    """Refuses every promise to end the nodes that only an attached client could keep."""
+    if cloud.watchdog:
+        if not cloud.can_stop:
+            require_down(query, f"nodes on {cloud.name}", findings)
+        return
+    fields, reason = query.request.fields, f"nodes on {cloud.name} cannot end themselves"
+    advice = "and run `skyiac destroy` when you are done."
+    for timer in (timer for timer in ("autostop", "max_duration") if getattr(fields, timer)):
+        findings.errors.append(query.says(f"{reason}, so this timer would never fire. Remove it, {advice}", timer))
+    if query.down or query.task.is_ephemeral:
+        remedy = "Give the task `keep_nodes: true`" if query.task.is_ephemeral else "Leave --down out"
+        message = f"{reason}, so they would bill on if the job ended with no command attached. {remedy}, {advice}"
+        findings.errors.append(query.says(message, "infra"))
+
+
+def _check_network(query: PlacementQuery, cloud: Cloud, findings: Findings) -> None:
+    task, says, settings = query.task, query.task.source.says, settings_of(query, cloud.name)
+    if cloud.peer_network is None:
+        reason = f"nodes on {cloud.name} cannot reach each other's ports"
+        if task.spec.num_nodes > 1:
+            findings.errors.append(says(f"{reason}. Use one node, or another cloud.", "num_nodes"))
+        if task.membership and task.membership.is_connected:
+            findings.errors.append(says(f"{reason}. Set `inter_connection: false`.", "name"))
+    if cloud.peer_network != "private" and settings.get("use_internal_ips"):
+        message = f"{cloud.name} has no private network. Remove it."
+        findings.errors.append(says(message, "config", cloud.name, "use_internal_ips"))
+    if cloud.has_firewall:
+        return
+    reason = f"skyiac has no firewall on {cloud.name}"
+    for key in (key for key in ("source_ranges", "ssh_source_ranges") if set(settings.get(key, ())) - {ANYWHERE}):
+        findings.errors.append(says(f"{reason}, so anyone can connect. Remove it.", "config", cloud.name, key))
+    if query.request.fields.ports and not settings.get("source_ranges"):
+        advice = f"To publish them to the internet, set config.{cloud.name}.source_ranges to {ANYWHERE}."
+        findings.errors.append(query.says(f"{reason}, so they cannot be kept private. {advice}", "ports"))
 
 
 def labels_of(query: PlacementQuery, cloud: str) -> dict[str, str]:
@@ -83,7 +128,7 @@ def _check_image(query: PlacementQuery, findings: Findings) -> None:
             findings.errors.append(task.source.says("has a quote that is not closed.", "config", "docker"))
 
 
-def _check_config(query: PlacementQuery, cloud: str, findings: Findings) -> None:
+def _check_config(query: PlacementQuery, cloud: str, findings: Findings, *, has_identity: bool) -> None:
     task, says, settings = query.task, query.task.source.says, settings_of(query, cloud)
     refuse_pod_settings(query, findings, f"To run without it, add --infra {cloud}.")
     # In a task that names no cloud, another cloud's section is no mistake, since that one may be chosen too.
@@ -94,7 +139,13 @@ def _check_config(query: PlacementQuery, cloud: str, findings: Findings) -> None
         message = "has no effect: nodes never get your credentials, and may do nothing more. Name an identity of yours."
         findings.warnings.append(says(message, "config", cloud, "remote_identity"))
     is_planned = for_this_task(settings.get("remote_identity"), query) in (None, *NO_IDENTITY)
-    check_log_store(task, findings, "planned" if is_planned else "users", cloud)
+    if has_identity:
+        check_log_store(task, findings, "planned" if is_planned else "users", cloud)
+    else:
+        check_log_store(task, findings, "none")
+        if not is_planned:
+            message = f"nodes on {cloud} have no identity. Remove it."
+            findings.errors.append(says(message, "config", cloud, "remote_identity"))
     proxies = settings.get("ssh_proxy_command")
     for command in proxies.values() if isinstance(proxies, dict) else [proxies]:
         if command is not None and (not isinstance(command, str) or "\n" in command.strip()):

@@ -1,9 +1,11 @@
-"""What a cloud provides. The rest of its target is the same for all."""
+"""The base class of a cloud of machines. `CloudTarget` supplies the rest of its target."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, Protocol
 
 from skyiac.errors import SkyiacError
@@ -37,15 +39,17 @@ class Instance:
 
     type: str
     id: str | None
-    """None where the cloud tells machines apart by name alone."""
+    """The id is None if the cloud tells machines apart by name alone."""
     name: str
     state: State
     addresses: Sequence[tuple[str, str]]
-    """For each of its hosts: the private and the public one."""
+    """The private and the public address of each of the machine's hosts. One that is missing is empty."""
     since: float | None = None
     was_preempted: bool = False
     is_still_listed: bool = False
-    """It has gone, but keeps its name until it is deleted."""
+    """The machine has gone, but keeps its name until it is deleted."""
+    ssh_port: int | None = None
+    """The port at the public address that leads to SSH, if the cloud maps one to `Cloud.ssh_port`."""
 
 
 @dataclass(frozen=True)
@@ -73,92 +77,166 @@ class Reservation:
 
 @dataclass(frozen=True)
 class LiveAvailability:
-    """What the catalog cannot know."""
+    """What only the cloud itself can tell, unlike the catalog."""
 
     regions: frozenset[str] | None = None
-    """Those that the account may use. None is all."""
+    """The regions that the account may use. None means all of them."""
     zone_ids: Mapping[str, str] = field(default_factory=dict)
+    """The catalog's id for each of the account's zone names, if they differ."""
     spot_prices: Mapping[tuple[str, str], float] = field(default_factory=dict)
-    """By machine type and zone."""
+    """The hourly prices by machine type and zone, or by type and region on a cloud with no zones."""
     reservations: Sequence[Reservation] = ()
 
 
 @dataclass(frozen=True)
 class Compiled:
     resources: list[Resource]
-    """Each after those that it needs."""
-    notes: dict[str, str]
+    """The Access comes first, and each resource follows those that it needs. A node is named TASK-RANK."""
+    notes: dict[str, str] = field(default_factory=dict)
     most_minutes: int | None = None
+    """The cloud itself deletes the nodes after this many minutes."""
 
 
-class Cloud(Protocol):
+@dataclass(frozen=True)
+class Watchdog:
+    """How a node ends itself with no client attached. `boot_script` installs the watchdog that does it."""
+
+    platform_api: Path
+    """The module through which the watchdog calls the cloud from the node. docs/targets.md gives its contract."""
+    uses_systemd: bool = True
+    """Without systemd, the cloud must run the boot script at every start, and a shell loop restarts the watchdog."""
+    bills_when_off: bool = False
+    """To power off would not end the bill, so the watchdog keeps asking the cloud to end the node."""
+
+
+class OutcomeStore(Protocol):
+    """Reads the job records and logs that a task's watchdogs have saved. A module with these functions will do."""
+
+    def objects(self, access: Access, prefix: str) -> list[str]:
+        """Lists the names that start with `prefix`. There are none if the store has gone."""
+
+    def download(self, access: Access, name: str, file: IO[bytes]) -> None: ...
+
+
+class Cloud(ABC):
+    """A subclass names itself and writes the four abstract methods. The defaults assume as little as possible."""
+
     name: str
     node_types: tuple[str, ...]
-    store: str
-    """Of its buckets."""
-    tags_key: str
-    default_types: tuple[str, ...]
+    tags_key = "tags"
+    """The input of a node's resource that holds its `node_tags`."""
+    default_types: tuple[str, ...] = ("*",)
     """Patterns of the machine types that a task gets when it names none and has no accelerator."""
-    filled_in: Mapping[str, Sequence[str]]
-    smallest_volume_gb: int
-    lookups: object
+    filled_in: Mapping[str, Sequence[str]] = {}
+    """See `ElasticCapacity.filled_in`."""
+    lookups: object = None
     """The module of functions that `compile` calls through its `LookupCache`."""
 
+    has_zones = False
+    """Without zones, the catalog's `zones` are ignored and a placement's `zone` is None."""
+    ssh_port = 22
+    """The port on which a node's SSH server listens. The user is an input of the task's Access."""
+    peer_network: Literal["private", "public"] | None = None
+    """The addresses at which a task's nodes reach all of each other's ports. With None, a task has one node.
+
+    A public address will do only if it is on the node's own interface, since the head listens on it.
+    """
+    has_firewall = False
+    """`compile` opens just the request's `open_ports` to the outside. Otherwise every port is open to everyone."""
+    can_stop = False
+    """`power` can stop and start machines, and a stopped machine costs only its disk."""
+    watchdog: Watchdog | None = None
+    """Without one, no timer can fire, so the plan refuses every task that relies on a timer."""
+    outcomes: OutcomeStore | None = None
+    """Without one, a job that ends unseen on a node that then goes is LOST."""
+    has_identity = False
+    """Nodes can log in to the cloud with no secret, which buckets, log stores and a controller use."""
+    store: str | None = None
+    """The cloud's object store, for a bucket that names none."""
+    smallest_volume_gb: int | None = None
+    """None means that the cloud has no volumes."""
+
+    @abstractmethod
     def missing_login(self) -> str | None:
-        """How to set credentials up, unless there is a sign of some. It asks nobody."""
+        """Says how to set credentials up, unless there is a sign of some. Makes no network call."""
+
+    @abstractmethod
+    def compile(self, order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:
+        """Must be pure, except for what it looks up through the `LookupCache`."""
+
+    @abstractmethod
+    def instances(self, access: Access) -> list[Instance]:
+        """Lists the machines that have the task's cluster tag in the Access's region or zone."""
+
+    @abstractmethod
+    def power(self, access: Access, instances: Sequence[Instance], action: Literal["start", "stop", "delete"]) -> None:
+        """Returns when the action is done. Unless the cloud `can_stop`, the action is always "delete"."""
 
     def log_in(self, settings: Mapping[str, Any]) -> str:
-        """Says who the user is, or raises a `LoginError`."""
+        """Says who the user is, or raises a `LoginError`. `settings` is the cloud's section of the config."""
+        if advice := self.missing_login():
+            raise LoginError(advice, is_missing=True)
+        return "found, but not tried"
 
-    def check(self, query: PlacementQuery, findings: Findings) -> None: ...
+    def check(self, query: PlacementQuery, findings: Findings) -> None:
+        """Adds the fields that this cloud cannot honour, beyond those that the attributes above rule out."""
+        return
+
+    def refusal(self, error_text: str) -> CapacityFailure | None:
+        """Classifies the error of a node that could not be created. Only such a failure leads to failover."""
+        return None
+
+    def today(self, query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability:
+        return LiveAvailability()
 
     def region_of(self, zone: str) -> str | None:
-        """For a zone's name that the catalog does not use, as it differs between accounts."""
+        """The region of a zone whose name differs between accounts, and so is not in the catalog."""
+        return None
 
     def usual_cpus(self, machine: Offering) -> int | None:
         """For a GPU that can go with many hosts: the vCPUs that it gets unless the task says."""
+        return None
 
     def caveat(self, query: PlacementQuery, machine: Offering, *, is_reserved: bool) -> str | None:
-        """Why the cloud may not give the machine as it is asked for, or the job not work on it."""
+        """Why the cloud may not give the machine as it is asked for, or why the job may not work on it."""
+        return None
 
-    def hosts(self, machine: Offering) -> int: ...
+    def hosts(self, machine: Offering) -> int:
+        """The number of nodes that make up the machine."""
+        return 1
 
-    def disk(self, instance_type: str, gigabytes: int, tier: str) -> Disk: ...
+    def disk(self, instance_type: str, gigabytes: int, tier: str) -> Disk:
+        """A node's boot disk. By default its price is part of the machine's."""
+        return Disk("included", gigabytes, 0)
 
-    def find_disk(self, name: str, regions: Collection[str], settings: Mapping[str, Any]) -> list[FoundDisk]: ...
-
-    def today(self, query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability: ...
-
-    def compile(self, order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:
-        """Pure, but for what it asks through `find`."""
+    def find_disk(self, name: str, regions: Collection[str], settings: Mapping[str, Any]) -> list[FoundDisk]:
+        """Finds the existing disks that a volume of this name could mean."""
+        return []
 
     def why_no_stop(self, placement: Placement, settings: Mapping[str, Any]) -> str | None:
-        """Why such machines cannot be stopped with their disks. `settings` is the cloud's section of the config."""
+        """On a cloud that `can_stop`: why these machines cannot be stopped with their disks."""
+        return None
 
-    def refusal(self, error_text: str) -> CapacityFailure | None: ...
+    def plan_identity(self, request: IdentityRequest, capacity: ElasticCapacity) -> ControllerIdentity | None:
+        """On a cloud that `has_identity`: see `ControllerIdentities.plan_identity`."""
+        return None
 
-    def plan_identity(self, request: IdentityRequest, capacity: ElasticCapacity) -> ControllerIdentity:
-        """See `ControllerIdentities.plan_identity`."""
+    def id_of(self, outputs: Mapping[str, Any], resource_id: str) -> str | None:
+        """The `Instance.id` of a node in the state."""
+        return resource_id
 
-    def remove_shared(self, resources: Sequence[Resource]) -> list[str]:
-        """Deletes and names those of these that exist, and are the stack's and no task's."""
-
-    def instances(self, access: Access) -> list[Instance]:
-        """All of the task's that are in its place."""
-
-    def id_of(self, outputs: Mapping[str, Any], resource_id: str) -> str | None: ...
-
-    def name_of(self, node: Resource) -> str: ...
-
-    def power(self, access: Access, instances: Sequence[Instance], action: Literal["start", "stop", "delete"]) -> None:
-        """Returns when that is done."""
+    def name_of(self, node: Resource) -> str:
+        """The `Instance.name` of a compiled node."""
+        return str(node.inputs["name"])
 
     def exists(self, access: Access, resource: Resource) -> bool:
-        """For all but nodes. What goes along with another resource, or is harmless to make twice, never does."""
+        """Whether a resource other than a node exists, and would be in the way of creating it again."""
+        return False
 
-    def delete(self, access: Access, resource: Resource) -> None: ...
+    def delete(self, access: Access, resource: Resource) -> None:
+        """Deletes an orphan for which `exists` was true."""
+        raise NotImplementedError(f"{type(self).__name__} has `exists`, so it needs `delete` too.")
 
-    def objects(self, access: Access, prefix: str) -> list[str]:
-        """The names in the task's bucket. There are none if it has gone."""
-
-    def download(self, access: Access, name: str, file: IO[bytes]) -> None: ...
+    def remove_shared(self, resources: Sequence[Resource]) -> list[str]:
+        """Deletes those of the resources that exist and belong to the stack but to no task. Returns their names."""
+        return []

@@ -18,9 +18,9 @@ _TOO_LONG_TO_SHOW = ("userData", "metadata")
 
 
 def compare(cloud: Cloud, old: Deployed, new: Resource) -> tuple[bool, Sequence[Difference]]:
-    if new.provider is None:
+    if new.provider is None and new.type not in cloud.node_types:
         return False, _differences(old.inputs, new.inputs, list({**new.inputs, **old.inputs}))
-    moved = _differences(old.provider or {}, new.provider, _PLACING)
+    moved = _differences(old.provider or {}, new.provider or {}, _PLACING)
     if new.type in cloud.node_types:
         before, after = (one.inputs.get(cloud.tags_key, {}).get(names.SPEC) for one in (old, new))
         if moved or before != after:

@@ -51,7 +51,7 @@ def why_none(wants: Wants, catalog: Catalog, cloud: Cloud) -> tuple[str, str]:
     for field, relaxed, nearness in relaxations:
         if getattr(wants, field, True) and relaxed != wants and (found := fitting(relaxed, catalog, cloud)):
             found.sort(key=lambda one: (round(nearness(one), 6), one.hourly_usd or math.inf, one.is_estimate))
-            nearest = _places(found) if field == "infra" else _machines(found)
+            nearest = _places(found, cloud) if field == "infra" else _machines(found)
             return field, f"no machine {_described(wants)}. {nearest}"
     return "accelerators", f"no machine {_described(wants)}."
 
@@ -67,10 +67,11 @@ def _described(wants: Wants) -> str:
     return f"{kind}has {' and '.join(parts)}{place}" if parts else f"{kind}is offered{place}"
 
 
-def _places(found: Sequence[Offering]) -> str:
-    regions = list(dict.fromkeys(one.region for one in found))
-    zones = sorted({zone for one in found for zone in one.zones.split()})
-    return f"There is one in {first_few(regions if regions[1:] else zones)}."
+def _places(found: Sequence[Offering], cloud: Cloud) -> str:
+    places = list(dict.fromkeys(machine.region for machine in found))
+    if cloud.has_zones and len(places) == 1:
+        places = sorted({zone for machine in found for zone in machine.zones.split()})
+    return f"There is one in {first_few(places)}."
 
 
 def _machines(found: Sequence[Offering]) -> str:

@@ -29,6 +29,8 @@ class Machine(Node):
     access: Access
     login: Login
     instance: Instance | None
+    peer_ssh_port: int
+    """The port at `address` on which the task's other nodes reach this one's SSH server."""
 
     @property
     def timeouts(self) -> float:
@@ -49,8 +51,8 @@ def observe(cloud: Cloud, resources: Sequence[Deployed], *, offline: bool) -> Ob
     ]
     if not offline and any(node.state != "up" for node in nodes):
         with suppress(SkyiacError):  # a bucket that cannot be read must not keep `destroy` from the other nodes
-            words = termination_message(cloud.objects(access, ""))
-            nodes = [node if node.state in ("up", "pending") else _ended(node, words.get(node.id)) for node in nodes]
+            words = termination_message(cloud.outcomes.objects(access, "")) if cloud.outcomes else {}
+            nodes = [_with_termination(cloud, node, words.get(node.id)) for node in nodes]
     nodes.sort(key=lambda node: node.rank)
     endpoints = [f"{nodes[0].login.address}:{port}" for port in access["ports"]]
     return Observation(nodes, endpoints=endpoints, why_no_stop=access.get("whyNoStop") or None)
@@ -85,12 +87,14 @@ def _machine(
     state: Literal["pending", "up", "stopped", "gone"] = "stopped" if seen == "stopping" else seen
     name = f"{resource.name} (host {host})" if access["hosts"] > 1 else resource.name
     address = private if access["isPrivate"] else public
+    public_port = (instance and instance.ssh_port) or cloud.ssh_port
+    port, has_private_peers = cloud.ssh_port if access["isPrivate"] else public_port, cloud.peer_network == "private"
     return Machine(
         resource=resource,
         rank=rank,
         id=node_id,
         state=state,
-        address=private,
+        address=private if has_private_peers else public,
         cpus=float(access["cpus"]),
         gpus=list(map(str, range(int(access["gpus"])))),
         site=_SITE,
@@ -98,12 +102,15 @@ def _machine(
         since=instance.since if instance else None,
         outside_address=address,
         access=access,
-        login=Login(access["owner"], name, node_id, access["user"], address, access["proxyCommand"]),
+        login=Login(access["owner"], name, node_id, access["user"], address, access["proxyCommand"], port),
+        peer_ssh_port=cloud.ssh_port if has_private_peers else public_port,
         instance=instance,
     )
 
 
-def _ended(node: Machine, last: tuple[str, float] | None) -> Machine:
+def _with_termination(cloud: Cloud, node: Machine, last: tuple[str, float] | None) -> Machine:
+    if node.state in ("up", "pending"):
+        return node
     word, at = last or (None, None)
     if word == "down" and node.instance and node.instance.state == "stopping":  # some clouds stop before they delete
         node = replace(node, state="gone")
@@ -111,7 +118,8 @@ def _ended(node: Machine, last: tuple[str, float] | None) -> Machine:
     if word == "preempted" or (node.instance and node.instance.was_preempted):
         ending = Termination("preempted", "the cloud took the spot machine back", at)
     elif node.state == "gone" and word != "down":
-        ending = Termination(
-            "deleted", "it was deleted outside skyiac, or the cloud's time limit for it was reached", at
-        )
+        reason = "it was deleted outside skyiac, or the cloud's time limit for it was reached"
+        if cloud.watchdog and not cloud.outcomes:
+            reason = f"it was deleted by its timer or outside skyiac, and {cloud.name} keeps no record of its jobs"
+        ending = Termination("deleted", reason, at)
     return replace(node, ending=ending, since=at or node.since)

@@ -1,4 +1,4 @@
-"""In each zone of a cloud, the cheapest machine that meets a request."""
+"""Offers the cheapest machine that meets a request in each of a cloud's zones, or regions if it has no zones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,20 @@ from skyiac.targets.vm.order import order_of, settings_of, split_images
 from skyiac.targets.vm.site import CloudMounts
 
 HOURS_A_MONTH = 730
+# As a caveat, this also keeps a task that was approved with a timer from failing over to such a machine.
+_NO_TIMER = "cannot end itself, so it has no idle timer and bills until `skyiac destroy`."
 
 
 class _Choice(NamedTuple):
     machine: Offering
-    zone: str
+    zone: str | None
     price: float | None
     is_estimate: bool
     reservation: Reservation | None
+
+    @property
+    def place(self) -> str:
+        return self.zone or self.machine.region
 
 
 class _NoFitError(Exception):
@@ -40,7 +46,7 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
         with closing(open_catalog(cloud.name)) as catalog:
             machines, source = _machines(cloud, query, catalog), catalog.source
         today, trouble = _today(cloud, query, machines)
-        choices = _best_in_each_zone(query, machines, today, _own_reservation(cloud, query))
+        choices = _best_in_each_place(cloud, query, machines, today, _own_reservation(cloud, query))
         # Without a login nothing can be looked up, and the plan says what is missing.
         asked = replace(query, offline=True) if trouble else query
         storage = CloudMounts(cloud, asked, {choice.machine.region for choice in choices})
@@ -59,7 +65,7 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
         findings.warnings.append(query.task.source.says(message, "config", cloud.name, "specific_reservations"))
     prices = f"{cloud.name} as of {source.date}, from {source.origin}"
     prices += "; spot from the cloud itself" if today.spot_prices else ""
-    order = order_of(query, cloud.name, arch="")
+    order = order_of(query, cloud.name, arch="").model_copy(update={"ssh_port": cloud.ssh_port})
     instance_request, open_ports = order.model_dump(mode="json", exclude_defaults=True), order.open_ports
     is_missing = isinstance(trouble, LoginError) and trouble.is_missing
     return [
@@ -70,7 +76,7 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
             private_ports=order.private_ports,
             prices=prices,
             is_reserved=choice.reservation is not None,
-            caveat=cloud.caveat(query, choice.machine, is_reserved=choice.reservation is not None),
+            caveat=_caveat(cloud, query, choice),
             missing_login=str(trouble) if is_missing else None,
             refused_login=str(trouble) if trouble and not is_missing else None,
             mounts=mounts,
@@ -79,8 +85,15 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
     ]
 
 
+def _caveat(cloud: Cloud, query: PlacementQuery, choice: _Choice) -> str | None:
+    own = cloud.caveat(query, choice.machine, is_reserved=choice.reservation is not None)
+    if cloud.watchdog:
+        return own
+    return f"{own} It {_NO_TIMER}" if own else _NO_TIMER
+
+
 def _beside_the_disks(choices: Sequence[_Choice], zones: set[str]) -> list[_Choice]:
-    if not (there := [choice for choice in choices if choice.zone in zones]):
+    if not (there := [choice for choice in choices if choice.place in zones]):
         raise _NoFitError("infra", f"the task's volume is in {min(zones)}, where no machine fits it. Ask for another.")
     return there
 
@@ -94,7 +107,7 @@ def _own_reservation(cloud: Cloud, query: PlacementQuery) -> dict[tuple[str, str
     has_changed = any(before.get(key) != now.get(key) for key in ("specific_reservations", "prioritize_reservations"))
     if has_changed and name not in now.get("specific_reservations", ()):
         return {}
-    place = (pin.placement.instance_type or "", pin.placement.zone or "")
+    place = (pin.placement.instance_type or "", pin.placement.zone or pin.placement.region or "")
     return {
         place: None
         if name is None
@@ -134,9 +147,11 @@ def _place(cloud: Cloud, region: str | None, zone: str | None, catalog: Catalog)
     """The region, and the zone if the catalog knows it by that name."""
     if region is None and zone is None:
         return None, None
-    zones, more = catalog.zones(), nearest.REFRESH * catalog.source.is_bundled
+    if zone and not cloud.has_zones:
+        raise _NoFitError("infra", f"{cloud.name} has no zones. Leave '{zone}' out, and name a region at most.")
+    zones, more = catalog.zones() if cloud.has_zones else {}, nearest.REFRESH * catalog.source.is_bundled
     home = zones.get(zone) or cloud.region_of(zone) if zone else None
-    regions = set(zones.values())
+    regions = set(zones.values() or catalog.regions())
     if region and region not in regions:
         raise _NoFitError("infra", f"there is no region '{region}'.{did_you_mean(region, regions)}{more}")
     if zone and home not in regions:
@@ -164,7 +179,8 @@ def _today(
         return LiveAvailability(), error
 
 
-def _best_in_each_zone(
+def _best_in_each_place(
+    cloud: Cloud,
     query: PlacementQuery,
     machines: Sequence[Offering],
     today: LiveAvailability,
@@ -184,7 +200,7 @@ def _best_in_each_zone(
         # Where no price is known, the US is the best guess at the lowest.
         is_far = is_unknown and not machine.region.startswith("us-")
         order = (choice.reservation is None, choice.price or math.inf, choice.is_estimate, is_far)
-        return (*order, machine.region, choice.zone, machine.instance_type, machine.accelerator or "")
+        return (*order, machine.region, choice.place, machine.instance_type, machine.accelerator or "")
 
     # Offline, nobody knows which of the catalog's zones an account's own name for one stands for.
     is_listed = named and any(named in machine.zones.split() for machine in machines)
@@ -196,30 +212,34 @@ def _best_in_each_zone(
     special = {kind for kind, _ in (*reserved, *own, *today.spot_prices)} | {standing and standing.instance_type}
     for machine in machines:
         listed = (is_spot and machine.spot_hourly_usd) or machine.hourly_usd or math.inf
-        for zone in machine.zones.split():
+        for place in machine.zones.split() if cloud.has_zones else [machine.region]:
             # Most rows of a large catalog end here.
             is_dearer = (
-                zone in best and listed > (best[zone].price or math.inf) and machine.instance_type not in special
+                place in best and listed > (best[place].price or math.inf) and machine.instance_type not in special
             )
-            if is_dearer or wanted_zone not in (None, zone):
+            if is_dearer or wanted_zone not in (None, place):
                 continue
-            reservation = own.get((machine.instance_type, named or zone), reserved.get((machine.instance_type, zone)))
-            choice = _priced(machine, zone, named, is_spot, today)._replace(reservation=reservation)
-            if choice.zone not in best or rank(choice) < rank(best[choice.zone]):
-                best[choice.zone] = choice
-            if standing and (standing.zone, standing.instance_type) == (choice.zone, machine.instance_type):
+            reservation = own.get((machine.instance_type, named or place), reserved.get((machine.instance_type, place)))
+            zone = (named or place) if cloud.has_zones else None
+            choice = _Choice(machine, zone, *_price(machine, place, is_spot, today), reservation)
+            if choice.place not in best or rank(choice) < rank(best[choice.place]):
+                best[choice.place] = choice
+            if standing and (standing.zone or standing.region, standing.instance_type) == (
+                choice.place,
+                machine.instance_type,
+            ):
                 kept.append(choice)
     if not best:
         raise _NoFitError("infra", f"no fitting machine is offered in {named}. Leave the zone out.")
     return sorted({*best.values(), *kept}, key=rank)
 
 
-def _priced(machine: Offering, zone: str, named: str | None, is_spot: bool, today: LiveAvailability) -> _Choice:
-    live = today.spot_prices.get((machine.instance_type, zone))
-    if is_spot and (spot := live or machine.spot_hourly_usd):
-        return _Choice(machine, named or zone, spot, False, None)
+def _price(machine: Offering, place: str, is_spot: bool, today: LiveAvailability) -> tuple[float | None, bool]:
+    """Returns the hourly price, and whether it is an estimate."""
+    if is_spot and (spot := today.spot_prices.get((machine.instance_type, place)) or machine.spot_hourly_usd):
+        return spot, False
     # Spot never costs more than on demand.
-    return _Choice(machine, named or zone, machine.hourly_usd, is_spot or machine.is_estimate, None)
+    return machine.hourly_usd, is_spot or machine.is_estimate
 
 
 def _placement(cloud: Cloud, query: PlacementQuery, choice: _Choice) -> Placement:

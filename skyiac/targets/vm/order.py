@@ -46,6 +46,7 @@ class InstanceRequest(Record):
     reservation: str | None = None
     is_prepaid_block: bool = False
     ssh_seconds: int = _SSH_SECONDS
+    ssh_port: int = 22
     settings: dict[str, Any] = {}
     """The cloud's section of the config."""
     log_store: dict[str, Any] | None = None
@@ -103,7 +104,7 @@ class InstanceRequest(Record):
         if self.settings.get("security_group_name"):  # the user's own rules decide
             return ()
         sources = tuple(self.settings.get("source_ranges") or (_PRIVATE if self.is_private else [ANYWHERE]))
-        by_sources = {tuple(self.settings.get("ssh_source_ranges") or sources): ["22"]}
+        by_sources = {tuple(self.settings.get("ssh_source_ranges") or sources): [str(self.ssh_port)]}
         published = (port for port in self.ports if port not in self.private_ports)
         for port in (port for port in published if port not in by_sources.get(sources, ())):
             by_sources.setdefault(sources, []).append(port)

@@ -50,11 +50,12 @@ def _by_task(cloud: Cloud, known: Sequence[Resource]) -> Iterator[tuple[Access, 
     for resource in known:
         if resource.type == names.access_type(cloud.name):
             groups.append((resource.inputs, []))
-        elif groups and resource.type.startswith(f"{cloud.name}:"):
+        elif groups and resource.type.startswith((f"{cloud.name}:", f"skyiac:{cloud.name}:")):
             groups[-1][1].append(resource)
     seen = set()
     for access, resources in groups:
-        if (key := (access["cluster"], access["zone"], frozenset(map(_identity, resources)))) not in seen:
+        place = access.get("zone") or access["region"]
+        if (key := (access["cluster"], place, frozenset(map(_identity, resources)))) not in seen:
             seen.add(key)
             yield access, resources
 

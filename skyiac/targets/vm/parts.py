@@ -14,6 +14,7 @@ from skyiac.names import digest, first_few
 from skyiac.spec.idle import IDLE_MINUTES, idle_event
 from skyiac.targets.api.placement import Placement
 from skyiac.targets.vm import names
+from skyiac.targets.vm.cloud import Watchdog
 from skyiac.targets.vm.order import InstanceRequest
 
 _HERE = Path(__file__).parent
@@ -80,25 +81,28 @@ def must_reach(order: InstanceRequest) -> str:
 
 def node_tags(order: InstanceRequest, placement: Placement, rank: int, *facts: object) -> dict[str, str]:
     """`facts` are what else the node is made of. They are not its inputs, which a new release may write otherwise."""
-    machine = [placement.zone, placement.instance_type, placement.accelerators, placement.spot]
+    machine = [placement.zone or placement.region, placement.instance_type, placement.accelerators, placement.spot]
     software = [order.container, order.docker_options, order.identity]
     spec = digest([machine, software, order.disk_gb, order.disk_tier, order.fast_network, order.is_private, facts])
     return order.tags | {names.RANK: str(rank), names.SPEC: spec[:16]}
 
 
-def boot_script(order: InstanceRequest, platform_api: Path, *, can_stop: bool, **facts: object) -> str:
-    """Installs the watchdog, which reaches the cloud through the module at `platform_api`.
+def boot_script(order: InstanceRequest, watchdog: Watchdog, *, can_stop: bool, **facts: object) -> str:
+    """Returns a script for root that installs and starts the watchdog. `facts` go into the config of its `Platform`.
 
     The script holds no secret, and little else, since it cannot be changed once the node exists.
     """
     timers = order.timers
     if not timers.get("autostop") and (event := idle_event(order.idle_default, can_stop=can_stop)):
         timers = timers | {"autostop": {"idle_minutes": IDLE_MINUTES, "down": event == "down"}}
-    config = json.dumps({"timers": timers, **facts}, sort_keys=True)
+    if watchdog.bills_when_off:
+        facts["tpu"] = True  # the watchdog's name for a node that it must not merely power off
+    config = json.dumps({"timers": timers, "spot": False, **facts}, sort_keys=True)
     files = {"watchdog.py": _compact(_HERE / "on_node" / "watchdog.py"), "config.json": config}
-    files["platform_api.py"] = _compact(platform_api)
+    files["platform_api.py"] = _compact(watchdog.platform_api)
     written = "".join(f"cat >{name} <<'END_OF_FILE'\n{text}\nEND_OF_FILE\n" for name, text in files.items())
-    return (_HERE / "on_node" / "boot.sh").read_text().replace("# FILES\n", written)
+    template = "boot.sh" if watchdog.uses_systemd else "boot-without-systemd.sh"
+    return (_HERE / "on_node" / template).read_text().replace("# FILES\n", written)
 
 
 @cache

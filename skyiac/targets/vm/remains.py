@@ -13,7 +13,7 @@ from pathlib import Path
 
 from skyiac.agent.node.paths import NodeState, read_json, touch
 from skyiac.scratch import folder_until_exit
-from skyiac.targets.vm.cloud import Access, Cloud
+from skyiac.targets.vm.cloud import Access, OutcomeStore
 
 _NAME = re.compile(r"(?P<node>[^/]+)/(?P<at>\d{1,20})-(?P<what>[\w.-]+)")
 _ENDINGS = ("down", "stop", "preempted", "shut-down")
@@ -39,15 +39,15 @@ def termination_message(names: Iterable[str]) -> dict[str, tuple[str, float]]:
     return words
 
 
-def collect(cloud: Cloud, access: Access, node_id: str) -> NodeState | None:
-    names = _in_order(cloud.objects(access, f"{node_id}/"))
+def collect(store: OutcomeStore, access: Access, node_id: str) -> NodeState | None:
+    names = _in_order(store.objects(access, f"{node_id}/"))
     key = tuple(name[0] for name in names)
     with _collecting:
         if names and key not in _collected:
             state = NodeState(folder_until_exit())
             latest = {name["what"]: name[0] for name in names}
             for what in filter(None, map(_OF_A_JOB.fullmatch, latest)):
-                _fetch(cloud, access, latest[what[0]], state, int(what[1]))
+                _fetch(store, access, latest[what[0]], state, int(what[1]))
             marks = [name["what"] for name in names if name["what"] in (*_ENDINGS, "started", "complete")]
             # After a notice of preemption a job may still start.
             if marks[-1:] != ["complete"] or "preempted" in marks[-2:]:
@@ -56,14 +56,14 @@ def collect(cloud: Cloud, access: Access, node_id: str) -> NodeState | None:
         return _collected.get(key)
 
 
-def _fetch(cloud: Cloud, access: Access, name: str, state: NodeState, job_id: int) -> None:
+def _fetch(store: OutcomeStore, access: Access, name: str, state: NodeState, job_id: int) -> None:
     """A job can write to the bucket too, so nothing in it is trusted to be whole or harmless."""
     import tarfile
 
     job = state.job(job_id)
     os.makedirs(job.logs, exist_ok=True)
     with tempfile.TemporaryFile() as file:
-        cloud.download(access, name, file)
+        store.download(access, name, file)
         file.seek(0)
         with suppress(tarfile.TarError, EOFError, ValueError, TypeError):
             if name.endswith(".json"):

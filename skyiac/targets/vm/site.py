@@ -26,7 +26,8 @@ class CloudMounts:
     @property
     def site(self) -> MountSupport:
         name = self.cloud.name
-        return MountSupport(name, self._attach, name, self.cloud.store, has_identity=lambda cloud: cloud == name)
+        identities = [name] if self.cloud.has_identity else []
+        return MountSupport(name, self._attach, name, self.cloud.store, has_identity=identities.__contains__)
 
     def _attach(self, mount: Mount) -> Mount:
         if mount.host_path and split_images(self.query)[1]:
@@ -35,9 +36,13 @@ class CloudMounts:
             )
         if mount.host_path:
             return mount.but(folder=mount.host_path)
-        if not (mount.data and mount.data.is_disk):
+        if not mount.data or mount.remote:
             return mount
         accelerator, smallest = self.query.request.accelerator, self.cloud.smallest_volume_gb
+        if mount.data.kind != "volume":
+            raise SkyiacError(f"{self.cloud.name} has no buckets. Name a 'store' or a 'source' elsewhere.")
+        if smallest is None:
+            raise SkyiacError(f"skyiac has no volumes on {self.cloud.name}. Use a bucket.")
         if self.query.task.spec.num_nodes > 1:
             raise SkyiacError(f"a disk on {self.cloud.name} serves one node. Use a bucket, which all can share.")
         if accelerator and accelerator.name.lower().startswith("tpu"):

@@ -26,6 +26,11 @@ class Login:
     user: str
     address: str
     proxy_command: str
+    port: int = 22
+
+    def as_root(self, *argv: str) -> list[str]:
+        """A machine that is entered as root may have no sudo."""
+        return list(argv) if self.user == "root" else ["sudo", "-n", *argv]
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,14 @@ class SshTransport:
     def _command(self, argv: Sequence[str], *, terminal: bool) -> list[str]:
         if self.container:
             flags = ["-it", "--env", f"TERM={os.environ.get('TERM', 'xterm')}"] if terminal else ["-i"]
-            argv = ["sudo", "-n", "docker", "exec", *flags, self.container, *argv]
+            argv = self.login.as_root("docker", "exec", *flags, self.container, *argv)
         return [*self._ssh("-t" if terminal else "-T", "-o", "ControlMaster=no"), f"exec {shlex.join(argv)}"]
 
     def _ssh(self, *flags: str) -> list[str]:
         login, folder = self.login, keyring.folder_of(self.login.owner)
         options = {
             "User": login.user,
+            "Port": str(login.port),
             "IdentityFile": openssh.quoted(folder / "key"),
             "IdentitiesOnly": "yes",
             "BatchMode": "yes",

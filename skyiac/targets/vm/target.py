@@ -52,6 +52,12 @@ class _Capacity(ElasticCapacity):
         )
         compiled = self._cloud.compile(order, pin.placement, lookups)
         notes = compiled.notes | ({"docker": order.container} if order.container else {})
+        if not self._cloud.has_firewall:
+            notes["firewall"] = "none: anyone can connect to any port that the cloud exposes and a job listens on"
+        if self._cloud.outcomes is None:
+            notes["outcome"] = "is kept only on the nodes, so a job is LOST if they go before a command sees it end"
+        if self._cloud.peer_network == "public" and order.machines > 1:
+            notes["network"] = "public: skyiac encrypts its own link between the nodes, but not the job's traffic"
         facts = {"found": lookups.found, "notes": notes, "most_minutes": compiled.most_minutes}
         return pin.model_copy(update={"resources": tuple(compiled.resources), **facts})
 
@@ -98,7 +104,7 @@ class _Identities(_CloudPart, ControllerIdentities):
     def reach_of(self, pin: PinnedPlacement) -> str:
         return self._cloud.name
 
-    def plan_identity(self, request: IdentityRequest) -> ControllerIdentity:
+    def plan_identity(self, request: IdentityRequest) -> ControllerIdentity | None:
         return self._cloud.plan_identity(request, _Capacity(self._cloud))
 
 
@@ -111,8 +117,10 @@ class CloudTarget(Target):
     def __init__(self, descriptor: Descriptor) -> None:
         super().__init__(descriptor)
         self.node_types = self.cloud.node_types
-        self.capacity, self.power = _Capacity(self.cloud), _Power(self.cloud)
-        self.orphans, self.identity = _Orphans(self.cloud), _Identities(self.cloud)
+        self.capacity, self.orphans = _Capacity(self.cloud), _Orphans(self.cloud)
+        self.power = _Power(self.cloud) if self.cloud.can_stop else None
+        self.identity = _Identities(self.cloud) if self.cloud.has_identity else None
+        self.has_default_timer = self.nodes_end_themselves = self.cloud.watchdog is not None
 
     @cached_property
     def inventory(self) -> Inventory:  # type: ignore[override]
@@ -134,9 +142,7 @@ class CloudTarget(Target):
         return found
 
     def validate(self, query: PlacementQuery) -> Findings:
-        findings = capabilities.check(query, self.name)
-        self.cloud.check(query, findings)
-        return findings
+        return capabilities.check(query, self.cloud)
 
     def offers(self, query: PlacementQuery, findings: Findings) -> list[Offer]:
         from skyiac.targets.vm.offers import offers
@@ -147,7 +153,10 @@ class CloudTarget(Target):
         return []  # `_Capacity.resolve` compiles, because a fallback has no query
 
     def refusal(self, error_text: str) -> CapacityFailure | None:
-        return self.cloud.refusal(error_text)
+        refusal = self.cloud.refusal(error_text)
+        if refusal and refusal.scope == "zone" and not self.cloud.has_zones:
+            return CapacityFailure("region", refusal.reason)
+        return refusal
 
     def shared(
         self, stack: Loaded, owner: str, before: Sequence[Shared], resources: Sequence[Resource], *, offline: bool
@@ -176,7 +185,7 @@ class CloudTarget(Target):
     ) -> None:
         from skyiac.targets.vm.bootstrap import bootstrap  # only `up` needs it, and it is slow to import
 
-        bootstrap(_machines(nodes), variables, say, blank)
+        bootstrap(_machines(nodes), variables, say, blank, has_watchdog=self.cloud.watchdog is not None)
 
     def load_credentials(self, owner: str, stored: Sequence[Deployed], reveal: Callable[[Key, str], str]) -> None:
         for key in (resource for resource in stored if resource.type == names.KEY_TYPE):
@@ -190,7 +199,8 @@ class CloudTarget(Target):
         return SshTransport(machine.login, _CONTAINER if machine.access["container"] else None)
 
     def collect(self, node: Node) -> NodeState | None:
-        return collect(self.cloud, _machines([node])[0].access, node.id)
+        store = self.cloud.outcomes
+        return collect(store, _machines([node])[0].access, node.id) if store else None
 
     def clear(self, resources: Sequence[Resource]) -> bool:
         self.cloud.remove_shared(resources)  # the orphans of tasks are deleted before each apply

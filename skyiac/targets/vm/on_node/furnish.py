@@ -51,6 +51,11 @@ def works(*argv: str) -> bool:
     return True
 
 
+def as_user(user: pwd.struct_passwd) -> list[str]:
+    """The prefix that runs a command as the user. A machine that is entered as root may have no sudo."""
+    return ["sudo", "-Hu", user.pw_name] if user.pw_uid else []
+
+
 def write(path: str, text: str, mode: int = 0o644) -> None:
     """By renaming, since the file may be running."""
     with suppress(OSError), open(path) as file:
@@ -118,7 +123,7 @@ def first_time(order: Any, user: pwd.struct_passwd) -> None:
 
 
 def make_environment(user: pwd.struct_passwd) -> None:
-    venv = ["sudo", "-Hu", user.pw_name, sys.executable, "-m", "venv", "--clear", f"{user.pw_dir}/sky-user-env"]
+    venv = [*as_user(user), sys.executable, "-m", "venv", "--clear", f"{user.pw_dir}/sky-user-env"]
     if not works(*venv):
         with suppress(Failure):  # with no way out to the internet, a job that installs nothing can still run
             install("python3-venv")
@@ -193,7 +198,8 @@ def own_keys(user: pwd.struct_passwd, in_container: bool) -> dict[str, Any]:
 
 def trust(peers: list[Any], user: pwd.struct_passwd, in_container: bool) -> None:
     addresses = [peer["address"] for peer in peers]
-    known = "".join(f"{peer['address']} {key}\n" for peer in peers for key in peer["hostKeys"])
+    hosts = [peer["address"] if peer["port"] == 22 else f"[{peer['address']}]:{peer['port']}" for peer in peers]
+    known = "".join(f"{hosts[rank]} {key}\n" for rank, peer in enumerate(peers) for key in peer["hostKeys"])
     write(f"{FOLDER}/known_hosts", known)
     settings = [
         f"User {user.pw_name}",
@@ -201,18 +207,16 @@ def trust(peers: list[Any], user: pwd.struct_passwd, in_container: bool) -> None
         f"UserKnownHostsFile {FOLDER}/known_hosts",
     ]
     config = f"Host {' '.join(addresses)}\n" + "".join(f"  {line}\n" for line in settings)
+    config += "".join(f"Host {peer['address']}\n  Port {peer['port']}\n" for peer in peers if peer["port"] != 22)
     place = 'mkdir -p ~/.ssh && touch ~/.ssh/config && cd ~/.ssh && { grep -qxF "$0" config || '
     place += '{ { echo "$0"; cat config; } >config.new && chmod 600 config.new && mv config.new config; }; }'
     write(f"{FOLDER}/ssh_config", config)
-    as_the_job = ["docker", "exec", CONTAINER] if in_container else ["sudo", "-Hu", user.pw_name]
+    as_the_job = ["docker", "exec", CONTAINER] if in_container else as_user(user)
     run(*as_the_job, "sh", "-c", place, f"Include {FOLDER}/ssh_config")
     # mpirun must land where the job runs, with the job's tools.
     inner = f"docker exec -i {CONTAINER} " if in_container else ""
-    write(
-        f"{FOLDER}/enter",
-        f'#!/bin/sh\nexec {"sudo -n " * in_container}{inner}{FOLDER}/peer "$SSH_ORIGINAL_COMMAND"\n',
-        0o755,
-    )
+    sudo = "sudo -n " if in_container and user.pw_uid else ""
+    write(f"{FOLDER}/enter", f'#!/bin/sh\nexec {sudo}{inner}{FOLDER}/peer "$SSH_ORIGINAL_COMMAND"\n', 0o755)
     path = f"{user.pw_dir}/.ssh/authorized_keys"
     with open(path) as file:
         others = [line for line in file.read().splitlines() if not line.endswith(MARK)]
@@ -223,7 +227,10 @@ def trust(peers: list[Any], user: pwd.struct_passwd, in_container: bool) -> None
 
 def bootstrap(order: Any) -> None:
     user, in_container = pwd.getpwnam(order["user"]), bool(order["container"])
-    wait_for_watchdog()
+    if order["hasWatchdog"]:
+        wait_for_watchdog()
+    elif not os.path.exists(f"{AGENT}/started"):  # no boot script has made the agent's folder
+        write(f"{AGENT}/started", "")
     for path in (AGENT, f"{AGENT}/started"):
         os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
     with open(f"{AGENT}/client.lock", "a") as at_work:
