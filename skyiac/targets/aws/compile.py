@@ -27,7 +27,7 @@ _LAUNCH_ATTEMPTS = "5"
 _WITHOUT_TAGS = (names.ROLE_POLICY, names.BUCKET_POLICY, names.VOLUME_ATTACHMENT)
 _ALL_TRAFFIC = {"protocol": "-1", "fromPort": 0, "toPort": 0}
 
-WATCHDOG = Watchdog(Path(__file__).with_name("on_node") / "platform_api.py")
+WATCHDOG = Watchdog(Path(__file__).with_name("on_node") / "platform_api.py", is_compacted=True)
 
 
 def why_no_stop(placement: Placement) -> str | None:

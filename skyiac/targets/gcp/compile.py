@@ -24,7 +24,7 @@ _MOST_SOURCE_TAGS = 30
 _USER = "gcpuser"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
-WATCHDOG = Watchdog(Path(__file__).with_name("on_node") / "platform_api.py")
+WATCHDOG = Watchdog(Path(__file__).with_name("on_node") / "platform_api.py", is_compacted=True)
 
 
 def why_no_stop(placement: Placement, settings: Mapping[str, Any]) -> str | None:

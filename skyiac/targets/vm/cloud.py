@@ -107,6 +107,8 @@ class Watchdog:
     """Without systemd, the cloud must run the boot script at every start, and a shell loop restarts the watchdog."""
     bills_when_off: bool = False
     """To power off would not end the bill, so the watchdog keeps asking the cloud to end the node."""
+    is_compacted: bool = False
+    """The module loses its comments and one-line docstrings, to save space. It must still parse without them."""
 
 
 class OutcomeStore(Protocol):

@@ -99,7 +99,8 @@ def boot_script(order: InstanceRequest, watchdog: Watchdog, *, can_stop: bool, *
         facts["tpu"] = True  # the watchdog's name for a node that it must not merely power off
     config = json.dumps({"timers": timers, "spot": False, **facts}, sort_keys=True)
     files = {"watchdog.py": _compact(_HERE / "on_node" / "watchdog.py"), "config.json": config}
-    files["platform_api.py"] = _compact(watchdog.platform_api)
+    module = watchdog.platform_api
+    files["platform_api.py"] = _compact(module) if watchdog.is_compacted else module.read_text()
     written = "".join(f"cat >{name} <<'END_OF_FILE'\n{text}\nEND_OF_FILE\n" for name, text in files.items())
     template = "boot.sh" if watchdog.uses_systemd else "boot-without-systemd.sh"
     return (_HERE / "on_node" / template).read_text().replace("# FILES\n", written)

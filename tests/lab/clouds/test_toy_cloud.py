@@ -47,7 +47,7 @@ def test_a_job_fails_over_to_another_region_and_runs_on_two_nodes_over_public_ad
 
 def test_a_watchdog_ends_the_node_without_systemd_and_an_end_that_nobody_saw_is_lost(machine):
     # The job succeeds, after leaving the marker that the agent leaves when its timer is due.
-    machine.task(resources={"infra": "timedcloud"}, run=f"{until('go')}; touch $SKYIAC_NODE/halted-down")
+    machine.task(resources={"infra": "timedcloud"}, run=f"{until('go')}; touch /var/lib/skyiac/agent/halted-down")
     machine.up("t.yaml", "--detach")
     assert machine.leftovers()
     machine.mark("go")
