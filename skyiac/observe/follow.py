@@ -1,4 +1,4 @@
-"""Streams jobs' output until they end, wherever it is to be found. Following holds no lock."""
+"""Streams the output of jobs until they end, from their nodes or from the state. Following takes no lock."""
 
 import math
 import queue
@@ -34,11 +34,11 @@ _WAKE_SECONDS = 0.5
 
 
 class _NodeAbsent(Exception):
-    """The head is waiting for a worker, which only a survey can bring back or declare lost."""
+    """The head is waiting for a worker, so the stack must be looked at again."""
 
 
 class _Ready(Exception):
-    pass
+    """The server that is being followed has answered its readiness probe."""
 
 
 class _Follower:
@@ -84,7 +84,7 @@ class _Follower:
         return self._job
 
     def _read(self) -> bool:
-        """Whether it got to the end. Only the job's own record says so, never the end of a stream."""
+        """Reads the output so far. Returns whether that was all, which only the job's own record can say."""
         snapshot = self._look(self._stack, only=[self._job.task])
         job, cluster = snapshot.jobs[self._job.task].get(self._job.id, self._job), snapshot.cluster_of(self._job.task)
         head = head_of(job, cluster)
@@ -104,8 +104,8 @@ class _Follower:
                 return True
         elif why := why_dropped(self._stack, job):
             self._cursor.notes = [why]
-        elif cluster and head and (remains := cluster.target.collect(head)):
-            self._cursor.read_folder(remains.job(job.id).logs)
+        elif cluster and head and (saved := cluster.target.collect(head)):
+            self._cursor.read_folder(saved.job(job.id).logs)
         elif self._cursor.rank != _NO_RANK:
             rest = "The rest of the output" if self._cursor.offset else "The output"
             self._emit(Warned(f"{rest} of job {job.id} of {job.task} was lost with its nodes."))
@@ -122,7 +122,7 @@ class _Follower:
             self._note(with_record(job, record))
             if self._until_ready and self._job.is_ready:
                 self._connection = connection = Connection(cluster.target, head)
-                with connection:  # what it has said so far
+                with connection:  # the server's output so far
                     self._cursor.read_node(connection, lambda _: None, follow=False)
                 raise _Ready
             if record["absent"] and self._follow:
@@ -133,7 +133,7 @@ class _Follower:
                 self._connection, on_record, follow=self._follow, replace_hung=self._look is not observe
             )
         if record and job.is_active and record["status"] in ("LOST", "FAILED", "FAILED_SETUP"):
-            # Only a survey can tell whether a node is to blame.
+            # Only the target can tell whether a node is to blame.
             job = self._look(self._stack, only=[job.task]).jobs[job.task][job.id]
         return with_record(job, record) if record and job.is_active else job
 
@@ -148,7 +148,7 @@ class _Follower:
 
 
 class Followers:
-    """Follows any number of jobs at once. Leaving the block detaches from them, and they go on."""
+    """Follows any number of jobs at once. Leaving the `with` block detaches from them, and they go on."""
 
     def __init__(self, stack: StackState, emit: Emit, look: Look = observe) -> None:
         self._stack, self._emit, self._look = stack, emit, look
@@ -168,7 +168,7 @@ class Followers:
         return self.running > self.in_background
 
     def emit(self, event: Event) -> None:
-        """Safe from any thread."""
+        """Passes an event on. It may be called from any thread."""
         with self._emitting:
             if self._is_open:
                 self._emit(event)
@@ -184,12 +184,12 @@ class Followers:
         until_ready: bool = False,
         in_background: bool = False,
     ) -> bool:
-        """False if the job was added before. `quiet` waits for its end without its output."""
+        """Starts to follow a job, unless that is done already. `quiet` waits for its end without its output."""
         if (key := (job.task, job.id, until_ready)) in self._followers:
             return False
         cursor = LogCursor(job.id, partial(self._on_output, job), _NO_RANK if quiet else rank, 0 if quiet else tail)
         emit = ignore if in_background else self.emit
-        # A ready server is followed on the side of `up`. All other quiet following has no user who waits for it.
+        # A ready server is followed in the background of `up`. All other quiet following has no user who waits for it.
         forward = self._forward if follow and (in_background or not quiet) else lambda *_: None
         follower = _Follower(
             self._stack, self._look, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward
@@ -292,7 +292,7 @@ def follow_to_the_end(
 
 
 def shipping_notes(snapshot: StackSnapshot, job: Job) -> list[str]:
-    """For a job whose output is read from the state. The node would have said so with it."""
+    """Asks the head whether the log store lacks any output of a job whose log is read from the state."""
     task, cluster = snapshot.approved_task(job.task), snapshot.cluster_of(job.task)
     head = head_of(job, cluster)
     if task and task.log_store and cluster and head and head.state == "up":

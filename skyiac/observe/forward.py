@@ -41,7 +41,7 @@ class TaskForwards:
             self._watcher.start()
 
     def _open_once_listening(self, waiting: list[int]) -> None:
-        """A job on this machine could not bind a port that is held here, so it must have bound its own first."""
+        """Waits for a job on this machine to bind its port, which it could not do once this process had."""
         while waiting and self._head.address != "127.0.0.1" and not self._closed.wait(_POLL_SECONDS):
             for port in sorted(_listening_at(self._head.address).intersection(waiting)):
                 waiting.remove(port)

@@ -1,4 +1,4 @@
-"""What commands report of jobs, as versioned values."""
+"""The values in which commands report jobs. Their keys are part of the JSON output and of the Python API."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ class JobReport(Record):
     kind: JobKind
     status: JobStatus
     exit_code: int | None
-    """The script's own."""
+    """The exit code of the job's script."""
     detail: str
     cause: str | None
     """What ended it, if that was not its own script."""
     attempt: int
-    """From 1. The attempts of one run have one task id."""
+    """Counted from 1. The attempts of one run share a task id."""
     is_ready: bool
-    """For a server."""
+    """True for a server that answers its readiness probe."""
     task_id: str
-    """SKYPILOT_TASK_ID."""
+    """The value of SKYPILOT_TASK_ID in the job."""
     num_nodes: int
     gpus: float
     priority: int
@@ -70,7 +70,7 @@ class EventReport(Record):
     by: str
     task: str
     kind: str
-    """recovering, moved, set_back or gave_up."""
+    """One of recovering, moved, set_back or gave_up."""
     reason: str
 
 
@@ -85,9 +85,9 @@ class Result(Record):
     not_started: list[str] = []
     """Tasks that did not get their turn."""
     urls: dict[str, str | None] = {}
-    """By server that is ready. None while it has no address."""
+    """The address of each server that is ready, by task. It is None while the server has no public one."""
     port_forwards: dict[str, str] = {}
-    """By server that is ready: the command that brings its port to this machine."""
+    """For each server that is ready, the command that brings its port to this machine."""
     events: list[EventReport] = []
     """For `queue`: what was decided between the jobs."""
     interrupted: bool = False
@@ -101,10 +101,10 @@ class Result(Record):
 
 
 def endpoints_of(task: ApprovedTask, cluster: Cluster) -> list[str]:
-    """A private port has none, since nothing outside the stack can connect to it."""
+    """The addresses of the task's ports. A private port has none, since nothing outside the stack can reach it."""
     own = (f"{cluster.nodes[0].address}:{port}" for port in task.ports)
     found = own if cluster.seen.endpoints is None else cluster.seen.endpoints
-    return [one for one in found if one.rpartition(":")[2] not in task.pin.private_ports]
+    return [endpoint for endpoint in found if endpoint.rpartition(":")[2] not in task.pin.private_ports]
 
 
 def forward_command(stack: str, task: ApprovedTask, port: object) -> str:

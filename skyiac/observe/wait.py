@@ -19,20 +19,24 @@ _LIMITS = {"admission": "kueue.admission_timeout", "scheduling": "provision_time
 
 
 def slowing() -> Iterator[float]:
-    """A wait may take days."""
+    """Yields pauses that are short for the first minute and then longer, since a wait may take days."""
     started, quick, slow = time.monotonic(), backoff(), backoff(2, 5)
     while True:
         yield next(quick if time.monotonic() - started < 60 else slow)
 
 
 def is_awaited(cluster: Cluster | None) -> bool:
+    """Whether the nodes are still on their way, or have yet to be seen to have read their deferred job."""
     return cluster is not None and (
         cluster.status == "PENDING" or (cluster.status == "UP" and cluster.has_deferred_job)
     )
 
 
 def why_stop_waiting(cluster: Cluster | None, timeouts: Mapping[str, int], *, is_pending: bool = False) -> str | None:
-    """Nodes that go while their task `is_pending` its job would otherwise be made again, perhaps for ever."""
+    """Why the nodes will never come up, or None if they still may.
+
+    With `is_pending`, the task has no job yet and any node that has ended counts, or it would be made again for ever.
+    """
     for node in cluster.nodes if cluster else ():
         if node.ending and (is_pending or node.ending.cause == "failed_to_start"):
             return node.ending.reason
@@ -44,7 +48,7 @@ def why_stop_waiting(cluster: Cluster | None, timeouts: Mapping[str, int], *, is
 
 
 def why_nodes_failed(task: ApprovedTask, phase: TaskPhase, cluster: Cluster | None) -> str | None:
-    """For nodes that were made for the task's next job, or for one that waits with them."""
+    """As `why_stop_waiting`, but only for nodes that were made for the task's next job or for its deferred one."""
     are_new = cluster is not None and not (phase.run and phase.run.created.cluster == cluster.id)
     if phase.is_over or (phase.state == "RECOVERING" and not are_new):
         is_broken = phase.run is not None and phase.run.cause == "failed_to_start" and not are_new
@@ -53,6 +57,8 @@ def why_nodes_failed(task: ApprovedTask, phase: TaskPhase, cluster: Cluster | No
 
 
 class NodeWatcher:
+    """Polls one task's nodes and reports why they wait, until they are up or never will be."""
+
     def __init__(self, stack: StackState, look: Look, task: str, timeouts: Mapping[str, int], emit: Emit) -> None:
         self._stack, self._task, self._timeouts, self._emit = stack, task, timeouts, emit
         self._look = look

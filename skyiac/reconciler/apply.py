@@ -1,11 +1,15 @@
-"""Changes resources through the engine, with all that must come before and after."""
+"""Changes resources through the engine, with the checks and hooks before a run and the clean-up after it."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from itertools import chain, product
 
+from skyiac.engine.additions import Additions
 from skyiac.engine.failure import EngineError
 from skyiac.engine.guard import check_run, not_in_the_plan
+from skyiac.engine.plugins import package_of
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Warned
 from skyiac.graph import Graph, GroupKey, Key, Resource, Step
@@ -20,75 +24,126 @@ from skyiac.state.stack import StackState
 from skyiac.targets.registry import is_node, target_of, targets_on_this_machine
 from skyiac.targets.storage_drivers import core_of
 
-WhileEngineRuns = Callable[[], AbstractContextManager[Callable[[], object]]]
-"""Makes a block that lasts as long as the engine's run. What the block yields is called on Ctrl-C."""
+
+class Apply:
+    """One run of the engine, which brings the stack to `graph` by `steps`."""
+
+    def __init__(
+        self,
+        locked: LockedStack,
+        graph: Graph,
+        steps: Sequence[Step],
+        snapshot: StackSnapshot,
+        variables: Mapping[str, Mapping[str, str]],
+    ) -> None:
+        """`variables` are each task's envs and secrets, which some targets need in order to create its nodes."""
+        self._locked, self._snapshot, self._variables = locked, snapshot, variables
+        self.graph, self.steps = dict(graph), list(steps)
+        """Both grow with `add`."""
+        self._additions = Additions()
+
+    def run(self, meanwhile: "Meanwhile | None" = None) -> None:
+        from skyiac.agent.storage.remotes import keys_in
+        from skyiac.engine import driver
+
+        locked, snapshot, graph, steps = self._locked, self._snapshot, dict(self.graph), list(self.steps)
+        _require_within_bounds(graph, steps, snapshot)
+        # The driver checks again, but by then hooks have run and nodes may have been cleared away.
+        may_go, unchanged = approved_to_go(locked.stack, steps, snapshot), settled(graph, steps)
+        check_run(locked.stack, locked.stack.checkpoint(), graph, unchanged, may_go)
+        clusters = snapshot.clusters.values()
+        is_stale = any(cluster.has_gaps or cluster.seen.edits or cluster.seen.is_ahead for cluster in clusters)
+        is_stale |= self._see_off_old_nodes()
+        is_stale |= self._prepare(steps)
+        stores = [step.resource.inputs for step in steps if step.group.is_data and "keys" in step.resource.inputs]
+        keys = dict[str, str]()
+        for store, variables in product(stores, self._variables.values()):
+            keys |= keys_in(store, variables)
+        run = partial(driver.apply, locked.stack, graph, unchanged, may_go, locked.emit, refresh=is_stale, keys=keys)
+        try:
+            if meanwhile:
+                with meanwhile(self) as on_interrupt:
+                    run(on_interrupt=on_interrupt, additions=self._additions)
+            else:
+                run()
+        except SkyiacError as error:
+            locked.stack.store.check_locks()  # without the lock, the nodes may be another command's by now
+            if not _is_only_lack_of_capacity(error, self.steps):
+                self._clear_unfinished_groups()
+            raise
+        collect_garbage(locked, snapshot, keep=list(chain(*self.graph.values())))
+
+    def add(self, group: GroupKey, steps: Sequence[Step]) -> bool:
+        """Has the run that is under way create a group of which nothing exists. Returns False if it cannot."""
+        resources = [step.resource for step in steps]
+        # The run has looked only for the plugins that its own resources need.
+        packages = {package_of(resource.type) for resource in chain(*self.graph.values())}
+        if self._additions.is_closed or any(package_of(resource.type) not in packages for resource in resources):
+            return False
+        _require_within_bounds(self.graph | {group: resources}, steps, self._snapshot)
+        self._prepare(steps)
+        if is_added := self._additions.offer(group, resources):
+            self.graph[group] = resources
+            self.steps += steps
+        return is_added
+
+    def _see_off_old_nodes(self) -> bool:
+        """Runs the hooks of the nodes that go, and removes those that the engine cannot be left to delete.
+
+        Returns whether the engine must then refresh its state.
+        """
+        locked, snapshot, needs_refresh = self._locked, self._snapshot, False
+        doomed = {step.resource.key for step in self.steps if step.is_destructive}
+        for cluster in snapshot.clusters.values():
+            going = doomed | {node.resource.key for node in cluster.nodes_that_are("gone")}
+            if leaving := [node for node in cluster.nodes if node.resource.key in going]:
+                wind_down(locked, cluster, leaving, "down", snapshot)
+            # One resource may stand for several nodes. If one has gone, the state forgets where the others are.
+            if rest := [node.resource for node in leaving if node.state != "gone" and node.resource.key not in doomed]:
+                cluster.target.clear(rest)
+        remove_orphans(snapshot, locked.emit)
+        for cluster in (cluster for cluster in snapshot.clusters.values() if cluster.target.nodes_go_together):
+            own = [step for step in self.steps if step.group == cluster.key]
+            # The engine creates new nodes first, and they may need the quota that the old ones have.
+            if any(step.operation == "replace" and is_node(step.resource) for step in own):
+                cluster.target.clear([node.resource for node in cluster.nodes])
+                # The engine creates a node that has not changed only after a refresh has shown that it is gone.
+                needs_refresh |= any(step.operation == "create" for step in own)
+        return needs_refresh
+
+    def _prepare(self, steps: Sequence[Step]) -> bool:
+        """Lets each target make way for its new resources. Returns whether any had to remove something."""
+        has_cleared = False
+        for group, resources in _new_resources(steps).items():
+            target = target_of(resources[0].type)
+            has_cleared |= target.clear(resources)
+            target.prepare(resources, self._variables.get(group.name, {}) if group.is_task else {})
+        return has_cleared
+
+    def _clear_unfinished_groups(self) -> None:
+        """Where nodes go together, some of a task's nodes can run nothing, and would keep their accelerators."""
+        for group, resources in _new_resources(self.steps).items():
+            target = target_of(resources[0].type)
+            if target.nodes_go_together and group.is_task and group.name in self._locked.without_work:
+                with suppress(SkyiacError):
+                    target.clear(list(filter(is_node, resources)))
 
 
-def apply(
-    locked: LockedStack,
-    graph: Graph,
-    steps: Sequence[Step],
-    snapshot: StackSnapshot,
-    variables: Mapping[str, Mapping[str, str]],
-    meanwhile: WhileEngineRuns = lambda: nullcontext(lambda: None),
-) -> None:
-    """`variables` are each task's envs and secrets."""
-    from skyiac.agent.storage.remotes import keys_in
-    from skyiac.engine import driver
+Meanwhile = Callable[[Apply], AbstractContextManager[Callable[[], object]]]
+"""Makes a block that lasts as long as the engine's run. The function that the block yields is called on Ctrl-C."""
 
-    _require_within_bounds(graph, steps, snapshot)
-    # The driver checks again, but by then hooks have run and nodes may have been cleared away.
-    may_go, unchanged = approved_to_go(locked.stack, steps, snapshot), settled(graph, steps)
-    check_run(locked.stack, locked.stack.checkpoint(), graph, unchanged, may_go)
-    is_stale = any(
-        cluster.has_gaps or cluster.seen.edits or cluster.seen.is_ahead for cluster in snapshot.clusters.values()
-    )
-    doomed = {step.resource.key for step in steps if step.is_destructive}
-    for cluster in snapshot.clusters.values():
-        going = doomed | {node.resource.key for node in cluster.nodes_that_are("gone")}
-        if leaving := [node for node in cluster.nodes if node.resource.key in going]:
-            wind_down(locked, cluster, leaving, "down", snapshot)
-        # The state is about to forget a resource of which one node has gone, and with it where the others are.
-        if orphans := [node.resource for node in leaving if node.state != "gone" and node.resource.key not in doomed]:
-            cluster.target.clear(orphans)
-    remove_orphans(snapshot, locked.emit)
-    for cluster in (one for one in snapshot.clusters.values() if one.target.nodes_go_together):
-        # The engine makes new nodes first, and they may need the quota that the old ones hold.
-        if any(step.group == cluster.key and step.operation == "replace" and is_node(step.resource) for step in steps):
-            cluster.target.clear([node.resource for node in cluster.nodes])
-            # Nodes that come back unchanged, for the sake of a missing one, are made only after a refresh.
-            is_stale |= any(step.group == cluster.key and step.operation == "create" for step in steps)
-    new: dict[str, list[Resource]] = {}
+
+def apply(locked: LockedStack, graph: Graph, steps: Sequence[Step], snapshot: StackSnapshot) -> None:
+    """For steps that create no node."""
+    Apply(locked, graph, steps, snapshot, {}).run()
+
+
+def _new_resources(steps: Sequence[Step]) -> dict[GroupKey, list[Resource]]:
+    """The resources that are created or replaced, buckets and volumes aside."""
+    new: dict[GroupKey, list[Resource]] = {}
     for step in (step for step in steps if step.operation in ("create", "replace") and not step.group.is_data):
-        new.setdefault(step.task, []).append(step.resource)
-    for task, resources in new.items():
-        target = target_of(resources[0].type)
-        is_stale |= target.clear(resources)
-        target.prepare(resources, variables.get(task, {}))
-    stores = [step.resource.inputs for step in steps if step.group.is_data and "keys" in step.resource.inputs]
-    keys = {name: key for store in stores for some in variables.values() for name, key in keys_in(store, some).items()}
-    try:
-        with meanwhile() as on_interrupt:
-            driver.apply(
-                locked.stack,
-                graph,
-                unchanged,
-                may_go,
-                locked.emit,
-                refresh=is_stale,
-                keys=keys,
-                on_interrupt=on_interrupt,
-            )
-    except SkyiacError as error:
-        locked.stack.store.check_locks()  # without the lock, the nodes may be another command's by now
-        # Part of a group can run nothing, and would hold its accelerators all the same.
-        idle = (new[task] for task in new.keys() & locked.without_work)
-        together = [resources for resources in idle if target_of(resources[0].type).nodes_go_together]
-        for resources in () if _is_only_a_refusal(error, steps) else together:
-            with suppress(SkyiacError):
-                target_of(resources[0].type).clear(list(filter(is_node, resources)))
-        raise
-    collect_garbage(locked, snapshot, keep=[resource for resources in graph.values() for resource in resources])
+        new.setdefault(step.group, []).append(step.resource)
+    return new
 
 
 def _require_within_bounds(graph: Graph, steps: Sequence[Step], snapshot: StackSnapshot) -> None:
@@ -111,7 +166,7 @@ def approved_to_go(stack: StackState, steps: Sequence[Step], snapshot: StackSnap
 
     Raises if a step harms a task that the approval in force does not know, or data that another stack uses.
     """
-    existing = {one.key for cluster in snapshot.clusters.values() for one in cluster.existing}
+    existing = {resource.key for cluster in snapshot.clusters.values() for resource in cluster.existing}
     harmful = [step for step in steps if step.is_destructive and step.resource.key in existing]
     if approval := snapshot.approval:
         known = {task.name for task in approval.tasks} | approval.removed.keys()
@@ -120,45 +175,52 @@ def approved_to_go(stack: StackState, steps: Sequence[Step], snapshot: StackSnap
     data = {step.group for step in harmful if step.group.is_data and core_of(step.group, [step.resource])}
     for name, users in snapshot.used_by_others(data).items():
         raise SkyiacError(f"{kept_for_others(snapshot.storage[name], users)} Run the command again for a new plan.")
-    recorded = {one.key for cluster in snapshot.clusters.values() for one in cluster.resources}
+    recorded = {resource.key for cluster in snapshot.clusters.values() for resource in cluster.resources}
     return {step.resource.key for step in harmful} | (recorded - existing)
 
 
-def _is_only_a_refusal(error: SkyiacError, steps: Sequence[Step]) -> bool:
-    """The loop then goes on, and gives the other tasks' nodes their work."""
+def _is_only_lack_of_capacity(error: SkyiacError, steps: Sequence[Step]) -> bool:
+    """After such an error the reconciler goes on, and gives the other tasks' new nodes their jobs."""
     error_texts = error.error_texts if isinstance(error, EngineError) else {}
     failed = [step.resource for step in steps if step.resource.key in error_texts]
-    return bool(failed) and all(is_node(one) and target_of(one.type).refusal(error_texts[one.key]) for one in failed)
+    return bool(failed) and all(
+        is_node(node) and target_of(node.type).refusal(error_texts[node.key]) for node in failed
+    )
 
 
 def roll_back(locked: LockedStack, tasks: Collection[str], before: StackSnapshot) -> None:
-    """Deletes the nodes that these tasks have gained since `before`, and all else of a task that had none."""
+    """Deletes the nodes that these tasks have gained since `before`. A task that had none loses all its resources."""
     now, steps = locked.refresh(), []
-    graph: dict[GroupKey, Sequence[Resource]] = {name: cluster.existing for name, cluster in now.clusters.items()}
-    for name in now.clusters.keys() & map(GroupKey.of_task, tasks):
-        cluster, nodes_before = now.clusters[name], before.clusters[name].nodes if name in before.clusters else ()
-        old = {node.id for node in nodes_before if node.state != "gone"}
-        new = {node.resource.key for node in cluster.nodes if node.id not in old}
-        graph[name] = [one for one in cluster.existing if old and not new.intersection([one.key, *one.after])]
+    graph = now.existing
+    for group in now.clusters.keys() & map(GroupKey.of_task, tasks):
+        cluster = now.clusters[group]
+        old_ids = {node.id for node in before.clusters[group].nodes_left} if group in before.clusters else set()
+        new = {node.resource.key for node in cluster.nodes if node.id not in old_ids}
+        kept = [part for part in cluster.existing if old_ids and not new.intersection([part.key, *part.after])]
+        graph[group] = kept
         steps += [
-            Step(operation="delete", group=name, resource=one) for one in cluster.resources if one not in graph[name]
+            Step(operation="delete", group=group, resource=part) for part in cluster.resources if part not in kept
         ]
     if steps:
-        apply(locked, {name: some for name, some in graph.items() if some}, steps, now, {})
+        apply(locked, {group: resources for group, resources in graph.items() if resources}, steps, now)
     else:
         remove_orphans(now, locked.emit)
 
 
 def collect_garbage(locked: LockedStack, snapshot: StackSnapshot, keep: Sequence[Resource]) -> None:
-    """Removes what a crashed apply made but never recorded, and sees out what the engine has deleted. Never data."""
-    known: list[Resource] = [
-        one for name, cluster in snapshot.clusters.items() if not name.is_data for one in cluster.resources
+    """Removes what a crashed apply created but never recorded, and waits for what the engine has deleted to go.
+
+    Buckets and volumes are never removed here.
+    """
+    groups: list[Sequence[Resource]] = [
+        cluster.resources for group, cluster in snapshot.clusters.items() if not group.is_data
     ]
     if snapshot.last_approval:
-        known += [one for task in snapshot.last_approval.tasks for one in task.pin.resources]
-        known += [one for shared in snapshot.last_approval.shared if not shared.key.is_data for one in shared.resources]
+        groups += [task.pin.resources for task in snapshot.last_approval.tasks]
+        groups += [shared.resources for shared in snapshot.last_approval.shared if not shared.key.is_data]
+    known = list(chain(*groups))
     targets = [target_of(resource.type) for resource in known]
-    if not keep:  # the owner alone finds what is on this machine, even if the state has lost all trace of it
+    if not keep:  # the owner tag finds what is on this machine, even if the state has lost all trace of it
         targets += targets_on_this_machine()
     for target in dict.fromkeys(targets):
         for name in target.orphans.collect_garbage(locked.stack.owner, known, keep) if target.orphans else ():
@@ -166,9 +228,9 @@ def collect_garbage(locked: LockedStack, snapshot: StackSnapshot, keep: Sequence
 
 
 def remove_orphans(snapshot: StackSnapshot, emit: Emit) -> None:
-    unrecorded = {(name, one.key) for name, orphans in find_orphans(snapshot).items() for one in orphans}
+    unrecorded = {(task, orphan.key) for task, orphans in find_orphans(snapshot).items() for orphan in orphans}
     for name, orphans in find_orphans(snapshot, with_gone=True).items():
         if finder := snapshot.clusters[GroupKey.of_task(name)].target.orphans:
             finder.delete_orphans(orphans)
-        for orphan in (one for one in orphans if (name, one.key) in unrecorded):
+        for orphan in (orphan for orphan in orphans if (name, orphan.key) in unrecorded):
             emit(Warned(f"Removed {orphan.type} {orphan.name}, which an interrupted run had left."))

@@ -24,14 +24,15 @@ from skyiac.state.stack import StackState
 from skyiac.uploads.manifest import Manifest
 
 
-def same_input(one: Approval, other: Approval | None) -> bool:
+def same_input(first: Approval, second: Approval | None) -> bool:
+    """Whether both approvals come from the same files and flags, whatever each decided to do about them."""
     leave_out = {
         "serial": True,
         "removed": True,
         "retries_until_up": True,
         "tasks": {"__all__": {"intent", "max_hourly_usd"}},
     }
-    return other is not None and one.model_dump(exclude=leave_out) == other.model_dump(exclude=leave_out)  # type: ignore[arg-type]
+    return second is not None and first.model_dump(exclude=leave_out) == second.model_dump(exclude=leave_out)  # type: ignore[arg-type]
 
 
 def approve(
@@ -61,7 +62,7 @@ def approve(
     approval = fresh.approval.model_copy(update={"retries_until_up": retry_until_up})
     needed = _keep_uploads(stack, manifests, fresh, snapshot, locked.emit)
     note_secret_paths(stack, SecretFiles().paths)
-    remove_orphans(snapshot, locked.emit)  # only the old approval knows where they are
+    remove_orphans(snapshot, locked.emit)  # only the old approval knows where the orphans are
     stack.store_approval(approval)
     for task in snapshot.approval.tasks if snapshot.approval else ():
         if approval.task(task.name) is None:
@@ -76,7 +77,10 @@ def approve(
 def _keep_uploads(
     stack: StackState, manifests: Mapping[str, Manifest], proposal: Proposal, snapshot: StackSnapshot, emit: Emit
 ) -> set[str]:
-    """Returns the manifests of all tasks that are not over. Copying takes time, so only some have their files kept."""
+    """Stores in the state the uploads that a later attempt, a later turn or a controller will need.
+
+    Returns the manifests of all tasks that are not over.
+    """
     approval, waiting = proposal.approval, {task.name for task in proposal.plan.tasks if task.action == "wait"}
     now, checked, listed, kept = phases(approval, snapshot), set(), set(), set()
     upload_key = cache(partial(ensure_upload_key, stack))
@@ -84,7 +88,7 @@ def _keep_uploads(
     has_controller = approval.controller is not None
     for task in (task for task in unfinished if not task.intent.excluded and (task.intent.pending or task.recovery)):
         manifest = manifests[task.name]
-        if id(manifest.sources) not in checked:  # tasks with the same uploads share it
+        if id(manifest.sources) not in checked:  # tasks with the same uploads share their sources
             checked.add(id(manifest.sources))
             _require_as_planned(manifest, emit)
         if manifest.digest not in listed:
@@ -95,7 +99,7 @@ def _keep_uploads(
         if is_wanted and any(entry.kind == FILE for entry in manifest.own_entries):
             kept.add(manifest.digest)
             uploads.store_content(stack, manifest, upload_key())
-            if not has_controller:  # one that release 0.1.0 started can read only the copy in clear
+            if not has_controller:  # a controller from release 0.1.0 can read only the unencrypted copy
                 uploads.drop_clear_content(stack, manifest)
     return {task.manifest for task in unfinished}
 

@@ -1,4 +1,4 @@
-"""Uploads a task's local files to its named buckets, or has its nodes put them in what stands in for one."""
+"""Uploads a task's local files to its named buckets. Where a folder stands in for a bucket, the nodes fill it."""
 
 from collections.abc import Mapping
 
@@ -17,8 +17,8 @@ from skyiac.uploads.routes import for_bucket, to_nodes
 class BucketUpload:
     def __init__(self, locked: LockedStack, task: ApprovedTask, manifest: Manifest) -> None:
         self._locked, self._task, self._manifest = locked, task, manifest
-        self._mounts = {one.destination: one for one in task.pin.mounts if one.has_uploads}
-        self._before = {path: last_uploaded(locked.stack, _bucket(one)) for path, one in self._mounts.items()}
+        self._mounts = {mount.destination: mount for mount in task.pin.mounts if mount.has_uploads}
+        self._before = {path: last_uploaded(locked.stack, _bucket(mount)) for path, mount in self._mounts.items()}
 
     def _edited(self, mount: Mount) -> dict[str, str]:
         """The files that have changed since they were last uploaded, each with its hash at that time."""
@@ -54,11 +54,13 @@ class BucketUpload:
         self._note(mount)
 
     def for_nodes(self) -> Manifest:
+        """The part of the uploads that goes to the nodes, and not straight to a bucket."""
         edited = [f"{path}/{name}" for path, mount in self._mounts.items() for name in self._edited(mount)]
         return to_nodes(self._manifest, self._task.pin.mounts, edited)
 
     def note_synced(self) -> None:
-        for mount in (one for one in self._mounts.values() if not one.remote):
+        """Records the files that the nodes have put into the folders that stand in for buckets."""
+        for mount in (mount for mount in self._mounts.values() if not mount.remote):
             self._note(mount)
 
 

@@ -1,4 +1,4 @@
-"""Ends jobs, whether they run or still lie in a parcel."""
+"""Cancels jobs, whether they are on their nodes or are still deferred."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,9 +23,9 @@ def cancel_jobs(
     keep_place: bool = False,
     cause: str | None = None,
 ) -> None:
-    """Needs no lock. Returns once the jobs have ended, or the head has waited long enough.
+    """Returns once the jobs have ended, or the head has waited long enough for that. It needs no lock.
 
-    Nodes that were waiting only for one of these are released, or with `keep_place` stay in their queue.
+    Nodes that were queued only for one of these jobs are deleted, or with `keep_place` stay in their queue.
     """
     with suppress(OSError):  # a job that has filled the disk must still be stopped
         for job in jobs:

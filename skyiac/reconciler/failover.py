@@ -1,4 +1,4 @@
-"""After a failed apply: moves a task along its reviewed fallbacks, and leaves nothing that bills without a job."""
+"""Moves a task to its next reviewed fallback after a failed apply, and leaves nothing billing without a job."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -20,17 +20,19 @@ from skyiac.targets.registry import TARGETS, is_node, target_of
 
 @dataclass
 class _Round:
+    """One pass through a task's placements, from the best to the last."""
+
     first: PinnedPlacement
-    """With the list as it was approved."""
+    """The placement with which the round began. It has the fallbacks in their approved order."""
     refused: list[tuple[Placement, CapacityFailure]] = field(default_factory=list)
-    shunned: Placement | None = None
-    """Its region has just taken the task's nodes, and so comes last."""
+    avoided: Placement | None = None
+    """Where the task has just lost its nodes. That region is tried last."""
 
     def is_open(self, place: Placement) -> bool:
         return not any(_covers(refusal, there, place) for there, refusal in self.refused)
 
-    def is_shunned(self, place: Placement) -> bool:
-        return self.shunned is not None and (place.infra, place.region) == (self.shunned.infra, self.shunned.region)
+    def is_avoided(self, place: Placement) -> bool:
+        return self.avoided is not None and (place.infra, place.region) == (self.avoided.infra, self.avoided.region)
 
     def summary(self) -> str:
         zones: dict[tuple[str, str], list[str]] = {}
@@ -38,12 +40,13 @@ class _Round:
             what = f"{place.instance_type or 'nodes'} in {place.infra}/{place.region}"
             zones.setdefault((what, refusal.reason), []).extend(filter(None, [place.zone]))
         return "; ".join(
-            what + f" ({', '.join(some)})" * bool(some) + f": {reason}" for (what, reason), some in zones.items()
+            f"{what} ({', '.join(names)}): {reason}" if names else f"{what}: {reason}"
+            for (what, reason), names in zones.items()
         )
 
 
 def _covers(refusal: CapacityFailure, there: Placement, place: Placement) -> bool:
-    """Other machines have other stocks and quotas, and so has spot."""
+    """Whether a refusal at `there` rules out `place` too. Each machine type, and spot, has its own capacity."""
     if (there.infra, there.spot) != (place.infra, place.spot):
         return False
     is_same_kind = (there.instance_type, there.accelerators) == (place.instance_type, place.accelerators)
@@ -57,10 +60,11 @@ class Failover:
         self._rounds: dict[str, _Round] = {}
 
     def leave_region(self, task: ApprovedTask, serial: int) -> None:
-        attempts = self._rounds[task.name] = _Round(task.pin, shunned=task.pin.placement)
-        if any(not attempts.is_shunned(one.placement) for one in task.pin.fallbacks):
-            pin = self._next(attempts, task)
-            if pin and not attempts.is_shunned(pin.placement):
+        """Moves a task that has lost all of its nodes to a fallback in another region, if it has one."""
+        tried = self._rounds[task.name] = _Round(task.pin, avoided=task.pin.placement)
+        if any(not tried.is_avoided(option.placement) for option in task.pin.fallbacks):
+            pin = self._next(tried, task)
+            if pin and not tried.is_avoided(pin.placement):
                 self._move(task, pin, serial, f"its nodes were lost in {task.pin.placement.where}")
 
     def _move(self, task: ApprovedTask, pin: PinnedPlacement, serial: int, reason: str) -> None:
@@ -81,7 +85,7 @@ class Failover:
         for key, error_text in error.error_texts.items():
             if key in nodes and (refusal := target_of(key[0]).refusal(error_text)):
                 refusals[nodes[key]] = max(
-                    refusal, refusals.get(nodes[key], refusal), key=lambda one: one.scope != "zone"
+                    refusal, refusals.get(nodes[key], refusal), key=lambda failure: failure.scope != "zone"
                 )
             elif any(key == step.resource.key for step in steps):
                 self._give_up(error, rented, before)
@@ -109,8 +113,8 @@ class Failover:
 
     def _move_on(self, task: ApprovedTask, refusal: CapacityFailure, serial: int, before: StackSnapshot) -> str | None:
         locked, here = self._locked, task.pin.placement
-        attempts = self._rounds.setdefault(task.name, _Round(task.pin))
-        attempts.refused.append((here, refusal))
+        tried = self._rounds.setdefault(task.name, _Round(task.pin))
+        tried.refused.append((here, refusal))
         if TARGETS[here.infra].has_fallbacks:
             locked.emit(Warned(f"{task.name}: {here.instance_type} in {here.where}: {refusal.reason}."))
         cluster = before.clusters.get(task.key)
@@ -118,31 +122,33 @@ class Failover:
         is_anchored = cluster is not None and any(map(is_node, cluster.existing))
         fence, last = before.history.recovering.get(task.name), before.latest_run(task.name)
         is_anchored &= not (fence and last and fence.job == last.id and task.intent.release)
-        if not is_anchored and (pin := self._next(attempts, task)):
+        if not is_anchored and (pin := self._next(tried, task)):
             self._move(task, pin, serial, refusal.reason)
             return None
         roll_back(locked, [task.name], before)
-        if task.pin != attempts.first:  # the next round starts with the best again
-            locked.stack.ledger.append(Moved(task=task.name, serial=serial, pin=attempts.first, reason=refusal.reason))
+        if task.pin != tried.first:  # the next round starts with the best again
+            locked.stack.ledger.append(Moved(task=task.name, serial=serial, pin=tried.first, reason=refusal.reason))
         left = "Its other nodes stay, so it cannot move." if is_anchored else "Nothing of it is left running."
         del self._rounds[task.name]
-        return f"There are no machines for {task.name}: {attempts.summary()}. {left}"
+        return f"There are no machines for {task.name}: {tried.summary()}. {left}"
 
-    def _next(self, attempts: _Round, task: ApprovedTask) -> PinnedPlacement | None:
-        first, current = attempts.first, task.pin
+    def _next(self, tried: _Round, task: ApprovedTask) -> PinnedPlacement | None:
+        first, current = tried.first, task.pin
         listed = [first.model_copy(update={"resources": (), "found": {}, "fallbacks": ()}), *first.fallbacks]
-        in_order = sorted(listed, key=lambda one: attempts.is_shunned(one.placement))
-        for pin in (one for one in in_order if attempts.is_open(one.placement) and is_within_ceiling(task.at(one))):
+        in_order = sorted(listed, key=lambda option: tried.is_avoided(option.placement))
+        for pin in (
+            option for option in in_order if tried.is_open(option.placement) and is_within_ceiling(task.at(option))
+        ):
             capacity = TARGETS[pin.placement.infra].capacity
             assert capacity
             try:
-                settled = capacity.resolve(pin, first.found | current.found, offline=False)
+                resolved = capacity.resolve(pin, first.found | current.found, offline=False)
             except UnavailableError as error:
-                attempts.refused.append((pin.placement, CapacityFailure("zone", str(error).partition(". ")[0])))
+                tried.refused.append((pin.placement, CapacityFailure("zone", str(error).partition(". ")[0])))
                 continue
             except SkyiacError as error:
-                attempts.refused.append((pin.placement, CapacityFailure("cloud", str(error).rstrip("."))))
+                tried.refused.append((pin.placement, CapacityFailure("cloud", str(error).rstrip("."))))
                 continue
-            others = tuple(one for one in listed if one is not pin)
-            return settled.model_copy(update={"fallbacks": others, "passed_over": first.passed_over})
+            others = tuple(option for option in listed if option is not pin)
+            return resolved.model_copy(update={"fallbacks": others, "passed_over": first.passed_over})
         return None

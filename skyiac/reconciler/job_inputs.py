@@ -1,4 +1,4 @@
-"""What a job needs that no approval holds: its files and its secrets."""
+"""Provides what a job needs and no approval holds: its files and its secrets."""
 
 import shutil
 import weakref
@@ -28,10 +28,10 @@ class JobInputs:
     ) -> None:
         """`manifests` and `secrets` are by task, from a command that has just read the stack's files."""
         self._stack, self._secrets, self._for_all = stack, secrets or {}, secrets_for_all or {}
-        self._in_the_checkout = {one.digest: one for one in (manifests or {}).values()}
+        self._in_the_checkout = {manifest.digest: manifest for manifest in (manifests or {}).values()}
         self._available: set[str] = set()
         self._opened: dict[str, Manifest] = {}
-        """Only the latest, as they can be large."""
+        """The last manifest that was opened, by digest. Only one is kept, since its files can be large."""
         self._remove_decrypted: Callable[[], object] = lambda: None
 
     def secrets(self, task: ApprovedTask) -> dict[str, str]:
@@ -57,7 +57,7 @@ class JobInputs:
         return replace(found, entries=entries, uploads=task.uploads)
 
     def _open(self, digest: str) -> Manifest:
-        """The copies come first: the checkout may have changed since."""
+        """Prefers the copies in the state, since the checkout may have changed after the plan was approved."""
         fresh = self._in_the_checkout.get(digest)
         listed = fresh or read_manifest(self._stack, digest)
         assert listed is not None
@@ -81,7 +81,7 @@ class JobInputs:
         return task.manifest in self._available
 
     def why_missing(self, task: ApprovedTask) -> str | None:
-        """Why its job cannot be started from here, with the remedy."""
+        """Why the task's job cannot be started from here, with the remedy. None if it can."""
         if missing := [name for name in task.job.secret_names if name not in self.secrets(task)]:
             flags = " ".join(f"--secret {name}" for name in missing)
             return f"its secrets are stored nowhere. Run `skyiac reconcile {self._stack.name} --watch {flags}`"

@@ -27,12 +27,13 @@ from skyiac.observe.background import in_background
 from skyiac.observe.follow import Followers
 from skyiac.observe.wait import is_awaited, why_nodes_failed, why_stop_waiting
 from skyiac.reconciler import nodes, retry
+from skyiac.reconciler.apply import Apply
 from skyiac.reconciler.approve import same_input
 from skyiac.reconciler.cancel import cancel_jobs
 from skyiac.reconciler.deferred_jobs import withdraw
 from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.locked_stack import LockedStack, lock_stack
-from skyiac.reconciler.provision import Provisioner
+from skyiac.reconciler.provision import Provisioner, tasks_changed_by
 from skyiac.reconciler.record import record_end, refresh
 from skyiac.reconciler.recover import recover
 from skyiac.reconciler.submit import Submitter, unknown_to_the_plan
@@ -49,7 +50,7 @@ Role = Literal["up", "reconcile", "controller"]
 """`up` keeps to the plan that it showed. The other roles go by whichever approval is in force."""
 
 _LEDGER_POLL_SECONDS = 2
-_SLOW_POLL_SECONDS = (3, 15)
+_SLOW_POLL_SECONDS = (3, 10)
 """The first and the longest pause between looks at the other tasks, while one task's nodes are slow to come."""
 # Nodes that are up this soon get their job directly, which is quicker than deferring it and stores no secret.
 _GRACE_SECONDS = {"admission": 2, "scheduling": 3, "start": 10}
@@ -263,19 +264,16 @@ class Reconciler:
                 with retry.starting(task):
                     recover(locked, task, actions.phases[task.name], snapshot, provisioner.failover)
         elif actions.save:
-            from skyiac.reconciler.save_output import save_or_stop
-
-            for task in actions.save:
-                save_or_stop(locked, task, snapshot.clusters[task.key], snapshot)
+            self._save_output(locked, actions.save)
         elif provisioner.fill_buckets(approval, actions, snapshot):
             pass
         elif actions.steps == last_steps != []:
-            changing = {step.task for step in actions.steps if step.operation != "delete"}
             names = ", ".join(step.resource.name for step in actions.steps)
-            with retry.starting(*(task for task in (*actions.launch, *actions.start) if task.name in changing)):
+            with retry.starting(*tasks_changed_by(actions)):
                 raise SkyiacError(f"{names} went away again as soon as it was made. See `skyiac logs --provision`.")
         elif actions.steps:
-            if provisioner.apply(approval, actions, snapshot, partial(self._submitting_meanwhile, turn, actions.steps)):
+            meanwhile = partial(self._going_on_meanwhile, turn) if len(approval.tasks) > 1 else None
+            if provisioner.apply(approval, actions, snapshot, meanwhile):
                 turn.last_steps = actions.steps
         elif actions.start:
             for task in actions.start:
@@ -295,6 +293,12 @@ class Reconciler:
             cancel_jobs(
                 self.stack, self.snapshot.clusters[GroupKey.of_task(name)], own, reason, keep_place=True, cause=cause
             )
+
+    def _save_output(self, locked: LockedStack, tasks: Sequence[ApprovedTask]) -> None:
+        from skyiac.reconciler.save_output import save_or_stop
+
+        for task in tasks:
+            save_or_stop(locked, task, self.snapshot.clusters[task.key], self.snapshot)
 
     def _submit_all(self, turn: _Turn, tasks: Sequence[ApprovedTask]) -> None:
         created_at = turn.provisioner.created_at
@@ -351,55 +355,57 @@ class Reconciler:
                     raise
                 time.sleep(0.2)
 
-    @contextmanager
-    def _submitting_meanwhile(self, turn: _Turn, steps: Sequence[Step]) -> Iterator[Callable[[], None]]:
-        """While the engine makes `steps`, gives each task its job as soon as the task's own nodes are up.
+    # Acting while the engine runs
 
-        It yields a function that stops this. The engine keeps the main thread, because it must forward signals.
+    @contextmanager
+    def _going_on_meanwhile(self, turn: _Turn, run: Apply) -> Iterator[Callable[[], None]]:
+        """Keeps the other tasks going while a slow create holds up the engine. It yields a function that stops that.
+
+        The work is done in a second thread, because the engine needs the main one to forward signals.
         """
         stop = threading.Event()
 
-        def submit_until_stopped() -> None:
-            delays, tried = backoff(*_SLOW_POLL_SECONDS), set[str]()
+        def work_until_stopped() -> None:
+            delays, submitted = backoff(*_SLOW_POLL_SECONDS), set[str]()
             while not stop.wait(next(delays)):
                 try:
-                    self._submit_where_ready(turn, steps, tried, stop)
+                    self._pass_meanwhile(turn, run, submitted, stop)
                 except SkyiacError as error:  # the pass after the engine's run meets it again, and can roll back
-                    _log.debug("Could not submit while the engine runs: %s", error)
+                    _log.debug("Could not go on while the engine runs: %s", error)
 
-        thread = in_background(submit_until_stopped) if len(self.approval.tasks) > 1 else None
+        thread = in_background(work_until_stopped)
         try:
             yield stop.set
         finally:
             stop.set()
-            if thread:
-                thread.result()
+            thread.result()
 
-    def _submit_where_ready(self, turn: _Turn, steps: Sequence[Step], tried: set[str], stop: threading.Event) -> None:
+    def _pass_meanwhile(self, turn: _Turn, run: Apply, submitted: set[str], stop: threading.Event) -> None:
+        """Takes the actions that need no engine run of their own. Each task's job is tried only once here."""
         self._decide(turn.locked.refresh())
-        # The checkpoint shows when a create is done. Any other step may be under way until the engine returns.
-        busy = {step.task for step in steps if step.operation != "create"} | {step.task for step in self.actions.steps}
-        if self.snapshot.adopted or any(
-            not step.group.is_task and step.operation != "delete" for step in self.actions.steps
-        ):
+        actions, snapshot = self.actions, self.snapshot
+        if snapshot.adopted or any(not step.group.is_task and step.operation != "delete" for step in actions.steps):
             return
-        for task in (task for task in self.actions.launch if task.name not in busy | tried):
-            cluster = self.snapshot.clusters[task.key]
-            if cluster.status != "UP" or cluster.has_deferred_job or turn.provisioner.has_buckets_to_fill(task):
+        # The checkpoint shows when a create is done. Any other step may be under way until the engine returns.
+        changing = {step.group for step in run.steps if step.operation != "create"}
+        # A node that is to be released deletes itself by its timer, once its output has been saved.
+        self._save_output(turn.locked, [task for task in actions.save if task.key not in changing])
+        for task in actions.launch:
+            if stop.is_set() or not self._is_in_force(self.approval):
+                return
+            if task.key in changing or task.name in submitted or turn.provisioner.has_buckets_to_fill(task):
                 continue
-            bootstrap = self._bootstrap_in_background(turn, task, cluster)
-            if not cluster.target.needs_bootstrap:
-                wait([bootstrap], _SLOW_POLL_SECONDS[0])
-            if (
-                bootstrap.done()
-                and not bootstrap.exception()
-                and not stop.is_set()
-                and self._is_in_force(self.approval)
-            ):
-                tried.add(task.name)
-                del turn.bootstraps[task.name, cluster.id]
-                self._submit(turn, task, cluster)
-                turn.locked.without_work.discard(task.name)
+            cluster, steps = snapshot.clusters.get(task.key), [step for step in actions.steps if step.group == task.key]
+            if cluster is None and task.key not in run.graph:
+                turn.provisioner.add_to(run, task, steps, snapshot)
+            elif cluster and not steps and cluster.status == "UP" and not cluster.has_deferred_job:
+                bootstrap = self._bootstrap_in_background(turn, task, cluster)
+                wait([bootstrap], 0 if cluster.target.needs_bootstrap else _SLOW_POLL_SECONDS[0])
+                if bootstrap.done() and not bootstrap.exception() and not stop.is_set():
+                    submitted.add(task.name)
+                    del turn.bootstraps[task.name, cluster.id]
+                    self._submit(turn, task, cluster)
+                    turn.locked.without_work.discard(task.name)
         self._follow_meanwhile()
 
     # Waiting, without the lock

@@ -1,4 +1,4 @@
-"""The two ways in which a command leaves the loop, and what it then has to say."""
+"""Runs the reconciler for a command, attached or detached, and turns how the tasks stand into its result."""
 
 from skyiac.agent.node.paths import short_path
 from skyiac.errors import ExitCode, SkyiacError, worst
@@ -17,11 +17,11 @@ from skyiac.state.history import History, Job
 
 
 class GivenUpError(SkyiacError):
-    """A task never got its nodes. All else that could be done has been."""
+    """A task never got its nodes. It is raised only after the other tasks have been taken as far as they can go."""
 
 
 def follow(reconciler: Reconciler, before: History) -> Result:
-    """Stays until nothing is left to do."""
+    """Reconciles and shows the jobs' output until nothing is left to do. `before` is the history at the start."""
     try:
         if reconciler.actions.save or reconciler.actions.upgrade:
             reconciler.step()
@@ -37,7 +37,7 @@ def follow(reconciler: Reconciler, before: History) -> Result:
 
 
 def detach(reconciler: Reconciler) -> Result:
-    """Stays only until the jobs that have their turn are submitted, or a controller has taken over."""
+    """Reconciles only until the jobs that have their turn are submitted, or a controller has taken over."""
     reconciler.is_detaching = True
     reconciler.run_while(lambda: _must_stay(reconciler))
     for run in _new_runs(reconciler):
@@ -56,13 +56,9 @@ def detach(reconciler: Reconciler) -> Result:
         for task in reconciler.tasks()
         if task.name in reconciler.snapshot.history.failed_attempts
     )
-    code = worst(
-        [
-            result.exit_code,
-            *[ExitCode.NOT_FINISHED] * bool(undeferrable or reconciler.missing_inputs or has_failed_attempt),
-        ]
-    )
-    return result.model_copy(update={"exit_code": code})
+    if undeferrable or reconciler.missing_inputs or has_failed_attempt:
+        return result.model_copy(update={"exit_code": worst([result.exit_code, ExitCode.NOT_FINISHED])})
+    return result
 
 
 def _controller_phase(reconciler: Reconciler) -> TaskPhase | None:
@@ -79,6 +75,7 @@ def _has_controller(reconciler: Reconciler) -> bool:
 
 
 def _must_stay(reconciler: Reconciler) -> bool:
+    """Whether a detaching command still has to wait, as for a controller or for nodes that are about to start."""
     actions, clusters = reconciler.actions, reconciler.snapshot.clusters
     if _has_controller(reconciler) or not reconciler.is_in_charge:
         return False
@@ -91,7 +88,9 @@ def _must_stay(reconciler: Reconciler) -> bool:
             reconciler.followers.add(own.run, quiet=True, in_background=True)
     for task in (task for task in starting if task.key in clusters and is_awaited(clusters[task.key])):
         reconciler.await_nodes(task)
-    is_unplaced = reconciler.approval.retries_until_up and any(one.lacks_machines for one in actions.phases.values())
+    is_unplaced = reconciler.approval.retries_until_up and any(
+        phase.lacks_machines for phase in actions.phases.values()
+    )
     return bool(starting) or is_unplaced
 
 
@@ -127,7 +126,7 @@ def _say_what_will_not_happen(reconciler: Reconciler) -> None:
         "start": [task.name for task in tasks if now[task.name].is_pending and task not in reconciler.undeferrable()],
         "be recovered if it is lost": [task.name for task in running if task.recovery],
         "be ended with its group": [task.name for task in running if _is_auxiliary(task)],
-        "be removed": [one for one in reconciler.approval.removed if reconciler.snapshot.cluster_of(one)],
+        "be removed": [task for task in reconciler.approval.removed if reconciler.snapshot.cluster_of(task)],
     }
     if undone := [f"{first_few(names)} will not {what}" for what, names in left.items() if names]:
         reconciler.warn(
@@ -165,14 +164,15 @@ def _result(reconciler: Reconciler, *, detached: bool = False, interrupted: bool
         )
     if errors and not interrupted:
         going_on = any(snapshot.active(task.name) for task in tasks)
-        raise GivenUpError("\n".join(errors) + " The other jobs go on." * going_on)
+        raise GivenUpError("\n".join(errors) + (" The other jobs go on." if going_on else ""))
     codes, unstarted, fresh = [], [], _new_runs(reconciler)
     for task, phase in ((task, now[task.name]) for task in tasks):
         is_unstarted = phase.run is None and (phase.is_pending or (phase.state != "SUCCEEDED" and task.intent.pending))
-        unstarted += [task.name] * is_unstarted
+        if is_unstarted:
+            unstarted.append(task.name)
         if snapshot.history.destroy and (phase.is_pending or is_unstarted):
             codes.append(ExitCode.CANCELLED)
-        # Detached, the code must not depend on how quickly a job that was just submitted happens to end.
+        # When detached, the exit code must not depend on how quickly a job that was just submitted happens to end.
         elif not detached or (phase.is_over and phase.run and phase.run not in fresh):
             codes.append(phase.outcome)
     urls = {task.name: url_of(task, snapshot) for task in tasks if now[task.name].state == "READY"}

@@ -16,7 +16,7 @@ from skyiac.lifecycle.phase import TaskPhase
 from skyiac.lifecycle.saving import has_storage
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.reconciler import retry
-from skyiac.reconciler.apply import WhileEngineRuns, apply, roll_back
+from skyiac.reconciler.apply import Apply, Meanwhile, apply, roll_back
 from skyiac.reconciler.bucket_upload import BucketUpload
 from skyiac.reconciler.failover import Failover
 from skyiac.reconciler.job_inputs import JobInputs
@@ -57,7 +57,7 @@ class Provisioner:
         if uploading and steps:
             graph = snapshot.existing | {step.group: actions.graph[step.group] for step in steps}
             with retry.starting(*uploading):
-                apply(self._locked, graph, steps, snapshot, self._variables(approval))
+                Apply(self._locked, graph, steps, snapshot, self._variables(approval)).run()
             return True
         for task in uploading:
             with retry.starting(task):
@@ -66,26 +66,37 @@ class Provisioner:
             self._filled_buckets.add(task.name)
         return False
 
-    def apply(self, approval: Approval, actions: Actions, snapshot: StackSnapshot, meanwhile: WhileEngineRuns) -> bool:
+    def apply(self, approval: Approval, actions: Actions, snapshot: StackSnapshot, meanwhile: Meanwhile | None) -> bool:
         """Returns whether the steps were made. If not, the next pass has something else to do first."""
-        changing = {step.task for step in actions.steps if step.operation != "delete"}
-        tasks = [task for task in (*actions.launch, *actions.start) if task.name in changing]
-        node_steps = [step for step in actions.steps if is_node(step.resource) and step.operation != "delete"]
-        with retry.starting(*tasks):
+        run = Apply(self._locked, actions.graph, actions.steps, snapshot, self._variables(approval))
+        with retry.starting(*tasks_changed_by(actions)):
             if self._adopts_unknown_jobs(approval, actions, snapshot):
                 return False
             self._save_what_would_go(approval, actions, snapshot)
-            self._before_new_nodes |= {step.task: snapshot for step in node_steps if step.operation == "create"}
-            self._locked.without_work |= {step.task for step in node_steps}
+            self._expect_nodes(actions.steps, snapshot)
             try:
-                apply(self._locked, actions.graph, actions.steps, snapshot, self._variables(approval), meanwhile)
+                run.run(meanwhile)
             except EngineError as error:
-                faulty = {step.task for step in actions.steps if step.resource.key in error.error_texts}
-                with retry.starting(*(task for task in tasks if task.name in faulty)):
-                    self._fail_over(error, approval, actions.steps, snapshot)
+                faulty = {step.group for step in run.steps if step.resource.key in error.error_texts}
+                starting = {
+                    *(task.key for task in tasks_changed_by(actions)),
+                    *(run.graph.keys() - actions.graph.keys()),
+                }
+                with retry.starting(*(task for task in approval.tasks if task.key in faulty & starting)):
+                    self._fail_over(error, approval, run.steps, snapshot)
                 return False
-        self.created_at |= {step.task: time.monotonic() for step in node_steps}
+        self.created_at |= dict.fromkeys(_tasks_getting_nodes(run.steps), time.monotonic())
         return True
+
+    def add_to(self, run: Apply, task: ApprovedTask, steps: list[Step], snapshot: StackSnapshot) -> None:
+        """Has a run that is under way create the task's resources too, if it still can."""
+        if run.add(task.key, steps):
+            self._expect_nodes(steps, snapshot)
+
+    def _expect_nodes(self, steps: list[Step], before: StackSnapshot) -> None:
+        creates = [step for step in steps if step.operation == "create"]
+        self._before_new_nodes |= dict.fromkeys(_tasks_getting_nodes(creates), before)
+        self._locked.without_work |= _tasks_getting_nodes(steps)
 
     def _fail_over(self, error: EngineError, approval: Approval, steps: list[Step], before: StackSnapshot) -> None:
         with self._rolling_back():
@@ -139,7 +150,7 @@ class Provisioner:
             else:
                 record_end(locked.stack, replace(job, status="FAILED_SETUP", detail=why, cause="failed_to_start"))
         others = {name: resources for name, resources in snapshot.existing.items() if name != task.key}
-        apply(locked, others, steps_for(task.key, (), cluster), snapshot, {})
+        apply(locked, others, steps_for(task.key, (), cluster), snapshot)
         locked.without_work.discard(task.name)
         reason = f"The nodes of {task.name} did not come up, and have been removed: {why.rstrip('.')}."
         if tries_again:
@@ -188,6 +199,16 @@ class Provisioner:
                     locked.emit(Warned(f"The new nodes of {task.name} may be billing. {advice}"))
             except SkyiacError as error:
                 locked.emit(Warned(f"The new nodes of {task.name} have no work, and are left: {error}"))
+
+
+def tasks_changed_by(actions: Actions) -> list[ApprovedTask]:
+    """The tasks that are about to start, and that need some of the steps for it."""
+    changing = {step.group for step in actions.steps if step.operation != "delete"}
+    return [task for task in (*actions.launch, *actions.start) if task.key in changing]
+
+
+def _tasks_getting_nodes(steps: list[Step]) -> set[str]:
+    return {step.task for step in steps if is_node(step.resource) and step.operation != "delete"}
 
 
 def _is_broken(cluster: Cluster) -> bool:

@@ -1,4 +1,4 @@
-"""Between two attempts of a job: sees to it that the first has stopped everywhere, and chooses where the next goes."""
+"""Makes sure that a job's last attempt has stopped on every node (fencing), and chooses where the next one goes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +21,7 @@ from skyiac.targets.cluster import Cluster
 def recover(
     locked: LockedStack, task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot, failover: Failover
 ) -> None:
-    """A node that does not say that the attempt has stopped there is deleted, which is as sure."""
+    """A node that does not confirm that the attempt has stopped is marked for deletion, which also stops it."""
     job, cluster = to_fence(task, phase, snapshot), snapshot.clusters.get(task.key)
     assert job
     if cluster and phase.state != "RECOVERING":
@@ -35,7 +35,7 @@ def recover(
             answers = list(pool.map(lambda node: _is_fenced(cluster, node, job.id), asked))
         discard += [node for node, is_fenced in zip(asked, answers, strict=True) if not is_fenced]
     has_lost_all = failure == "lost" and job.has_started and len(discard) == len(nodes)
-    # After a crash just here, the task has been moved already.
+    # If `where` differs, an earlier reconciler has moved the task and then crashed.
     if task.recovery and task.recovery.leaves_region and has_lost_all and job.created.where == task.pin.placement.where:
         failover.leave_region(task, snapshot.history.serial)
     ids = tuple(node.id for node in discard)
@@ -43,7 +43,7 @@ def recover(
 
 
 def _before_a_new_run(locked: LockedStack, cluster: Cluster, job_id: int) -> None:
-    """Its plan has shown that these nodes stay, so none is deleted."""
+    """Fences a lost job before a new run. The plan has shown that these nodes stay, so none may be deleted."""
     for node in (node for node in cluster.nodes_that_are("up") if not _is_fenced(cluster, node, job_id)):
         raise SkyiacError(
             f"Job {job_id} may still be running on {node.name}, which does not answer or is stopping. "

@@ -39,7 +39,7 @@ _FILES, _KEY = "files", "key.json"
 
 
 def save(locked: LockedStack, cluster: Cluster, snapshot: StackSnapshot) -> str | None:
-    """Records how it went. Returns why the nodes must stay, if they must."""
+    """Saves the output and records the result. Returns why the nodes must stay, or None if they may go."""
     jobs = jobs_on(cluster, snapshot)
     problem = failed_save(jobs) if cluster.nodes_left else None
     problem = problem or _save(locked, cluster, cluster.nodes_with_files, jobs[-1].id)
@@ -48,11 +48,11 @@ def save(locked: LockedStack, cluster: Cluster, snapshot: StackSnapshot) -> str 
 
 
 def save_or_stop(locked: LockedStack, task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -> None:
-    """Nodes that are to be released, and whose output cannot be saved, are stopped where they can be."""
-    was_held, problem = why_nodes_stay(task.name, snapshot), save(locked, cluster, snapshot)
+    """Saves the output. If that fails, nodes that were to be released are stopped instead, where they can be."""
+    had_failed_before, problem = why_nodes_stay(task.name, snapshot), save(locked, cluster, snapshot)
     running = cluster.nodes_that_are("up")
-    # Only once, since whoever starts them again wants to fetch the output.
-    if problem and running and task.intent.release and not was_held and can_stop(task.pin):
+    # They are stopped only once, since whoever starts them again wants to fetch the output.
+    if problem and running and task.intent.release and not had_failed_before and can_stop(task.pin):
         for node in running:
             with suppress(SkyiacError), Connection(cluster.target, node) as connection:
                 connection.request(ops.KEEP_NODE({}))
@@ -82,13 +82,13 @@ def save_before_deleting(
     their task has no other place for its results, and never holds up a recovery.
     """
     jobs, task, stack = jobs_on(cluster, snapshot), snapshot.approved_task(cluster.task), locked.stack.name
-    is_loose = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
-    is_at_stake = bool(jobs) and (is_loose or fell_short(jobs))
+    has_no_storage = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
+    is_at_stake = bool(jobs) and (has_no_storage or fell_short(jobs))
     if not (is_at_stake or (jobs and not is_recovering and not workload_named(cluster.task).is_system)):
         return
     problem = _save(locked, cluster, [node for node in nodes if node.left_output or not node.ending], jobs[-1].id)
     if problem and is_at_stake and not is_recovering:
-        start = f"run `skyiac start {stack}/{cluster.task}` and " * any(node.state == "stopped" for node in nodes)
+        start = f"run `skyiac start {stack}/{cluster.task}` and " if cluster.nodes_that_are("stopped") else ""
         raise SkyiacError(
             f"The nodes of {cluster.task} were not deleted, because {problem}. To keep their output, {start}fetch it "
             f"with `skyiac cp`. To let them go, run `skyiac destroy {stack} --target {cluster.task}`, and then `up`."
@@ -98,7 +98,7 @@ def save_before_deleting(
 
 
 def _save(locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], job_id: int) -> str | None:
-    """Returns why that could not be done."""
+    """Saves what jobs wrote on these nodes. Returns why that failed, or None."""
     if any(node.state != "up" and not node.left_output for node in nodes):
         return "what their jobs wrote in the workdir cannot be saved while they are not running"
 
@@ -122,12 +122,12 @@ def _save(locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], job_id: 
     except (SkyiacError, OSError) as error:
         locked.stack.store.check_locks()
         return f"their output could not be saved ({str(error).rstrip('.')})"
-    for folder in filter(None, (one.get("moved_to") for one in saved)):
+    for folder in filter(None, (facts.get("moved_to") for facts in saved)):
         locked.emit(
             Warned(f"The output of {cluster.task} is too large to save, and is now in {folder} on its cluster.")
         )
-    if count := sum(one["files"] for one in saved):
-        what = f"{counted(count, 'file')} ({size(sum(one.get('bytes', 0) for one in saved))})"
+    if count := sum(facts["files"] for facts in saved):
+        what = f"{counted(count, 'file')} ({size(sum(facts.get('bytes', 0) for facts in saved))})"
         where = f"`skyiac cp {locked.stack.name}/{cluster.task}:PATH .`"
         locked.emit(Progress(f"saved what was written in the workdir, {what}, for {where}", cluster.task))
     return None
@@ -150,14 +150,14 @@ def _keep_in_the_state(stack: StackState, task: str, node: Node, channel: Channe
             with (folder / _FILES).open("wb") as copy:
                 encrypt(key, name, frames, copy)
             (folder / _KEY).write_bytes(stored_key)
-    for old in (one for one in saved_output.of_task(stack, task) if output.is_replaced_by(one.name, name)):
+    for old in (old for old in saved_output.of_task(stack, task) if output.is_replaced_by(old.name, name)):
         stack.store.delete(saved_output.key_of(stack, task, old.name))
     return facts
 
 
 @contextmanager
 def opened(stack: StackState, task: str, kept: SavedOutput) -> Iterator[Path]:
-    """The node's home folder, as far as it was saved."""
+    """Yields the saved part of a node's home folder, as local files."""
     if kept.folder:
         yield kept.folder
         return

@@ -1,4 +1,4 @@
-"""Gives a task's nodes their settings, their files and their job: directly, or in a parcel that waits for them."""
+"""Gives a task's nodes their settings, their files and their job: directly, or as a deferred job if they are queued."""
 
 import json
 import os
@@ -118,7 +118,7 @@ def _new_job(
 
 
 def read_queue(locked: LockedStack, cluster: Cluster, head: Connection) -> tuple[QueueAnswer, list[JobCreated]]:
-    """Adds to the ledger the jobs that only the nodes know, as after a restore from a backup, and returns those too."""
+    """Returns the head's queue, and the jobs in it that the ledger lacked, as after a restore. Those are recorded."""
     queue = head.request(ops.QUEUE({"known": locked.stack.ledger.read().last_job_id(cluster.task)}))
     for created in (adopted := entries_for_unknown_jobs(cluster, queue)):
         locked.stack.ledger.append(created)
@@ -127,7 +127,7 @@ def read_queue(locked: LockedStack, cluster: Cluster, head: Connection) -> tuple
 
 
 class Submission:
-    """It takes the stack's lock from start to end, so that no other job or upload comes between."""
+    """Sends one job and its files to nodes that are up. The stack stays locked, so no other job comes between."""
 
     def __init__(
         self, locked: LockedStack, task: ApprovedTask, cluster: Cluster, connections: Sequence[Connection]
@@ -141,7 +141,7 @@ class Submission:
         self.unknown_runs = [job["id"] for job in self._ahead if job["id"] in runs]
         """Runs of the task that are under way, and that the state did not know."""
         self.files_wait = False
-        """The files are put in place when the job's turn comes."""
+        """True if the files are put in place only when the job's turn comes, since earlier jobs use others."""
 
     def sync(self, manifest: Manifest, scope: launch.SyncScope, commit: str | None = None) -> bool:
         """Returns whether the nodes' files change. `commit` is the one that the job is to check out."""
@@ -152,7 +152,7 @@ class Submission:
             if any(answer["differs"] for answer in answers):
                 self._queue_behind()
             elif not any(answer["waits"] for answer in answers):
-                self._tell(launch.notes_of(self._connections, answers))
+                self._warn(launch.notes_of(self._connections, answers))
                 return False
             self.files_wait = True
         report = launch.sync(self._connections, manifest, request)
@@ -160,7 +160,7 @@ class Submission:
             removed = f", removed {report.deleted:,}" if report.deleted else ""
             uploaded = f"uploaded {counted(report.files, 'file')} ({size(report.bytes)}){removed}"
             self._locked.emit(Progress(uploaded, self._task.name))
-        self._tell(report.notes)
+        self._warn(report.notes)
         return bool(report.files or report.deleted or self.files_wait)
 
     def _queue_behind(self) -> None:
@@ -175,7 +175,7 @@ class Submission:
         message = f"The files differ from those of job {ahead}, so job {self._job_id} waits for it to end. {beside}."
         self._locked.emit(Warned(message))
 
-    def _tell(self, notes: Sequence[str]) -> None:
+    def _warn(self, notes: Sequence[str]) -> None:
         for note in notes:
             self._locked.emit(Warned(f"{self._task.name}: {note}."))
 
@@ -187,6 +187,8 @@ class Submission:
 
 
 class Submitter:
+    """Submits the job that an approval asks of one task."""
+
     def __init__(
         self,
         locked: LockedStack,
@@ -223,11 +225,11 @@ class Submitter:
         self._note_synced(upload, cluster, is_in_place=not submission.files_wait)
         if needs_job(task) and is_still_wanted():
             submission.submit(task.job, self._secrets(), **self._facts())
-        elif submission.files_wait and not needs_job(task):  # only a job has a turn
+        elif submission.files_wait and not needs_job(task):  # files can wait for their turn only with a job
             submission.submit(JobSpec(run=":", num_nodes=task.job.num_nodes), {}, job_kind="exec", name="upload")
 
     def defer(self, cluster: Cluster) -> bool:
-        """False if the uploads fit in none."""
+        """Leaves the job for nodes that are not up yet. Returns False if the target cannot hold its uploads."""
         locked, task, deferred_jobs = self._locked, self._task, cluster.target.deferred_jobs
         upload = BucketUpload(locked, task, self._job_inputs.manifest(task))
         manifest, secrets, staging_object = upload.for_nodes(), self._secrets(), None
@@ -279,6 +281,7 @@ class Submitter:
         self._locked.stack.ledger.append(entry)
 
     def _facts(self) -> dict[str, Any]:
+        """The fields of the job's ledger entry. A later attempt keeps the identity of the run that it belongs to."""
         task, approval, snapshot = self._task, self._approval, self._snapshot
         earlier = (run_of(other, approval, snapshot) for other in approval.tasks if other.name in task.after)
         facts = {
