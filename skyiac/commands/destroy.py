@@ -282,7 +282,7 @@ def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot
     """Deletes every resource that no other work uses, and then raises an error that names the rest."""
     kept = {**snapshot.in_use, **snapshot.lasting, **data}
     if steps := _deletions(snapshot, kept):
-        apply(locked, kept, steps, snapshot, {})
+        apply(locked, kept, steps, snapshot)
     kept_for_users = ", ".join(f"{group.kind} {group.name}" for group in snapshot.in_use)
     users = [user for name in snapshot.in_use for user in snapshot.clusters[name].seen.used_by]
     raise SkyiacError(

@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pulumi import automation
 
+from skyiac.engine.additions import Additions
 from skyiac.engine.command import Command, EventLog
 from skyiac.engine.failure import EngineError
 from skyiac.engine.guard import check_run, require_own
 from skyiac.engine.install import check_postgres_support, find_cli, install_plugin, pulumi_home
 from skyiac.engine.plugins import any_on_path, missing_plugin_advice
-from skyiac.engine.program import Keys, register
+from skyiac.engine.program import Keys, register, register_with_additions
 from skyiac.engine.progress import EventReader
 from skyiac.engine.settings import engine_environment, stack_settings
 from skyiac.engine.stale_lock import engine_label
@@ -72,6 +73,7 @@ def apply(
     refresh: bool,
     keys: Mapping[str, str] | None = None,
     is_destroy: bool = False,
+    additions: Additions | None = None,
     on_interrupt: Callable[[], object] = lambda: None,
 ) -> None:
     """Brings the stack's resources to `graph`. This is the only function that has the engine change resources.
@@ -79,17 +81,34 @@ def apply(
     It refuses to delete or replace a resource that is not in `may_go`, and leaves those in `settled` as they are.
     `refresh` first drops resources that have disappeared from the state, since some providers fail to delete those.
     `keys` are the credentials of S3-compatible stores. With `is_destroy`, one failed deletion does not stop the rest.
+    The run also creates the groups that are offered to `additions` before it ends, fails or is interrupted.
     """
     reader, checkpoint = EventReader(graph, emit), state.checkpoint()
     check_run(state, checkpoint, graph, settled, may_go)
-    options: dict[str, Any] = {"refresh": refresh, "on_event": reader, "continue_on_error": is_destroy or None}
-    with _engine(state, checkpoint, graph, reader, emit, on_interrupt=on_interrupt) as stack:
+    close_additions = additions.close if additions else lambda: None
+
+    def on_event(event: automation.EngineEvent) -> None:
+        reader(event)
+        if reader.errors:
+            close_additions()
+
+    def interrupted() -> None:
+        close_additions()
+        on_interrupt()
+
+    options: dict[str, Any] = {"refresh": refresh, "on_event": on_event, "continue_on_error": is_destroy or None}
+    with _engine(state, checkpoint, graph, reader, emit, on_interrupt=interrupted) as stack, ExitStack() as ending:
+        ending.callback(close_additions)
         if not is_destroy:
             stack.workspace.env_vars = {**stack.workspace.env_vars, KEYS_VARIABLE: json.dumps(keys or {})}
         if checkpoint.foreign:
             _delete_own(stack, checkpoint, graph, options)
         elif is_destroy and not graph:
             stack.destroy(**options)
+        elif additions:
+            # Pulumi awaits what a program returns, though its type for a program does not say so.
+            program: Any = partial(register_with_additions, graph, settled, additions, reader.expect)
+            stack.up(program=program, **options)
         else:
             stack.up(program=partial(register, graph, settled), **options)
 

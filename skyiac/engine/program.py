@@ -1,5 +1,6 @@
 """Registers a graph with the running Pulumi program."""
 
+import asyncio
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import pulumi
 
+from skyiac.engine.additions import Additions
 from skyiac.engine.install import install_plugin
 from skyiac.engine.plugins import package_of, plugin_version
 from skyiac.errors import SkyiacError
@@ -16,51 +18,82 @@ from skyiac.targets.registry import target_of
 
 Keys = Collection[tuple[str, str]]
 
+_ADDITIONS_POLL_SECONDS = 0.2
+
 
 def register(graph: Graph, settled: Keys) -> None:
     """Registers every resource of the graph.
 
     Resources in `settled` stay as they are, even if a refresh found that others have changed them.
     """
-    providers: dict[str, pulumi.ProviderResource] = {}
-    shared: list[pulumi.Resource] = []
-    made: dict[str, pulumi.CustomResource] = {}
+    _Registrar(settled).register(graph)
 
-    def provider_of(resource: Resource) -> pulumi.ProviderResource | None:
+
+async def register_with_additions(
+    graph: Graph, settled: Keys, additions: Additions, on_addition: Callable[[Graph], object]
+) -> None:
+    """As `register`, but the program stays until its resources exist, and meanwhile registers the groups offered."""
+    registrar = _Registrar(settled)
+    unfinished = {asyncio.ensure_future(resource.urn.future()) for resource in registrar.register(graph)}
+    while not additions.is_closed:
+        if unfinished:
+            # A failed registration is the engine's to report, so its result is only collected here.
+            finished, unfinished = await asyncio.wait(unfinished, timeout=_ADDITIONS_POLL_SECONDS)
+            await asyncio.gather(*finished, return_exceptions=True)
+        on_addition(added := additions.take(is_last_call=not unfinished))
+        unfinished |= {asyncio.ensure_future(resource.urn.future()) for resource in registrar.register(added)}
+
+
+class _Registrar:
+    def __init__(self, settled: Keys) -> None:
+        self._settled = settled
+        self._providers: dict[str, pulumi.ProviderResource] = {}
+        self._registered: dict[str, pulumi.CustomResource] = {}
+        self._last_shared: list[pulumi.Resource] = []
+        """Shared resources are created one after another, and every task's resources wait for the last."""
+
+    def register(self, graph: Graph) -> list[pulumi.CustomResource]:
+        new = []
+        for group in sorted(graph, key=lambda group: group.is_task):
+            parent = pulumi.ComponentResource(TASK_COMPONENT, str(group))
+            for resource in graph[group]:
+                new.append(self._register(resource, parent))
+                if not group.is_task:
+                    self._last_shared = [new[-1]]
+        return new
+
+    def _register(self, resource: Resource, parent: pulumi.Resource) -> pulumi.CustomResource:
+        earlier = [self._registered[name] for name in map("::".join, resource.after) if name in self._registered]
+        options = pulumi.ResourceOptions(
+            parent=parent,
+            provider=self._provider_of(resource),
+            version=None if resource.provider is not None else plugin_version(package_of(resource.type)),
+            depends_on=[*self._last_shared, *earlier],
+            ignore_changes=_ignored(resource, self._settled),
+            protect=resource.protect or None,
+        )
+        registered = pulumi.CustomResource(resource.type, resource.name, self._resolved(resource.inputs), options)
+        self._registered["::".join(resource.key)] = registered
+        return registered
+
+    def _provider_of(self, resource: Resource) -> pulumi.ProviderResource | None:
         if resource.provider is None:
             return None
         package = package_of(resource.type)
         # The stored name is preferred, because a provider adds defaults to its stored settings, which changes the
         # digest.
         name = resource.provider_name or f"{package}-{digest(resource.provider)[:8]}"
-        if name not in providers:
+        if name not in self._providers:
             options = pulumi.ResourceOptions(version=plugin_version(package))
-            providers[name] = pulumi.ProviderResource(package, name, dict(resource.provider), options)
-        return providers[name]
+            self._providers[name] = pulumi.ProviderResource(package, name, dict(resource.provider), options)
+        return self._providers[name]
 
-    def resolved(value: Any) -> Any:
+    def _resolved(self, value: Any) -> Any:
         if is_ref(value):
-            return pulumi.Output.concat(value.get("prefix", ""), made[value[REF]].id)
+            return pulumi.Output.concat(value.get("prefix", ""), self._registered[value[REF]].id)
         if isinstance(value, dict):
-            return {key: resolved(item) for key, item in value.items()}
-        return list(map(resolved, value)) if isinstance(value, list) else value
-
-    for group in sorted(graph, key=lambda group: group.is_task):
-        parent = pulumi.ComponentResource(TASK_COMPONENT, str(group))
-        for resource in graph[group]:
-            earlier = [made[name] for name in map("::".join, resource.after) if name in made]
-            options = pulumi.ResourceOptions(
-                parent=parent,
-                provider=provider_of(resource),
-                version=None if resource.provider is not None else plugin_version(package_of(resource.type)),
-                depends_on=[*shared[-1:], *earlier],
-                ignore_changes=_ignored(resource, settled),
-                protect=resource.protect or None,
-            )
-            registered = pulumi.CustomResource(resource.type, resource.name, resolved(resource.inputs), options)
-            made["::".join(resource.key)] = registered
-            if not group.is_task:
-                shared.append(registered)
+            return {key: self._resolved(item) for key, item in value.items()}
+        return list(map(self._resolved, value)) if isinstance(value, list) else value
 
 
 def _ignored(resource: Resource, settled: Keys) -> list[str] | None:

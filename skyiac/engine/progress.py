@@ -25,8 +25,12 @@ class EventReader:
         self.error_texts: dict[Key, str] = {}
         self._emit = emit
         # An event's copy of the inputs has long values cut short, so steps take their resource from the graph.
-        self._desired = {resource.key: resource for resources in graph.values() for resource in resources}
+        self._desired: dict[Key, Resource] = {}
         self._started: dict[Key, float] = {}
+        self.expect(graph)
+
+    def expect(self, graph: Graph) -> None:
+        self._desired.update({resource.key: resource for resources in graph.values() for resource in resources})
 
     def __call__(self, event: EngineEvent) -> None:
         if (diagnostic := event.diagnostic_event) and diagnostic.severity == "error":

@@ -63,7 +63,8 @@ def test_status_gives_up_on_a_node_that_hangs_and_shows_the_other_stacks(machine
 
 
 @pytest.mark.slow
-def test_a_slow_create_holds_up_no_other_tasks_job_or_logs(machine):
+@pytest.mark.parametrize("end", ["succeeds", "fails", "is interrupted"])
+def test_a_slow_create_holds_up_no_other_tasks_nodes_job_or_logs(machine, end):
     python = machine.install(
         "slow-python",
         f"""
@@ -75,14 +76,20 @@ def test_a_slow_create_holds_up_no_other_tasks_job_or_logs(machine):
     tasks = {
         "slow": {"run": "echo late", "config": {"local": {"python": str(python)}}},
         "quick": {"run": "echo x >> $MARKS/runs; echo early"},
+        "next": {"after": ["quick"], "run": "echo y >> $MARKS/runs; echo second"},
     }
     defaults = {"resources": {"infra": "local"}, "envs": {"MARKS": str(machine.marks)}}
     machine.write("s.yaml", json.dumps({"defaults": defaults, "tasks": tasks}))
-    running = machine.start("up", "s.yaml", "--yes").wait_for("early\n")
+    running = machine.start("up", "s.yaml", "--yes").wait_for("early\n").wait_for("second\n")
     assert "created skyiac:local:Node slow-0" not in running.printed()
-    machine.mark("fail")
+    if end == "fails":
+        machine.mark("fail")
+    elif end == "is interrupted":
+        running.press_ctrl_c().wait_for("Finishing the steps under way")
     machine.mark("go")
-    running.finish(1)
-    (machine.marks / "fail").unlink()
-    assert "late" in machine.up("s.yaml").out
-    assert machine.marked("runs") == ["x"] and machine.job_states("s") == ["SUCCEEDED"] * 2
+    result = running.finish(0 if end == "succeeds" else 1)
+    (machine.marks / "fail").unlink(missing_ok=True)
+    assert ("late" in result.out, "late" in machine.up("s.yaml").out) == (end == "succeeds", end != "succeeds")
+    assert machine.marked("runs") == ["x", "y"] and machine.job_states("s") == ["SUCCEEDED"] * 3
+    machine.run("destroy", "s", "--yes")
+    machine.assert_nothing_is_left()

@@ -7,7 +7,7 @@ import pytest
 from skyiac.errors import SkyiacError
 from skyiac.graph import GroupKey, Step
 from skyiac.lifecycle.cost import max_hourly
-from skyiac.reconciler.apply import apply
+from skyiac.reconciler.apply import Apply
 from skyiac.state.approval import Replicas
 from tests.planning.world import World, task
 
@@ -53,4 +53,4 @@ def test_no_node_is_created_beyond_the_range_or_the_ceiling(price, replicas, ref
 
     locked = SimpleNamespace(stack=SimpleNamespace(checkpoint=checkpoint))
     with pytest.raises(SkyiacError, match=refusal) if refusal else pytest.raises(Allowed):
-        apply(locked, graph, steps, World([approved]).snapshot(), {})
+        Apply(locked, graph, steps, World([approved]).snapshot(), {}).run()
