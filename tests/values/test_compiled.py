@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from skyiac.targets.vm import ssh
-from skyiac.targets.vm.on_node import furnish
+from skyiac.targets.vm.on_node import bootstrap
 from skyiac.views.plan import plan_text
 from skyiac.views.text import Style
 from tests.clouds.planning import inputs
@@ -88,9 +88,9 @@ def test_setting_a_machine_up(machine, monkeypatch, infra):
     assert re.fullmatch(r"[a-z][a-z0-9-]*", disk), "it becomes a word in /etc/fstab"
 
     calls = recorder(machine, "docker")
-    monkeypatch.setattr(furnish, "pull", lambda *_: None)
-    monkeypatch.setattr(furnish, "works", lambda *argv: "inspect" not in argv)
-    furnish.start_container(access | {"registry": None, "privileged": False})
+    monkeypatch.setattr(bootstrap, "pull", lambda *_: None)
+    monkeypatch.setattr(bootstrap, "works", lambda *argv: "inspect" not in argv)
+    bootstrap.start_container(access | {"registry": None, "privileged": False})
     assert calls()[calls().index("--env") :][:3] == ["--env", VALUE, "image"]
 
 

@@ -75,8 +75,6 @@ if TYPE_CHECKING:
     from skyiac.targets.log_stores.capabilities import check_log_store as check_log_store
     from skyiac.targets.log_stores.destination import Destination as Destination
     from skyiac.targets.log_stores.destination import LogStore as LogStore
-    from skyiac.targets.vm.capabilities import labels_of as labels_of
-    from skyiac.targets.vm.capabilities import require_down as require_down
     from skyiac.targets.vm.cloud import Access as Access
     from skyiac.targets.vm.cloud import Cloud as Cloud
     from skyiac.targets.vm.cloud import Compiled as Compiled
@@ -85,11 +83,14 @@ if TYPE_CHECKING:
     from skyiac.targets.vm.cloud import Instance as Instance
     from skyiac.targets.vm.cloud import LiveAvailability as LiveAvailability
     from skyiac.targets.vm.cloud import LoginError as LoginError
+    from skyiac.targets.vm.cloud import LookupCache as LookupCache
     from skyiac.targets.vm.cloud import OutcomeStore as OutcomeStore
     from skyiac.targets.vm.cloud import Reservation as Reservation
     from skyiac.targets.vm.cloud import Watchdog as Watchdog
+    from skyiac.targets.vm.compile import access as access
+    from skyiac.targets.vm.compile import boot_script as boot_script
+    from skyiac.targets.vm.compile import node_tags as node_tags
     from skyiac.targets.vm.config import CloudConfig as CloudConfig
-    from skyiac.targets.vm.finder import LookupCache as LookupCache
     from skyiac.targets.vm.names import CLOUD_CONTROLLER_SETTINGS as CLOUD_CONTROLLER_SETTINGS
     from skyiac.targets.vm.names import CLUSTER as CLUSTER
     from skyiac.targets.vm.names import KEY as KEY
@@ -97,12 +98,11 @@ if TYPE_CHECKING:
     from skyiac.targets.vm.names import cloud_resource_types as cloud_resource_types
     from skyiac.targets.vm.names import cluster_name as cluster_name
     from skyiac.targets.vm.names import data_tags as data_tags
-    from skyiac.targets.vm.order import InstanceRequest as InstanceRequest
-    from skyiac.targets.vm.order import settings_of as settings_of
-    from skyiac.targets.vm.parts import access as access
-    from skyiac.targets.vm.parts import boot_script as boot_script
-    from skyiac.targets.vm.parts import node_tags as node_tags
+    from skyiac.targets.vm.request import InstanceRequest as InstanceRequest
+    from skyiac.targets.vm.request import settings_of as settings_of
     from skyiac.targets.vm.target import CloudTarget as CloudTarget
+    from skyiac.targets.vm.validate import labels_of as labels_of
+    from skyiac.targets.vm.validate import require_down as require_down
     from skyiac.transport import Stream as Stream
     from skyiac.transport import SubprocessTransport as SubprocessTransport
     from skyiac.transport import Transport as Transport
@@ -152,7 +152,7 @@ _EXPORTS = {
     "targets.hosts.on_node.folder": ("Folder",),
     "targets.log_stores.capabilities": ("check_log_store",),
     "targets.log_stores.destination": ("Destination", "LogStore"),
-    "targets.vm.capabilities": ("labels_of", "require_down"),
+    "targets.vm.validate": ("labels_of", "require_down"),
     "targets.vm.cloud": (
         "Access",
         "Cloud",
@@ -162,12 +162,12 @@ _EXPORTS = {
         "Instance",
         "LiveAvailability",
         "LoginError",
+        "LookupCache",
         "OutcomeStore",
         "Reservation",
         "Watchdog",
     ),
     "targets.vm.config": ("CloudConfig",),
-    "targets.vm.finder": ("LookupCache",),
     "targets.vm.names": (
         "CLOUD_CONTROLLER_SETTINGS",
         "CLUSTER",
@@ -177,8 +177,8 @@ _EXPORTS = {
         "cluster_name",
         "data_tags",
     ),
-    "targets.vm.order": ("InstanceRequest", "settings_of"),
-    "targets.vm.parts": ("access", "boot_script", "node_tags"),
+    "targets.vm.request": ("InstanceRequest", "settings_of"),
+    "targets.vm.compile": ("access", "boot_script", "node_tags"),
     "targets.vm.target": ("CloudTarget",),
     "transport": ("Stream", "SubprocessTransport", "Transport", "UnreachableError"),
 }

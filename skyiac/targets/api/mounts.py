@@ -40,13 +40,13 @@ class MountSupport:
     """The target accepts a volume that has one of SkyPilot's `type`s."""
 
 
-def mounts_at(site: MountSupport, query: PlacementQuery, findings: Findings) -> tuple[Mount, ...]:
+def mounts_at(support: MountSupport, query: PlacementQuery, findings: Findings) -> tuple[Mount, ...]:
     if not has_mount_requests(query.task, query.request):
         return ()
     found = []
     for request in read_mount_requests(query.task, query.request, query.owner, query.declared_volumes, findings):
         try:
-            mount = site.attach(_Resolver(site, query).resolve(request))
+            mount = support.attach(_Resolver(support, query).resolve(request))
             is_shared_by_nodes = mount.takes_fuse and mount.writes and query.task.spec.num_nodes > 1
             found.append(mount.warning(f"In {mount.destination}, {_NOT_AT_ONCE}") if is_shared_by_nodes else mount)
         except (SkyiacError, ValueError) as error:
@@ -66,18 +66,18 @@ def storage_inputs(query: PlacementQuery) -> object:
 
 def existing_storage(query: PlacementQuery, data: StorageSpec) -> list[StorageStatus]:
     """The stack's buckets or volumes that have this one's kind and name, in any store."""
-    ours = (one for group, one in query.existing_storage.items() if group.name.partition("/")[2] == data.label)
-    return [one for one in ours if one.kind == data.kind]
+    ours = (status for group, status in query.existing_storage.items() if group.name.partition("/")[2] == data.label)
+    return [status for status in ours if status.kind == data.kind]
 
 
 @dataclass(frozen=True)
 class _Resolver:
-    site: MountSupport
+    support: MountSupport
     query: PlacementQuery
 
     def resolve(self, request: MountRequest) -> Mount:
-        mount, infra = request.mount, self.site.infra
-        if request.only_on and not self.site.takes_typed_volumes:
+        mount, infra = request.mount, self.support.infra
+        if request.only_on and not self.support.takes_typed_volumes:
             raise SkyiacError(f"is a {request.only_on}, which {infra} does not have. Remove its 'type' to get a disk.")
         if mount.data and mount.data.kind == "volume":
             return self._volume(mount, mount.data)
@@ -91,21 +91,21 @@ class _Resolver:
         lasting = [
             status for status in existing_storage(self.query, data) if status.store not in here and status.persistent
         ]
-        if lasting and self.site.infra not in (*here, *(status.store for status in lasting)):
+        if lasting and self.support.infra not in (*here, *(status.store for status in lasting)):
             raise SkyiacError(f"{lasting[0].title} is in {lasting[0].location}, and its task must run there.")
-        return mount.with_data(store=self.site.infra)
+        return mount.with_data(store=self.support.infra)
 
     def _named_bucket(self, mount: Mount, data: StorageSpec) -> Mount:
         existing = {status.store for status in existing_storage(self.query, data)}
         in_a_store = sorted(existing & stores.SCHEMES.keys())
-        keeps_it_already = self.site.infra in existing and not (data.store or in_a_store)
-        store = data.store or next(iter(in_a_store), None) or (None if keeps_it_already else self.site.own_store)
+        keeps_it_already = self.support.infra in existing and not (data.store or in_a_store)
+        store = data.store or next(iter(in_a_store), None) or (None if keeps_it_already else self.support.own_store)
         if why := stores.why_not_a_name(data.name, store or ""):
             raise SkyiacError(f"'{data.name}' is not a bucket's name. {why}.")
         endpoints = endpoints_of(self.query.task)
         # A store that will not be used needs no address.
-        if store is None or not (store in existing or self.site.can_reach(stores.sketch(store, endpoints))):
-            return mount.with_data(store=self.site.infra)
+        if store is None or not (store in existing or self.support.can_reach(stores.sketch(store, endpoints))):
+            return mount.with_data(store=self.support.infra)
         remote = stores.in_store(store, data.name, endpoints)
         if remote.endpoint and (remote.kind != "s3" or not data.persistent):
             why = "makes none at this endpoint" if data.persistent else "could not delete it without its keys"
@@ -113,22 +113,24 @@ class _Resolver:
         return mount.with_data(store=store).but(remote=remote.below(mount.sub_path) if mount.sub_path else remote)
 
     def _logged_in(self, mount: Mount, remote: Remote) -> Mount:
-        site, cloud, spec = self.site, stores.cloud_of(remote), self.query.task.spec
+        support, cloud, spec = self.support, stores.cloud_of(remote), self.query.task.spec
         if remote.kind in ("hf", "http"):
             return mount.but(note="downloaded")
-        keys, has_identity = stores.keys_among(remote, spec.secrets), bool(cloud and site.has_identity(cloud))
+        keys, has_identity = stores.keys_among(remote, spec.secrets), bool(cloud and support.has_identity(cloud))
         if has_identity and (mount.data or not keys):
             remote = remote.model_copy(update={"login": "identity"})
         elif keys:
             remote = remote.model_copy(update={"login": "secrets", "keys": keys})
         elif not remote.may_be_public:
-            raise SkyiacError(f"nodes on {site.infra} cannot log in to {remote.store}. {self._give_keys(remote)}")
+            raise SkyiacError(f"nodes on {support.infra} cannot log in to {remote.store}. {self._give_keys(remote)}")
         elif mount.writes:
             mount = mount.but(read_only=True).warning(
                 f"{remote.url} is mounted read-only, and must be public. Otherwise: {self._give_keys(remote)}"
             )
-        if site.cloud != (cloud or remote.store) and (cloud or remote.kind == "azure" or (site.cloud and mount.writes)):
-            mount = mount.warning(f"{remote.url} is not in the same cloud as the nodes on {site.infra}. {_EGRESS}")
+        if support.cloud != (cloud or remote.store) and (
+            cloud or remote.kind == "azure" or (support.cloud and mount.writes)
+        ):
+            mount = mount.warning(f"{remote.url} is not in the same cloud as the nodes on {support.infra}. {_EGRESS}")
         mount = mount.but(remote=remote)
         if mount.data:
             return mount.with_data(is_own=self._is_to_be_made(mount.data, remote))
@@ -141,7 +143,7 @@ class _Resolver:
 
     def _keys(self, remote: Remote) -> dict[str, str] | None:
         """Returns the task's secrets, or None if one that opens the remote has no value. A plan does not need them."""
-        given = {name: one.get_secret_value() for name, one in self.query.task.spec.secrets.items() if one}
+        given = {name: secret.get_secret_value() for name, secret in self.query.task.spec.secrets.items() if secret}
         return given if given.keys() >= set(remote.keys) else None
 
     def _is_to_be_made(self, data: StorageSpec, remote: Remote) -> bool:
@@ -152,7 +154,7 @@ class _Resolver:
         try:
             sight = bucket_driver_for(remote.store).look(whole, keys)
         except SkyiacError as error:
-            if getattr(error, "is_missing", False) and self.site.cloud == stores.cloud_of(remote):
+            if getattr(error, "is_missing", False) and self.support.cloud == stores.cloud_of(remote):
                 return True  # the plan says that the login is missing
             raise
         if sight == "denied":
@@ -160,7 +162,10 @@ class _Resolver:
         return sight == "missing"
 
     def _looked_at(self, mount: Mount, remote: Remote) -> Mount:
-        """Checks the bucket from this machine. The nodes may have other rights, and check again before each job."""
+        """Checks the bucket from this machine.
+
+        The nodes may have other permissions, and check again before each job.
+        """
         look = bucket_driver_for(remote.store).look
         keys = None if remote.login == "none" else self._keys(remote) if remote.keys else {}
         # The file that names an endpoint may be a stranger's. S3 gets only a signature, but this would send a token.
@@ -176,7 +181,7 @@ class _Resolver:
             sight = look(remote, None)
         if sight == "missing" or (sight == "empty" and mount.mode == "COPY"):
             raise SkyiacError(f"{remote.url} does not exist. Check it, or write 'name' to have a bucket made.")
-        if sight == "denied" and (remote.login != "identity" or self.site.is_the_user):
+        if sight == "denied" and (remote.login != "identity" or self.support.is_the_user):
             advice = {"none": self._give_keys(remote), "secrets": "Check its keys.", "identity": "Log in to its cloud."}
             raise SkyiacError(f"there is no permission to read {remote.url}. {advice[remote.login]}")
         return (

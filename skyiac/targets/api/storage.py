@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 Sight = Literal["there", "missing", "empty", "denied"]
 """The outcome of looking a bucket up. `empty` means that the bucket exists, and has nothing at the path."""
 MOST_COUNTED = 1000
-"""The most objects that are counted to measure a bucket. One request lists that many."""
-"""A driver stops measuring a bucket after this many objects."""
+"""A driver stops measuring a bucket after this many objects, which one request can list."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """AWS as a `Cloud`, and its target."""
 
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -8,22 +7,16 @@ from typing import Any, Literal
 from skyiac.catalog.offering import Offering
 from skyiac.graph import Resource
 from skyiac.targets.api.placement import CapacityFailure, Placement, PlacementQuery
-from skyiac.targets.aws import capabilities, delegation, leftovers, live, lookups
-from skyiac.targets.aws.api import HOW_TO_LOG_IN, identity
+from skyiac.targets.aws import controller_iam, instances, lookups, validate
+from skyiac.targets.aws.client import identity, missing_login
 from skyiac.targets.aws.compile import WATCHDOG, compile_task, why_no_stop
-from skyiac.targets.aws.disks import priced
-from skyiac.targets.aws.leftovers import delete_policy
+from skyiac.targets.aws.instances import delete_policy
+from skyiac.targets.aws.lookups import live_availability
 from skyiac.targets.aws.names import INSTANCE, POLICY
-from skyiac.targets.aws.today import today
-from skyiac.targets.aws.volumes import find
+from skyiac.targets.aws.storage import boot_disk, find_volumes
 from skyiac.targets.vm.cloud import Cloud, Disk, FoundDisk
 from skyiac.targets.vm.target import CloudTarget
 
-_LOGIN_VARIABLES = (
-    *("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
-    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
-)
-_LOGIN_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
 _REFUSALS: dict[str, tuple[Literal["zone", "region"], str]] = {
     "InsufficientInstanceCapacity": ("zone", "no capacity"),
     "InsufficientHostCapacity": ("zone", "no capacity"),
@@ -48,20 +41,17 @@ class Aws(Cloud):
     has_zones = has_firewall = can_stop = has_identity = True
     peer_network = "private"
     watchdog = WATCHDOG
-    outcomes = live
+    outcomes = instances
 
-    check = staticmethod(capabilities.check)
-    today = staticmethod(today)
+    missing_login = staticmethod(missing_login)
+    check = staticmethod(validate.check)
+    live_availability = staticmethod(live_availability)
     compile = staticmethod(compile_task)
-    plan_identity = staticmethod(delegation.plan_identity)
-    instances = staticmethod(live.instances)
-    power = staticmethod(live.power)
-    exists = staticmethod(leftovers.exists)
-    delete = staticmethod(leftovers.delete)
-
-    def missing_login(self) -> str | None:
-        files = (os.environ.get(variable) or os.path.expanduser(path) for variable, path in _LOGIN_FILES.items())
-        return None if any(map(os.environ.get, _LOGIN_VARIABLES)) or any(map(os.path.isfile, files)) else HOW_TO_LOG_IN
+    plan_identity = staticmethod(controller_iam.plan_identity)
+    power = staticmethod(instances.power)
+    exists = staticmethod(instances.exists)
+    delete = staticmethod(instances.delete)
+    instances = staticmethod(instances.list_instances)
 
     def log_in(self, settings: Mapping[str, Any]) -> str:
         return str(identity()["Arn"])
@@ -75,10 +65,10 @@ class Aws(Cloud):
         return f"needs NVIDIA's GRID driver, which the default image lacks. {advice}" if needs_grid else None
 
     def disk(self, instance_type: str, gigabytes: int, tier: str) -> Disk:
-        return priced(gigabytes, tier)
+        return boot_disk(gigabytes, tier)
 
     def find_disk(self, name: str, regions: Collection[str], settings: Mapping[str, Any]) -> list[FoundDisk]:
-        return find(name, regions)
+        return find_volumes(name, regions)
 
     def why_no_stop(self, placement: Placement, settings: Mapping[str, Any]) -> str | None:
         return why_no_stop(placement)
@@ -92,7 +82,7 @@ class Aws(Cloud):
         return CapacityFailure(scope, f"{reason} ({found[1]})")
 
     def remove_shared(self, resources: Sequence[Resource]) -> list[str]:
-        if not (policy := next((one for one in resources if one.type == POLICY), None)):
+        if not (policy := next((resource for resource in resources if resource.type == POLICY), None)):
             return []
         return delete_policy(policy)
 

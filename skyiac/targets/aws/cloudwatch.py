@@ -1,4 +1,4 @@
-"""CloudWatch Logs."""
+"""Ships jobs' output to CloudWatch Logs."""
 
 import configparser
 import os
@@ -36,14 +36,14 @@ def _group(destination: Destination) -> str:
 
 
 def _streams(destination: Destination) -> str:
-    """What the task's streams start with. The owner keeps two people's stacks of one name apart."""
+    """Returns the prefix of the task's streams. The owner keeps two people's stacks of one name apart."""
     return f"{destination.settings.get('log_stream_prefix', '')}{destination.owner}/{ascii_name(destination.task)}/"
 
 
 def statements(destination: Destination, arn: str, region: str, *, for_all_tasks: bool = False) -> list[dict[str, Any]]:
-    """Nodes may add to their own task's streams, and read nothing."""
+    """Lets nodes append to their own task's streams, and read nothing."""
     group = f"{arn}:logs:{destination.settings.get('region', region)}:*:log-group:{_group(destination)}"
-    start = _streams(destination).removesuffix(f"{ascii_name(destination.task)}/" * for_all_tasks)
+    start = _streams(destination).removesuffix(f"{ascii_name(destination.task)}/" if for_all_tasks else "")
     streams = f"{group}:log-stream:{start}*"
     write = {"Effect": "Allow", "Action": ["logs:CreateLogStream", "logs:PutLogEvents"], "Resource": streams}
     create = {"Effect": "Allow", "Action": "logs:CreateLogGroup", "Resource": [group, f"{group}:*"]}

@@ -1,4 +1,4 @@
-"""A task on EC2: its instances, and the key, group, role and bucket that they need."""
+"""Compiles a task for EC2: its instances, and the key pair, security group, role and bucket that they need."""
 
 import json
 import re
@@ -9,15 +9,23 @@ from typing import Any
 from skyiac.graph import Resource, ref
 from skyiac.names import counted, digest
 from skyiac.targets.api.placement import Placement
-from skyiac.targets.aws import disks, log_access, names, policies
-from skyiac.targets.aws.controller_scope import ControllerScope, PolicyBuilder
-from skyiac.targets.aws.grants import statements
-from skyiac.targets.aws.policies import document
-from skyiac.targets.vm import parts
-from skyiac.targets.vm.cloud import Compiled, Watchdog
-from skyiac.targets.vm.finder import LookupCache
+from skyiac.targets.aws import iam, names
+from skyiac.targets.aws.controller_iam import ControllerScope, PolicyBuilder
+from skyiac.targets.aws.iam import document
+from skyiac.targets.aws.storage import volume_settings
+from skyiac.targets.vm.cloud import Compiled, LookupCache, Watchdog
+from skyiac.targets.vm.compile import (
+    access,
+    boot_script,
+    checked_image,
+    default_image_note,
+    disk_inputs,
+    must_reach,
+    node_tags,
+    takes_the_gpu_image,
+)
 from skyiac.targets.vm.names import CLUSTER, KEY, NOT_LOOKED_UP
-from skyiac.targets.vm.order import ANYWHERE, InstanceRequest
+from skyiac.targets.vm.request import ANYWHERE, InstanceRequest
 
 _UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/{}/hvm/ebs-gp3/ami-id"
 _WITH_NVIDIA = "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
@@ -34,51 +42,53 @@ def why_no_stop(placement: Placement) -> str | None:
     return "spot machines on AWS cannot be stopped" if placement.spot else None
 
 
-def compile_task(order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:
-    return _Compiler(order, placement, find).run()
+def compile_task(request: InstanceRequest, placement: Placement, lookup: LookupCache) -> Compiled:
+    return _Compiler(request, placement, lookup).run()
 
 
 class _Compiler:
-    def __init__(self, order: InstanceRequest, placement: Placement, find: LookupCache) -> None:
-        self._order, self._placement, self._find = order, placement, find
-        self._region, self._settings = placement.region or "", order.settings
-        self._account = self._find("account", otherwise=NOT_LOOKED_UP)
-        self._name = self._role = order.name(self._region)
-        self._bucket = f"skyiac-{digest([order.cluster, self._region])[:24]}"
-        if order.is_bounded and not order.earlier_bucket:
-            self._role = policies.role_prefix(order.owner) + self._name.removeprefix("sky-")
-            self._bucket = policies.bucket_prefix(order.owner) + self._bucket.removeprefix("skyiac-")
-        self._arn = policies.partition_of(self._region)
+    def __init__(self, request: InstanceRequest, placement: Placement, lookup: LookupCache) -> None:
+        self._request, self._placement, self._lookup = request, placement, lookup
+        self._region, self._settings = placement.region or "", request.settings
+        self._account = self._lookup("account", otherwise=NOT_LOOKED_UP)
+        self._name = self._role = request.name(self._region)
+        self._bucket = f"skyiac-{digest([request.cluster, self._region])[:24]}"
+        if request.has_boundary and not request.earlier_bucket:
+            self._role = iam.role_prefix(request.owner) + self._name.removeprefix("sky-")
+            self._bucket = iam.bucket_prefix(request.owner) + self._bucket.removeprefix("skyiac-")
+        self._arn = iam.partition_of(self._region)
         self._resources: list[Resource] = []
         self._notes: dict[str, str] = {}
 
     def run(self) -> Compiled:
-        order, settings = self._order, self._settings
+        request, settings = self._request, self._settings
         facts: dict[str, Any] = {"account": self._account, "bucket": self._bucket}
         facts["whyNoStop"] = why_no_stop(self._placement) or ""
-        ids = {disk.name: ref((names.VOLUME, disk.resource_name)) if disk.is_own else disk.id for disk in order.disks}
+        ids = {disk.name: ref((names.VOLUME, disk.resource_name)) if disk.is_own else disk.id for disk in request.disks}
         devices = {name: f"/dev/sd{letter}" for name, letter in zip(ids, ascii_lowercase[5:], strict=False)}
-        facts |= parts.disks(order, {name: {"id": ids[name], "device": devices[name]} for name in ids})
-        self._resources.append(parts.access(order, self._placement, user=settings.get("ssh_user", "ubuntu"), **facts))
+        facts |= disk_inputs(request, {name: {"id": ids[name], "device": devices[name]} for name in ids})
+        self._resources.append(access(request, self._placement, user=settings.get("ssh_user", "ubuntu"), **facts))
         vpcs = [*filter(None, [settings.get("vpc_name")]), *settings.get("vpc_names", ())]
-        subnet = self._find(
+        subnet = self._lookup(
             "subnet",
-            *(self._region, self._placement.zone, vpcs, settings.get("subnet_names", []), order.is_private),
+            *(self._region, self._placement.zone, vpcs, settings.get("subnet_names", []), request.is_private),
             otherwise={"id": NOT_LOOKED_UP, "vpc": NOT_LOOKED_UP, "isPublic": True},
         )
         image = self._image()
         self._add(names.KEY_PAIR, {"keyName": self._name, "publicKey": ref(KEY)})
-        group = self._security_group(subnet["vpc"], order.name(self._region, subnet["vpc"]))
+        group = self._security_group(subnet["vpc"], request.name(self._region, subnet["vpc"]))
         common = {"ami": image, "keyName": self._name, "iamInstanceProfile": self._identity()}
         common |= self._network(subnet, group) | self._machine()
         needs = tuple(resource.key for resource in self._resources)
-        groups = [one.inputs["name"] for one in self._resources if one.type == names.SECURITY_GROUP] or [group]
-        for rank in range(order.machines):
-            made_of = [image, subnet["id"], groups, order.reservation, settings.get("post_provision_runcmd"), *ids]
-            tags = parts.node_tags(order, self._placement, rank, *made_of) | {"Name": f"{order.cluster}-{rank}"}
+        groups = [resource.inputs["name"] for resource in self._resources if resource.type == names.SECURITY_GROUP] or [
+            group
+        ]
+        for rank in range(request.machines):
+            made_of = [image, subnet["id"], groups, request.reservation, settings.get("post_provision_runcmd"), *ids]
+            tags = node_tags(request, self._placement, rank, *made_of) | {"Name": f"{request.cluster}-{rank}"}
             node = Resource(
                 type=names.INSTANCE,
-                name=f"{order.task}-{rank}",
+                name=f"{request.task}-{rank}",
                 inputs={**common, "tags": tags},
                 provider=self._provider() | {"maxRetries": _LAUNCH_ATTEMPTS},
                 after=needs,
@@ -96,48 +106,48 @@ class _Compiler:
     def _add(
         self, kind: str, inputs: dict[str, Any], *after: Resource, suffix: str = "", updatable: tuple[str, ...] = ()
     ) -> Resource:
-        tags = {} if kind in _WITHOUT_TAGS else {"tags": self._order.tags}
+        tags = {} if kind in _WITHOUT_TAGS else {"tags": self._request.tags}
         resource = Resource(
             type=kind,
-            name=self._order.task + suffix,
+            name=self._request.task + suffix,
             inputs=inputs | tags,
             provider=self._provider(),
-            after=tuple(one.key for one in (self._resources[0], *after)),
+            after=tuple(resource.key for resource in (self._resources[0], *after)),
             updatable=(*updatable, *tags),
         )
         self._resources.append(resource)
         return resource
 
     def _image(self) -> str:
-        order, placement = self._order, self._placement
-        if wanted := order.image_in(self._region):
+        request, placement = self._request, self._placement
+        if wanted := request.image_in(self._region):
             note = "your own"
-        elif parts.takes_the_gpu_image(placement):
-            wanted, note = _WITH_NVIDIA.format(order.arch), parts.default_image_note(placement)
+        elif takes_the_gpu_image(placement):
+            wanted, note = _WITH_NVIDIA.format(request.arch), default_image_note(placement)
         elif any(name.startswith(("Inferentia", "Trainium")) for name in placement.gpus):
             wanted, note = _WITH_NEURON, "Ubuntu 24.04 with Neuron"
         else:
-            wanted, note = _UBUNTU.format(order.arch.replace("x86_64", "amd64")), parts.default_image_note(placement)
-        unknown = {"id": NOT_LOOKED_UP if wanted.startswith("/") else wanted, "gigabytes": 0, "arch": order.arch}
-        image = self._find("image", self._region, wanted, otherwise=unknown)
-        self._notes["image"] = parts.checked_image(image, order, note)
+            wanted, note = _UBUNTU.format(request.arch.replace("x86_64", "amd64")), default_image_note(placement)
+        unknown = {"id": NOT_LOOKED_UP if wanted.startswith("/") else wanted, "gigabytes": 0, "arch": request.arch}
+        image = self._lookup("image", self._region, wanted, otherwise=unknown)
+        self._notes["image"] = checked_image(image, request, note)
         return str(image["id"])
 
     def _security_group(self, vpc: str, name: str) -> Any:
         if own := self._settings.get("security_group_name"):
             self._notes["open"] = f"whatever your security group {own} allows"
-            return self._find("security_group", self._region, vpc, own, otherwise=NOT_LOOKED_UP)
+            return self._lookup("security_group", self._region, vpc, own, otherwise=NOT_LOOKED_UP)
         sources: dict[str, list[str]] = {}
-        for one in self._order.open_ports:
-            sources |= {port: [*sources.get(port, ()), *one.sources] for port in one.ports}
-        if self._order.peers:
+        for opened in self._request.open_ports:
+            sources |= {port: [*sources.get(port, ()), *opened.sources] for port in opened.ports}
+        if self._request.peers:
             # Each task's group comes and goes with its own turn, and EC2 deletes no group that another's rule names.
-            ranges = self._find("vpc_ranges", self._region, vpc, otherwise=[NOT_LOOKED_UP])
-            sources |= {port: [*sources.get(port, ()), *ranges] for port in self._order.ports}
+            ranges = self._lookup("vpc_ranges", self._region, vpc, otherwise=[NOT_LOOKED_UP])
+            sources |= {port: [*sources.get(port, ()), *ranges] for port in self._request.ports}
             self._notes["peers"] = "all machines in its VPC reach its ports, so that the stack's other tasks can"
         ingress: list[dict[str, Any]] = [
             {"protocol": "tcp", "fromPort": int(ends[0]), "toPort": int(ends[-1]), "cidrBlocks": blocks}
-            for ends, blocks in ((port.split("-"), list(dict.fromkeys(some))) for port, some in sources.items())
+            for ends, blocks in ((port.split("-"), list(dict.fromkeys(cidrs))) for port, cidrs in sources.items())
         ]
         inputs = {
             "name": name,
@@ -150,65 +160,71 @@ class _Compiler:
         return ref(self._add(names.SECURITY_GROUP, inputs, updatable=("ingress",)).key)
 
     def _identity(self) -> str:
-        """Nodes may add to their own bucket, use the task's, and terminate one another. Nothing else."""
-        order = self._order
+        """Lets nodes add to their own bucket, use the task's buckets and terminate one another, and nothing else."""
+        request = self._request
         bucket = self._add(names.BUCKET, {"bucket": self._bucket, "forceDestroy": True})
         write = {"Effect": "Allow", "Action": "s3:PutObject", "Resource": f"{self._arn}:s3:::{self._bucket}/*"}
-        if order.identity:
-            role_arn = self._find("role_of", self._region, order.identity, otherwise=NOT_LOOKED_UP)
+        if request.identity:
+            role_arn = self._lookup("role_of", self._region, request.identity, otherwise=NOT_LOOKED_UP)
             inputs = {"bucket": self._bucket, "policy": document(write | {"Principal": {"AWS": role_arn}})}
             self._add(names.BUCKET_POLICY, inputs, bucket, updatable=("policy",))
-            self._notes["runs as"] = f"your instance profile {order.identity}" + parts.must_reach(order)
-            return order.identity
+            self._notes["runs as"] = f"your instance profile {request.identity}" + must_reach(request)
+            return request.identity
         end = {
             "Effect": "Allow",
             "Action": "ec2:TerminateInstances",
             "Resource": f"{self._arn}:ec2:{self._region}:*:instance/*",
-            "Condition": {"StringEquals": {f"aws:ResourceTag/{CLUSTER}": order.cluster}},
+            "Condition": {"StringEquals": {f"aws:ResourceTag/{CLUSTER}": request.cluster}},
         }
         trust = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"Service": "ec2.amazonaws.com"}}
-        limit = policies.boundary_arn(self._arn, self._account, order.owner)
-        bounded = {"permissionsBoundary": limit} if order.is_bounded else {}
-        inputs = {"name": self._role, "assumeRolePolicy": document(trust), **bounded}
-        role = self._add(names.ROLE, inputs, updatable=tuple(bounded))
+        limit = iam.boundary_arn(self._arn, self._account, request.owner)
+        with_boundary = {"permissionsBoundary": limit} if request.has_boundary else {}
+        inputs = {"name": self._role, "assumeRolePolicy": document(trust), **with_boundary}
+        role = self._add(names.ROLE, inputs, updatable=tuple(with_boundary))
         self._add(names.ROLE_POLICY, {"name": "skyiac", "role": self._role, "policy": document(write, end)}, role)
-        if order.grants:
-            inputs = {"name": "buckets", "role": self._role, "policy": document(*statements(self._arn, order.grants))}
+        if request.grants:
+            inputs = {
+                "name": "buckets",
+                "role": self._role,
+                "policy": document(*iam.bucket_statements(self._arn, request.grants)),
+            }
             self._add(names.ROLE_POLICY, inputs, role, suffix="/buckets", updatable=("policy",))
-        if order.log_store is not None:
-            self._resources.append(log_access.policy(order, role, self._arn, self._region))
-        if order.scope is not None:
-            self._empower(role, ControllerScope.model_validate(order.scope))
+        if request.log_store is not None:
+            self._resources.append(iam.log_policy(request, role, self._arn, self._region))
+        if request.scope is not None:
+            self._add_controller_policy(role, ControllerScope.model_validate(request.scope))
         self._add(names.INSTANCE_PROFILE, {"name": self._role, "role": self._role}, role)
         return self._role
 
-    def _empower(self, role: Resource, scope: ControllerScope) -> None:
-        rights = PolicyBuilder(scope, self._order.owner, self._arn, self._account).statements(self._role, self._bucket)
-        inputs = {"name": "controller", "role": self._role, "policy": document(*rights)}
+    def _add_controller_policy(self, role: Resource, scope: ControllerScope) -> None:
+        statements = PolicyBuilder(scope, self._request.owner, self._arn, self._account).statements(
+            self._role, self._bucket
+        )
+        inputs = {"name": "controller", "role": self._role, "policy": document(*statements)}
         self._add(names.ROLE_POLICY, inputs, role, suffix="/controller", updatable=("policy",))
         self._notes["may"] = scope.summary
 
     def _network(self, subnet: dict[str, Any], group: Any) -> dict[str, Any]:
-        order, is_public = self._order, not self._order.is_private
-        # Said only where it must be: a stopped instance has no address, which the provider takes for a change.
+        request, is_public = self._request, not self._request.is_private
+        # This is set only if it must be, since the provider takes a stopped instance's missing address for a change.
         plain: dict[str, Any] = {} if subnet["isPublic"] == is_public else {"associatePublicIpAddress": is_public}
         plain |= {"subnetId": subnet["id"], "vpcSecurityGroupIds": [group]}
-        if not order.fast_network:
+        if not request.fast_network:
             return plain
         together = {}
-        # Even for one node, which could not join or leave it later. A reservation has a place of its own.
-        if not order.reservation and not (self._placement.instance_type or "").startswith(("t2", "t3", "t4")):
-            name = order.name(self._placement.zone)
+        # A single node gets a group too, since it could not join one later. A reservation has its own placement.
+        if not request.reservation and not (self._placement.instance_type or "").startswith(("t2", "t3", "t4")):
+            name = request.name(self._placement.zone)
             self._add(names.PLACEMENT_GROUP, {"name": name, "strategy": "cluster"})
             together["placementGroup"] = name
-        most = self._find("efa_interfaces", self._region, self._placement.instance_type, otherwise=None)
+        most = self._lookup("efa_interfaces", self._region, self._placement.instance_type, otherwise=None)
         if not most:
             self._notes["network"] = "EFA, if the machine has it" if most is None else "this machine has no EFA"
             return plain | together
         # EC2 gives no public address to an instance with several interfaces.
         count = 1 if is_public else most
         more = f" of {most}; use_internal_ips gives all" if count < most else ""
-        self._notes["network"] = counted(count, "EFA interface") + more + ", in a placement group" * bool(together)
+        self._notes["network"] = counted(count, "EFA interface") + more + (", in a placement group" if together else "")
         interfaces = [
             {
                 "networkCardIndex": card,
@@ -221,37 +237,37 @@ class _Compiler:
             }
             for card in range(count)
         ]
-        name = order.name(subnet["id"], count, is_public, self._settings.get("security_group_name"))
-        groups = (one for one in self._resources if one.type == names.SECURITY_GROUP)
+        name = request.name(subnet["id"], count, is_public, self._settings.get("security_group_name"))
+        groups = (resource for resource in self._resources if resource.type == names.SECURITY_GROUP)
         template = self._add(names.LAUNCH_TEMPLATE, {"name": name, "networkInterfaces": interfaces}, *groups)
         return together | {"launchTemplate": {"id": ref(template.key), "version": "1"}}
 
     def _machine(self) -> dict[str, Any]:
-        order, placement = self._order, self._placement
-        disk = disks.settings(order.disk_gb, order.disk_tier)
-        self._notes["disk"] = f"{order.disk_gb} GB {disk['volumeType']}, encrypted"
+        request, placement = self._request, self._placement
+        disk = volume_settings(request.disk_gb, request.disk_tier)
+        self._notes["disk"] = f"{request.disk_gb} GB {disk['volumeType']}, encrypted"
         inputs: dict[str, Any] = {
             "instanceType": placement.instance_type,
             # Two hops let a job's own containers use the role.
             "metadataOptions": {"httpEndpoint": "enabled", "httpTokens": "required", "httpPutResponseHopLimit": 2},
-            "rootBlockDevice": {**disk, "volumeSize": order.disk_gb, "encrypted": True, "deleteOnTermination": True},
+            "rootBlockDevice": {**disk, "volumeSize": request.disk_gb, "encrypted": True, "deleteOnTermination": True},
             # These go with the launch itself, as `enforce_tags` asks. The root device's own would come after it.
-            "volumeTags": order.tags,
+            "volumeTags": request.tags,
             "userData": self._user_data(),
         }
         if placement.spot:  # a persistent request would launch again after `destroy`
             spot = {"spotInstanceType": "one-time", "instanceInterruptionBehavior": "terminate"}
             inputs["instanceMarketOptions"] = {"marketType": "spot", "spotOptions": spot}
-        if order.reservation:
-            self._notes["reserved"] = order.reservation
-            target = {"capacityReservationTarget": {"capacityReservationId": order.reservation}}
+        if request.reservation:
+            self._notes["reserved"] = request.reservation
+            target = {"capacityReservationTarget": {"capacityReservationId": request.reservation}}
             inputs["capacityReservationSpecification"] = target
-            inputs |= {"instanceMarketOptions": {"marketType": "capacity-block"}} if order.is_prepaid_block else {}
+            inputs |= {"instanceMarketOptions": {"marketType": "capacity-block"}} if request.is_prepaid_block else {}
         return inputs
 
     def _user_data(self) -> str:
         facts = {"bucket": self._bucket, "region": self._region, "spot": self._placement.spot}
-        script = parts.boot_script(self._order, WATCHDOG, can_stop=not why_no_stop(self._placement), **facts)
+        script = boot_script(self._request, WATCHDOG, can_stop=not why_no_stop(self._placement), **facts)
         commands = self._settings.get("post_provision_runcmd")
         lines = ["#cloud-config", *([f"runcmd: {_as_yaml(commands)}"] if commands else []), "write_files:"]
         lines += ["- path: /var/lib/cloud/scripts/per-boot/skyiac", "  permissions: '0700'", "  content: |"]
@@ -259,6 +275,6 @@ class _Compiler:
 
 
 def _as_yaml(value: object) -> str:
-    """JSON, in ASCII. Its own escape for a character beyond U+FFFF is a pair, which YAML does not join."""
+    """Writes JSON in ASCII with YAML's escapes. JSON's own would be surrogate pairs, which YAML does not join."""
     escaped = json.dumps(value, ensure_ascii=False)
     return re.sub(r"[^ -~]", lambda match: f"\\U{ord(match[0]):08x}", escaped)

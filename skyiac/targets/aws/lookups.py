@@ -1,12 +1,19 @@
-"""What compiling needs to know of the account. Each answer is plain data, and is pinned."""
+"""Looks up what placing and compiling need to know of the account. A pin stores the answers that compiling gets."""
 
+import math
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from skyiac.catalog.offering import Offering
 from skyiac.errors import SkyiacError
-from skyiac.targets.api.placement import UnavailableError
-from skyiac.targets.aws.api import Api, filters, identity
+from skyiac.targets.api.placement import PlacementQuery, UnavailableError
+from skyiac.targets.aws.client import Api, RefusedError, filters, home_region, identity
+from skyiac.targets.vm.cloud import LiveAvailability, Reservation
+from skyiac.targets.vm.request import settings_of
 
 _NO_IMAGE = ("InvalidAMIID.NotFound", "InvalidAMIID.Unavailable", "InvalidAMIID.Malformed")
 
@@ -17,7 +24,7 @@ def account() -> str:
 
 @cache
 def image(region: str, wanted: str) -> dict[str, Any]:
-    """`wanted` is an AMI's id, or the public parameter that holds the newest."""
+    """Describes an image. `wanted` is an AMI's id, or the public parameter that holds the newest id."""
     api, image_id = Api(region), wanted
     if wanted.startswith("/"):
         if not (answer := api.call("ssm", "get_parameter", Name=wanted, absent=["ParameterNotFound"])):
@@ -26,7 +33,9 @@ def image(region: str, wanted: str) -> dict[str, Any]:
     if not (found := api.call("ec2", "describe_images", ImageIds=[image_id], absent=_NO_IMAGE).get("Images")):
         raise UnavailableError(f"{region} has no image {image_id} that your account may use. An AMI has one region.")
     root = [
-        one for one in found[0].get("BlockDeviceMappings", ()) if one["DeviceName"] == found[0].get("RootDeviceName")
+        device
+        for device in found[0].get("BlockDeviceMappings", ())
+        if device["DeviceName"] == found[0].get("RootDeviceName")
     ]
     size = root[0].get("Ebs", {}).get("VolumeSize", 0) if root else 0
     return {"id": image_id, "gigabytes": size, "arch": found[0].get("Architecture")}
@@ -38,7 +47,8 @@ def _subnets(region: str, vpcs: tuple[str, ...], names: tuple[str, ...]) -> list
     if vpcs or not names:
         searches = [filters(vpc_id=vpc) if vpc.startswith("vpc-") else filters(name=vpc) for vpc in vpcs]
         answers = (
-            api.call("ec2", "describe_vpcs", Filters=one)["Vpcs"] for one in searches or [filters(is_default="true")]
+            api.call("ec2", "describe_vpcs", Filters=search)["Vpcs"]
+            for search in searches or [filters(is_default="true")]
         )
         if not (found := next(filter(None, answers), None)):
             what = f"VPC named {' or '.join(vpcs)}" if vpcs else "default VPC"
@@ -47,7 +57,7 @@ def _subnets(region: str, vpcs: tuple[str, ...], names: tuple[str, ...]) -> list
             raise UnavailableError(f"{region} has several VPCs of that name. Give config.aws.vpc_name an id.")
         vpc_id = found[0]["VpcId"]
     listed = api.every("ec2", "describe_subnets", "Subnets", Filters=filters(vpc_id=vpc_id) if vpc_id else [])
-    return [one for one in listed if not names or {one["SubnetId"], *_names(one)} & set(names)]
+    return [subnet for subnet in listed if not names or {subnet["SubnetId"], *_names(subnet)} & set(names)]
 
 
 def _names(described: dict[str, Any]) -> list[str]:
@@ -56,20 +66,22 @@ def _names(described: dict[str, Any]) -> list[str]:
 
 def subnet(region: str, zone: str, vpcs: Sequence[str], names: Sequence[str], is_private: bool) -> dict[str, Any]:
     listed = _subnets(region, tuple(vpcs), tuple(names))
-    there = [one for one in listed if zone in (one["AvailabilityZone"], one["AvailabilityZoneId"])]
-    # One that gives out no public addresses usually has no route for them either.
-    usable = [one for one in there if is_private or names or one["MapPublicIpOnLaunch"]]
+    there = [subnet for subnet in listed if zone in (subnet["AvailabilityZone"], subnet["AvailabilityZoneId"])]
+    # A subnet that gives out no public addresses usually has no route for them either.
+    usable = [subnet for subnet in there if is_private or names or subnet["MapPublicIpOnLaunch"]]
     if not usable:
         advice = "Set use_internal_ips, or name" if there else "Name"
-        raise UnavailableError(f"{zone} has no {'public ' * bool(there)}subnet to use. {advice} one in subnet_names.")
-    best = min(usable, key=lambda one: (one["MapPublicIpOnLaunch"] == is_private, one["SubnetId"]))
+        raise UnavailableError(
+            f"{zone} has no {'public ' if there else ''}subnet to use. {advice} one in subnet_names."
+        )
+    best = min(usable, key=lambda subnet: (subnet["MapPublicIpOnLaunch"] == is_private, subnet["SubnetId"]))
     return {"id": best["SubnetId"], "vpc": best["VpcId"], "isPublic": best["MapPublicIpOnLaunch"]}
 
 
 def vpc_ranges(region: str, vpc: str) -> list[str]:
     [found] = Api(region).call("ec2", "describe_vpcs", Filters=filters(vpc_id=vpc))["Vpcs"]
     blocks = found.get("CidrBlockAssociationSet", ())
-    in_use = {one["CidrBlock"] for one in blocks if one["CidrBlockState"]["State"] == "associated"}
+    in_use = {block["CidrBlock"] for block in blocks if block["CidrBlockState"]["State"] == "associated"}
     return sorted({found["CidrBlock"], *in_use})
 
 
@@ -94,6 +106,78 @@ def efa_interfaces(region: str, instance_type: str) -> int:
 
 
 def zone_names(region: str, zone: str) -> list[str]:
-    """Its name in this account, and its id."""
+    """Returns the zone's name in this account, and its id."""
     listed = Api(region).call("ec2", "describe_availability_zones")["AvailabilityZones"]
-    return next((both for one in listed if zone in (both := [one["ZoneName"], one["ZoneId"]])), [zone, zone])
+    return next((both for entry in listed if zone in (both := [entry["ZoneName"], entry["ZoneId"]])), [zone, zone])
+
+
+_TYPES_ASKED_ABOUT = 12
+
+
+def live_availability(query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability:
+    settings, enabled, location = settings_of(query, "aws"), _enabled_regions(), query.request.location
+    regions = sorted({machine.region for machine in machines if enabled is None or machine.region in enabled})
+    spot_prices: dict[tuple[str, str], float] = {}
+    reservations = []
+    with ThreadPoolExecutor(16) as pool:
+        if query.request.fields.use_spot:
+            by_price = sorted(machines, key=lambda machine: machine.spot_hourly_usd or machine.hourly_usd or math.inf)
+            types = tuple(dict.fromkeys(machine.instance_type for machine in by_price))[:_TYPES_ASKED_ABOUT]
+            for prices in pool.map(_spot_prices, regions, [types] * len(regions)):
+                spot_prices |= prices
+        elif settings.get("prioritize_reservations") or settings.get("specific_reservations"):
+            named, any_open = settings.get("specific_reservations", ()), settings.get("prioritize_reservations")
+            found = (pair for pairs in pool.map(_reservations, regions) for pair in pairs)
+            reservations = [
+                reservation for reservation, is_open in found if reservation.id in named or (any_open and is_open)
+            ]
+    zone_ids = _zone_ids(regions[0]) if location.zone and regions else {}
+    return LiveAvailability(enabled, zone_ids, spot_prices, reservations)
+
+
+@cache
+def _enabled_regions() -> frozenset[str] | None:
+    with suppress(RefusedError):  # the user may lack this permission
+        return frozenset(entry["RegionName"] for entry in Api(home_region()).call("ec2", "describe_regions")["Regions"])
+    return None
+
+
+@cache
+def _zone_ids(region: str) -> dict[str, str]:
+    zones = Api(region).call("ec2", "describe_availability_zones")["AvailabilityZones"]
+    return {zone["ZoneName"]: zone["ZoneId"] for zone in zones}
+
+
+@cache
+def _spot_prices(region: str, types: tuple[str, ...]) -> dict[tuple[str, str], float]:
+    """Returns current spot prices, or none if a policy bars the region. The catalog's prices then apply."""
+    with suppress(RefusedError):
+        asked = {"InstanceTypes": types, "ProductDescriptions": ["Linux/UNIX"], "StartTime": time.time()}
+        history = Api(region).every("ec2", "describe_spot_price_history", "SpotPriceHistory", **asked)
+        return {
+            (entry["InstanceType"], _zone_ids(region).get(entry["AvailabilityZone"], "")): float(entry["SpotPrice"])
+            for entry in sorted(history, key=lambda entry: entry["Timestamp"])
+        }
+    return {}
+
+
+@cache
+def _reservations(region: str) -> list[tuple[Reservation, bool]]:
+    """Lists the active reservations, and whether each is open to any instance that matches it."""
+    listed = []
+    with suppress(RefusedError):  # a policy may keep the user out of a region
+        active = filters(state="active")
+        listed = Api(region).every("ec2", "describe_capacity_reservations", "CapacityReservations", Filters=active)
+    return [
+        (
+            Reservation(
+                id=reservation["CapacityReservationId"],
+                instance_type=reservation["InstanceType"],
+                zone=reservation.get("AvailabilityZoneId") or _zone_ids(region)[reservation["AvailabilityZone"]],
+                free=reservation["AvailableInstanceCount"],
+                is_block=reservation.get("ReservationType") == "capacity-block",
+            ),
+            reservation.get("InstanceMatchCriteria") == "open",
+        )
+        for reservation in listed
+    ]

@@ -23,7 +23,10 @@ _SHA256 = {
 }
 _PRICED = "us-east-1"
 _PRICED_ALIKE = ("us-east-2", "us-west-2")
-"""Equal wherever they were compared. Other regions run from 0.66 to 1.38 times, so theirs are left unknown."""
+"""These regions' prices matched wherever they were compared.
+
+Others cost 0.66 to 1.38 times as much, so stay unknown.
+"""
 
 
 def wheel(package: dict[str, str], folder: Path) -> zipfile.ZipFile:
@@ -38,7 +41,7 @@ def wheel(package: dict[str, str], folder: Path) -> zipfile.ZipFile:
 
 def aws_prices(archive: zipfile.ZipFile) -> tuple[dict[str, float], str]:
     database = sqlite3.connect(":memory:")
-    # It was saved in WAL mode, which a database in memory cannot be in.
+    # The file was saved in WAL mode, which a database in memory cannot use.
     raw = bytearray(archive.read("cloudwright/data/catalog.db"))
     raw[18:20] = b"\1\1"
     database.deserialize(bytes(raw))

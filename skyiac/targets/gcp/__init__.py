@@ -1,1 +1,1 @@
-"""Compute Engine and TPU VMs, through pulumi-gcp. The REST API only looks up, observes, starts, stops and sweeps."""
+"""Compute Engine and TPU VMs, through pulumi-gcp. The REST API only reads, starts, stops and deletes orphans."""

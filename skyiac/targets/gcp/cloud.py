@@ -1,6 +1,5 @@
 """GCP as a `Cloud`, and its target."""
 
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -11,17 +10,16 @@ from skyiac.names import CONTROLLER
 from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
 from skyiac.targets.api.placement import CapacityFailure, PlacementQuery
 from skyiac.targets.api.target import ElasticCapacity
-from skyiac.targets.gcp import capabilities, leftovers, live, lookups
-from skyiac.targets.gcp.api import HOW_TO_LOG_IN
+from skyiac.targets.gcp import instances, lookups, validate
+from skyiac.targets.gcp.client import missing_login
 from skyiac.targets.gcp.compile import WATCHDOG, compile_task, why_no_stop
-from skyiac.targets.gcp.lookups import project, today
+from skyiac.targets.gcp.lookups import live_availability, project
 from skyiac.targets.gcp.machines import disk, tpu_hosts, usual_cpus
 from skyiac.targets.gcp.names import INSTANCE, TPU
-from skyiac.targets.gcp.volumes import find
+from skyiac.targets.gcp.storage import find_disks
 from skyiac.targets.vm.cloud import Cloud, FoundDisk, LiveAvailability
 from skyiac.targets.vm.target import CloudTarget
 
-_LOGIN_VARIABLES = ("GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS")
 # The provider often passes on the message without its code.
 _NO_CAPACITY = re.compile(
     r"RESOURCE_POOL_EXHAUSTED|does not have enough resources|is currently unavailable in|no more capacity in the zone"
@@ -46,21 +44,17 @@ class Gcp(Cloud):
     has_zones = has_firewall = can_stop = has_identity = True
     peer_network = "private"
     watchdog = WATCHDOG
-    outcomes = live
+    outcomes = instances
 
-    check = staticmethod(capabilities.check)
+    missing_login = staticmethod(missing_login)
+    check = staticmethod(validate.check)
     compile = staticmethod(compile_task)
     why_no_stop = staticmethod(why_no_stop)
     disk = staticmethod(disk)
-    instances = staticmethod(live.list_instances)
-    power = staticmethod(live.power)
-    exists = staticmethod(leftovers.exists)
-    delete = staticmethod(leftovers.delete)
-
-    def missing_login(self) -> str | None:
-        folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
-        has_file = os.path.isfile(os.path.join(folder, "application_default_credentials.json"))
-        return None if has_file or any(map(os.environ.get, _LOGIN_VARIABLES)) else HOW_TO_LOG_IN
+    power = staticmethod(instances.power)
+    exists = staticmethod(instances.exists)
+    delete = staticmethod(instances.delete)
+    instances = staticmethod(instances.list_instances)
 
     def log_in(self, settings: Mapping[str, Any]) -> str:
         return f"project {project(settings.get('project_id'))}"
@@ -84,10 +78,10 @@ class Gcp(Cloud):
         return tpu_hosts(machine.accelerator or "")
 
     def find_disk(self, name: str, regions: Collection[str], settings: Mapping[str, Any]) -> list[FoundDisk]:
-        return find(name, settings.get("project_id"))
+        return find_disks(name, settings.get("project_id"))
 
-    def today(self, query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability:
-        return today(query)
+    def live_availability(self, query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability:
+        return live_availability(query)
 
     def refusal(self, error_text: str) -> CapacityFailure | None:
         if quota := _QUOTA.search(error_text):

@@ -1,4 +1,4 @@
-"""Google's Cloud Logging."""
+"""Ships jobs' output to Google's Cloud Logging."""
 
 import json
 import os
@@ -37,7 +37,7 @@ class CloudLogging:
         if project is not None and not re.fullmatch(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]{2,29}", project):
             yield "project_id", "is not a project's id. Write the one that `gcloud projects list` shows."
         for key in destination.own_labels:
-            if key in _OWN_LABELS or key.startswith("gcp."):  # the collector takes those for orders
+            if key in _OWN_LABELS or key.startswith("gcp."):  # the collector reads gcp.* as instructions
                 yield self.labels_key, f"{key} is reserved. Use another key."
         if len(destination.own_labels) > _MOST_LABELS:
             yield self.labels_key, f"an entry has room for {_MOST_LABELS} of yours. Use fewer."

@@ -1,4 +1,4 @@
-"""What placing and compiling need to know of the project. Each answer is plain data."""
+"""Looks up what placing and compiling need to know of the project. A pin stores the answers that compiling gets."""
 
 import re
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ from typing import Any
 
 from skyiac.errors import SkyiacError
 from skyiac.targets.api.placement import PlacementQuery, UnavailableError
-from skyiac.targets.gcp import api
+from skyiac.targets.gcp import client
 from skyiac.targets.vm.cloud import LiveAvailability, LoginError, Reservation
-from skyiac.targets.vm.order import settings_of
+from skyiac.targets.vm.request import settings_of
 from skyiac.transport import UnreachableError
 
 
 @cache
 def project(named: str | None) -> str:
-    if not (found := named or api.default_project()):
+    if not (found := named or client.default_project()):
         raise LoginError("Your GCP credentials name no project. Set config.gcp.project_id, or GOOGLE_CLOUD_PROJECT.")
-    if api.call("COMPUTE", "GET", f"projects/{found}") is None:
+    if client.call("COMPUTE", "GET", f"projects/{found}") is None:
         raise LoginError(f"There is no GCP project {found}. Check config.gcp.project_id and GOOGLE_CLOUD_PROJECT.")
     return found
 
@@ -28,54 +28,64 @@ def _path(link: str) -> str:
 
 @cache
 def image(wanted: str) -> dict[str, Any]:
-    if not (found := api.call("COMPUTE", "GET", wanted)):
+    if not (found := client.call("COMPUTE", "GET", wanted)):
         raise SkyiacError(f"there is no image {wanted}. Name one that exists in image_id.")
     arch = {"X86_64": "x86_64", "ARM64": "arm64"}.get(found.get("architecture", ""))
     return {"id": _path(found["selfLink"]), "gigabytes": int(found.get("diskSizeGb", 0)), "arch": arch}
 
 
 def network(own_project: str, region: str, name: str, subnets: Sequence[str]) -> dict[str, Any]:
-    """`name` is NAME, or PROJECT/NAME for a shared one."""
+    """Finds the network and its subnet in the region. `name` is NAME, or PROJECT/NAME for a shared network."""
     host, _, name = name.rpartition("/")
     path = f"projects/{host or own_project}/global/networks/{name}"
     if not (found := _network(path)):
         raise SkyiacError(f"the project {host or own_project} has no network {name}. Name one in config.gcp.vpc_name.")
     there = sorted(_path(link) for link in found.get("subnetworks", ()) if f"/regions/{region}/" in link)
-    named = [one for wanted in subnets for one in there if one.endswith(f"/{wanted}")] if subnets else there
+    named = [subnet for wanted in subnets for subnet in there if subnet.endswith(f"/{wanted}")] if subnets else there
     if not named and (subnets or not found.get("autoCreateSubnetworks")):
         raise UnavailableError(f"the network {name} has no subnet {' or '.join(subnets) or 'to use'} in {region}.")
     return {"network": path, "subnetwork": named[0] if named else None}
 
 
 @cache
-def _network(path: str) -> api.Answer | None:
-    return api.call("COMPUTE", "GET", path)
+def _network(path: str) -> client.Answer | None:
+    return client.call("COMPUTE", "GET", path)
 
 
-def today(query: PlacementQuery) -> LiveAvailability:
+def live_availability(query: PlacementQuery) -> LiveAvailability:
     settings = settings_of(query, "gcp")
-    named = [re.sub(r".*/", "", one) for one in settings.get("specific_reservations", ())]
+    named = [re.sub(r".*/", "", name) for name in settings.get("specific_reservations", ())]
     if not (named or settings.get("prioritize_reservations")) or settings.get("managed_instance_group"):
         return LiveAvailability()
-    pages = api.pages("COMPUTE", f"projects/{project(settings.get('project_id'))}/aggregated/reservations")
-    listed = [one for page in pages for zone in page.get("items", {}).values() for one in zone.get("reservations", ())]
+    pages = client.pages("COMPUTE", f"projects/{project(settings.get('project_id'))}/aggregated/reservations")
+    listed = [
+        reservation
+        for page in pages
+        for zone in page.get("items", {}).values()
+        for reservation in zone.get("reservations", ())
+    ]
     found = []
-    for one in (one for one in listed if "specificReservation" in one):
-        is_open, held = not one.get("specificReservationRequired"), one["specificReservation"]
-        if one["name"] in named or (is_open and settings.get("prioritize_reservations")):
-            free, zone = int(held["count"]) - int(held.get("inUseCount", 0)), one["zone"].rpartition("/")[2]
-            # One that is open cannot be asked for by name: any machine that matches uses it.
+    for reservation in (reservation for reservation in listed if "specificReservation" in reservation):
+        is_open, reserved = not reservation.get("specificReservationRequired"), reservation["specificReservation"]
+        if reservation["name"] in named or (is_open and settings.get("prioritize_reservations")):
+            free, zone = (
+                int(reserved["count"]) - int(reserved.get("inUseCount", 0)),
+                reservation["zone"].rpartition("/")[2],
+            )
+            # An open reservation cannot be asked for by name, since any machine that matches uses it.
             found.append(
-                Reservation("" if is_open else one["name"], held["instanceProperties"]["machineType"], zone, free)
+                Reservation(
+                    "" if is_open else reservation["name"], reserved["instanceProperties"]["machineType"], zone, free
+                )
             )
     return LiveAvailability(reservations=found)
 
 
 def may_grant(bucket: str) -> bool:
-    """One that does not exist yet is about to be made."""
+    """Whether the user may grant access to the bucket. A bucket that does not exist yet is about to be theirs."""
     wanted = "storage.buckets.setIamPolicy"
     try:
-        found = api.call("STORAGE", "GET", f"b/{bucket}/iam/testPermissions", permissions=wanted)
+        found = client.call("STORAGE", "GET", f"b/{bucket}/iam/testPermissions", permissions=wanted)
     except (LoginError, UnreachableError):
         raise
     except SkyiacError:

@@ -16,7 +16,7 @@ _TPU_DISK_GB = 100
 
 
 def disk(instance_type: str, gigabytes: int, tier: str) -> Disk:
-    """pd-extreme is no boot disk, so the highest tiers get pd-ssd."""
+    """Chooses and prices a disk. The highest tiers get pd-ssd, since pd-extreme cannot be a boot disk."""
     if instance_type == TPU_MACHINE:
         return Disk("its own", _TPU_DISK_GB, 0)
     kind = _BY_TIER.get(tier, "pd-ssd")
@@ -32,12 +32,12 @@ def needs_gvnic(instance_type: str) -> bool:
 
 
 def usual_cpus(gpu: str, count: float) -> int:
-    """As in SkyPilot."""
+    """Returns the vCPUs that SkyPilot gives these GPUs by default."""
     return {1: 4, 2: 8, 4: 48}.get(int(count), 8) if gpu == "T4" else 8 * int(count)
 
 
 def tpu_hosts(name: str) -> int:
-    """The suffix counts chips for v5e and v6e, which have up to eight on one host or else four on each."""
+    """Counts a TPU's hosts. The suffix is chips for v5e and v6e (four on each host of a slice), and otherwise cores."""
     if not (found := re.fullmatch(r"tpu-(\w+)-(\d+)", name.lower())):
         return 1
     size = int(found[2])

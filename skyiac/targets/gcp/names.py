@@ -1,4 +1,4 @@
-"""What things are called on GCP."""
+"""The Pulumi types that a task on GCP is made of, and names that derive from others."""
 
 ACCOUNT = "gcp:serviceaccount/account:Account"
 BUCKET = "gcp:storage/bucket:Bucket"
@@ -12,9 +12,9 @@ PROJECT_MEMBER = "gcp:projects/iAMMember:IAMMember"
 TPU = "gcp:tpu/v2Vm:V2Vm"
 
 TPU_MACHINE = "TPU-VM"
-"""What the catalog has for a TPU's machine type."""
+"""The catalog lists every TPU under this machine type."""
 
 
 def email_of(account_id: str, project: str) -> str:
-    """A project such as example.com:work gives work.example.com."""
+    """Returns a service account's address. The project example.com:work gives the domain work.example.com."""
     return f"{account_id}@{'.'.join(reversed(project.split(':')))}.iam.gserviceaccount.com"

@@ -1,4 +1,4 @@
-"""How Compute Engine puts a machine together: it prices the host, the GPUs and the built-in disks apart."""
+"""Reads GCP's prices, and adds up a machine's from those of its host, its GPUs and its built-in disks."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ _BY_SUFFIX = {
     "a3-ultragpu": ("H200", 1500),
     "a4-highgpu": ("B200", 1500),
 }
-"""Types such as a2-highgpu-8g: their GPU, and the GiB of disk that come with each."""
+"""For types such as a2-highgpu-8g: the GPU, and the GiB of disk that come with each GPU."""
 _BY_TYPE = {
     **{f"g2-standard-{cpus}": ("L4", 1) for cpus in (4, 8, 12, 16, 32)},
     **{f"g2-standard-{12 * count}": ("L4", count) for count in (2, 4, 8)},
@@ -37,7 +37,7 @@ _ATTACHED_TO_N1 = {
     "P4": {1: 24, 2: 48, 4: 96},
     "P100": {1: 16, 2: 32, 4: 64},
 }
-"""By count: the most vCPUs that the host may have."""
+"""By GPU and count: the most vCPUs that the host may have."""
 
 
 class Price(NamedTuple):
@@ -54,7 +54,7 @@ class Host(NamedTuple):
 
 
 def machines(host: Host, zone: str, gpus: Mapping[tuple[str, int], Price]) -> Iterator[Offering]:
-    """All that can be made of a host in a zone, which has `gpus` by name and count."""
+    """Yields each machine that can be built on the host in a zone. `gpus` has the zone's prices by name and count."""
     name = host.instance_type
     if (suffixed := re.fullmatch(r"(.+)-(\d+)g", name)) and suffixed[1] in _BY_SUFFIX:
         (gpu, disk), count = _BY_SUFFIX[suffixed[1]], int(suffixed[2])
@@ -73,8 +73,8 @@ def machines(host: Host, zone: str, gpus: Mapping[tuple[str, int], Price]) -> It
 
 
 def _offering(host: Host, zone: str, gpu: str | None, count: int, disk: int, gpus: Price) -> Offering:
-    def total(one: float | None, other: float | None) -> float | None:
-        return None if one is None or other is None else round(one + other + disk * _SSD_RATE, 5)
+    def total(first: float | None, second: float | None) -> float | None:
+        return None if first is None or second is None else round(first + second + disk * _SSD_RATE, 5)
 
     return Offering(
         cloud="gcp",
@@ -95,7 +95,7 @@ def _offering(host: Host, zone: str, gpu: str | None, count: int, disk: int, gpu
 
 
 def tpu(name: str, zone: str, price: Price) -> Offering:
-    """Its size is in its name, so its count is 1."""
+    """Returns a TPU's offering. Its name includes its size, so its count is 1."""
     return Offering("gcp", "TPU-VM", None, None, "x86_64", name, 1, None, 0, zone.rpartition("-")[0], zone, *price)
 
 
@@ -107,7 +107,7 @@ def _read_hosted(rows: Iterator[Row], warnings: list[str]) -> Iterator[Offering]
         name, zone = row["AcceleratorName"], row["AvailabilityZone"]
         price = Price(number_in(row, "Price"), number_in(row, "SpotPrice"))
         if name.startswith("tpu"):
-            on_demand, spot = (None if one == _TPU_PLACEHOLDER else one for one in (price.on_demand, price.spot))
+            on_demand, spot = (None if usd == _TPU_PLACEHOLDER else usd for usd in (price.on_demand, price.spot))
             yield tpu(name, zone, Price(on_demand, spot))
         elif name:
             count = int(number_in(row, "AcceleratorCount") or 0)

@@ -22,7 +22,7 @@ _RATES = {
     "g2": (0.024988212, 0.002927448),
     "a3": (0.025498003, 0.00222034),
 }
-"""For each vCPU, and for each GiB."""
+"""By family: the hourly price of one vCPU, and of one GiB."""
 
 _TO_96 = (2, 4, 8, 16, 32, 48, 64, 80, 96)
 _SERIES = {
@@ -41,7 +41,7 @@ _SERIES = {
     "t2a-standard": (4, (1, 2, 4, 8, 16, 32, 48)),
     "g2-standard": (4, (4, 8, 12, 16, 24, 32, 48, 96)),
 }
-"""GiB for each vCPU, and the sizes."""
+"""By series: the GiB for each vCPU, and the numbers of vCPUs that are sold."""
 _FOR_EACH_GPU = {"a2-highgpu": (12, 85), "a2-ultragpu": (12, 170), "a3-highgpu": (26, 234)}
 
 _GPU_ZONES = {
@@ -85,7 +85,7 @@ def offerings() -> Iterator[Offering]:
         for host in _hosts():
             if not host.instance_type.startswith("t2a") or zone in _zones("c-abf"):
                 yield from prices.machines(host, zone, gpus)
-    # Of these two only the first one's total is known.
+    # Only the total price of the first of these two machines is known.
     for name, memory, gpu, total in (
         ("a3-ultragpu-8g", 2952, "H200", _H200_MACHINE),
         ("a4-highgpu-8g", 3968, "B200", None),

@@ -1,1 +1,1 @@
-"""Where jobs' output is shipped to. A store need not be on the cloud that has the nodes."""
+"""The services that jobs' output is shipped to. A log store need not be on the cloud that has the nodes."""

@@ -1,4 +1,4 @@
-"""Whether nodes of some kind can write to a task's log store. Nobody is asked."""
+"""Checks whether a target's nodes can write to a task's log store. Makes no network call."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 _LONGEST_KEY, _LONGEST_VALUE, _MOST_BYTES = 128, 1024, 2048
 
 Identity = Literal["planned", "users", "none"]
-"""What the nodes run as: an identity that skyiac makes, one that the user looks after, or none that is theirs."""
+"""The nodes run as an identity that skyiac makes, as one that the user manages, or with none."""
 
 
 def check_log_store(task: LoadedTask, findings: Findings, identity: Identity, cloud: str | None = None) -> None:
-    """`cloud` is the one that the identity belongs to, where that is known."""
+    """Adds errors and warnings about `config.logs`. `cloud` is the cloud of the nodes' identity, if that is known."""
     if (destination := destination_of(task)) is None:
         return
     name, store = destination.store, store_named(destination.store)

@@ -19,7 +19,7 @@ class Destination(Record):
     """The store's section of the config, without its key and its labels."""
     own_labels: dict[str, str] = {}
     key_file: str | None = None
-    """Its path on the client, as written. Its content is stored nowhere."""
+    """The key file's path on the client, as it was written. The file's content is never stored."""
     collector: str | None = None
     project: str = ""
     stack: str = ""
@@ -32,9 +32,9 @@ class LogStore(Protocol):
     """Validates `config.logs.NAME`. It has `credentials_file`, and the key that `labels_key` names."""
     title: str
     labels_key: str
-    """What its section calls the user's labels."""
+    """The key of the store's section that holds the user's labels."""
     has_labels: bool
-    """Otherwise each line is a JSON document that holds them."""
+    """The store has labels of its own. Otherwise each line is a JSON document that holds the labels."""
     key_variable: str
     needs: str
     """The permissions that a writer must have."""
@@ -42,16 +42,16 @@ class LogStore(Protocol):
     def errors(self, destination: Destination, *, is_on_its_cloud: bool) -> Iterator[Complaint]: ...
 
     def caveats(self, destination: Destination) -> Iterator[Complaint]:
-        """For a writer whose permissions are not skyiac's to set."""
+        """Yields warnings that apply when the writer's permissions are not set by skyiac."""
 
     def where(self, destination: Destination, region: str | None) -> str:
-        """For the plan. `region` is that of the nodes."""
+        """Describes the destination for the plan. `region` is that of the nodes."""
 
     def exporter(self, destination: Destination, region: str | None) -> dict[str, Any]:
-        """The collector's settings."""
+        """Returns the exporter's part of the collector's settings."""
 
     def personal_files(self) -> list[Path]:
-        """Where the user's own credentials are."""
+        """Lists the files that hold the user's own credentials, which must never go to a node."""
 
     def key_in(self, text: str) -> str:
-        """Just what the node needs of a credentials file. A ValueError says what is wrong, and quotes none of it."""
+        """Returns just what a node needs of a credentials file. A ValueError says what is wrong without quoting it."""

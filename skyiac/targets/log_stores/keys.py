@@ -1,4 +1,4 @@
-"""Reads a `credentials_file`, for the head node alone."""
+"""Reads a log store's `credentials_file`, whose key is sent to the head node alone."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,7 @@ _LARGEST_BYTES = 8 << 10
 
 
 def key_path(written: str, base: Path) -> Path:
-    with suppress(RuntimeError):  # ~nobody
+    with suppress(RuntimeError):  # the path starts with ~USER, and there is no such user
         return base / Path(written).expanduser()
     return base / written
 
@@ -19,7 +19,7 @@ def key_path(written: str, base: Path) -> Path:
 def read_key(store_name: str, path: Path) -> str:
     store = store_named(store_name)
     try:
-        if any(one.exists() and one.samefile(path) for one in store.personal_files()):
+        if any(personal.exists() and personal.samefile(path) for personal in store.personal_files()):
             raise ValueError(
                 f"holds your own credentials, which never go to a node. Make a key that has only {store.needs}."
             )

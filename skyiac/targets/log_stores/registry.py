@@ -1,4 +1,4 @@
-"""The log stores, by the name of their cloud, and what they make of a task's `config.logs`."""
+"""Loads a log store by the name of its cloud, and turns a task's `config.logs` into its settings."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def written_to_by_nodes(task: LoadedTask, cloud: str) -> dict[str, Any] | None:
 
 
 def shipping_order(destination: Destination, region: str | None) -> dict[str, Any]:
-    """As the agent takes it. It holds no secret."""
+    """Returns the agent's settings for shipping logs. They hold no secret."""
     store = store_named(destination.store)
     return {
         "exporter": store.exporter(destination, region),

@@ -1,1 +1,1 @@
-"""What the clouds have in common: virtual machines from a catalog, reached by SSH."""
+"""What all clouds of machines share: matching a catalog, compiling, observing, SSH, bootstrapping and timers."""

@@ -1,4 +1,4 @@
-"""Waits for machines to answer, and runs `on_node/furnish.py` on each."""
+"""Waits for machines to answer over SSH, and runs `on_node/bootstrap.py` on each."""
 
 import json
 import time
@@ -39,10 +39,13 @@ def bootstrap(
     def begin(node: Machine) -> Any:
         transport = SshTransport(node.login)
         _reach(transport, node, say_once, lambda: bool(failures))
-        source = _read("furnish.py")
+        source = _read("bootstrap.py")
         streams[node.rank] = transport.open(node.login.as_root("python3", "-I", "-c", source))
-        order = _order(node, variables, has_peers=len(nodes) > 1) | {"blank": list(blank), "hasWatchdog": has_watchdog}
-        return _exchange(node, streams[node.rank], order, say_once)
+        request = _request_for(node, variables, has_peers=len(nodes) > 1) | {
+            "blank": list(blank),
+            "hasWatchdog": has_watchdog,
+        }
+        return _exchange(node, streams[node.rank], request, say_once)
 
     def attempt(node: Machine) -> Any:
         try:
@@ -62,14 +65,14 @@ def bootstrap(
             ]
             list(pool.map(lambda node: _exchange(node, streams[node.rank], peers, say_once), nodes))
     finally:
-        failures.append(SkyiacError("interrupted"))  # ends the waits that are left
+        failures.append(SkyiacError("interrupted"))  # this ends the other threads' waits for SSH
         pool.shutdown(wait=False, cancel_futures=True)
         for stream in list(streams.values()):
             stream.close()
 
 
 def _reach(transport: SshTransport, node: Machine, say: Callable[[str], object], is_over: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + node.timeouts
+    deadline = time.monotonic() + node.ssh_timeout
     while True:
         try:
             return transport.reach()
@@ -81,7 +84,7 @@ def _reach(transport: SshTransport, node: Machine, say: Callable[[str], object],
         time.sleep(1)
 
 
-def _order(node: Machine, variables: Mapping[str, str], *, has_peers: bool) -> dict[str, Any]:
+def _request_for(node: Machine, variables: Mapping[str, str], *, has_peers: bool) -> dict[str, Any]:
     access = node.access
     files = {path: _read(name) for path, name in _FOR_ALL.items()}
     if not access["container"]:
@@ -103,7 +106,7 @@ def _read(name: str) -> str:
 
 
 def _exchange(node: Machine, stream: Stream, request: object, say: Callable[[str], object]) -> Any:
-    with suppress(OSError, ValueError):  # it has ended, and says why below
+    with suppress(OSError, ValueError):  # the program has exited, and its error text is read below
         stream.writer.write(json.dumps(request).encode() + b"\n")
         stream.writer.flush()
         for message in (json.loads(line) for line in stream.reader if line.startswith(b"{")):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
     from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
     from skyiac.targets.api.placement import CapacityFailure, Placement, PlacementQuery
     from skyiac.targets.api.target import ElasticCapacity
-    from skyiac.targets.vm.finder import LookupCache
-    from skyiac.targets.vm.order import InstanceRequest
+    from skyiac.targets.vm.request import InstanceRequest
+
 
 State = Literal["pending", "up", "stopping", "stopped", "gone"]
 Access = Mapping[str, Any]
-"""The inputs of a task's Access resource: the account and the place, and how to log in."""
+"""The inputs of a task's Access resource, which name its account and its place and say how to log in."""
 
 
 class LoginError(SkyiacError):
@@ -163,7 +164,7 @@ class Cloud(ABC):
         """Says how to set credentials up, unless there is a sign of some. Makes no network call."""
 
     @abstractmethod
-    def compile(self, order: InstanceRequest, placement: Placement, find: LookupCache) -> Compiled:
+    def compile(self, request: InstanceRequest, placement: Placement, lookup: LookupCache) -> Compiled:
         """Must be pure, except for what it looks up through the `LookupCache`."""
 
     @abstractmethod
@@ -188,7 +189,7 @@ class Cloud(ABC):
         """Classifies the error of a node that could not be created. Only such a failure leads to failover."""
         return None
 
-    def today(self, query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability:
+    def live_availability(self, query: PlacementQuery, machines: Sequence[Offering]) -> LiveAvailability:
         return LiveAvailability()
 
     def region_of(self, zone: str) -> str | None:
@@ -242,3 +243,23 @@ class Cloud(ABC):
     def remove_shared(self, resources: Sequence[Resource]) -> list[str]:
         """Deletes those of the resources that exist and belong to the stack but to no task. Returns their names."""
         return []
+
+
+class LookupCache:
+    """Asks a cloud only what an earlier pin has not already looked up."""
+
+    def __init__(self, cloud: str, lookups: object, known: Mapping[str, Any], *, offline: bool) -> None:
+        self._cloud, self._known, self._offline = cloud, known, offline
+        self._lookups = lookups
+        self.found: dict[str, Any] = {}
+
+    def __call__(self, what: str, *arguments: object, otherwise: Any) -> Any:
+        """Calls the named function of `lookups`, or returns `otherwise` when offline. The answer must be plain data."""
+        key = f"{self._cloud} {what} {json.dumps(arguments)}"
+        if key in self._known:
+            self.found[key] = self._known[key]
+        elif self._offline:  # the SDK is then not loaded either
+            return otherwise
+        else:
+            self.found[key] = getattr(self._lookups, what)(*arguments)
+        return self.found[key]

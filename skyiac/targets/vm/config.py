@@ -31,7 +31,7 @@ class CloudConfig(Model):
     source_ranges: Ranges | None = None
     """Publishes the task's ports to these ranges, and narrows SSH to them."""
     ssh_source_ranges: Ranges | None = None
-    """Who may reach SSH. By default `source_ranges`, or else anyone."""
+    """The ranges that may reach SSH. The default is `source_ranges`, or else anyone."""
     vpc_name: str | None = None
     subnet_names: Texts = ()
     use_internal_ips: bool = False

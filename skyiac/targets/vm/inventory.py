@@ -1,4 +1,4 @@
-"""A cloud, for `check`."""
+"""Checks a cloud's login and prices for `skyiac check`."""
 
 import shutil
 from contextlib import closing
@@ -9,7 +9,7 @@ from skyiac.errors import SkyiacError
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.target import Checked, GpuAvailability
 from skyiac.targets.vm.cloud import Cloud
-from skyiac.targets.vm.order import settings_of
+from skyiac.targets.vm.request import settings_of
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What skyiac calls things in a cloud. The strictest cloud's rules apply to all."""
+"""The names and tags that skyiac gives a cloud's resources. They meet the rules of the strictest cloud."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ KEY = (KEY_TYPE, "key")
 KEY_HOLDER = str(GroupKey("ssh", "key"))
 
 OWNER, TASK, RANK, CLUSTER, SPEC = (f"skyiac-{name}" for name in ("owner", "task", "rank", "cluster", "spec"))
-"""Tags. A node is replaced when its SPEC changes, and for nothing else."""
+"""The keys of skyiac's tags. A node is replaced when its SPEC tag or its provider's region or project changes."""
 
 FOLDER = "/var/lib/skyiac"
 NOT_LOOKED_UP = "(not looked up)"
@@ -57,7 +57,7 @@ def stack_of(owner: str) -> str:
 
 
 def cluster_name(owner: str, task: str) -> str:
-    """At most 42 characters, which leaves room for a suffix."""
+    """Returns a name of at most 42 characters, which leaves room for a suffix."""
     words = _plain(task if task == stack_of(owner) else f"{stack_of(owner)[:12]}-{task}")[:24].strip("-")
     return "-".join(filter(None, ("sky", words, digest([owner, task])[:12])))
 

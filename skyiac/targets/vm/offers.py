@@ -12,11 +12,10 @@ from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.mounts import mounts_at
 from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
-from skyiac.targets.vm import nearest
 from skyiac.targets.vm.cloud import Cloud, LiveAvailability, LoginError, Reservation
-from skyiac.targets.vm.matching import Wants, fitting, models_for
-from skyiac.targets.vm.order import order_of, settings_of, split_images
-from skyiac.targets.vm.site import CloudMounts
+from skyiac.targets.vm.matching import REFRESH, MachineFilter, fitting, models_for, unknown_accelerator, why_none
+from skyiac.targets.vm.mounts import CloudMounts
+from skyiac.targets.vm.request import instance_request_for, settings_of, split_images
 
 HOURS_A_MONTH = 730
 # As a caveat, this also keeps a task that was approved with a timer from failing over to such a machine.
@@ -36,7 +35,7 @@ class _Choice(NamedTuple):
 
 
 class _NoFitError(Exception):
-    """The field, and the message."""
+    """No machine fits. The arguments are the field to blame and the message."""
 
 
 def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offer]:
@@ -45,12 +44,12 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
     try:
         with closing(open_catalog(cloud.name)) as catalog:
             machines, source = _machines(cloud, query, catalog), catalog.source
-        today, trouble = _today(cloud, query, machines)
-        choices = _best_in_each_place(cloud, query, machines, today, _own_reservation(cloud, query))
+        live, login_error = _live_availability(cloud, query, machines)
+        choices = _best_in_each_place(cloud, query, machines, live, _own_reservation(cloud, query))
         # Without a login nothing can be looked up, and the plan says what is missing.
-        asked = replace(query, offline=True) if trouble else query
+        asked = replace(query, offline=True) if login_error else query
         storage = CloudMounts(cloud, asked, {choice.machine.region for choice in choices})
-        mounts = mounts_at(storage.site, asked, findings)
+        mounts = mounts_at(storage.support, asked, findings)
         if findings.errors:
             return []
         if storage.zones:
@@ -64,21 +63,21 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
         message = f"{why}, so this plan uses none. Spot, DWS and TPUs never do."
         findings.warnings.append(query.task.source.says(message, "config", cloud.name, "specific_reservations"))
     prices = f"{cloud.name} as of {source.date}, from {source.origin}"
-    prices += "; spot from the cloud itself" if today.spot_prices else ""
-    order = order_of(query, cloud.name, arch="").model_copy(update={"ssh_port": cloud.ssh_port})
-    instance_request, open_ports = order.model_dump(mode="json", exclude_defaults=True), order.open_ports
-    is_missing = isinstance(trouble, LoginError) and trouble.is_missing
+    prices += "; spot from the cloud itself" if live.spot_prices else ""
+    request = instance_request_for(query, cloud.name, arch="").model_copy(update={"ssh_port": cloud.ssh_port})
+    instance_request, open_ports = request.model_dump(mode="json", exclude_defaults=True), request.open_ports
+    is_missing = isinstance(login_error, LoginError) and login_error.is_missing
     return [
         Offer(
             _placement(cloud, query, choice),
             instance_request=instance_request | {"arch": choice.machine.arch} | _reserved(choice.reservation),
             open_ports=open_ports,
-            private_ports=order.private_ports,
+            private_ports=request.private_ports,
             prices=prices,
             is_reserved=choice.reservation is not None,
             caveat=_caveat(cloud, query, choice),
-            missing_login=str(trouble) if is_missing else None,
-            refused_login=str(trouble) if trouble and not is_missing else None,
+            missing_login=str(login_error) if is_missing else None,
+            refused_login=str(login_error) if login_error and not is_missing else None,
             mounts=mounts,
         )
         for choice in choices
@@ -99,7 +98,7 @@ def _beside_the_disks(choices: Sequence[_Choice], zones: set[str]) -> list[_Choi
 
 
 def _own_reservation(cloud: Cloud, query: PlacementQuery) -> dict[tuple[str, str], Reservation | None]:
-    """Nodes stay in theirs, though they have filled it, and out of one that has come since."""
+    """Keeps existing nodes in their reservation although they have filled it, and out of one that is newer."""
     pin, now = query.in_use, settings_of(query, cloud.name)
     if pin is None or pin.placement.infra != cloud.name or pin.placement.spot or query.request.fields.use_spot:
         return {}
@@ -127,35 +126,35 @@ def _written_as(query: PlacementQuery, field: str) -> str:
 def _machines(cloud: Cloud, query: PlacementQuery, catalog: Catalog) -> list[Offering]:
     request, fields = query.request, query.request.fields
     region, zone = _place(cloud, request.location.region, request.location.zone, catalog)
-    wants = Wants(
+    criteria = MachineFilter(
         fields.instance_type, (), None, fields.cpus, fields.memory, fields.arch, fields.local_disk, region, zone
     )
     if request.accelerator:
         if not (models := models_for(request.accelerator, catalog)):
-            raise _NoFitError("accelerators", nearest.unknown_accelerator(request.accelerator, catalog))
-        wants = replace(wants, models=models, count=request.accelerator.count)
-    if found := fitting(wants, catalog, cloud):
+            raise _NoFitError("accelerators", unknown_accelerator(request.accelerator, catalog))
+        criteria = replace(criteria, models=models, count=request.accelerator.count)
+    if found := fitting(criteria, catalog, cloud):
         return found
-    if fields.instance_type and not fitting(Wants(fields.instance_type), catalog, cloud):
+    if fields.instance_type and not fitting(MachineFilter(fields.instance_type), catalog, cloud):
         advice = did_you_mean(fields.instance_type, catalog.instance_types()) or " `skyiac gpus GPU` lists machines."
-        more = nearest.REFRESH * catalog.source.is_bundled
+        more = REFRESH if catalog.source.is_bundled else ""
         raise _NoFitError("instance_type", f"there is no machine type '{fields.instance_type}'.{advice}{more}")
-    raise _NoFitError(*nearest.why_none(wants, catalog, cloud))
+    raise _NoFitError(*why_none(criteria, catalog, cloud))
 
 
 def _place(cloud: Cloud, region: str | None, zone: str | None, catalog: Catalog) -> tuple[str | None, str | None]:
-    """The region, and the zone if the catalog knows it by that name."""
+    """Checks the requested place. Returns the region, and the zone if the catalog knows it by that name."""
     if region is None and zone is None:
         return None, None
     if zone and not cloud.has_zones:
         raise _NoFitError("infra", f"{cloud.name} has no zones. Leave '{zone}' out, and name a region at most.")
-    zones, more = catalog.zones() if cloud.has_zones else {}, nearest.REFRESH * catalog.source.is_bundled
+    zones, more = catalog.zones() if cloud.has_zones else {}, REFRESH if catalog.source.is_bundled else ""
     home = zones.get(zone) or cloud.region_of(zone) if zone else None
     regions = set(zones.values() or catalog.regions())
     if region and region not in regions:
         raise _NoFitError("infra", f"there is no region '{region}'.{did_you_mean(region, regions)}{more}")
     if zone and home not in regions:
-        others = [one for one in zones if region in (None, zones[one])]
+        others = [name for name in zones if region in (None, zones[name])]
         advice = f" It has {', '.join(sorted(others))}." if region else did_you_mean(zone, others) + more
         raise _NoFitError("infra", f"{f'{region} has' if region else 'there is'} no zone '{zone}'.{advice}")
     if region and home and home != region:
@@ -163,10 +162,10 @@ def _place(cloud: Cloud, region: str | None, zone: str | None, catalog: Catalog)
     return region or home, zone if zone in zones else None
 
 
-def _today(
+def _live_availability(
     cloud: Cloud, query: PlacementQuery, machines: Sequence[Offering]
 ) -> tuple[LiveAvailability, SkyiacError | None]:
-    """Unless it is named, a cloud is asked only given a sign of credentials: to rule them out takes seconds."""
+    """Asks a cloud that the task does not name only if there is a sign of credentials, since a search takes seconds."""
     is_named = query.request.location.cloud or cloud.name in (query.task.config.allowed_clouds or ())
     if (advice := cloud.missing_login()) and (query.offline or not is_named):
         return LiveAvailability(), LoginError(advice, is_missing=True)
@@ -174,7 +173,7 @@ def _today(
         return LiveAvailability(), None
     try:
         cloud.log_in(settings_of(query, cloud.name))
-        return cloud.today(query, machines), None
+        return cloud.live_availability(query, machines), None
     except SkyiacError as error:
         return LiveAvailability(), error
 
@@ -183,48 +182,52 @@ def _best_in_each_place(
     cloud: Cloud,
     query: PlacementQuery,
     machines: Sequence[Offering],
-    today: LiveAvailability,
+    live: LiveAvailability,
     own: Mapping[tuple[str, str], Reservation | None],
 ) -> list[_Choice]:
-    named, standing = query.request.location.zone, query.current
+    named, current = query.request.location.zone, query.current
     images, is_spot = split_images(query)[0], query.request.fields.use_spot
-    if images and "*" not in images and not (machines := [one for one in machines if one.region in images]):
+    if images and "*" not in images and not (machines := [machine for machine in machines if machine.region in images]):
         raise _NoFitError("image_id", "names no region that has a fitting machine. Add one.")
-    if today.regions and not (machines := [one for one in machines if one.region in today.regions]):
+    if live.regions and not (machines := [machine for machine in machines if machine.region in live.regions]):
         raise _NoFitError("infra", "the fitting machines are only in regions that your account has not enabled.")
-    free = [one for one in today.reservations if one.free >= query.task.spec.num_nodes and not is_spot]
-    reserved = {(one.instance_type, one.zone): one for one in free}
+    free = [
+        reservation
+        for reservation in live.reservations
+        if reservation.free >= query.task.spec.num_nodes and not is_spot
+    ]
+    reserved = {(reservation.instance_type, reservation.zone): reservation for reservation in free}
 
     def rank(choice: _Choice) -> tuple[object, ...]:
         machine, is_unknown = choice.machine, choice.price is None
         # Where no price is known, the US is the best guess at the lowest.
         is_far = is_unknown and not machine.region.startswith("us-")
-        order = (choice.reservation is None, choice.price or math.inf, choice.is_estimate, is_far)
-        return (*order, machine.region, choice.place, machine.instance_type, machine.accelerator or "")
+        keys = (choice.reservation is None, choice.price or math.inf, choice.is_estimate, is_far)
+        return (*keys, machine.region, choice.place, machine.instance_type, machine.accelerator or "")
 
     # Offline, nobody knows which of the catalog's zones an account's own name for one stands for.
     is_listed = named and any(named in machine.zones.split() for machine in machines)
-    wanted_zone = named if is_listed else today.zone_ids.get(named or "")
-    if named and today.zone_ids and not wanted_zone:
-        raise _NoFitError("infra", f"your account has no zone '{named}'. It has {', '.join(sorted(today.zone_ids))}.")
+    wanted_zone = named if is_listed else live.zone_ids.get(named or "")
+    if named and live.zone_ids and not wanted_zone:
+        raise _NoFitError("infra", f"your account has no zone '{named}'. It has {', '.join(sorted(live.zone_ids))}.")
     best: dict[str, _Choice] = {}
     kept: list[_Choice] = []
-    special = {kind for kind, _ in (*reserved, *own, *today.spot_prices)} | {standing and standing.instance_type}
+    special = {kind for kind, _ in (*reserved, *own, *live.spot_prices)} | {current and current.instance_type}
     for machine in machines:
         listed = (is_spot and machine.spot_hourly_usd) or machine.hourly_usd or math.inf
         for place in machine.zones.split() if cloud.has_zones else [machine.region]:
             # Most rows of a large catalog end here.
-            is_dearer = (
+            costs_more = (
                 place in best and listed > (best[place].price or math.inf) and machine.instance_type not in special
             )
-            if is_dearer or wanted_zone not in (None, place):
+            if costs_more or wanted_zone not in (None, place):
                 continue
             reservation = own.get((machine.instance_type, named or place), reserved.get((machine.instance_type, place)))
             zone = (named or place) if cloud.has_zones else None
-            choice = _Choice(machine, zone, *_price(machine, place, is_spot, today), reservation)
+            choice = _Choice(machine, zone, *_price(machine, place, is_spot, live), reservation)
             if choice.place not in best or rank(choice) < rank(best[choice.place]):
                 best[choice.place] = choice
-            if standing and (standing.zone or standing.region, standing.instance_type) == (
+            if current and (current.zone or current.region, current.instance_type) == (
                 choice.place,
                 machine.instance_type,
             ):
@@ -234,9 +237,9 @@ def _best_in_each_place(
     return sorted({*best.values(), *kept}, key=rank)
 
 
-def _price(machine: Offering, place: str, is_spot: bool, today: LiveAvailability) -> tuple[float | None, bool]:
+def _price(machine: Offering, place: str, is_spot: bool, live: LiveAvailability) -> tuple[float | None, bool]:
     """Returns the hourly price, and whether it is an estimate."""
-    if is_spot and (spot := today.spot_prices.get((machine.instance_type, place)) or machine.spot_hourly_usd):
+    if is_spot and (spot := live.spot_prices.get((machine.instance_type, place)) or machine.spot_hourly_usd):
         return spot, False
     # Spot never costs more than on demand.
     return machine.hourly_usd, is_spot or machine.is_estimate

@@ -13,21 +13,21 @@ class Orphan(Resource):
     instance: Instance | None = None
 
 
-def find(cloud: Cloud, known: Sequence[Resource], keep: Sequence[Resource]) -> list[Resource]:
-    """Nodes come first, and the rest in the order in which they can be deleted."""
+def find_orphans(cloud: Cloud, known: Sequence[Resource], keep: Sequence[Resource]) -> list[Resource]:
+    """Returns the orphaned nodes, and then the other orphans in the order in which they can be deleted."""
     nodes: dict[tuple[str, str | None], Resource] = {}
     others: dict[str, Resource] = {}
     kept = {_identity(resource) for resource in keep}
     for access, resources in _by_task(cloud, known):
-        for one in cloud.instances(access):
-            if (one.state != "gone" or one.is_still_listed) and not any(
-                _is(cloud, one, node) for node in keep if node.type == one.type
+        for instance in cloud.instances(access):
+            if (instance.state != "gone" or instance.is_still_listed) and not any(
+                _matches(cloud, instance, node) for node in keep if node.type == instance.type
             ):
-                inputs = {"id": one.id or one.name}
-                nodes[one.name, one.id] = Orphan(
-                    type=one.type, name=one.name, inputs=inputs, access=dict(access), instance=one
+                inputs = {"id": instance.id or instance.name}
+                nodes[instance.name, instance.id] = Orphan(
+                    type=instance.type, name=instance.name, inputs=inputs, access=dict(access), instance=instance
                 )
-        for resource in (one for one in reversed(resources) if one.type not in cloud.node_types):
+        for resource in (resource for resource in reversed(resources) if resource.type not in cloud.node_types):
             if (identity := _identity(resource)) not in kept | others.keys() and cloud.exists(access, resource):
                 others[identity] = Orphan(
                     type=resource.type, name=resource.name, inputs=resource.inputs, access=dict(access)
@@ -35,17 +35,19 @@ def find(cloud: Cloud, known: Sequence[Resource], keep: Sequence[Resource]) -> l
     return [*nodes.values(), *others.values()]
 
 
-def remove(cloud: Cloud, orphans: Sequence[Resource]) -> None:
-    ours = [one for one in orphans if isinstance(one, Orphan)]
-    places = {str(one.access): one.access for one in ours if one.instance}
+def delete_orphans(cloud: Cloud, orphans: Sequence[Resource]) -> None:
+    ours = [orphan for orphan in orphans if isinstance(orphan, Orphan)]
+    places = {str(orphan.access): orphan.access for orphan in ours if orphan.instance}
     for access in places.values():
-        cloud.power(access, [one.instance for one in ours if one.instance and one.access == access], "delete")
-    for orphan in (one for one in ours if not one.instance):
+        cloud.power(
+            access, [orphan.instance for orphan in ours if orphan.instance and orphan.access == access], "delete"
+        )
+    for orphan in (orphan for orphan in ours if not orphan.instance):
         cloud.delete(orphan.access, orphan)
 
 
 def _by_task(cloud: Cloud, known: Sequence[Resource]) -> Iterator[tuple[Access, list[Resource]]]:
-    """A task's resources follow its Access."""
+    """Groups resources by task and place, relying on each task's resources following its Access."""
     groups: list[tuple[Access, list[Resource]]] = []
     for resource in known:
         if resource.type == names.access_type(cloud.name):
@@ -67,5 +69,5 @@ def _identity(resource: Resource) -> str:
     return f"{resource.type} {resource.name} {name}"
 
 
-def _is(cloud: Cloud, instance: Instance, node: Resource) -> bool:
+def _matches(cloud: Cloud, instance: Instance, node: Resource) -> bool:
     return is_recorded_as(cloud, instance, node) if isinstance(node, Deployed) else instance.name == cloud.name_of(node)

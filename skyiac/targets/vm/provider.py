@@ -4,7 +4,7 @@ from skyiac.targets.api.provider import Properties, ResourceHandler, secret_outp
 
 
 class SshKey(ResourceHandler):
-    """Its id is the public key."""
+    """Generates the key pair. The resource's id is the public key."""
 
     def create(self, inputs: Properties) -> tuple[str, Properties]:
         from cryptography.hazmat.primitives import serialization as form

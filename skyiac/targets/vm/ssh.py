@@ -1,17 +1,19 @@
-"""Runs commands on a machine with the system's OpenSSH, over one connection that they all share."""
+"""Runs commands on a machine over one shared OpenSSH connection, and keeps the stack's key files for that."""
 
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from skyiac import folders
+from skyiac.agent.node.paths import read_json, write_json
 from skyiac.errors import SkyiacError
 from skyiac.names import digest
 from skyiac.targets.api import openssh
-from skyiac.targets.vm import keyring
 from skyiac.transport import Stream, SubprocessTransport, UnreachableError
 
 _IDLE_SECONDS = 120
@@ -22,7 +24,7 @@ class Login:
     owner: str
     name: str
     node_id: str
-    """Host keys are remembered by this, since addresses are handed on."""
+    """Host keys are remembered by this id, since a cloud reuses addresses."""
     user: str
     address: str
     proxy_command: str
@@ -50,7 +52,7 @@ class SshTransport:
         """Opens the shared connection, unless it is open."""
         login, error_text = self.login, self._connect()
         if error_text and openssh.KEY_HAS_CHANGED in error_text:
-            known_hosts = shlex.quote(str(keyring.folder_of(login.owner) / "known_hosts"))
+            known_hosts = shlex.quote(str(folder_of(login.owner) / "known_hosts"))
             raise SkyiacError(
                 f"{login.name} at {login.address} has another host key than before, so it may be another machine. "
                 f"If you changed the key, run: ssh-keygen -R {login.node_id} -f {known_hosts}"
@@ -60,7 +62,7 @@ class SshTransport:
             raise UnreachableError(f"Cannot reach {login.name} by SSH: {last}.")
 
     def _connect(self) -> str | None:
-        if not (keyring.folder_of(self.login.owner) / "key").exists():
+        if not (folder_of(self.login.owner) / "key").exists():
             raise SkyiacError(
                 "The stack's SSH key could not be read from the state. Set PULUMI_CONFIG_PASSPHRASE. If that is set, "
                 "check that the disk has room."
@@ -76,7 +78,7 @@ class SshTransport:
         return [*self._ssh("-t" if terminal else "-T", "-o", "ControlMaster=no"), f"exec {shlex.join(argv)}"]
 
     def _ssh(self, *flags: str) -> list[str]:
-        login, folder = self.login, keyring.folder_of(self.login.owner)
+        login, folder = self.login, folder_of(self.login.owner)
         options = {
             "User": login.user,
             "Port": str(login.port),
@@ -112,5 +114,29 @@ def hang_up(owner: str) -> None:
 
 
 def _sockets(owner: str) -> Path:
-    """What their paths start with."""
-    return openssh.sockets() / digest(str(keyring.folder_of(owner)))[:12]
+    """Returns the prefix of the paths of a stack's control sockets."""
+    return openssh.sockets() / digest(str(folder_of(owner)))[:12]
+
+
+def folder_of(owner: str) -> Path:
+    return folders.home() / "ssh" / owner
+
+
+def write_key(owner: str, public_key: str, reveal: Callable[[], str]) -> None:
+    """Writes the stack's private key where OpenSSH can read it. Anyone who may decrypt the state can do this."""
+    folder = folder_of(owner)
+    if read_json(str(folder / "public-key.json")) != public_key or not (folder / "key").exists():
+        private_key = reveal()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The file is renamed into place, since ssh would retry a partly written key until it timed out.
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
+            (key := Path(staging, "key")).touch(mode=0o600)
+            key.write_text(private_key)
+            key.replace(folder / "key")
+        write_json(str(folder / "public-key.json"), public_key)
+
+
+def forget_key(owner: str) -> None:
+    if folder_of(owner).exists():
+        hang_up(owner)
+        shutil.rmtree(folder_of(owner), ignore_errors=True)

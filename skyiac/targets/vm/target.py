@@ -17,14 +17,12 @@ from skyiac.targets.api.nodes import Difference, Node, Observation
 from skyiac.targets.api.placement import CapacityFailure, Exposure, Offer, PinnedPlacement, PlacementQuery, Shared
 from skyiac.targets.api.target import ControllerIdentities, ElasticCapacity, Inventory, Orphans, Power, Target
 from skyiac.targets.log_stores.registry import written_to_by_nodes
-from skyiac.targets.vm import capabilities, keyring, names, ports
-from skyiac.targets.vm.cloud import Cloud
-from skyiac.targets.vm.compare import compare
-from skyiac.targets.vm.finder import LookupCache
-from skyiac.targets.vm.observe import Machine, observe
-from skyiac.targets.vm.order import InstanceRequest, settings_of, timers_of
-from skyiac.targets.vm.orphans import find, remove
-from skyiac.targets.vm.remains import collect
+from skyiac.targets.vm import names, ssh, validate
+from skyiac.targets.vm.cloud import Cloud, LookupCache
+from skyiac.targets.vm.diff import compare
+from skyiac.targets.vm.observe import Machine, collect, observe
+from skyiac.targets.vm.orphans import delete_orphans, find_orphans
+from skyiac.targets.vm.request import InstanceRequest, peer_tasks, private_ports, settings_of, timers_of
 from skyiac.targets.vm.ssh import SshTransport
 from skyiac.transport import Transport
 
@@ -46,17 +44,17 @@ class _Capacity(ElasticCapacity):
         self._cloud, self.filled_in = cloud, cloud.filled_in
 
     def resolve(self, pin: PinnedPlacement, known: Mapping[str, Any], *, offline: bool) -> PinnedPlacement:
-        order, lookups = (
+        request, lookups = (
             InstanceRequest.of(pin),
             LookupCache(self._cloud.name, self._cloud.lookups, known, offline=offline),
         )
-        compiled = self._cloud.compile(order, pin.placement, lookups)
-        notes = compiled.notes | ({"docker": order.container} if order.container else {})
+        compiled = self._cloud.compile(request, pin.placement, lookups)
+        notes = compiled.notes | ({"docker": request.container} if request.container else {})
         if not self._cloud.has_firewall:
             notes["firewall"] = "none: anyone can connect to any port that the cloud exposes and a job listens on"
         if self._cloud.outcomes is None:
             notes["outcome"] = "is kept only on the nodes, so a job is LOST if they go before a command sees it end"
-        if self._cloud.peer_network == "public" and order.machines > 1:
+        if self._cloud.peer_network == "public" and request.machines > 1:
             notes["network"] = "public: skyiac encrypts its own link between the nodes, but not the job's traffic"
         facts = {"found": lookups.found, "notes": notes, "most_minutes": compiled.most_minutes}
         return pin.model_copy(update={"resources": tuple(compiled.resources), **facts})
@@ -74,7 +72,7 @@ class _Power(_CloudPart, Power):
 
     def _power(self, nodes: Sequence[Node], action: Literal["start", "stop"]) -> None:
         machines = _machines(nodes)
-        if instances := {one.instance.name: one.instance for one in machines if one.instance}:
+        if instances := {machine.instance.name: machine.instance for machine in machines if machine.instance}:
             try:
                 self._cloud.power(machines[0].access, list(instances.values()), action)
             except SkyiacError as error:
@@ -88,14 +86,14 @@ class _Power(_CloudPart, Power):
 
 class _Orphans(_CloudPart, Orphans):
     def find_orphans(self, known: Sequence[Resource], keep: Sequence[Resource]) -> list[Resource]:
-        return find(self._cloud, known, keep)
+        return find_orphans(self._cloud, known, keep)
 
     def delete_orphans(self, orphans: Sequence[Resource]) -> None:
-        remove(self._cloud, orphans)
+        delete_orphans(self._cloud, orphans)
 
     def collect_garbage(self, owner: str, known: Sequence[Resource], keep: Sequence[Resource]) -> list[str]:
-        kept = {one.key for one in keep}  # an apply that has ended leaves no orphan in a task
-        return self._cloud.remove_shared([one for one in known if one.key not in kept])
+        kept = {resource.key for resource in keep}  # an apply that has ended leaves no orphan in a task
+        return self._cloud.remove_shared([resource for resource in known if resource.key not in kept])
 
 
 class _Identities(_CloudPart, ControllerIdentities):
@@ -137,12 +135,12 @@ class CloudTarget(Target):
         log_store = written_to_by_nodes(query.task, self.name)
         found: list[object] = [*facts] if log_store is None else [*facts, log_store]
         settings = settings_of(query, self.name)
-        if (peers := ports.peers(query, self.name, settings)) is not None:
-            found.append([ports.private_ports(query, self.name, settings), peers])
+        if (peers := peer_tasks(query, self.name, settings)) is not None:
+            found.append([private_ports(query, self.name, settings), peers])
         return found
 
     def validate(self, query: PlacementQuery) -> Findings:
-        return capabilities.check(query, self.cloud)
+        return validate.check(query, self.cloud)
 
     def offers(self, query: PlacementQuery, findings: Findings) -> list[Offer]:
         from skyiac.targets.vm.offers import offers
@@ -161,17 +159,17 @@ class CloudTarget(Target):
     def shared(
         self, stack: Loaded, owner: str, before: Sequence[Shared], resources: Sequence[Resource], *, offline: bool
     ) -> list[Shared]:
-        if not any(one.type.startswith(self.type_prefixes) for one in resources):
+        if not any(resource.type.startswith(self.type_prefixes) for resource in resources):
             return []
         key = Resource(type=names.KEY_TYPE, name=names.KEY[1], inputs={"owner": owner})
         return [Shared(name=names.KEY_HOLDER, summary="for the stack's machines, kept as a secret", resources=(key,))]
 
     def exposure(self, pin: PinnedPlacement) -> Exposure:
-        order = InstanceRequest.of(pin)
+        request = InstanceRequest.of(pin)
         return Exposure(
-            images=list(filter(None, (order.image_in(pin.placement.region or ""), order.container))),
-            labels=[key for key, value in order.labels.items() if value],
-            public_ports=[port for one in pin.open_ports if one.is_public for port in one.ports],
+            images=list(filter(None, (request.image_in(pin.placement.region or ""), request.container))),
+            labels=[key for key, value in request.labels.items() if value],
+            public_ports=[port for opened in pin.open_ports if opened.is_public for port in opened.ports],
         )
 
     def diff(self, old: Deployed, new: Resource) -> tuple[bool, Sequence[Difference]]:
@@ -189,10 +187,10 @@ class CloudTarget(Target):
 
     def load_credentials(self, owner: str, stored: Sequence[Deployed], reveal: Callable[[Key, str], str]) -> None:
         for key in (resource for resource in stored if resource.type == names.KEY_TYPE):
-            keyring.ensure(owner, key.id, partial(reveal, key.key, "privateKey"))
+            ssh.write_key(owner, key.id, partial(reveal, key.key, "privateKey"))
 
     def forget_credentials(self, owner: str) -> None:
-        keyring.forget(owner)
+        ssh.forget_key(owner)
 
     def connect(self, node: Node) -> Transport:
         [machine] = _machines([node])

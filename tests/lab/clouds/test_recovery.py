@@ -10,7 +10,7 @@ import sys
 import pytest
 from botocore.session import Session
 
-from skyiac.targets.aws.policies import boundary_name
+from skyiac.targets.aws.iam import boundary_name
 from tests.lab.clouds.overreach import EVERYTHING
 from tests.recoverable import recoverable_task, undisturbed, until_it_waits, weights_in
 from tests.support import ROOT, eventually, until

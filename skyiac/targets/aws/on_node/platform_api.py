@@ -43,7 +43,7 @@ class Platform:
         self.call("s3", "PUT", f"{base}/{name}", file, size, "UNSIGNED-PAYLOAD", "application/octet-stream")
 
     def end(self, event: str) -> None:
-        """To power off stops an instance, and deletes a spot one."""
+        """Only an on-demand deletion needs a call, since powering off stops an instance and deletes a spot one."""
         if event == "down" and not self.config["spot"]:
             body = f"Action=TerminateInstances&Version=2016-11-15&InstanceId.1={metadata('instance-id')}".encode()
             url = ENDPOINT or f"https://ec2.{self.config['region']}.amazonaws.com"
@@ -52,7 +52,7 @@ class Platform:
             self.is_ending = True
 
     def call(self, service: str, method: str, url: str, body: Any, size: int, content: str, kind: str) -> None:
-        """Signed with Signature Version 4."""
+        """Sends a request that is signed with Signature Version 4."""
         role = metadata("iam/security-credentials/").split()[0]
         login = json.loads(metadata(f"iam/security-credentials/{role}"))
         now, parts = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()), urlsplit(url)

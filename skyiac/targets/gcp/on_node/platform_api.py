@@ -42,7 +42,7 @@ class Platform:
         call("POST", urljoin(STORAGE, path), file, size)
 
     def end(self, event: str) -> None:
-        """To power off stops a VM, but not a TPU."""
+        """Stopping a VM needs no call, since powering off does that. A TPU needs one."""
         url = (TPU if self.config["tpu"] else COMPUTE) + self.config["path"]
         if event == "down":
             call("DELETE", url)

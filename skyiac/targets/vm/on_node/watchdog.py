@@ -17,7 +17,7 @@ from contextlib import suppress
 from http.client import HTTPException
 from typing import IO, Any
 
-# Time for a client to reach a machine that has just started, or for a dead agent to be replaced.
+# This leaves time for a client to reach a machine that has just started, or for a dead agent to be replaced.
 LEAST_IDLE_MINUTES = 15
 WIND_DOWN_SECONDS = 120
 FAILURES = (OSError, ValueError, LookupError, HTTPException, tarfile.TarError)

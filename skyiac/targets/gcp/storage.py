@@ -1,4 +1,4 @@
-"""Buckets on Cloud Storage."""
+"""Persistent disks, and buckets on Cloud Storage."""
 
 import os
 from collections.abc import Mapping
@@ -8,9 +8,8 @@ from skyiac.graph import Resource
 from skyiac.names import digest
 from skyiac.storage.model import Remote, StorageSpec, StorageStatus
 from skyiac.targets.api.storage import MOST_COUNTED, Purpose, Sight
-from skyiac.targets.gcp import api, lookups, names
-from skyiac.targets.vm.cloud import LoginError
-from skyiac.targets.vm.finder import LookupCache
+from skyiac.targets.gcp import client, lookups, machines, names
+from skyiac.targets.vm.cloud import FoundDisk, LoginError, LookupCache
 from skyiac.targets.vm.names import NOT_LOOKED_UP, data_tags
 
 READER, WRITER = "roles/storage.objectViewer", "roles/storage.objectUser"
@@ -27,7 +26,7 @@ def provider_for(purpose: Purpose) -> dict[str, str]:
 
 
 def _region(purpose: Purpose) -> str:
-    """Beside the nodes, where that is known. GKE names its contexts gke_PROJECT_PLACE_CLUSTER."""
+    """Returns the nodes' region if it is known. GKE names its contexts gke_PROJECT_PLACE_CLUSTER."""
     place = purpose.placement.region or ""
     if purpose.placement.infra != "gcp":
         place = (
@@ -76,22 +75,67 @@ class Gcs:
         return resource
 
     def exists(self, resource: Resource) -> bool:
-        return api.call("STORAGE", "GET", f"b/{resource.inputs['name']}") is not None
+        return client.call("STORAGE", "GET", f"b/{resource.inputs['name']}") is not None
 
     def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
-        pages = api.pages("STORAGE", f"b/{resource.inputs['name']}/o", fields="items/size,nextPageToken")
-        sizes = list(islice((int(one["size"]) for page in pages for one in page.get("items", ())), MOST_COUNTED))
+        pages = client.pages("STORAGE", f"b/{resource.inputs['name']}/o", fields="items/size,nextPageToken")
+        sizes = list(islice((int(entry["size"]) for page in pages for entry in page.get("items", ())), MOST_COUNTED))
         return sum(sizes), len(sizes) < MOST_COUNTED
 
     def look(self, remote: Remote, keys: Mapping[str, str] | None) -> Sight:
         from skyiac.agent.storage.remotes import gcs_endpoint
-        from skyiac.targets.gcp.cloud import Gcp
 
-        if keys == {} and (advice := Gcp().missing_login()):  # or the SDK would spend seconds looking for some
+        if keys == {} and (advice := client.missing_login()):  # the SDK would search for credentials for seconds
             raise LoginError(advice, is_missing=True)
         prefix, endpoint = remote.path.partition("/")[2], gcs_endpoint(remote.model_dump(), os.environ)
         own = {name: keys[name] for name in remote.keys} if keys else keys
-        status, found = api.ask_storage(endpoint, f"b/{remote.bucket}/o", own, prefix=prefix, maxResults="1")
+        status, found = client.ask_storage(endpoint, f"b/{remote.bucket}/o", own, prefix=prefix, maxResults="1")
         if status != 200:
             return "missing" if status == 404 else "denied"
         return "there" if found.get("items") or not prefix else "empty"
+
+
+def find_disks(name: str, named_project: str | None) -> list[FoundDisk]:
+    project = lookups.project(named_project)
+    pages = client.pages("COMPUTE", f"projects/{project}/aggregated/disks", filter=f'name = "{name}"')
+    listed = [disk for page in pages for zone in page.get("items", {}).values() for disk in zone.get("disks", ())]
+    zones = [disk["zone"].rpartition("/")[2] for disk in listed if "zone" in disk and disk["name"] == name]
+    return [FoundDisk(f"projects/{project}/zones/{zone}/disks/{name}", zone) for zone in zones]
+
+
+class Disks:
+    def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
+        disk = machines.disk(purpose.placement.instance_type or "", data.gigabytes or 0, data.tier or "medium")
+        inputs = {
+            "name": data.name,
+            "zone": purpose.placement.zone,
+            "type": disk.kind,
+            "size": disk.gigabytes,
+            "labels": data_tags(data, purpose.owner),
+        }
+        provider = provider_for(purpose)
+        return [
+            Resource(type=names.DISK, name=data.resource_name, inputs=inputs, provider=provider, updatable=("size",))
+        ]
+
+    def holding(self, resource: Resource) -> StorageStatus:
+        inputs, zone = resource.inputs, resource.inputs["zone"].rpartition("/")[2]
+        return StorageStatus(
+            kind="volume",
+            store="gcp",
+            name=inputs["name"],
+            location=f"gcp/{zone[:-2]}/{zone}",
+            persistent=True,
+            place=zone,
+            gigabytes=inputs["size"],
+            monthly_usd=round(inputs["size"] * machines.DOLLARS_A_GB_MONTH[inputs["type"].rpartition("/")[2]], 2),
+        )
+
+    def grown(self, resource: Resource, gigabytes: int) -> Resource:
+        return resource.model_copy(update={"inputs": resource.inputs | {"size": gigabytes}, "updatable": ("size",)})
+
+    def exists(self, resource: Resource) -> bool:
+        return client.call("COMPUTE", "GET", getattr(resource, "id", "")) is not None
+
+    def bytes_in(self, resource: Resource) -> tuple[int, bool] | None:
+        return None

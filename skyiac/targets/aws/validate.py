@@ -1,12 +1,12 @@
-"""Which fields AWS cannot honour, and which are only hints on it. Nobody is asked."""
+"""Reports the fields of a task that AWS cannot honour, or treats only as hints. Makes no network call."""
 
 import re
 
 from skyiac.errors import Diagnostic
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery
-from skyiac.targets.vm.capabilities import labels_of, require_down
-from skyiac.targets.vm.order import order_of
+from skyiac.targets.vm.request import instance_request_for
+from skyiac.targets.vm.validate import labels_of, require_down
 
 _TAG = r"[\w .:/=+@-]"
 _MOST_TAGS, _LARGEST_DISK_GB, _SMALLEST_DISK_GB, _MOST_RULES = 44, 16384, 8, 58
@@ -29,21 +29,21 @@ def check(query: PlacementQuery, findings: Findings) -> None:
     if fields.accelerator_args:
         findings.warnings.append(query.says("is for TPUs, and has no effect on aws.", "accelerator_args"))
     if not findings.errors:
-        _check_order(query, findings)
+        _check_request(query, findings)
 
 
-def _check_order(query: PlacementQuery, findings: Findings) -> None:
-    order = order_of(query, "aws", "")
-    settings = order.settings
+def _check_request(query: PlacementQuery, findings: Findings) -> None:
+    request = instance_request_for(query, "aws", "")
+    settings = request.settings
 
     def says(message: str, key: str) -> Diagnostic:
         return query.task.source.says(message, "config", "aws", key)
 
-    for image in (image for image in order.images.values() if not re.fullmatch(r"ami-[0-9a-f]{8,17}", image)):
+    for image in (image for image in request.images.values() if not re.fullmatch(r"ami-[0-9a-f]{8,17}", image)):
         message = f"'{image}' is not an AMI's id. Write ami-..., or docker:IMAGE for a container."
         findings.errors.append(query.says(message, "image_id"))
-    rules = sum(len(one.ports) * len(one.sources) for one in order.open_ports)
-    if rules + (len(order.ports) if order.peers else 0) > _MOST_RULES:
+    rules = sum(len(opened.ports) * len(opened.sources) for opened in request.open_ports)
+    if rules + (len(request.ports) if request.peers else 0) > _MOST_RULES:
         message = f"a security group takes {_MOST_RULES} pairs of a port and a source. Use ranges, as 8000-8100."
         findings.errors.append(query.says(message, "ports"))
     if settings.get("use_ssm"):
@@ -56,9 +56,9 @@ def _check_order(query: PlacementQuery, findings: Findings) -> None:
     if settings.get("disk_encrypted") is False:
         findings.warnings.append(says("has no effect: disks are always encrypted.", "disk_encrypted"))
     if settings.get("security_group_name") and (
-        order.ports or settings.keys() & {"source_ranges", "ssh_source_ranges"}
+        request.ports or settings.keys() & {"source_ranges", "ssh_source_ranges"}
     ):
         findings.warnings.append(says("is yours, so skyiac opens and narrows nothing in it.", "security_group_name"))
-    if order.identity and (order.timers["max_minutes"] or (order.timers["autostop"] or {}).get("down")):
+    if request.identity and (request.timers["max_minutes"] or (request.timers["autostop"] or {}).get("down")):
         message = "must allow ec2:TerminateInstances on the nodes. Otherwise they only stop, and their disks bill on."
         findings.warnings.append(says(message, "remote_identity"))

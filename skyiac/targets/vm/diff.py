@@ -22,7 +22,7 @@ def compare(cloud: Cloud, old: Deployed, new: Resource) -> tuple[bool, Sequence[
         return False, _differences(old.inputs, new.inputs, list({**new.inputs, **old.inputs}))
     moved = _differences(old.provider or {}, new.provider or {}, _PLACING)
     if new.type in cloud.node_types:
-        before, after = (one.inputs.get(cloud.tags_key, {}).get(names.SPEC) for one in (old, new))
+        before, after = (resource.inputs.get(cloud.tags_key, {}).get(names.SPEC) for resource in (old, new))
         if moved or before != after:
             shown = [key for key in new.inputs if key not in (cloud.tags_key, *_TOO_LONG_TO_SHOW)]
             unseen = Difference("its container or its network", "as it was", "as the task now says")
@@ -33,7 +33,7 @@ def compare(cloud: Cloud, old: Deployed, new: Resource) -> tuple[bool, Sequence[
 
 
 def _is_another(difference: Difference) -> bool:
-    """A provider may give a name back with a path before it."""
+    """Compares only the last part of two names, since a provider may return a name with a path before it."""
     return str(difference.before).rpartition("/")[2] != str(difference.after).rpartition("/")[2]
 
 
@@ -51,8 +51,9 @@ def _between(path: str, old: Any, new: Any) -> Iterator[Difference]:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in (key for key in {**new, **old} if not key.startswith("__") and key != names.SPEC):
-            if path.endswith(("tags", "labels")):  # where an empty value is a value
-                yield from [Difference(f"{path}.{key}", old.get(key), new.get(key))] * (old.get(key) != new.get(key))
+            if path.endswith(("tags", "labels")):  # an empty tag differs from a missing one
+                if old.get(key) != new.get(key):
+                    yield Difference(f"{path}.{key}", old.get(key), new.get(key))
             else:
                 yield from _between(f"{path}.{key}", old.get(key), new.get(key))
     elif _plain(old) != _plain(new):
@@ -60,7 +61,7 @@ def _between(path: str, old: Any, new: Any) -> Iterator[Difference]:
 
 
 def _plain(value: Any) -> Any:
-    """Without order, and without the empty defaults that providers fill in."""
+    """Normalises a value, ignoring the order of objects and the empty defaults that providers fill in."""
     if isinstance(value, dict):
         pairs = ((key, _plain(item)) for key, item in value.items() if not key.startswith("__"))
         return sorted((key, item) for key, item in pairs if item) or None

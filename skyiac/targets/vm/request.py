@@ -1,7 +1,7 @@
-"""What a task asks of a cloud, beside the machine and the place. It is stored as a pin's blueprint."""
+"""What a task asks of a cloud apart from the machine and the place. A pin stores it as `instance_request`."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
@@ -11,7 +11,7 @@ from skyiac.spec.idle import IdleDefault, idle_default_of
 from skyiac.storage.model import Mount, StorageSpec
 from skyiac.targets.api.placement import OpenPorts, PinnedPlacement, PlacementQuery
 from skyiac.targets.log_stores.registry import written_to_by_nodes
-from skyiac.targets.vm import names, ports
+from skyiac.targets.vm import names
 
 ANYWHERE = "0.0.0.0/0"
 _PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
@@ -30,17 +30,17 @@ class InstanceRequest(Record):
     fast_network: bool = False
     ports: tuple[str, ...] = ()
     private_ports: tuple[str, ...] = ()
-    """Those of `ports` that only the stack's own nodes reach."""
+    """The subset of `ports` that only the stack's own nodes can reach."""
     peers: tuple[str, ...] | None = None
     """The stack's other tasks, which reach all of `ports`."""
     labels: dict[str, str] = {}
     images: dict[str, str] = {}
-    """By region, with * for any."""
+    """The machine images by region, where * stands for any region."""
     container: str = ""
     docker_options: tuple[str, ...] = ()
     tpu_runtime: str | None = None
     identity: str | None = None
-    """The user's own, for the nodes to run as."""
+    """An identity of the user's that the nodes run as."""
     timers: dict[str, Any] = {}
     idle_default: IdleDefault = "off"
     reservation: str | None = None
@@ -50,15 +50,15 @@ class InstanceRequest(Record):
     settings: dict[str, Any] = {}
     """The cloud's section of the config."""
     log_store: dict[str, Any] | None = None
-    """The settings of one that the nodes write to as themselves."""
-    is_bounded: bool = False
-    """A controller with a planned identity may make its role and its bucket."""
+    """The settings of a log store that the nodes write to with their own identity."""
+    has_boundary: Annotated[bool, stored_as("is_bounded")] = False
+    """The task's role has a permissions boundary, so that a controller may create the role and the bucket."""
     earlier_bucket: str | None = None
-    """It had this one before it was bounded, and keeps the names of that time."""
+    """The bucket that the task had before its role got a boundary. The task keeps the names of that time."""
     scope: Annotated[dict[str, Any] | None, stored_as("mandate")] = None
-    """Of a controller: what its planned identity must reach, in the cloud's own terms."""
+    """For a controller, this says what its planned identity must reach, in the cloud's own terms."""
     mounts: tuple[Mount, ...] = ()
-    """The pin has them, and the blueprint does not."""
+    """The mounts come from the pin, and are not part of the stored request."""
 
     @classmethod
     def of(cls, pin: PinnedPlacement) -> Self:
@@ -66,12 +66,16 @@ class InstanceRequest(Record):
 
     @property
     def disks(self) -> list[StorageSpec]:
-        return list({one.data.name: one.data for one in self.mounts if one.is_disk and one.data}.values())
+        return list({mount.data.name: mount.data for mount in self.mounts if mount.is_disk and mount.data}.values())
 
     @property
     def grants(self) -> dict[str, bool]:
         """The buckets and prefixes that the nodes' identity must open, and whether each is written."""
-        used = [(one.remote.path, one.writes) for one in self.mounts if one.remote and one.remote.login == "identity"]
+        used = [
+            (mount.remote.path, mount.writes)
+            for mount in self.mounts
+            if mount.remote and mount.remote.login == "identity"
+        ]
         return dict(sorted(used))
 
     @property
@@ -89,7 +93,7 @@ class InstanceRequest(Record):
         return self.labels | own
 
     def name(self, *place: object) -> str:
-        """One that differs by place, since a name that was just given up may not be free yet."""
+        """Returns a name that differs by place, since a name that was just given up may not be free yet."""
         return f"{self.cluster}-{digest(place)[:6]}"
 
     def image_in(self, region: str) -> str | None:
@@ -110,14 +114,14 @@ class InstanceRequest(Record):
             by_sources.setdefault(sources, []).append(port)
         has_address = not self.is_private or self.settings.get("force_enable_external_ips", False)
         return tuple(
-            OpenPorts(infra=self.cloud, ports=tuple(ports), sources=some, is_public=has_address and _is_wide(some))
-            for some, ports in by_sources.items()
+            OpenPorts(infra=self.cloud, ports=tuple(ports), sources=ranges, is_public=has_address and _is_wide(ranges))
+            for ranges, ports in by_sources.items()
         )
 
 
 def _is_wide(sources: Sequence[str]) -> bool:
-    """0.0.0.0/1 with 128.0.0.0/1 is the whole internet too. No one owner has more than a /8."""
-    return any(int(one.partition("/")[2] or 32) < 8 for one in sources)
+    """True if a range is wider than a /8, which no single owner has. Two /1 ranges are the whole internet too."""
+    return any(int(source.partition("/")[2] or 32) < 8 for source in sources)
 
 
 def settings_of(query: PlacementQuery, cloud: str) -> dict[str, Any]:
@@ -129,7 +133,7 @@ def settings_of(query: PlacementQuery, cloud: str) -> dict[str, Any]:
 
 
 def for_this_task(setting: Any, query: PlacementQuery) -> str | None:
-    """Of a setting that is text, or a list of {NAME-PATTERN: VALUE}."""
+    """Returns the task's value of a setting that is either text or a list of {NAME-PATTERN: VALUE}."""
     if setting is None or isinstance(setting, str):
         return setting
     known_as = (names.stack_of(query.owner), query.task.name)
@@ -139,7 +143,7 @@ def for_this_task(setting: Any, query: PlacementQuery) -> str | None:
 
 
 def timers_of(query: PlacementQuery) -> dict[str, Any]:
-    """As the agent is told them. The watchdog keeps to these until then."""
+    """Returns the timers in the agent's format. The watchdog uses them until the agent has its settings."""
     fields = query.request.fields
     autostop = fields.autostop.model_dump(include={"idle_minutes", "down"}) if fields.autostop else None
     timers = {"autostop": {"idle_minutes": 1, "down": True} if query.down else autostop}
@@ -147,19 +151,19 @@ def timers_of(query: PlacementQuery) -> dict[str, Any]:
 
 
 def split_images(query: PlacementQuery) -> tuple[dict[str, str], str]:
-    """The machine's images by region, and the container's."""
+    """Returns the machine images by region, and the container image."""
     images = dict(query.request.fields.image_id or {})
     containers = [images.pop(key) for key in list(images) if key == "docker" or images[key].startswith("docker:")]
     own = {region: image for region, image in images.items() if not image.startswith("skypilot:")}
     return own, containers[0].removeprefix("docker:") if containers else ""
 
 
-def order_of(query: PlacementQuery, cloud: str, arch: str) -> InstanceRequest:
+def instance_request_for(query: PlacementQuery, cloud: str, arch: str) -> InstanceRequest:
     task, fields, settings = query.task, query.request.fields, settings_of(query, cloud)
     images, container = split_images(query)
     options = task.config.docker.run_options if task.config.docker and container else ()
     identity = for_this_task(settings.pop("remote_identity", None), query)
-    timeouts = task.config.provision.ssh_timeout if task.config.provision else None
+    ssh_timeout = task.config.provision.ssh_timeout if task.config.provision else None
     return InstanceRequest(
         cloud=cloud,
         owner=query.owner,
@@ -170,8 +174,8 @@ def order_of(query: PlacementQuery, cloud: str, arch: str) -> InstanceRequest:
         disk_tier=fields.disk_tier or "medium",
         fast_network=fields.network_tier == "best",
         ports=fields.ports or (),
-        private_ports=ports.private_ports(query, cloud, settings),
-        peers=ports.peers(query, cloud, settings),
+        private_ports=private_ports(query, cloud, settings),
+        peers=peer_tasks(query, cloud, settings),
         labels=settings.pop("labels", {}) | fields.labels,
         images=images,
         container=container,
@@ -182,5 +186,42 @@ def order_of(query: PlacementQuery, cloud: str, arch: str) -> InstanceRequest:
         idle_default=idle_default_of(task),
         settings=settings,
         log_store=written_to_by_nodes(task, cloud),
-        ssh_seconds=timeouts or _SSH_SECONDS,
+        ssh_seconds=ssh_timeout or _SSH_SECONDS,
     )
+
+
+def _earlier(query: PlacementQuery, cloud: str) -> Mapping[str, Any]:
+    """Returns the stored request of the nodes that are to stay, if they are on this cloud."""
+    pin = query.staying
+    return pin.instance_request if pin and pin.placement.infra == cloud else {}
+
+
+def _decides_access(settings: Mapping[str, Any]) -> bool:
+    """Whether the config itself says who may connect."""
+    return bool(settings.get("source_ranges") or settings.get("security_group_name"))
+
+
+def kept_open(query: PlacementQuery, cloud: str, settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the ports that existing nodes have open although no config asks for that. They close with the nodes."""
+    before = _earlier(query, cloud)
+    if _decides_access(settings) or _decides_access(before.get("settings", {})):
+        return ()
+    opened = set(before.get("ports", ())) - set(before.get("private_ports", ()))
+    return tuple(port for port in query.request.fields.ports or () if port in opened)
+
+
+def private_ports(query: PlacementQuery, cloud: str, settings: Mapping[str, Any]) -> tuple[str, ...]:
+    if _decides_access(settings):
+        return ()
+    kept = kept_open(query, cloud, settings)
+    return tuple(port for port in query.request.fields.ports or () if port not in kept)
+
+
+def peer_tasks(query: PlacementQuery, cloud: str, settings: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Returns the tasks that may connect, or None if skyiac makes no rule for them, as for nodes that never had one."""
+    if not query.request.fields.ports or settings.get("security_group_name"):
+        return None
+    before = _earlier(query, cloud)
+    if before.get("ports") and "peers" not in before and not private_ports(query, cloud, settings):
+        return None
+    return tuple(sorted(query.peers))

@@ -1,4 +1,4 @@
-"""Which fields GCP cannot honour, and which are only hints on it. Nobody is asked."""
+"""Reports the fields of a task that GCP cannot honour, or treats only as hints. Makes no network call."""
 
 import re
 
@@ -7,8 +7,8 @@ from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.gcp.config import GcpConfig
 from skyiac.targets.gcp.machines import tpu_hosts
-from skyiac.targets.vm.capabilities import labels_of, require_down
-from skyiac.targets.vm.order import order_of, split_images
+from skyiac.targets.vm.request import instance_request_for, split_images
+from skyiac.targets.vm.validate import labels_of, require_down
 
 IMAGE = re.compile(r"(?:https://.*/)?(projects/[\w.:-]+/global/images/(?:family/)?[a-z][\w-]*)", re.ASCII)
 _SHORTEST_DWS_SECONDS, _LONGEST_DWS_SECONDS = 600, 7 * 86400
@@ -31,7 +31,7 @@ def check(query: PlacementQuery, findings: Findings) -> None:
     elif fields.accelerator_args:
         findings.warnings.append(query.says("is for TPUs, and has no effect here.", "accelerator_args"))
     if not findings.errors:
-        _check_order(query, findings)
+        _check_request(query, findings)
 
 
 def _says(query: PlacementQuery, message: str, *path: str) -> Diagnostic:
@@ -58,17 +58,17 @@ def _check_tpu(query: PlacementQuery, name: str, findings: Findings) -> None:
         findings.warnings.append(query.says("has no effect on a TPU, which comes with its hosts and disks.", key))
 
 
-def _check_order(query: PlacementQuery, findings: Findings) -> None:
-    order, fields = order_of(query, "gcp", ""), query.request.fields
-    settings = order.settings
-    for image in (image for image in order.images.values() if not IMAGE.fullmatch(image)):
+def _check_request(query: PlacementQuery, findings: Findings) -> None:
+    request, fields = instance_request_for(query, "gcp", ""), query.request.fields
+    settings = request.settings
+    for image in (image for image in request.images.values() if not IMAGE.fullmatch(image)):
         message = f"'{image}' is not an image on GCP. Write projects/PROJECT/global/images/NAME, or docker:IMAGE."
         findings.errors.append(query.says(message, "image_id"))
-    if order.identity and not order.identity.endswith(".gserviceaccount.com"):
+    if request.identity and not request.identity.endswith(".gserviceaccount.com"):
         findings.errors.append(_says(query, "must be a service account's e-mail address.", "remote_identity"))
     if settings.get("placement_policy") not in (None, "compact"):
         findings.errors.append(_says(query, "must be compact.", "placement_policy"))
-    if settings.get("enable_gpu_direct") or (order.fast_network and query.request.accelerator):
+    if settings.get("enable_gpu_direct") or (request.fast_network and query.request.accelerator):
         message = "gives gVNIC and compact placement, but GPUDirect's further networks are not set up."
         is_setting = settings.get("enable_gpu_direct")
         findings.warnings.append(

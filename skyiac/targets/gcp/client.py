@@ -33,10 +33,18 @@ _ENDPOINTS = {
 }
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _PROJECT_VARIABLES = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
+_LOGIN_VARIABLES = ("GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS")
 _RENEW = "Log in again (`gcloud auth application-default login`), and repeat the command."
 _LONGEST_WAIT_SECONDS = 1200
 
 Answer = dict[str, Any]
+
+
+def missing_login() -> str | None:
+    """Says how to log in, unless there is a sign of credentials. Makes no network call."""
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    has_file = os.path.isfile(os.path.join(folder, "application_default_credentials.json"))
+    return None if has_file or any(map(os.environ.get, _LOGIN_VARIABLES)) else HOW_TO_LOG_IN
 
 
 @contextmanager
@@ -93,7 +101,7 @@ def _session() -> requests.Session:
 
 
 def request(service: str, method: str, path: str, **query: str) -> requests.Response | None:
-    """None if there is no such thing."""
+    """Returns the response, or None if the resource does not exist."""
     url = (os.environ.get(f"GOOGLE_{service}_CUSTOM_ENDPOINT") or _ENDPOINTS[service]) + path
     with _explained():
         answer = _session().request(method, url, params=query, timeout=(10, 60), stream=query.get("alt") == "media")
@@ -108,7 +116,7 @@ def request(service: str, method: str, path: str, **query: str) -> requests.Resp
 
 
 def ask_storage(endpoint: str | None, path: str, keys: Mapping[str, str] | None, **query: str) -> tuple[int, Answer]:
-    """As the user if `keys` is empty, and as a stranger if it is None. Returns the status too."""
+    """Returns the status and the body. It logs in as the user if `keys` is empty, and not at all if it is None."""
     import requests
 
     with _explained():
@@ -150,7 +158,7 @@ def pages(service: str, path: str, **query: str) -> Iterator[Answer]:
 
 
 def finish(service: str, scope: str, operation: Answer | None) -> None:
-    """Waits for an operation. `scope` is the path that its own starts with, as projects/P/zones/Z."""
+    """Waits for an operation. `scope` is the prefix of its path, such as projects/P/zones/Z."""
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while operation and not (operation.get("done") or operation.get("status") == "DONE"):
         if time.monotonic() > deadline:
@@ -158,4 +166,6 @@ def finish(service: str, scope: str, operation: Answer | None) -> None:
         time.sleep(1)
         operation = call(service, "GET", f"{scope}/operations/{operation['name'].rpartition('/')[2]}")
     if operation and (error := operation.get("error")) and operation.get("httpErrorStatusCode") != 404:
-        raise SkyiacError("; ".join(f"{one.get('code')}: {one.get('message')}" for one in error.get("errors", [error])))
+        raise SkyiacError(
+            "; ".join(f"{cause.get('code')}: {cause.get('message')}" for cause in error.get("errors", [error]))
+        )

@@ -1,4 +1,4 @@
-"""How a cloud gives a task its storage, and the zone to which its disks tie it."""
+"""Decides how a cloud's nodes get a task's storage, and finds the zone to which its disks tie the task."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from skyiac.targets.api.mounts import MountSupport
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.vm import names
 from skyiac.targets.vm.cloud import Cloud
-from skyiac.targets.vm.order import settings_of, split_images
+from skyiac.targets.vm.request import settings_of, split_images
 
 _LARGEST_GB = 65536
 
@@ -19,12 +19,12 @@ class CloudMounts:
     cloud: Cloud
     query: PlacementQuery
     regions: Collection[str]
-    """Where the task could go."""
+    """The regions where the task could run."""
     zones: set[str] | None = field(default=None, init=False)
-    """The names of the one zone that its disks are in, once any is."""
+    """The name and the id of the zone that the task's disks are in. It is None while no disk exists."""
 
     @property
-    def site(self) -> MountSupport:
+    def support(self) -> MountSupport:
         name = self.cloud.name
         identities = [name] if self.cloud.has_identity else []
         return MountSupport(name, self._attach, name, self.cloud.store, has_identity=identities.__contains__)
@@ -53,8 +53,8 @@ class CloudMounts:
         return self._found(mount, mount.data) if mount.data else mount
 
     def _found(self, mount: Mount, data: StorageSpec) -> Mount:
-        if held := self.query.existing_storage.get(data.group):
-            self._tie(data, {held.place or "", held.location.rpartition("/")[2]})
+        if existing := self.query.existing_storage.get(data.group):
+            self._tie(data, {existing.place or "", existing.location.rpartition("/")[2]})
             return mount
         if self.query.offline and data.must_exist:
             message = f"Offline, volume {data.name} was not looked up. The task will run in its zone."
@@ -63,7 +63,7 @@ class CloudMounts:
         found = [] if self.query.offline or data.goes_with else self.cloud.find_disk(data.name, self.regions, settings)
         if found[1:]:
             raise SkyiacError(
-                f"several disks are named {data.name}: {', '.join(one.id for one in found)}. Rename some."
+                f"several disks are named {data.name}: {', '.join(disk.id for disk in found)}. Rename some."
             )
         if not found and data.must_exist:
             raise SkyiacError(

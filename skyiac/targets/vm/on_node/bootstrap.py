@@ -1,6 +1,6 @@
 """Makes a machine ready for the agent. It may be repeated, and is quick once all is in place.
 
-It reads its order as a line of JSON, and writes lines of JSON: progress, and then its keys or an error. For a cluster
+It reads its request as a line of JSON, and writes lines of JSON: progress, and then its keys or an error. For a cluster
 of several nodes it then reads a second line, with the keys of them all.
 """
 
@@ -31,7 +31,7 @@ class Failure(Exception):
     pass
 
 
-def tell(**message: object) -> None:
+def report(**message: object) -> None:
     print(json.dumps(message), flush=True)
 
 
@@ -57,7 +57,7 @@ def as_user(user: pwd.struct_passwd) -> list[str]:
 
 
 def write(path: str, text: str, mode: int = 0o644) -> None:
-    """By renaming, since the file may be running."""
+    """Replaces the file by renaming, since it may be a script that is running."""
     with suppress(OSError), open(path) as file:
         if file.read() == text:
             return
@@ -69,7 +69,7 @@ def write(path: str, text: str, mode: int = 0o644) -> None:
 
 
 def wait_for_watchdog() -> None:
-    """No job starts on a machine that could not end itself."""
+    """Waits for the boot script, so that no job starts on a machine whose timers could not fire."""
     deadline = time.monotonic() + 300
     while not os.path.exists("/run/skyiac"):
         if time.monotonic() > deadline:
@@ -92,33 +92,33 @@ def wait_for_packages() -> None:
     while free_for < (10 if has_said else 1):
         free_for = 0 if any(map(is_locked, PACKAGE_LOCKS)) else free_for + 1
         if not free_for and not has_said:
-            tell(progress="waiting for automatic upgrades, which hold the package lock")
+            report(progress="waiting for automatic upgrades, which hold the package lock")
             has_said = True
         if time.monotonic() > deadline:
             raise Failure(f"something has held the package lock for {PACKAGE_SECONDS // 60} minutes")
-        time.sleep(0.3 * has_said)
+        time.sleep(0.3 if has_said else 0)
 
 
 def install(*packages: str) -> None:
-    tell(progress=f"installing {packages[0]}")
+    report(progress=f"installing {packages[0]}")
     try:
         run(f"{FOLDER}/install", *packages)
     except Failure as error:
         raise Failure(f"{packages[0]} could not be installed: {error}. Use an image that has it") from None
 
 
-def first_time(order: Any, user: pwd.struct_passwd) -> None:
+def first_time(request: Any, user: pwd.struct_passwd) -> None:
     if os.path.isdir("/etc/apt/apt.conf.d"):
         write("/etc/apt/apt.conf.d/90skyiac", f'DPkg::Lock::Timeout "{PACKAGE_SECONDS}";\n')
     wait_for_packages()
-    # Or systemd deletes a job's shared memory when its user logs out.
+    # Without lingering, systemd deletes a job's shared memory when its user logs out.
     works("loginctl", "enable-linger", user.pw_name)
-    if order["nvidia"] and not shutil.which("nvidia-smi"):
+    if request["nvidia"] and not shutil.which("nvidia-smi"):
         install(DRIVER, f"linux-headers-{os.uname().release}")
         works("modprobe", "nvidia")
     if shutil.which("docker"):
         works("usermod", "--append", "--groups", "docker", user.pw_name)
-    if not order["container"]:
+    if not request["container"]:
         make_environment(user)
 
 
@@ -143,22 +143,22 @@ def mount_disk(name: str, disk: Any, user: pwd.struct_passwd, is_blank: bool) ->
         raise Failure(f"the volume {name} cannot be mounted: {error}") from None
 
 
-def start_container(order: Any) -> None:
+def start_container(request: Any) -> None:
     if not shutil.which("docker"):
         install("docker.io")
     if not works("docker", "container", "inspect", CONTAINER):
-        pull(order["container"], order["registry"])
+        pull(request["container"], request["registry"])
         options = ["--network", "host", "--ipc", "host", "--init", "--restart", "always", "--cap-add", "SYS_ADMIN"]
         options += ["--volume", f"{FOLDER}:{FOLDER}:rslave", "--entrypoint", "sh", "--user", "0"]
         options += ["--security-opt", "apparmor=unconfined"]  # Docker's own profile forbids every mount
-        options += ["--gpus", "all"] if order["nvidia"] else []
-        options += ["--privileged"] if order["privileged"] else []
+        options += ["--gpus", "all"] if request["nvidia"] else []
+        options += ["--privileged"] if request["privileged"] else []
         for device in filter(os.path.exists, ("/dev/fuse", "/dev/infiniband")):
             options += ["--device", device]
         options += ["--cap-add", "IPC_LOCK", "--ulimit", "memlock=-1"] if os.path.exists("/dev/infiniband") else []
-        idle = [order["container"], "-c", "while sleep 3600; do :; done"]
+        idle = [request["container"], "-c", "while sleep 3600; do :; done"]
         try:
-            run("docker", "run", "--detach", "--name", CONTAINER, *options, *order["dockerOptions"], *idle)
+            run("docker", "run", "--detach", "--name", CONTAINER, *options, *request["dockerOptions"], *idle)
         except Failure as error:
             works("docker", "rm", "--force", CONTAINER)
             advice = ". Use a machine image with NVIDIA's container toolkit" if "[[gpu]]" in str(error) else ""
@@ -167,14 +167,16 @@ def start_container(order: Any) -> None:
     inside = ["docker", "exec", CONTAINER]
     probes = {"python3": [f"{FOLDER}/start", "-c", ""], "bash": ["bash", "-c", ":"]}
     if missing := [name for name, probe in probes.items() if not works(*inside, *probe)]:
-        tell(progress=f"installing {' and '.join(missing)} in the container")
-        if not (works(*inside, f"{FOLDER}/install", *missing) and all(works(*inside, *one) for one in probes.values())):
+        report(progress=f"installing {' and '.join(missing)} in the container")
+        if not (
+            works(*inside, f"{FOLDER}/install", *missing) and all(works(*inside, *probe) for probe in probes.values())
+        ):
             raise Failure(f"the image lacks {' and '.join(missing)}. Use one with bash and Python 3.8 or newer")
 
 
 def pull(image: str, registry: list[str] | None) -> None:
-    tell(progress=f"pulling {image}")
-    # In memory, so that the password never reaches the disk.
+    report(progress=f"pulling {image}")
+    # The config stays in memory, so that the password never reaches the disk.
     with tempfile.TemporaryDirectory(dir="/run") as config:
         try:
             if registry:
@@ -225,35 +227,35 @@ def trust(peers: list[Any], user: pwd.struct_passwd, in_container: bool) -> None
     os.chown(path, user.pw_uid, user.pw_gid)
 
 
-def bootstrap(order: Any) -> None:
-    user, in_container = pwd.getpwnam(order["user"]), bool(order["container"])
-    if order["hasWatchdog"]:
+def bootstrap(request: Any) -> None:
+    user, in_container = pwd.getpwnam(request["user"]), bool(request["container"])
+    if request["hasWatchdog"]:
         wait_for_watchdog()
     elif not os.path.exists(f"{AGENT}/started"):  # no boot script has made the agent's folder
         write(f"{AGENT}/started", "")
     for path in (AGENT, f"{AGENT}/started"):
         os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
-    with open(f"{AGENT}/client.lock", "a") as at_work:
-        os.fchown(at_work.fileno(), user.pw_uid, user.pw_gid)
-        fcntl.flock(at_work, fcntl.LOCK_SH)
-        write(f"{FOLDER}/node.json", json.dumps(order["node"]))
-        for name, text in order["files"].items():
+    with open(f"{AGENT}/client.lock", "a") as client_lock:
+        os.fchown(client_lock.fileno(), user.pw_uid, user.pw_gid)
+        fcntl.flock(client_lock, fcntl.LOCK_SH)
+        write(f"{FOLDER}/node.json", json.dumps(request["node"]))
+        for name, text in request["files"].items():
             write(f"{FOLDER}/{name}", text, 0o755)
         if not os.path.exists(f"{FOLDER}/furnished"):
-            first_time(order, user)
+            first_time(request, user)
             write(f"{FOLDER}/furnished", "")
-        for name, disk in order["disks"].items():
-            mount_disk(name, disk, user, name in order["blank"])
+        for name, disk in request["disks"].items():
+            mount_disk(name, disk, user, name in request["blank"])
         if in_container:
-            start_container(order)
-        tell(done=own_keys(user, in_container) if order["hasPeers"] else {})
-        if order["hasPeers"]:
+            start_container(request)
+        report(done=own_keys(user, in_container) if request["hasPeers"] else {})
+        if request["hasPeers"]:
             trust(json.loads(sys.stdin.readline()), user, in_container)
-            tell(done={})
+            report(done={})
 
 
 if __name__ == "__main__":
     try:
         bootstrap(json.loads(sys.stdin.readline()))
     except (Failure, OSError) as error:
-        tell(error=str(error))
+        report(error=str(error))

@@ -1,4 +1,4 @@
-"""Which fields no cloud can honour, and which are only hints on one. Nobody is asked."""
+"""Reports the fields of a task that a cloud cannot honour, or treats only as hints. Makes no network call."""
 
 import re
 import shlex
@@ -18,8 +18,7 @@ from skyiac.targets.api.validate import (
 from skyiac.targets.log_stores.capabilities import check_log_store
 from skyiac.targets.vm import names
 from skyiac.targets.vm.cloud import Cloud
-from skyiac.targets.vm.order import ANYWHERE, NO_IDENTITY, for_this_task, settings_of, split_images
-from skyiac.targets.vm.ports import kept_open
+from skyiac.targets.vm.request import ANYWHERE, NO_IDENTITY, for_this_task, kept_open, settings_of, split_images
 
 _OWN_TAGS = (names.OWNER, names.TASK, names.RANK, names.CLUSTER, names.SPEC, "Name")
 

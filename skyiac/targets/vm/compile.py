@@ -1,4 +1,4 @@
-"""What every cloud compiles alike: how to reach the machines, their tags, and their boot script."""
+"""The parts that every cloud compiles alike: the Access resource, the nodes' tags and their boot script."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from skyiac.spec.idle import IDLE_MINUTES, idle_event
 from skyiac.targets.api.placement import Placement
 from skyiac.targets.vm import names
 from skyiac.targets.vm.cloud import Watchdog
-from skyiac.targets.vm.order import InstanceRequest
+from skyiac.targets.vm.request import InstanceRequest
 
 _HERE = Path(__file__).parent
 _TOO_OLD_FOR_THE_OPEN_DRIVER = ("V100", "V100-32GB", "P100", "P4", "K80", "M60")
@@ -26,74 +26,78 @@ def nvidia_gpus(placement: Placement) -> int:
 
 
 def takes_the_gpu_image(placement: Placement) -> bool:
-    """The others get plain Ubuntu, and NVIDIA's closed driver when they are furnished."""
+    """True for NVIDIA GPUs that the open driver supports. Older ones get the closed driver at bootstrap."""
     return nvidia_gpus(placement) > 0 and not placement.gpus.keys() & set(_TOO_OLD_FOR_THE_OPEN_DRIVER)
 
 
 def default_image_note(placement: Placement) -> str:
     if takes_the_gpu_image(placement):
         return "Ubuntu 24.04 with NVIDIA's driver"
-    return "Ubuntu 24.04" + ", which gets NVIDIA's driver on first use" * bool(nvidia_gpus(placement))
+    return "Ubuntu 24.04, which gets NVIDIA's driver on first use" if nvidia_gpus(placement) else "Ubuntu 24.04"
 
 
-def checked_image(image: dict[str, Any], order: InstanceRequest, note: str) -> str:
-    """Returns what the plan says of it."""
+def checked_image(image: dict[str, Any], request: InstanceRequest, note: str) -> str:
+    """Checks that the image suits the disk and the CPU, and returns the plan's note about it."""
     name = image["id"].rpartition("/")[2]
-    if image["gigabytes"] > order.disk_gb:
+    if image["gigabytes"] > request.disk_gb:
         raise SkyiacError(f"the image {name} needs a disk_size of at least {image['gigabytes']}.")
-    if image["arch"] in {"x86_64", "arm64"} - {order.arch}:
+    if image["arch"] in {"x86_64", "arm64"} - {request.arch}:
         raise SkyiacError(f"the image {name} is for {image['arch']}. Add `arch: {image['arch']}` to the resources.")
     return note if name == names.NOT_LOOKED_UP else f"{note} ({name})"
 
 
-def access(order: InstanceRequest, placement: Placement, **own: Any) -> Resource:
-    """It holds what observing and connecting need, so that `destroy` can work from the state alone."""
+def access(request: InstanceRequest, placement: Placement, **own: Any) -> Resource:
+    """Returns the resource that holds what observing and connecting need, so that `destroy` works from the state."""
     inputs = {
-        "owner": order.owner,
-        "cluster": order.cluster,
+        "owner": request.owner,
+        "cluster": request.cluster,
         "region": placement.region,
         "zone": placement.zone,
-        "isPrivate": order.is_private,
-        "proxyCommand": order.proxy_in(placement.region or "").strip(),
-        "sshSeconds": order.ssh_seconds,
-        "ports": list(order.ports),
+        "isPrivate": request.is_private,
+        "proxyCommand": request.proxy_in(placement.region or "").strip(),
+        "sshSeconds": request.ssh_seconds,
+        "ports": list(request.ports),
         "hosts": placement.hosts,
         "cpus": placement.cpus or 8,
         "gpus": sum(map(math.ceil, placement.gpus.values())),
         "nvidia": nvidia_gpus(placement) > 0,
-        "container": order.container,
-        "dockerOptions": list(order.docker_options),
+        "container": request.container,
+        "dockerOptions": list(request.docker_options),
         **own,
     }
-    return Resource(type=names.access_type(placement.infra), name=order.task, inputs=inputs)
+    return Resource(type=names.access_type(placement.infra), name=request.task, inputs=inputs)
 
 
-def disks(order: InstanceRequest, devices: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """For the Access: how a node finds each of its disks."""
-    only_read = {one.name for one in order.disks} - {one.data.name for one in order.mounts if one.data and one.writes}
+def disk_inputs(request: InstanceRequest, devices: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Returns the inputs of the Access that tell a node how to find each of its disks."""
+    only_read = {disk.name for disk in request.disks} - {
+        mount.data.name for mount in request.mounts if mount.data and mount.writes
+    }
     found = {name: {**device, "readOnly": name in only_read} for name, device in devices.items()}
     return {"disks": found} if found else {}
 
 
-def must_reach(order: InstanceRequest) -> str:
-    return f", which must be allowed to use {first_few(list(order.grants))}" * bool(order.grants)
+def must_reach(request: InstanceRequest) -> str:
+    return f", which must be allowed to use {first_few(list(request.grants))}" if request.grants else ""
 
 
-def node_tags(order: InstanceRequest, placement: Placement, rank: int, *facts: object) -> dict[str, str]:
-    """`facts` are what else the node is made of. They are not its inputs, which a new release may write otherwise."""
+def node_tags(request: InstanceRequest, placement: Placement, rank: int, *facts: object) -> dict[str, str]:
+    """Returns a node's tags. A change in `facts` replaces it. They are not its inputs, which a release may reword."""
     machine = [placement.zone or placement.region, placement.instance_type, placement.accelerators, placement.spot]
-    software = [order.container, order.docker_options, order.identity]
-    spec = digest([machine, software, order.disk_gb, order.disk_tier, order.fast_network, order.is_private, facts])
-    return order.tags | {names.RANK: str(rank), names.SPEC: spec[:16]}
+    software = [request.container, request.docker_options, request.identity]
+    spec = digest(
+        [machine, software, request.disk_gb, request.disk_tier, request.fast_network, request.is_private, facts]
+    )
+    return request.tags | {names.RANK: str(rank), names.SPEC: spec[:16]}
 
 
-def boot_script(order: InstanceRequest, watchdog: Watchdog, *, can_stop: bool, **facts: object) -> str:
+def boot_script(request: InstanceRequest, watchdog: Watchdog, *, can_stop: bool, **facts: object) -> str:
     """Returns a script for root that installs and starts the watchdog. `facts` go into the config of its `Platform`.
 
     The script holds no secret, and little else, since it cannot be changed once the node exists.
     """
-    timers = order.timers
-    if not timers.get("autostop") and (event := idle_event(order.idle_default, can_stop=can_stop)):
+    timers = request.timers
+    if not timers.get("autostop") and (event := idle_event(request.idle_default, can_stop=can_stop)):
         timers = timers | {"autostop": {"idle_minutes": IDLE_MINUTES, "down": event == "down"}}
     if watchdog.bills_when_off:
         facts["tpu"] = True  # the watchdog's name for a node that it must not merely power off
@@ -108,6 +112,6 @@ def boot_script(order: InstanceRequest, watchdog: Watchdog, *, can_stop: bool, *
 
 @cache
 def _compact(path: Path) -> str:
-    """EC2 takes 16 KB of user data."""
+    """Strips comments and one-line docstrings and shortens indents, since EC2 takes only 16 KB of user data."""
     lines = (line for line in path.read_text().splitlines() if line and not re.match(r' *(#|""".*"""$)', line))
     return "\n".join(re.sub(r"^(?:    )+", lambda indent: " " * (len(indent[0]) // 4), line) for line in lines)

@@ -20,6 +20,11 @@ HOW_TO_LOG_IN = (
     "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
 )
 _BAD_LOGIN = ("ExpiredToken", "RequestExpired", "AuthFailure", "InvalidClientTokenId", "SignatureDoesNotMatch")
+_LOGIN_VARIABLES = (
+    *("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
+)
+_LOGIN_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
 _RENEW = "Log in again (`aws sso login`, or new keys), and repeat the command."
 
 _making = threading.RLock()  # a session is not safe for threads; its clients are
@@ -39,27 +44,33 @@ def _session() -> Any:
 
 
 @dataclass(frozen=True)
-class Guest:
-    """Not as the user: with other keys, or with none."""
+class OtherLogin:
+    """Credentials other than the user's own. With no keys, requests are anonymous."""
 
     endpoint: str | None = None
     keys: tuple[str, ...] = field(default=(), repr=False)
-    """The id, the secret and perhaps a token."""
+    """The access key's id, its secret, and optionally a session token."""
 
 
 @cache
-def _client(service: str, region: str, guest: Guest | None = None) -> Any:
+def _client(service: str, region: str, other_login: OtherLogin | None = None) -> Any:
     import botocore
     from botocore.config import Config
 
     config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 4})
     login: dict[str, Any] = {}
-    if guest:
+    if other_login:
         names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
-        login = {"endpoint_url": guest.endpoint, **dict(zip(names, guest.keys, strict=False))}
-        config = config if guest.keys else config.merge(Config(signature_version=botocore.UNSIGNED))
+        login = {"endpoint_url": other_login.endpoint, **dict(zip(names, other_login.keys, strict=False))}
+        config = config if other_login.keys else config.merge(Config(signature_version=botocore.UNSIGNED))
     with _making:
         return _session().create_client(service, region_name=region, config=config, **login)
+
+
+def missing_login() -> str | None:
+    """Says how to log in, unless there is a sign of credentials. Makes no network call."""
+    files = (os.environ.get(variable) or os.path.expanduser(path) for variable, path in _LOGIN_FILES.items())
+    return None if any(map(os.environ.get, _LOGIN_VARIABLES)) or any(map(os.path.isfile, files)) else HOW_TO_LOG_IN
 
 
 @contextmanager
@@ -96,17 +107,17 @@ def identity() -> dict[str, Any]:
 
 
 class Api:
-    def __init__(self, region: str, account: str | None = None, guest: Guest | None = None) -> None:
+    def __init__(self, region: str, account: str | None = None, other_login: OtherLogin | None = None) -> None:
         # In another account every node would look deleted, and then be forgotten while it bills.
         if account and (now := identity()["Account"]) != account:
             raise LoginError(f"The stack is in the AWS account {account}, but your credentials are for {now}. Switch.")
-        self.region, self._guest = region, guest
+        self.region, self._other_login = region, other_login
 
     def call(self, service: str, operation: str, *, absent: Collection[str] = (), **arguments: Any) -> dict[str, Any]:
         """An error whose code is in `absent` gives an empty answer."""
         try:
             with _explained(f"{service} {operation}"):
-                return dict(getattr(_client(service, self.region, self._guest), operation)(**arguments))
+                return dict(getattr(_client(service, self.region, self._other_login), operation)(**arguments))
         except RefusedError as error:
             if error.code in absent:
                 return {}
@@ -114,12 +125,12 @@ class Api:
 
     def every(self, service: str, operation: str, key: str, **arguments: Any) -> list[Any]:
         with _explained(f"{service} {operation}"):
-            pages = _client(service, self.region, self._guest).get_paginator(operation).paginate(**arguments)
+            pages = _client(service, self.region, self._other_login).get_paginator(operation).paginate(**arguments)
             return [item for page in pages for item in page.get(key, ())]
 
 
 def filters(**values: Any) -> list[dict[str, Any]]:
-    """`vpc_id="x"` is the filter vpc-id, and `name="x"` the tag Name."""
+    """Builds EC2 filters: `vpc_id="x"` is the filter vpc-id, and `name="x"` matches the tag Name."""
     names = {"name": "tag:Name"}
     return [
         {"Name": names.get(key, key.replace("_", "-")), "Values": [value] if isinstance(value, str) else list(value)}
