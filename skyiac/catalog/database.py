@@ -27,7 +27,7 @@ CREATE INDEX by_machine ON places (machine);
 """
 _MACHINE_COLUMNS = Offering._fields.index("region")
 _PLACES = """
-SELECT region, zones, hourly_usd, spot_hourly_usd, is_estimate FROM places
+SELECT region, coalesce(zones, ''), hourly_usd, spot_hourly_usd, is_estimate FROM places
 WHERE machine = :machine AND region = coalesce(:region, region)
     AND (:zone IS NULL OR instr(' ' || zones || ' ', ' ' || :zone || ' '))
     AND (NOT :priced OR coalesce(hourly_usd, spot_hourly_usd) IS NOT NULL)
@@ -58,7 +58,7 @@ class Catalog:
 
     def zones(self) -> dict[str, str]:
         """Returns the region of each zone, by zone."""
-        pairs = self._connection.execute("SELECT DISTINCT zones, region FROM places")
+        pairs = self._connection.execute("SELECT DISTINCT zones, region FROM places WHERE zones IS NOT NULL")
         return {zone: region for zones, region in pairs for zone in zones.split()}
 
     def instance_types(self) -> list[str]:

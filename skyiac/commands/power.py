@@ -108,6 +108,11 @@ def autostop(
         clusters = _clusters(state, snapshot, task)
         for name in [cluster.task for cluster in clusters if cluster.status == "UP"] or [clusters[0].task]:
             approved, cluster = usable_cluster(state, snapshot, name)
+            if rule and not cluster.target.nodes_end_themselves:
+                raise SkyiacError(
+                    f"The nodes of {name} are on {cluster.target.name}, where they cannot end themselves, so the timer "
+                    f"would never fire. Run `skyiac destroy {state.name}` when you are done."
+                )
             if rule and not rule.down:
                 _require_stoppable(cluster, "Add --down to delete them when idle.")
             policies = policies_of(state, snapshot, Findings()).values()

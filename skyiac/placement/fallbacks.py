@@ -48,7 +48,7 @@ def _why_not_a_fallback(chosen: Candidate, other: Candidate) -> str | None:
         return "it opens different ports"
     if offer.mounts != chosen.offer.mounts and _storage_of(other) != _storage_of(chosen):
         return "the task's storage is not there"
-    if any(mount.is_disk for mount in offer.mounts) and offer.placement.zone != chosen.offer.placement.zone:
+    if any(mount.is_disk for mount in offer.mounts) and offer.placement.where != chosen.offer.placement.where:
         return "the task's volume is in another zone"
     return None
 

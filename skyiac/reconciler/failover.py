@@ -50,7 +50,7 @@ def _covers(refusal: CapacityFailure, there: Placement, place: Placement) -> boo
     if (there.infra, there.spot) != (place.infra, place.spot):
         return False
     is_same_kind = (there.instance_type, there.accelerators) == (place.instance_type, place.accelerators)
-    is_near = {"zone": there.zone == place.zone, "region": there.region == place.region, "cloud": True}
+    is_near = {"zone": there.where == place.where, "region": there.region == place.region, "cloud": True}
     return is_near[refusal.scope] and (is_same_kind or refusal.scope == "cloud")
 
 

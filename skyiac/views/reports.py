@@ -103,7 +103,7 @@ def _ongoing_cost_note(task: TaskStatus) -> str | None:
     Returns None for local nodes and SSH hosts, which are free.
     """
     place = task.placement
-    if place is None or not TARGETS[place.infra].has_default_timer:
+    if place is None or not (TARGETS[place.infra].has_default_timer or TARGETS[place.infra].bills):
         return None
     if task.status == "STOPPED" and place.disk_hourly_usd:
         daily = dollars(place.disk_hourly_usd * task.num_nodes * 24)

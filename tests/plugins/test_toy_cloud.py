@@ -26,6 +26,10 @@ def test_it_is_priced_by_region_and_the_plan_says_what_bills_on(machine):
     assert "is LOST" in plan and "None" not in plan
 
 
+def test_gpus_says_that_there_is_no_such_zone(machine):
+    assert "no zone there" in machine.run("gpus", "--infra", "toycloud/south/a", code=1).err
+
+
 def test_a_watchdog_brings_the_default_timer_which_deletes_nodes_that_cannot_stop(machine):
     machine.task(run="true", resources={"infra": "timedcloud/west"})
     task = machine.planned()

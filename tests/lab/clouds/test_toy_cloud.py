@@ -36,6 +36,9 @@ def test_a_job_fails_over_to_another_region_and_runs_on_two_nodes_over_public_ad
     machine.cloud.sold_out.clear()
     assert machine.json("plan", "t.yaml", "--detailed-exitcode")["changes"] == []
     assert machine.status()["autostop"] is None
+    status = machine.run("status", "t")
+    assert "has no idle timer, so its nodes bill $24.00 a day" in status.out + status.err
+    assert "the timer would never fire" in machine.run("autostop", "t", "--down", code=1).err
     assert "toycloud" in machine.run("stop", "t", code=1).err
 
     machine.task(run="echo moved", resources={"infra": "toycloud/west"})
