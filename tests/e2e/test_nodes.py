@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from skyiac.targets.hosts.on_node.abilities import why_no_mount_namespace
+from skyiac.targets.hosts.on_node.probes import why_no_mount_namespace
 from tests.support import CORPUS, needs_corpus, until
 
 MARKER = "s3cr3t-marker-0f9c"

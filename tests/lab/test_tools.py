@@ -105,11 +105,14 @@ def test_what_runs_on_borrowed_machines_does_so_on_python_3_8(machine):
     allocation = Allocation(machine.scratch)
     zipfile.ZipFile(io.BytesIO(code_for(cluster.MODULE))).extractall(allocation.code)
     order = {"nodes": 1, "userHome": str(machine.home), "tmpdir": "", "allocationId": "a"}
-    Path(allocation.order).write_text(json.dumps(order))
-    keep = allocation.python("from skyiac.targets.slurm.on_node.keeper import main; main()")
+    Path(allocation.inputs_file).write_text(json.dumps(order))
+    keep = allocation.python("from skyiac.targets.slurm.on_node.node_init import main; main()")
     keeper = machine.start_program(["env", "SLURM_PROCID=0", "SLURMD_NODENAME=localhost", *keep, str(allocation.path)])
     eventually(lambda: allocation.record(0))
-    knock, node = allocation.python("from skyiac.targets.slurm.on_node.door import knock; knock()"), allocation.node(0)
+    knock, node = (
+        allocation.python("from skyiac.targets.slurm.on_node.exec_proxy import connect; connect()"),
+        allocation.node(0),
+    )
     script = f". '{node.profile}'; python -V | cut -c-10; pip -V | cut -c-3"
     assert machine.start_program([*knock, node.agent.folder, "bash", "-c", script]).finish().lines == [
         "Python 3.8",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from skyiac.targets.hosts.on_node.abilities import own_python
+from skyiac.targets.hosts.on_node.probes import own_python
 
 CASES = sorted(Path(__file__).with_name("golden").iterdir())
 

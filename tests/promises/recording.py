@@ -10,7 +10,7 @@ from pathlib import Path
 
 import skyiac
 from skyiac.plans.file import SavedPlan
-from skyiac.targets.hosts.on_node.abilities import own_python
+from skyiac.targets.hosts.on_node.probes import own_python
 
 STORED = Path(__file__).with_name("stored")
 _LEFT_OUT = (".pulumi/backups/", ".pulumi/history/", ".pulumi/locks/", ".bak", ".attrs", "passphrase", "/lock")

@@ -14,7 +14,7 @@ from skyiac import folders
 from skyiac.agent.node.paths import write_json
 from skyiac.errors import SkyiacError
 from skyiac.targets.hosts.on_node import shims
-from skyiac.targets.hosts.on_node.abilities import own_python
+from skyiac.targets.hosts.on_node.probes import own_python
 from skyiac.targets.local.folder import NodeFolder
 
 _PROFILE = """\

@@ -3,7 +3,7 @@
 from skyiac.names import counted
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.target import Checked, GpuAvailability
-from skyiac.targets.hosts.on_node import abilities
+from skyiac.targets.hosts.on_node import probes
 from skyiac.targets.local import offers
 from skyiac.targets.local.folder import NodeFolder, nodes_folder
 
@@ -11,7 +11,7 @@ from skyiac.targets.local.folder import NodeFolder, nodes_folder
 def check_access(query: PlacementQuery) -> list[Checked]:
     gpus, why_none = offers.visible_gpus()
     has = counted(len(gpus), "GPU") if gpus else f"no GPU ({why_none})"
-    detail = f"{counted(abilities.cpus(), 'CPU')}, {abilities.memory_gb():.0f} GB, {has}"
+    detail = f"{counted(probes.cpus(), 'CPU')}, {probes.memory_gb():.0f} GB, {has}"
     return [Checked(infra="local", subject="machine", ok=True, detail=detail)]
 
 

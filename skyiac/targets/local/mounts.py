@@ -8,9 +8,9 @@ from skyiac.storage import stores
 from skyiac.storage.model import Mount, Remote
 from skyiac.targets.api.mounts import MountSupport
 from skyiac.targets.api.placement import PlacementQuery
-from skyiac.targets.hosts.on_node.abilities import why_no_fuse
 from skyiac.targets.hosts.on_node.data_folder import is_owned_by_another
 from skyiac.targets.hosts.on_node.environment import system_path
+from skyiac.targets.hosts.on_node.probes import why_no_fuse
 from skyiac.targets.local import storage
 from skyiac.targets.registry import TARGETS
 

@@ -15,8 +15,8 @@ from skyiac.spec.tree import Findings
 from skyiac.targets.api.gpus import Gpu, counted_by_model, listed_in
 from skyiac.targets.api.mounts import mounts_at
 from skyiac.targets.api.placement import Offer, Placement, PlacementQuery
-from skyiac.targets.hosts.on_node import abilities
-from skyiac.targets.hosts.on_node.abilities import GPU_QUERY, memory_gb, own_python
+from skyiac.targets.hosts.on_node import probes
+from skyiac.targets.hosts.on_node.probes import GPU_QUERY, memory_gb, own_python
 from skyiac.targets.local.config import LocalConfig
 from skyiac.targets.local.folder import NodeFolder, nodes_folder, stack_folder
 from skyiac.targets.local.mounts import mount_support
@@ -93,8 +93,8 @@ def _cpus_and_memory(query: PlacementQuery, findings: Findings) -> float:
     fields, nodes = query.request.fields, query.task.spec.num_nodes
     cpus, memory = fields.cpus_and_gigabytes()
     for key, wanted, there, slack, unit in (
-        ("cpus", cpus, abilities.cpus(), 1, "CPUs"),
-        ("memory", memory, abilities.memory_gb(), abilities.MEMORY_SLACK, "GB"),
+        ("cpus", cpus, probes.cpus(), 1, "CPUs"),
+        ("memory", memory, probes.memory_gb(), probes.MEMORY_SLACK, "GB"),
     ):
         if wanted > there * slack:
             message = f"asks for {wanted:g} {unit}, but this machine has {there:.0f}. Lower it, as with --{key} 1+."
@@ -105,7 +105,7 @@ def _cpus_and_memory(query: PlacementQuery, findings: Findings) -> float:
     if fields.disk_size != DEFAULT_DISK_GB:
         message = f"is only a hint on local, which has {free_disk_gb(nodes_folder()):.0f} GB free."
         findings.warnings.append(query.says(message, "disk_size"))
-    return cpus if fields.cpus and not fields.cpus.endswith("+") else abilities.cpus()
+    return cpus if fields.cpus and not fields.cpus.endswith("+") else probes.cpus()
 
 
 def _gpus(query: PlacementQuery, findings: Findings) -> tuple[list[list[str]], dict[str, int | float] | None]:

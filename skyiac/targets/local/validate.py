@@ -5,7 +5,7 @@ import platform
 
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery
-from skyiac.targets.hosts.on_node.abilities import own_python, why_no_mount_namespace
+from skyiac.targets.hosts.on_node.probes import own_python, why_no_mount_namespace
 from skyiac.targets.hosts.validate import check_folder_node, check_paths, warn_of_sudo
 from skyiac.targets.local.config import LocalConfig
 from skyiac.targets.local.folder import nodes_folder

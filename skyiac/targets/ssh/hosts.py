@@ -11,7 +11,7 @@ from skyiac.errors import SkyiacError
 from skyiac.spec.accelerators import Accelerator
 from skyiac.targets.api.gpus import Gpu, counted_by_model, listed_in
 from skyiac.targets.hosts.login import Login
-from skyiac.targets.hosts.on_node.abilities import MEMORY_SLACK
+from skyiac.targets.hosts.on_node.probes import MEMORY_SLACK
 from skyiac.targets.hosts.rpc import RpcClient, rpc_client_for
 
 Entry = Mapping[str, Any]

@@ -35,7 +35,7 @@ def refresh(*folders: str | Path) -> None:
 class Allocation:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.order = str(self.path / "allocation.json")
+        self.inputs_file = str(self.path / "allocation.json")
         """The allocation's inputs, which the init processes read. The file is written before the job is submitted."""
         self.job = str(self.path / "job.json")
         self.last_seen = str(self.path / "ended.json")

@@ -14,7 +14,7 @@ from typing import Sequence
 from skyiac.agent.node.paths import read_json, remove, write_json
 from skyiac.agent.node.waiting import backoff
 from skyiac.agent.protocol.wire import AgentError, Message
-from skyiac.targets.hosts.on_node import abilities, data_folder
+from skyiac.targets.hosts.on_node import data_folder, probes
 from skyiac.targets.hosts.on_node.folder import has_job_records, remove_if_empty, remove_tree
 from skyiac.targets.hosts.on_node.serve import require_user, user
 from skyiac.targets.slurm.on_node import images, scheduler
@@ -76,15 +76,17 @@ def submit(inputs: Message, payload: bytes) -> Message:
     try:
         own.path.mkdir(mode=0o700, parents=True)
         zipfile.ZipFile(io.BytesIO(payload)).extractall(own.code)
-        init = own.python("from skyiac.targets.slurm.on_node.keeper import main; main()")
+        init = own.python("from skyiac.targets.slurm.on_node.node_init import main; main()")
         (own.path / INIT_SCRIPT).write_text(f"exec {shlex.join([*init, str(own.path)])}\n")
-        own.login_python.symlink_to(abilities.own_python())
+        own.login_python.symlink_to(probes.own_python())
         if inputs.get("puller"):
             images.provide(stack, inputs["image"], own.path / IMAGE)
         facts = {"allocationId": os.urandom(6).hex(), "user": user(), "folder": str(own.path)}
         # The allocation keeps this code, so a later release must not have to know where things are in it.
-        facts["execProxy"] = shlex.join(own.python("from skyiac.targets.slurm.on_node.door import knock; knock()"))
-        write_json(own.order, {**inputs, **facts, "userHome": str(Path.home())})
+        facts["execProxy"] = shlex.join(
+            own.python("from skyiac.targets.slurm.on_node.exec_proxy import connect; connect()")
+        )
+        write_json(own.inputs_file, {**inputs, **facts, "userHome": str(Path.home())})
         answer = scheduler.output_of("sbatch", "--parsable", script=inputs["script"], cwd=str(own.path))
         job_id = re.findall(r"^\d+", answer, re.MULTILINE)[-1]
         write_json(own.job, {"id": job_id, "at": time.time()})
@@ -121,7 +123,7 @@ def collect_garbage(workdir: str, owner: str, keep: Sequence[str], images_kept: 
     """Removes the allocations and images that are not kept. Returns the inputs of the jobs that it cancelled."""
     stack, found = _stack_folder(workdir, owner), []
     for own in (Allocation(path) for path in stack.glob("[!.]*") if path.name not in keep):
-        record = read_json(own.order, {})
+        record = read_json(own.inputs_file, {})
         if _end(own):
             found.append(record)
     images.collect_garbage(stack, images_kept)
@@ -141,7 +143,7 @@ def _clear(own: Allocation) -> str | None:
     """Cancels the job and returns its id while it is active. Once it has ended, deletes the folder and returns None."""
     now, submitted_at = time.time(), read_json(own.job, {}).get("at")
     not_before = max(now - _WHILE_ENDING_SECONDS, submitted_at or now)
-    name = read_json(own.order, {}).get("jobName")
+    name = read_json(own.inputs_file, {}).get("jobName")
     jobs = {} if os.path.exists(own.last_seen) else QUEUE.jobs_of(str(own.path), name, not_before)
     for job_id in (job_id for job_id, job in jobs.items() if job["state"] not in ENDED):
         if job_id not in _cancelled_at:
@@ -189,5 +191,5 @@ OPERATIONS = (
         has_job_records,
     ),
     *(create_data, delete_data, has_gone, data_folder.is_owned_by_another, data_folder.measure, images.is_there),
-    *(abilities.why_no_fuse, abilities.is_a_folder),
+    *(probes.why_no_fuse, probes.is_a_folder),
 )

@@ -27,7 +27,7 @@ def look(outputs: Message) -> Message:
     require_user(outputs["user"])
     own, now = Allocation(outputs["folder"]), time.time()
     refresh(own.path)
-    is_there = read_json(own.order, {}).get("allocationId") == outputs["allocationId"]
+    is_there = read_json(own.inputs_file, {}).get("allocationId") == outputs["allocationId"]
     ranks = [_rank(own, rank) if is_there else {"is_lost": True} for rank in range(int(outputs["nodes"]))]
     submitted_at = read_json(own.job, {}).get("at", now)
     is_waiting = is_there and not any(rank["has_begun"] for rank in ranks)

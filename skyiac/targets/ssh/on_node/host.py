@@ -12,7 +12,7 @@ from typing import Sequence
 
 from skyiac.agent.node.paths import read_json, remove, write_json
 from skyiac.agent.protocol.wire import AgentError, Message
-from skyiac.targets.hosts.on_node import abilities, shims
+from skyiac.targets.hosts.on_node import probes, shims
 from skyiac.targets.hosts.on_node.folder import Folder, has_job_records, remove_if_empty
 from skyiac.targets.hosts.on_node.serve import require_user, user
 from skyiac.targets.ssh.on_node import reservations
@@ -39,10 +39,10 @@ def describe() -> Message:
         "user": user(),
         "system": platform.system(),
         "arch": platform.machine().replace("aarch64", "arm64"),
-        "cpus": abilities.cpus(),
-        "memory_gb": abilities.memory_gb(),
-        "address": abilities.own_address(came_in_at, _ANY_OTHER_NETWORK),
-        "gpu_list": (gpu_list := _nvidia_smi(abilities.GPU_QUERY)),
+        "cpus": probes.cpus(),
+        "memory_gb": probes.memory_gb(),
+        "address": probes.own_address(came_in_at, _ANY_OTHER_NETWORK),
+        "gpu_list": (gpu_list := _nvidia_smi(probes.GPU_QUERY)),
         "busy": _busy_gpus() if gpu_list else [],
         "reservations": [reservation for reservation in reservations.listed() if not reservation["isStale"]],
     }
@@ -101,7 +101,7 @@ def create_node(
     (node.path / GPUS).write_text(",".join(gpus))
     write_json(str(node.record_file), {"nodeId": node_id, "machine": _machine()})
     node.start()
-    return {"folder": str(node.path), "python": abilities.own_python(), "user": user()}
+    return {"folder": str(node.path), "python": probes.own_python(), "user": user()}
 
 
 def set_sudo(folder: str, allow_sudo: bool) -> None:
@@ -149,5 +149,5 @@ def clear(owner: str, only: str | None = None, keep: Sequence[str] = (), as_user
 
 OPERATIONS = (
     *(describe, lock, unlock, create_node, set_sudo, look, stop, clear, has_job_records),
-    *(abilities.why_no_mount_namespace, abilities.why_no_fuse, abilities.is_a_folder),
+    *(probes.why_no_mount_namespace, probes.why_no_fuse, probes.is_a_folder),
 )

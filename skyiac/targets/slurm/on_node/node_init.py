@@ -16,9 +16,9 @@ from skyiac.agent.container.init import leave
 from skyiac.agent.node import processes
 from skyiac.agent.node.paths import read_json, remove, touch, write_json
 from skyiac.agent.protocol.wire import Message
-from skyiac.targets.hosts.on_node import abilities, shims
+from skyiac.targets.hosts.on_node import probes, shims
 from skyiac.targets.hosts.on_node.bootstrap import bootstrap
-from skyiac.targets.slurm.on_node.door import start_proxy
+from skyiac.targets.slurm.on_node.exec_proxy import start_proxy
 from skyiac.targets.slurm.on_node.layout import TIME_IS_UP, Allocation, expand_variables
 
 _ROUND_SECONDS, _EMPTYING_SECONDS = 0.5, 60
@@ -34,7 +34,7 @@ _STEP_PREFIXES = ("SLURM_", "SRUN_", "PMI_", "PMIX_")
 
 def main() -> None:
     own, rank = Allocation(sys.argv[1]), int(os.environ["SLURM_PROCID"])
-    init = _NodeInit(own, rank, read_json(own.order))
+    init = _NodeInit(own, rank, read_json(own.inputs_file))
 
     def on_sigterm(*_: object) -> None:
         if not init.is_leaving.is_set():
@@ -65,7 +65,7 @@ class _NodeInit:
         in_container = bool(inputs.get("image"))
         bootstrap(node, inputs["userHome"], in_container=in_container)
         shims.guard_sudo(node, None)
-        address = abilities.own_address(host, os.environ.get("SLURM_LAUNCH_NODE_IPADDR", ""))
+        address = probes.own_address(host, os.environ.get("SLURM_LAUNCH_NODE_IPADDR", ""))
         self._set_variables()
         os.chdir(node.agent.folder)
         start_proxy()

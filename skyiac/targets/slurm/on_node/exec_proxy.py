@@ -29,7 +29,7 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
-def knock() -> None:
+def connect() -> None:
     """The client's side: has the exec proxy run the command in `sys.argv`, and exits with that command's code."""
     folder, *argv = sys.argv[1:]
     if os.isatty(0):  # A terminal can belong to only one session at a time.
