@@ -34,13 +34,13 @@ if TYPE_CHECKING:
     from skyiac.planner.options import PlanOptions as PlanOptions
     from skyiac.planner.plan_files import show as show
     from skyiac.program import pulumi_program as pulumi_program
-    from skyiac.spec.overrides import Overrides as Overrides
+    from skyiac.spec.loading.overrides import Overrides as Overrides
 
 # Each name is imported on first use, so that `skyiac --help` loads none of these modules.
 _EXPORTS = {
     "InputError": "errors",
     "NotFoundError": "errors",
-    "Overrides": "spec.overrides",
+    "Overrides": "spec.loading.overrides",
     "PlanOptions": "planner.options",
     "SkyiacError": "errors",
     "autostop": "commands.power",

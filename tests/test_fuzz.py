@@ -12,9 +12,9 @@ import skyiac
 from skyiac.agent.node.trees import receive_tree
 from skyiac.agent.protocol.wire import AgentError, Channel
 from skyiac.plans.file import SavedPlan, _checksum
-from skyiac.spec import units
-from skyiac.spec.accelerators import parse_accelerators
-from skyiac.spec.location import parse_infra
+from skyiac.spec.models import units
+from skyiac.spec.models.accelerators import parse_accelerators
+from skyiac.spec.models.location import parse_infra
 from skyiac.uploads.ignore import Rules
 from skyiac.views.plan import plan_text
 from skyiac.views.text import Style

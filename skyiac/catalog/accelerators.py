@@ -25,7 +25,7 @@ _MAKERS_BY_PREFIX = {
 }
 
 
-def named(name: str, mebibytes: float | None) -> tuple[str, int | None]:
+def name_and_memory(name: str, mebibytes: float | None) -> tuple[str, int | None]:
     """Returns SkyPilot's name for an accelerator, and its memory in GB. The memory is part of some names, because AWS
     gives one name to both sizes of the A100 and the V100.
     """

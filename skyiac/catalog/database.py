@@ -35,7 +35,7 @@ LIMIT :most
 """
 
 
-class Where(NamedTuple):
+class LocationFilter(NamedTuple):
     """A filter on the locations of a machine. `priced` leaves out those that have no known price."""
 
     region: str | None = None
@@ -71,14 +71,14 @@ class Catalog:
 
     def with_accelerators(self, region: str | None = None) -> list[Offering]:
         machines = self._connection.execute("SELECT * FROM machines WHERE accelerator IS NOT NULL")
-        return [offering for machine in machines for offering in self._offerings(machine, Where(region))]
+        return [offering for machine in machines for offering in self._offerings(machine, LocationFilter(region))]
 
     def machines(
-        self, accelerators: Sequence[str] | None, patterns: Sequence[str], where: Where
+        self, accelerators: Sequence[str] | None, patterns: Sequence[str], where: LocationFilter
     ) -> dict[int, Offering]:
         """Returns one offering, by machine id, for each machine whose type matches a glob in `patterns`.
 
-        An empty `accelerators` selects machines that have none, and None selects all. `in_every_place` finds the
+        An empty `accelerators` selects machines that have none, and None selects all. `in_all_locations` finds the
         machines' other offerings.
         """
         conditions = [f"({' OR '.join(['instance_type GLOB ?'] * len(patterns))})"]
@@ -89,12 +89,12 @@ class Catalog:
         machines = self._connection.execute(query, [*patterns, *(accelerators or ())])
         return {machine[0]: offering for machine in machines for offering in self._offerings(machine, where, most=1)}
 
-    def in_every_place(self, machines: Mapping[int, Offering], where: Where) -> list[Offering]:
+    def in_all_locations(self, machines: Mapping[int, Offering], where: LocationFilter) -> list[Offering]:
         """Returns all offerings within `where` of the machines that the method `machines` returned."""
         rows = ((number, *offering[:_MACHINE_COLUMNS]) for number, offering in machines.items())
         return [offering for row in rows for offering in self._offerings(row, where)]
 
-    def _offerings(self, machine: tuple[Any, ...], where: Where, most: int = -1) -> list[Offering]:
+    def _offerings(self, machine: tuple[Any, ...], where: LocationFilter, most: int = -1) -> list[Offering]:
         number, *facts = machine
         places = self._connection.execute(_PLACES, {"machine": number, "most": most, **where._asdict()})
         return [Offering._make((*facts, *place[:-1], bool(place[-1]))) for place in places]

@@ -23,13 +23,13 @@ class DamagedError(SkyiacError):
 
 
 @dataclass
-class Reading:
+class ParsedPrices:
     offerings: list[Offering] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def read(cloud: str, raw: bytes) -> Reading:
-    reading = Reading()
+def read(cloud: str, raw: bytes) -> ParsedPrices:
+    reading = ParsedPrices()
     reader = csv.DictReader(io.StringIO(_text(raw), newline=""), strict=True)
     try:
         if missing := [name for name in _COLUMNS if name not in (reader.fieldnames or ())]:

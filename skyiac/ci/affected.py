@@ -6,8 +6,8 @@ from pathlib import Path
 
 from skyiac.git import Revision
 from skyiac.planner.base_revision import project_at
-from skyiac.spec.load import Loaded, load
-from skyiac.spec.mounts import is_url
+from skyiac.spec.loading.load import Loaded, load
+from skyiac.spec.models.mounts import is_url
 from skyiac.spec.project import YAML_SUFFIXES, Project
 
 

@@ -23,10 +23,10 @@ from skyiac.planner.inputs import read_inputs
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.plan_files import read_plan
 from skyiac.plans.file import SavedPlan
-from skyiac.spec.load import load
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.loading.load import load
+from skyiac.spec.loading.overrides import Overrides
+from skyiac.spec.models.schedule import last_due
 from skyiac.spec.project import Project, find_project
-from skyiac.spec.schedule import last_due
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.backend import Backend
 from skyiac.views import markdown

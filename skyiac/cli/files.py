@@ -44,7 +44,7 @@ def schema(
 ) -> None:
     """Print the JSON Schema of a kind of file, for editors and other tools."""
     from skyiac.plans.file import plan_file_schema
-    from skyiac.spec.schema import json_schema
+    from skyiac.spec.models.schema import json_schema
 
     print(json.dumps(plan_file_schema() if kind == "plan" else json_schema(kind), indent=2))
 

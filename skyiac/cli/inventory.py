@@ -12,7 +12,7 @@ from skyiac.errors import ExitCode, SkyiacError
 from skyiac.spec.skypilot_names import INFRA_EXAMPLES
 
 if TYPE_CHECKING:
-    from skyiac.spec.overrides import Overrides
+    from skyiac.spec.loading.overrides import Overrides
 
 app = typer.Typer()
 catalog = typer.Typer(name="catalog", help="Keep the clouds' prices current.", no_args_is_help=True)
@@ -84,6 +84,6 @@ def refresh(
 
 
 def _overrides(infra: str | None, config: list[str] | None) -> Overrides:
-    from skyiac.spec.overrides import Overrides
+    from skyiac.spec.loading.overrides import Overrides
 
     return Overrides(resources={"infra": infra} if infra else {}, config=config or ())

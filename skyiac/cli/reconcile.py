@@ -25,7 +25,7 @@ def reconcile(
 ) -> None:
     """Recover lost jobs and start waiting ones, within the plan that was applied."""
     from skyiac.commands.reconcile import reconcile
-    from skyiac.spec.overrides import Overrides
+    from skyiac.spec.loading.overrides import Overrides
 
     with common.live_view(form) as view:
         overrides = Overrides(secrets=variables(secret), secret_file=secret_file)

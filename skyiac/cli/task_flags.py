@@ -12,7 +12,7 @@ from skyiac.cli import completion
 from skyiac.spec.skypilot_names import INFRA_EXAMPLES
 
 if TYPE_CHECKING:
-    from skyiac.spec.overrides import Overrides
+    from skyiac.spec.loading.overrides import Overrides
 
 
 def _flag(kind: Any, help: str, *names: str, **more: Any) -> Any:
@@ -102,7 +102,7 @@ def _plan_options(flags: dict[str, Any]) -> object:
 
 
 def _overrides(flags: dict[str, Any]) -> "Overrides":
-    from skyiac.spec.overrides import Overrides
+    from skyiac.spec.loading.overrides import Overrides
 
     resources = {name: flags[name] for name in _RESOURCES if flags[name] not in (None, [])}
     if "ports" in resources:

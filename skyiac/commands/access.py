@@ -96,7 +96,7 @@ def cp(
 
 
 def _normalized(path: str) -> str:
-    from skyiac.spec.mounts import destination
+    from skyiac.spec.models.mounts import destination
 
     try:
         return destination(path)

@@ -10,10 +10,10 @@ from skyiac.events import Emit, Warned, ignore
 from skyiac.planner.lookup import Reference, load_target
 from skyiac.plugins import all_plugins, descriptors, is_installed
 from skyiac.record import Record
-from skyiac.spec.accelerators import parse_accelerators
-from skyiac.spec.load import load_command
-from skyiac.spec.location import Location, parse_infra
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.loading.load import load_command
+from skyiac.spec.loading.overrides import Overrides
+from skyiac.spec.models.accelerators import parse_accelerators
+from skyiac.spec.models.location import Location, parse_infra
 from skyiac.spec.project import find_project
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.target import Checked, GpuAvailability, Target

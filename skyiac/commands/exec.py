@@ -21,10 +21,10 @@ from skyiac.planner.variables import check_variables, missing_secrets, overridde
 from skyiac.reconciler.locked_stack import lock_stack
 from skyiac.reconciler.record import refresh
 from skyiac.reconciler.submit import Submission
-from skyiac.spec.load import Loaded, LoadedTask, load, load_command
-from skyiac.spec.mounts import WORKDIR, is_url
-from skyiac.spec.overrides import Overrides
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.loading.load import Loaded, LoadedTask, load, load_command
+from skyiac.spec.loading.overrides import Overrides
+from skyiac.spec.models.mounts import WORKDIR, is_url
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.state.approval import Approval, ApprovedTask, JobSpec
 from skyiac.state.entries import Synced
 from skyiac.state.stack import StackState
@@ -128,12 +128,14 @@ def _uploads(loaded: Loaded, stack: StackState, approval: Approval, task: Approv
 
     A workdir given for the job replaces the task's.
     """
-    source = loaded.sources[0] if loaded.sources else Node({}, "")
+    source = loaded.sources[0] if loaded.sources else YamlNode({}, "")
     check_variables(source.without("file_mounts", "volumes"), loaded.findings)
     loaded.findings.errors += missing_secrets(source)
     workdir, mounts = source.get("workdir"), {}
     if workdir and (workdir.is_map or is_url(workdir.text)):
-        loaded.findings.errors.append(source.says("`exec` cannot clone a workdir. Add --workdir FOLDER.", "workdir"))
+        loaded.findings.errors.append(
+            source.diagnostic("`exec` cannot clone a workdir. Add --workdir FOLDER.", "workdir")
+        )
     for upload in task.uploads:
         if upload.to_bucket or workload_of(task).is_system:
             continue
@@ -150,11 +152,11 @@ def _uploads(loaded: Loaded, stack: StackState, approval: Approval, task: Approv
                 f"`skyiac ssh {stack.name}/{task.name} -- COMMAND` runs with the files that the node has."
             )
         if is_workdir and path.is_dir():
-            workdir = workdir or Node.of(str(path), approval.source)
+            workdir = workdir or YamlNode.of(str(path), approval.source)
         elif not is_workdir:
             mounts[upload.destination] = str(path)
-    fields = {"file_mounts": Node.of(mounts, approval.source), **({"workdir": workdir} if workdir else {})}
-    return scanner_for(loaded, stack, own_files_of(stack, approval)).scan(source.holding(fields))
+    fields = {"file_mounts": YamlNode.of(mounts, approval.source), **({"workdir": workdir} if workdir else {})}
+    return scanner_for(loaded, stack, own_files_of(stack, approval)).scan(source.with_value(fields))
 
 
 def _job_spec(loaded: Loaded, approved: ApprovedTask, inherited_envs: dict[str, str]) -> JobSpec:
@@ -167,14 +169,14 @@ def _job_spec(loaded: Loaded, approved: ApprovedTask, inherited_envs: dict[str, 
     task = loaded.tasks[0]
     spec, source = task.spec, task.source
     if not spec.run:
-        findings.errors.append(source.says("is missing, so there is nothing to execute.", "run"))
+        findings.errors.append(source.diagnostic("is missing, so there is nothing to execute.", "run"))
     if spec.num_nodes > approved.job.num_nodes:
         message = f"is {spec.num_nodes}, but {approved.name} has {approved.job.num_nodes}. Ask for fewer."
-        findings.errors.append(source.says(message, "num_nodes"))
+        findings.errors.append(source.diagnostic(message, "num_nodes"))
     resources = source.get("resources")
     unused: list[tuple[str, ...]] = [(key,) for key in _FOR_UP_ONLY if source.get(key)]
     unused += [("resources", key) for key in resources.fields if key not in _RESOURCES_OF_A_JOB] if resources else []
-    findings.warnings += [source.says("is skipped by `exec`; `up` applies it.", *path) for path in unused]
+    findings.warnings += [source.diagnostic("is skipped by `exec`; `up` applies it.", *path) for path in unused]
     findings.errors += overridden_matrix_envs(task, inherited_envs, approved.sweep)
     gpus = _gpus(task, approved, findings)
     findings.raise_errors()
@@ -201,5 +203,5 @@ def _gpus(task: LoadedTask, approved: ApprovedTask, findings: Findings) -> float
             return accelerator.count
     has = ", ".join(f"{name}:{count}" for name, count in (approved.pin.placement.accelerators or {}).items())
     message = f"asks for {wanted[0]}, but each node of {approved.name} has {has or 'none'}. Ask for that or less."
-    findings.errors.append(task.source.says(message, "resources", "accelerators"))
+    findings.errors.append(task.source.diagnostic(message, "resources", "accelerators"))
     return 0

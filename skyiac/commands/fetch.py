@@ -17,8 +17,8 @@ from skyiac.events import Emit, Progress
 from skyiac.executor.connection import Connection
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planner.lookup import find_job
-from skyiac.spec.mounts import WORKDIR
-from skyiac.spec.mounts import destination as normal
+from skyiac.spec.models.mounts import WORKDIR
+from skyiac.spec.models.mounts import destination as normal
 from skyiac.state import saved_output
 from skyiac.state.history import Job
 from skyiac.state.stack import StackState
@@ -192,7 +192,7 @@ class Fetch:
         elif cluster and cluster.head and is_mounted and not cluster.target.runs_on_this_machine:
             with self._scratch() as copy:  # The node may be the only machine that can read the volume.
                 with Connection(cluster.target, cluster.head) as head, head.talking() as channel:
-                    path = f"{folder_of(mount.for_the_agent())}/{name}"
+                    path = f"{folder_of(mount.for_agent())}/{name}"
                     if head.request(ops.EXISTS({"path": path}))["exists"]:
                         channel.send({"op": ops.GET.name, "path": path})
                         receive_tree(channel, str(copy))

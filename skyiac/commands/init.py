@@ -15,7 +15,7 @@ from skyiac.events import Emit, Progress, Warned, ignore
 from skyiac.names import ascii_name, safe_name
 from skyiac.planner.folder_stacks import carry_over, folder_stacks, is_standing
 from skyiac.plugins import descriptors
-from skyiac.spec.location import parse_infra
+from skyiac.spec.models.location import parse_infra
 from skyiac.spec.project import YAML_SUFFIXES, Project, project_in
 from skyiac.state.backend import Backend
 from skyiac.state.stack import StackState

@@ -18,8 +18,8 @@ from skyiac.planner.plan_files import is_plan_file, saved_destroy, saved_plan, w
 from skyiac.planning.build import Draft, Proposal, propose
 from skyiac.plans.file import SavedPlan
 from skyiac.plans.model import Plan
-from skyiac.spec.commands import with_commands
-from skyiac.spec.load import load
+from skyiac.spec.loading.load import load
+from skyiac.spec.loading.trusted_settings import with_commands
 from skyiac.spec.project import find_project
 from skyiac.state.backend import Backend
 from skyiac.state.salvage import as_if_salvaged

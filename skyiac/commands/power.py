@@ -15,9 +15,9 @@ from skyiac.reconciler.cancel import cancel_jobs
 from skyiac.reconciler.locked_stack import lock_stack
 from skyiac.reconciler.nodes import configure, start_stopped_nodes, wind_down
 from skyiac.reconciler.record import refresh
-from skyiac.spec.model import validated
-from skyiac.spec.resources import Autostop
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.models.base import validated
+from skyiac.spec.models.resources import Autostop
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.state.entries import AutostopRule
 from skyiac.state.stack import StackState
 from skyiac.targets.cluster import Cluster
@@ -97,7 +97,7 @@ def autostop(
     """
     findings, rule = Findings(), None
     if idle is not None:
-        fields = Node.of({"idle_minutes": idle, "down": down, "wait_for": wait_for}, "the command line")
+        fields = YamlNode.of({"idle_minutes": idle, "down": down, "wait_for": wait_for}, "the command line")
         timer = validated(Autostop, fields, findings)
         findings.raise_errors()
         assert timer

@@ -11,8 +11,8 @@ from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.events import Emit, Progress, Warned, ignore
 from skyiac.plugins import PluginError
 from skyiac.record import Record
-from skyiac.spec.accelerators import Accelerator
-from skyiac.spec.location import Location
+from skyiac.spec.models.accelerators import Accelerator
+from skyiac.spec.models.location import Location
 
 CLOUDS = priced_clouds()
 

@@ -15,7 +15,7 @@ from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.loop import Reconciler, Role
 from skyiac.reconciler.outcome import GivenUpError, detach, follow
 from skyiac.reconciler.record import refresh
-from skyiac.spec.overrides import Overrides, secrets_in
+from skyiac.spec.loading.overrides import Overrides, secrets_in
 from skyiac.spec.project import Project
 from skyiac.state.entries import FailedAttempt, Watching
 from skyiac.state.stack import StackState

@@ -8,8 +8,8 @@ from typing import Any
 from skyiac.errors import Diagnostic, InputError, in_reading_order
 from skyiac.names import CONTROLLER
 from skyiac.record import Record
-from skyiac.spec.load import LoadedTask, load
-from skyiac.spec.policy import PROJECT_FILE, project_policy
+from skyiac.spec.loading.load import LoadedTask, load
+from skyiac.spec.models.policy import PROJECT_FILE, project_policy
 from skyiac.spec.project import find_project, project_in
 from skyiac.spec.tree import Findings
 

@@ -108,7 +108,7 @@ def node_settings(task: ApprovedTask) -> dict[str, Any]:
         "hooks": [hook.model_dump() for hook in task.hooks],
         "envs": task.job.envs if task.hooks else {},
         "mounts": [path for path in destinations if path.startswith("/")],
-        "storage": [mount.for_the_agent() for mount in mounts],
+        "storage": [mount.for_agent() for mount in mounts],
         "drain_seconds": task.drain_minutes * 60,
         # A node is bootstrapped whenever its settings change, and then finds that a disk has grown.
         "disk_sizes": [mount.data.gigabytes for mount in mounts if mount.is_disk and mount.data],

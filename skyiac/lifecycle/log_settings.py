@@ -9,7 +9,7 @@ from skyiac.targets.log_stores.registry import describe, destination_of, shippin
 from skyiac.targets.registry import is_on_this_machine
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import LoadedTask
+    from skyiac.spec.loading.load import LoadedTask
 
 
 def with_logs(drafted: ApprovedTask, task: LoadedTask, project: str, stack: str, owner: str) -> ApprovedTask:

@@ -40,7 +40,7 @@ class Candidate:
 
 
 @dataclass
-class Field:
+class Ranking:
     """The candidates for a task, best first, and the reasons why other options were rejected."""
 
     ranked: list[Candidate] = field(default_factory=list)
@@ -64,9 +64,9 @@ class Field:
         ]
 
 
-def gather(queries: Sequence[PlacementQuery], *, is_ordered: bool) -> Field:
+def rank_candidates(queries: Sequence[PlacementQuery], *, is_ordered: bool) -> Ranking:
     """Collects and ranks the offers for `queries`, of which there is one for each alternative."""
-    found = Field()
+    found = Ranking()
     for alternative, query in enumerate(queries):
         _ask_targets(alternative, query, found)
     # An offline plan ignores credentials, unless there are none for any cloud and the task fits on this machine, which
@@ -91,7 +91,7 @@ def gather(queries: Sequence[PlacementQuery], *, is_ordered: bool) -> Field:
     return found
 
 
-def _ask_targets(alternative: int, query: PlacementQuery, found: Field) -> None:
+def _ask_targets(alternative: int, query: PlacementQuery, found: Ranking) -> None:
     """Adds to `found` the offers and rejections of the target that the query names, or else of the default targets."""
     named, allowed = query.request.location.cloud, query.task.config.allowed_clouds
     written_as = "infra" if query.request.fields.infra else "cloud"
@@ -102,22 +102,22 @@ def _ask_targets(alternative: int, query: PlacementQuery, found: Field) -> None:
                 f"this release has no target for {named}. To run the task elsewhere, add --infra with one of "
                 f"{', '.join(descriptors())}, or --infra none for the cheapest."
             )
-        found.rejections.append(query.says(message, written_as))
+        found.rejections.append(query.diagnostic(message, written_as))
         found.passed_over.append(f"{named}: this release has no target for it")
         return
     try:
         targets = [TARGETS[named]] if named else _default_targets(query)
     except PluginError as error:
-        found.rejections.append(query.says(str(error), written_as))
+        found.rejections.append(query.diagnostic(str(error), written_as))
         found.passed_over.append(f"{named}: its plugin cannot be used")
         return
     for plugin in all_plugins():
         if not named and plugin.error and plugin.name in (allowed or ()) and plugin.name not in descriptors():
-            found.rejections.append(query.task.source.says(plugin.error, "config", "allowed_clouds"))
+            found.rejections.append(query.task.source.diagnostic(plugin.error, "config", "allowed_clouds"))
             found.passed_over.append(f"{plugin.name}: its plugin cannot be used")
     if not targets:
         message = f"allows none of this release's targets ({', '.join(descriptors())}). Name one with --infra."
-        found.rejections.append(query.task.source.says(message, "config", "allowed_clouds"))
+        found.rejections.append(query.task.source.diagnostic(message, "config", "allowed_clouds"))
     existing: list[Candidate] = []
     for target in sorted(targets, key=lambda target: target.capacity is not None):
         # A cloud is not asked if the task fits on a cluster that the user already has, unless the task has nodes in
@@ -143,7 +143,7 @@ def _default_targets(query: PlacementQuery) -> list[Target]:
     return [target for target in TARGETS.values() if target in set_up or target.capacity]
 
 
-def _ask_target(alternative: int, query: PlacementQuery, target: Target, found: Field) -> list[Candidate]:
+def _ask_target(alternative: int, query: PlacementQuery, target: Target, found: Ranking) -> list[Candidate]:
     """Returns the target's offers that meet the policy and `max_hourly_cost`. Records rejections in `found`."""
     findings, limit = target.validate(query), query.request.fields.max_hourly_cost
     offers = target.offers(query, findings)
@@ -160,7 +160,7 @@ def _ask_target(alternative: int, query: PlacementQuery, target: Target, found: 
     if not affordable:
         least = "has an unknown price" if min(prices) == math.inf else f"costs ${min(prices):,.2f} an hour"
         message = f"the cheapest fit on {target.name} {least}. Raise it, or ask for less."
-        found.reject(query, target, [query.says(message, "max_hourly_cost")])
+        found.reject(query, target, [query.diagnostic(message, "max_hourly_cost")])
     return [Candidate(alternative, query, target, offer, findings.warnings) for offer in affordable]
 
 

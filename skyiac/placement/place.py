@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from skyiac.errors import SkyiacError
 from skyiac.names import digest
-from skyiac.placement.candidates import Candidate, Field, gather
+from skyiac.placement.candidates import Candidate, Ranking, rank_candidates
 from skyiac.placement.fallbacks import fallbacks_for
-from skyiac.spec.load import LoadedTask
+from skyiac.spec.loading.load import LoadedTask
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.mounts import storage_inputs
 from skyiac.targets.api.placement import PinnedPlacement, PlacementQuery, UnavailableError
@@ -33,10 +33,10 @@ def place(
         findings.errors += checked.errors
         findings.warnings += checked.warnings
         return pinned
-    ranking = gather(queries, is_ordered=is_ordered)
+    ranking = rank_candidates(queries, is_ordered=is_ordered)
     if ranking.has_policy_rejections and not ranking.ranked:
         # Ignoring the policy lets the plan show the best fit, with the rule that it breaks.
-        ranking = gather(_without_policy(queries), is_ordered=is_ordered)
+        ranking = rank_candidates(_without_policy(queries), is_ordered=is_ordered)
     if (near := queries[0].near) and ranking.ranked:
         wanted = ranking.ranked[0].alternative if is_ordered else None
         ranking.ranked.sort(
@@ -55,15 +55,17 @@ def place(
         try:
             pin = _compile_and_resolve(best, pinned if current else None, queries[0])
         except UnavailableError as error:
-            ranking.reject(best.query, best.target, [best.query.says(str(error), "infra")])
+            ranking.reject(best.query, best.target, [best.query.diagnostic(str(error), "infra")])
         except SkyiacError as error:
             advice = "" if best.is_named or not best.offer.refused_login else " To run elsewhere, add --infra."
-            findings.errors.append(best.query.says(f"{error}{advice}", "infra"))
+            findings.errors.append(best.query.diagnostic(f"{error}{advice}", "infra"))
             return None
         else:
             findings.warnings += best.warnings
             if caveat := best.offer.caveat:
-                findings.warnings.append(best.query.says(f"{pin.placement.instance_type} {caveat}", "accelerators"))
+                findings.warnings.append(
+                    best.query.diagnostic(f"{pin.placement.instance_type} {caveat}", "accelerators")
+                )
             return _with_fallbacks(pin, best, ranking, queries[0])
     findings.errors += list(dict.fromkeys(ranking.rejections))[:12]
     return None
@@ -93,7 +95,7 @@ def place_as_reviewed(
     return place(queries, reviewed, findings)
 
 
-def is_unasked(task: LoadedTask, pin: PinnedPlacement) -> bool:
+def is_implicitly_on_this_machine(task: LoadedTask, pin: PinnedPlacement) -> bool:
     """Whether the task would run on this machine although the user did not ask for that."""
     named = task.spec.resources.requests[pin.alternative].location.cloud
     infra = pin.placement.infra
@@ -139,7 +141,7 @@ def _uncompiled_pin(candidate: Candidate, request: str) -> PinnedPlacement:
 
 
 def _with_fallbacks(
-    pin: PinnedPlacement, best: Candidate, ranking: Field, first_query: PlacementQuery
+    pin: PinnedPlacement, best: Candidate, ranking: Ranking, first_query: PlacementQuery
 ) -> PinnedPlacement:
     if not best.target.capacity:
         return pin

@@ -18,10 +18,10 @@ from skyiac.planner.inputs import Inputs, scanner_for, without_state
 from skyiac.planner.lookup import Reference, is_file
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.simulate import as_if_applied
-from skyiac.spec.commands import in_place_of_new
-from skyiac.spec.load import Loaded, load, load_command
-from skyiac.spec.overrides import Overrides
-from skyiac.spec.policy import Policy, project_policy, stack_policy
+from skyiac.spec.loading.load import Loaded, load, load_command
+from skyiac.spec.loading.overrides import Overrides
+from skyiac.spec.loading.trusted_settings import trusted_substitutes
+from skyiac.spec.models.policy import Policy, project_policy, stack_policy
 from skyiac.spec.project import Project, find_project, project_in
 from skyiac.spec.tree import Findings
 from skyiac.uploads.manifest import Manifest
@@ -63,7 +63,7 @@ class Base:
         default_stack = load_command(
             ":", ":", self.old_project, Overrides(), user_config=True, base=self.old_project.root
         )
-        commands = in_place_of_new(loaded.tasks, [*default_stack.tasks, *(self.old.tasks if self.old else ())])
+        commands = trusted_substitutes(loaded.tasks, [*default_stack.tasks, *(self.old.tasks if self.old else ())])
         self.notices.extend(
             f"config.{setting} of {task} is taken from {self.revision.name}, as it runs on the machine that applies. "
             "The new one counts from the first plan after the merge."

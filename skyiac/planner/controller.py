@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import CONTROLLER, first_few
-from skyiac.spec.load import Loaded
+from skyiac.spec.loading.load import Loaded
 from skyiac.spec.project import Project
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.backend import Backend
@@ -21,27 +21,27 @@ def check_controller(loaded: Loaded, tasks: Sequence[ApprovedTask], project: Pro
     findings, [controller] = loaded.findings, [task for task in tasks if task.name == CONTROLLER]
     others = [task for task in tasks if task is not controller]
     written = next(task.source for task in loaded.tasks if task.name == CONTROLLER)
-    stack, target = written.holding({"controller": written}), TARGETS[controller.pin.placement.infra]
+    stack, target = written.with_value({"controller": written}), TARGETS[controller.pin.placement.infra]
     later = (task for task in others if task.recovery or task.after or task.sweep or task.membership)
     if withheld := sorted(
         {name for task in later for name in task.job.secret_names} - set(controller.job.secret_names)
     ):
         message = f"lacks {first_few(withheld)}, so the controller cannot start or recover a task that needs that."
-        findings.warnings.append(stack.says(message, "controller", "secrets"))
+        findings.warnings.append(stack.diagnostic(message, "controller", "secrets"))
     if target.runs_on_this_machine:
         return
     if Backend.of(project).folder:
         message = "is not on this machine, but the state is. Set backend.url to s3://, gs:// or postgres://."
-        findings.errors.append(stack.says(message, "controller"))
+        findings.errors.append(stack.diagnostic(message, "controller"))
     elif _PASSPHRASE not in controller.job.secret_names:
         message = f"lacks {_PASSPHRASE}, so the controller can open the state only if it uses a key service."
-        findings.warnings.append(stack.says(message, "controller", "secrets"))
+        findings.warnings.append(stack.diagnostic(message, "controller", "secrets"))
     unbounded = [task.name for task in others if not task.pin.instance_request.get("is_bounded")]
     if controller.pin.instance_request.get("mandate") and unbounded:
         message = (
             f"may not make the roles of {first_few(unbounded)}, which --target leaves as they were. Apply them too."
         )
-        findings.warnings.append(stack.says(message, "controller"))
+        findings.warnings.append(stack.diagnostic(message, "controller"))
     reach = _reach_of(target.name, controller.pin)
     for task in others:
         places = (pin.placement.infra for pin in task.pin.fallbacks)
@@ -51,7 +51,7 @@ def check_controller(loaded: Loaded, tasks: Sequence[ApprovedTask], project: Pro
         }
         if out_of_reach := sorted(needed - {reach}):
             message = f"can act only in {reach}, but {task.name} may be in {out_of_reach[0]}. Give them one `infra`."
-            findings.errors.append(stack.says(message, "controller"))
+            findings.errors.append(stack.diagnostic(message, "controller"))
 
 
 def _reach_of(target: str, pin: PinnedPlacement) -> str:
@@ -106,7 +106,7 @@ def plan_identity(
             written = next(task.source for task in loaded.tasks if task.name == CONTROLLER)
             path = ("controller", "config", target.name, "remote_identity")
             message = f"is required: {error} Make an identity as docs/recovery.md says, and name it here."
-            loaded.findings.errors.append(written.holding({"controller": written}).says(message, *path))
+            loaded.findings.errors.append(written.with_value({"controller": written}).diagnostic(message, *path))
         else:
             if planned is None:
                 continue

@@ -15,7 +15,7 @@ from skyiac.planning.describe_storage import price_text
 from skyiac.planning.destroy import propose_destroy
 from skyiac.planning.policy import merge_policies
 from skyiac.plans.model import Plan
-from skyiac.spec.policy import Policies, Policy
+from skyiac.spec.models.policy import Policies, Policy
 from skyiac.spec.tree import Findings
 from skyiac.state import last_jobs, saved_output
 from skyiac.state.stack import StackState

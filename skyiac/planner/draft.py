@@ -16,7 +16,7 @@ from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import CONTROLLER, counted, printable, safe_name, size
 from skyiac.observe.orphans import find_orphans
 from skyiac.observe.snapshot import Look, observe
-from skyiac.placement.place import is_unasked, place, place_as_reviewed
+from skyiac.placement.place import is_implicitly_on_this_machine, place, place_as_reviewed
 from skyiac.planner.controller import check_controller, plan_identity
 from skyiac.planner.inputs import Inputs, check_engine_can_open
 from skyiac.planner.node_settings import missing_key
@@ -27,10 +27,10 @@ from skyiac.planning.policy import merge_policies, objection, policies_as_data, 
 from skyiac.planning.storage import StoragePlanner
 from skyiac.planning.task import draft
 from skyiac.plans.file import Choices
-from skyiac.spec import mounts
-from skyiac.spec.load import LoadedTask
-from skyiac.spec.mounts import is_url
-from skyiac.spec.policy import Policies
+from skyiac.spec.loading.load import LoadedTask
+from skyiac.spec.models import mounts
+from skyiac.spec.models.mounts import is_url
+from skyiac.spec.models.policy import Policies
 from skyiac.spec.tree import Findings
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.part import part_of
@@ -102,7 +102,7 @@ class Drafter:
             if drafted := self._task(task, planned, policies, storage_planner, self._near(task, excluded | tasks)):
                 tasks[task.name] = drafted
                 planned += drafted.pin.resources
-                if is_unasked(task, drafted.pin):
+                if is_implicitly_on_this_machine(task, drafted.pin):
                     unasked.append(task.name)
         tasks, identities = plan_identity(
             loaded,
@@ -217,7 +217,7 @@ class Drafter:
             return None
         if self.to_apply and pin.missing_login:
             message = f"fits {pin.placement.infra}, and nothing that is set up. {pin.missing_login}"
-            findings.errors.append(task.source.says(message, "resources"))
+            findings.errors.append(task.source.diagnostic(message, "resources"))
         manifest = self.manifests[task.name]
         _warn_of_unmatched_watch(task, manifest, findings)
         _declare_storage(
@@ -282,7 +282,7 @@ class Drafter:
             token, last = secrets_of(task).get(TOKEN), before.job.checkout if before else None
             return pinned(url, ref, token, offline=self.offline, before=last)
         except SkyiacError as error:
-            self.loaded.findings.errors.append(task.source.says(str(error), "workdir"))
+            self.loaded.findings.errors.append(task.source.diagnostic(str(error), "workdir"))
             return None
 
     def _shared(self, planned: Sequence[Resource]) -> list[Shared]:
@@ -333,7 +333,7 @@ def _has_ports(task: LoadedTask) -> bool:
 def _warn_of_unmatched_watch(task: LoadedTask, manifest: Manifest, findings: Findings) -> None:
     if task.spec.watch and not manifest.watched(task.spec.watch):
         message = "matches no uploaded file, so no change to a file will make the job run again."
-        findings.warnings.append(task.source.says(message, "watch"))
+        findings.warnings.append(task.source.diagnostic(message, "watch"))
 
 
 def _warn_if_too_large_to_defer(task: LoadedTask, pin: PinnedPlacement, manifest: Manifest, findings: Findings) -> None:
@@ -345,7 +345,7 @@ def _warn_if_too_large_to_defer(task: LoadedTask, pin: PinnedPlacement, manifest
             "compression. So `up` must stay attached until admission. To detach, use git, or name a bucket in "
             "config.storage.bucket."
         )
-        findings.warnings.append(task.source.says(message, "workdir" if task.spec.workdir else "file_mounts"))
+        findings.warnings.append(task.source.diagnostic(message, "workdir" if task.spec.workdir else "file_mounts"))
 
 
 def _declare_storage(
@@ -362,15 +362,15 @@ def _declare_storage(
         where, inside = _written_at(task, mount), within(manifest, mount) if mount.destination else []
         if inside and mount.mode != "COPY" and not mount.has_uploads:
             message = f"would hide {printable(inside[0].path)}, which is uploaded. Move it, or add that to .skyignore."
-            findings.errors.append(task.source.says(message, *where))
+            findings.errors.append(task.source.diagnostic(message, *where))
         if mount.has_uploads and mount.remote and (links := sum(entry.kind == LINK for entry in inside)):
             message = f"leaves out {counted(links, 'link')}, which a bucket cannot hold."
-            findings.warnings.append(task.source.says(message, *where))
+            findings.warnings.append(task.source.diagnostic(message, *where))
         try:
             if mount.data:
                 storage_planner.add(mount.data, Purpose(owner, task, pin.placement, mount.remote, offline))
         except SkyiacError as error:
-            findings.errors.append(task.source.says(str(error), *where))
+            findings.errors.append(task.source.diagnostic(str(error), *where))
 
 
 def _written_at(task: LoadedTask, mount: Mount) -> tuple[str, ...]:
@@ -390,7 +390,7 @@ def _staging_object_for(task: LoadedTask, pin: PinnedPlacement, owner: str, find
         if remote.kind not in ("s3", "gcs"):
             raise ValueError("is no bucket that can be written. Name one on S3 or GCS, or in a store like them.")
     except ValueError as error:
-        findings.errors.append(task.source.says(str(error), "config", "storage", "bucket"))
+        findings.errors.append(task.source.diagnostic(str(error), "config", "storage", "bucket"))
         return None
     keys = stores.keys_among(remote, task.spec.secrets)
     login = {"keys": keys, "login": "secrets" if keys else "identity", "may_be_public": False}

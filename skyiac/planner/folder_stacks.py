@@ -19,14 +19,14 @@ from typing import TYPE_CHECKING
 
 from skyiac.errors import SkyiacError
 from skyiac.names import digest, printable, who
-from skyiac.spec.project import NO_PROJECT, Project, absolute, root_around
+from skyiac.spec.project import NO_PROJECT, Project, absolute, enclosing_root
 from skyiac.state.backend import Backend
 from skyiac.state.errors import UnreadableError
 from skyiac.state.stack import StackState
 from skyiac.state.stack_folder import after_move, identity
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import Loaded
+    from skyiac.spec.loading.load import Loaded
 
 _STORED_AS = re.compile(rf"{NO_PROJECT}(\.[0-9a-f]{{8}})?")
 
@@ -63,7 +63,7 @@ class FolderStack:
         """True if the stack has become part of the declared project."""
         if not (self._project.is_declared and self.record):
             return False
-        roots = (root_around(folder) for folder in (self.folder, self.base) if folder)
+        roots = (enclosing_root(folder) for folder in (self.folder, self.base) if folder)
         return self.record.project == self._project.name or self._project.root in roots
 
     def is_below(self, root: Path) -> bool:
@@ -178,7 +178,7 @@ def _warn_of_a_new_name(project: Project, backend: Backend, file: Path, loaded: 
                 f"has started the stack {name}, which still exists, and now starts another. To go on with {name}, add "
                 f"`--stack {name}` or write `name: {name}`. To end it, run `skyiac destroy {name}`."
             )
-            loaded.findings.warnings.append(loaded.sources[0].says(message))
+            loaded.findings.warnings.append(loaded.sources[0].diagnostic(message))
 
 
 def stacks_of(project: Project, backend: Backend) -> list[StackState]:
@@ -263,7 +263,7 @@ def _may_be_repointed(stack: FolderStack) -> bool:
 
 
 def _is_in_no_project(stack: FolderStack) -> bool:
-    return stack.folder is None or root_around(stack.folder) is None or _distance(stack) < 2
+    return stack.folder is None or enclosing_root(stack.folder) is None or _distance(stack) < 2
 
 
 def _distance(stack: FolderStack) -> int:

@@ -14,7 +14,7 @@ from skyiac.planner.lookup import Reference, open_stack_ref
 from skyiac.planner.node_settings import key_files, missing_key
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.variables import check_variables, missing_secrets, secrets_of
-from skyiac.spec.load import Loaded
+from skyiac.spec.loading.load import Loaded
 from skyiac.spec.project import Project
 from skyiac.spec.secret_files import SecretFiles, remember_secret_file
 from skyiac.state.approval import Approval

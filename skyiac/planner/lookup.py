@@ -13,15 +13,15 @@ from skyiac.errors import Diagnostic, NotFoundError, SkyiacError, did_you_mean
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import printable, safe_name
 from skyiac.planner.folder_stacks import is_standing, live_namesakes, project_for, stack_named, stacks_of
-from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, find_project, root_around
+from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, enclosing_root, find_project
 from skyiac.state.backend import Backend
 from skyiac.state.neighbours import all_stacks, title_of
 from skyiac.state.stack import StackState
 
 if TYPE_CHECKING:
     from skyiac.lifecycle.snapshot import StackSnapshot
-    from skyiac.spec.load import Loaded
-    from skyiac.spec.overrides import Overrides
+    from skyiac.spec.loading.load import Loaded
+    from skyiac.spec.loading.overrides import Overrides
     from skyiac.state.approval import ApprovedTask
     from skyiac.state.history import Job
     from skyiac.targets.cluster import Cluster
@@ -33,7 +33,7 @@ def load_target(
     stack_ref: Reference, stack: str | None = None, overrides: Overrides | None = None
 ) -> tuple[Project, Path, Loaded]:
     """Loads a stack file, a task file, or the file of a named stack: the one in stacks/, or the last one applied."""
-    from skyiac.spec.load import load
+    from skyiac.spec.loading.load import load
 
     path = Path(stack_ref)
     if is_file(stack_ref) or os.sep in str(stack_ref):
@@ -68,7 +68,7 @@ def project_to_plan(project: Project, path: Path, loaded: Loaded, *, is_named: b
     stack = StackState(project := project_for(project, path, loaded, is_named=is_named), loaded.name)
     require_own(stack)
     if project.stack_folder and (record := stack.folder_record()):
-        root = root_around(project.stack_folder) or project.root
+        root = enclosing_root(project.stack_folder) or project.root
         loaded.own_files.update((root / file).resolve() for file in record.added_by_init)
         if record.folder != project.stack_folder and not record.project:
             message = f"The folder of stack {stack.name} has been moved from {record.folder}. It is the same stack."

@@ -18,7 +18,7 @@ from skyiac.targets.log_stores.registry import destination_of
 from skyiac.targets.registry import can_stop, is_on_this_machine
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import Loaded, LoadedTask
+    from skyiac.spec.loading.load import Loaded, LoadedTask
 
 
 def key_files(loaded: Loaded) -> list[Path]:
@@ -34,7 +34,7 @@ def missing_key(task: LoadedTask, base: Path) -> list[Diagnostic]:
         try:
             read_key(destination.store, key_path(destination.key_file, base))
         except SkyiacError as error:
-            return [task.source.says(str(error), "config", "logs", destination.store, "credentials_file")]
+            return [task.source.diagnostic(str(error), "config", "logs", destination.store, "credentials_file")]
     return []
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from skyiac.planning.decide import RunOptions
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.loading.overrides import Overrides
 
 
 @dataclass(frozen=True, kw_only=True)

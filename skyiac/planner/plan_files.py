@@ -19,12 +19,12 @@ from skyiac.planning.build import Draft
 from skyiac.planning.policy import policies_as_data
 from skyiac.plans.file import KIND, Choices, Digests, Flags, SavedPlan, differences
 from skyiac.plans.model import Plan
-from skyiac.spec.commands import with_commands
-from skyiac.spec.load import LoadedTask, load
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.flatten import written_fields
+from skyiac.spec.loading.compat import TOKEN_LIKE
+from skyiac.spec.loading.load import LoadedTask, load
+from skyiac.spec.loading.overrides import Overrides
+from skyiac.spec.loading.trusted_settings import with_commands
 from skyiac.spec.project import YAML_SUFFIXES, Project, find_project
-from skyiac.spec.spellings import TOKEN_LIKE
-from skyiac.spec.written import written_fields
 from skyiac.state.backend import NO_ID_YET
 from skyiac.state.history import History
 from skyiac.state.stack import StackState

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planning.policy import Footprint, approved_policies, footprint_now, merge_policies, violations
-from skyiac.spec.policy import Policy, project_policy, stack_policy
+from skyiac.spec.models.policy import Policy, project_policy, stack_policy
 from skyiac.spec.tree import Findings
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState

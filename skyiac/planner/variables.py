@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 
 from skyiac.errors import Diagnostic
-from skyiac.spec.load import LoadedTask
+from skyiac.spec.loading.load import LoadedTask
+from skyiac.spec.loading.substitution import variables_in
 from skyiac.spec.roles import Sweep
-from skyiac.spec.substitution import variables_in
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.tree import Findings, YamlNode
 
 
 def secrets_of(task: LoadedTask) -> dict[str, str]:
     return {name: value.get_secret_value() for name, value in task.spec.secrets.items() if value is not None}
 
 
-def missing_secrets(task: Node) -> list[Diagnostic]:
-    secrets = (task.get("secrets") or task.holding({})).fields
+def missing_secrets(task: YamlNode) -> list[Diagnostic]:
+    secrets = (task.get("secrets") or task.with_value({})).fields
     return [
-        task.says(
+        task.diagnostic(
             f"has no value. Export it and add --secret {name} to run the job, or use --secret-file.", "secrets", name
         )
         for name, secret in secrets.items()
@@ -29,20 +29,20 @@ def overridden_matrix_envs(job: LoadedTask, inherited: Mapping[str, str], sweep:
     varied = f", {sweep.values}, " if sweep else ""
     message = "would override the value from the task's matrix. Leave it out, or set it within the command."
     return [
-        job.source.says(message, section, name)
+        job.source.diagnostic(message, section, name)
         for section, given in (("envs", job.spec.envs), ("secrets", job.spec.secrets))
         for name, value in inherited.items()
         if name in given and given[name] != value and f", {name}={value}, " in varied
     ]
 
 
-def check_variables(task: Node, findings: Findings) -> None:
-    envs, secrets = ((task.get(key) or task.holding({})).fields for key in ("envs", "secrets"))
+def check_variables(task: YamlNode, findings: Findings) -> None:
+    envs, secrets = ((task.get(key) or task.with_value({})).fields for key in ("envs", "secrets"))
     for name in (name for name, env in envs.items() if env.value is None):
-        findings.errors.append(task.says(f"has no value. Give it one with --env {name}=VALUE.", "envs", name))
+        findings.errors.append(task.diagnostic(f"has no value. Give it one with --env {name}=VALUE.", "envs", name))
     for key in ("workdir", "file_mounts", "volumes"):
         nodes = found.walk() if (found := task.get(key)) else ()
         texts = (text for node in nodes for text in (*node.fields, node.value) if isinstance(text, str))
         for name in {name for text in texts for name in variables_in(text)} & secrets.keys():
             message = f"uses the secret {name}, but this field is stored and shown. Move {name} to 'envs'."
-            findings.errors.append(task.says(message, key))
+            findings.errors.append(task.diagnostic(message, key))

@@ -47,7 +47,7 @@ from skyiac.planning.policy import (
 )
 from skyiac.planning.timers import missing_timer_warnings, with_timer
 from skyiac.plans.model import Cost, Plan, TaskPlan
-from skyiac.spec.policy import Policies
+from skyiac.spec.models.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
 
 

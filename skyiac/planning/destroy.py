@@ -18,7 +18,7 @@ from skyiac.planning.describe import (
 from skyiac.planning.describe_storage import data_plans, data_risks, holdings, kept_for_others
 from skyiac.planning.policy import protection_violations
 from skyiac.plans.model import Cost, Plan
-from skyiac.spec.policy import Policies
+from skyiac.spec.models.policy import Policies
 from skyiac.state.approval import Intent
 
 

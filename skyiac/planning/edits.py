@@ -7,7 +7,7 @@ from typing import Any, Literal
 from skyiac.agent.node.paths import short_path
 from skyiac.names import printable
 from skyiac.plans.model import FieldChange, FileChange
-from skyiac.spec.written import without_logins
+from skyiac.spec.flatten import masked_value
 from skyiac.state.approval import ApprovedTask
 from skyiac.uploads.manifest import Manifest
 
@@ -31,7 +31,7 @@ def task_edits(before: ApprovedTask | None, now: ApprovedTask) -> tuple[FieldCha
 
 
 def _as_shown(task: ApprovedTask) -> dict[str, str | None]:
-    written = {path: without_logins(path, value) for path, value in task.written.items()}
+    written = {path: masked_value(path, value) for path, value in task.written.items()}
     return {**_DEFAULTS, **written, "after": ", ".join(task.after) or None}
 
 

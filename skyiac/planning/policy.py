@@ -9,8 +9,8 @@ from skyiac.lifecycle.cost import billed_nodes, concurrent_amounts, hourly
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few
 from skyiac.plans.model import Change, TaskPlan
-from skyiac.spec.location import parse_infra
-from skyiac.spec.policy import OF_THE_STACK, Policies, Policy
+from skyiac.spec.models.location import parse_infra
+from skyiac.spec.models.policy import STACK_ORIGIN, Policies, Policy
 from skyiac.spec.roles import Sweep
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.targets.api.placement import PinnedPlacement, Placement
@@ -59,7 +59,7 @@ def merge_policies(*several: Policies) -> dict[str, Policy]:
 
 
 def _rule(origin: str, key: str) -> str:
-    return f"policy.{key}" if origin == OF_THE_STACK else f"policy.{key} (in {origin})"
+    return f"policy.{key}" if origin == STACK_ORIGIN else f"policy.{key} (in {origin})"
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:

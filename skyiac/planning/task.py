@@ -4,13 +4,13 @@ import json
 
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import digest
-from skyiac.spec import mounts
-from skyiac.spec.config import HOOK_EVENTS
+from skyiac.spec.flatten import written_fields
 from skyiac.spec.idle import idle_default_of
-from skyiac.spec.load import LoadedTask
+from skyiac.spec.loading.load import LoadedTask
+from skyiac.spec.models import mounts
+from skyiac.spec.models.config import HOOK_EVENTS
+from skyiac.spec.models.service import ReadinessProbe
 from skyiac.spec.scripts import uses_conda
-from skyiac.spec.service import ReadinessProbe
-from skyiac.spec.written import written_fields
 from skyiac.state.approval import ApprovedTask, Hook, JobSpec, Recovery, Server
 from skyiac.state.entries import AFTER_THE_JOB, AutostopRule, Fingerprint
 from skyiac.storage.requests import settings_of
@@ -61,7 +61,7 @@ def draft(
     if task.is_ephemeral and not (timer and timer.wait_for == "none"):
         autostop = AFTER_THE_JOB
     drain_minutes = settings_of(task).drain_timeout if pin.mounts else 0
-    if any(mount.mode == "ARTIFACTS" or (mount.takes_fuse and mount.writes) for mount in pin.mounts):
+    if any(mount.mode == "ARTIFACTS" or (mount.needs_fuse and mount.writes) for mount in pin.mounts):
         hooks.append(Hook(run="", events=HOOK_EVENTS, timeout=drain_minutes * 60))
     drafted = ApprovedTask(
         name=task.name,

@@ -102,7 +102,7 @@ class SavedPlan(Record):
 
 
 def plan_file_schema() -> dict[str, Any]:
-    from skyiac.spec.schema import DRAFT
+    from skyiac.spec.models.schema import DRAFT
 
     return {"$schema": DRAFT, **SavedPlan.model_json_schema()}
 

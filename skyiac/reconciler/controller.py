@@ -7,7 +7,7 @@ from pathlib import Path
 
 from skyiac.agent.node.files import FILE, FOLDER, Entry
 from skyiac.plugins import all_plugins, plugin_named
-from skyiac.spec.controller import PLUGINS_VARIABLE, SOURCE
+from skyiac.spec.loading.controller import PLUGINS_VARIABLE, SOURCE
 from skyiac.state.approval import Approval, ApprovedTask
 from skyiac.state.stack import StackState
 from skyiac.targets.registry import is_on_this_machine

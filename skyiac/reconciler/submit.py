@@ -46,11 +46,11 @@ def unknown_to_the_plan(task: str, job_id: int) -> SkyiacError:
 
 def storage_logins(task: ApprovedTask, cluster: Cluster) -> dict[str, str]:
     """On the user's own machine rclone acts as the user. Scripts never see these values, and no other node gets any."""
-    if not (cluster.target.runs_on_this_machine and any(mount.takes_rclone for mount in task.pin.mounts)):
+    if not (cluster.target.runs_on_this_machine and any(mount.needs_rclone for mount in task.pin.mounts)):
         return {}
-    from skyiac.storage.transfer import own_logins
+    from skyiac.storage.transfer import user_credentials
 
-    return own_logins()
+    return user_credentials()
 
 
 def _next_job_id(stack: StackState, task: str) -> int:
@@ -210,7 +210,7 @@ class Submitter:
             record_configured(locked.stack, task, cluster, connections, peers)
             if not with_job:
                 return
-            if any(mount.takes_rclone for mount in task.pin.mounts):
+            if any(mount.needs_rclone for mount in task.pin.mounts):
                 from skyiac.executor.storage import provide_rclone
 
                 provide_rclone(connections, locked.progress_of(task.name))
@@ -242,7 +242,7 @@ class Submitter:
             from skyiac.executor.storage import send_through_staging
 
             staging_object = send_through_staging(manifest, task.staging_object, secrets, locked.progress_of(task.name))
-        if staging_object or any(mount.takes_rclone for mount in task.pin.mounts):
+        if staging_object or any(mount.needs_rclone for mount in task.pin.mounts):
             from skyiac.storage.transfer import channel
 
             settings["channel"] = channel()

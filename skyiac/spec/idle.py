@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import LoadedTask
-    from skyiac.spec.resources import Request
+    from skyiac.spec.loading.load import LoadedTask
+    from skyiac.spec.models.resources import Request
 
 IDLE_MINUTES = 60
 

@@ -45,7 +45,7 @@ def absolute(file: Path) -> Path:
     return Path(os.path.realpath(file.parent)) / file.name
 
 
-def root_around(folder: Path) -> Path | None:
+def enclosing_root(folder: Path) -> Path | None:
     """Returns the root of the project that contains `folder`, without reading any file."""
     for root in (folder, *folder.parents):
         if any(os.path.isfile(root / f"Pulumi{suffix}") for suffix in YAML_SUFFIXES):
@@ -82,5 +82,5 @@ def _read(file: Path) -> Project:
     backend = documents[0].get("backend")
     url = documents[0].get("backend", "url")
     if backend and not (url and url.text):
-        raise InputError([documents[0].says("must hold a URL, as in 'url: file://.state'.", "backend", "url")])
+        raise InputError([documents[0].diagnostic("must hold a URL, as in 'url: file://.state'.", "backend", "url")])
     return Project(safe_name(name.text), file.parent, url.text if url else None)

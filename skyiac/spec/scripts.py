@@ -1,6 +1,13 @@
-"""Guesses what a task's scripts need, from their text."""
+"""Works out what a task needs on its nodes: the programs that its scripts call, and a login to an image registry."""
+
+from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from skyiac.spec.loading.load import LoadedTask
+    from skyiac.spec.tree import Findings
 
 
 def without_comments(script: str | None) -> str:
@@ -20,3 +27,17 @@ def uses_conda(*scripts: str | None) -> bool:
     if re.search(r"(?i)(miniconda|miniforge|mambaforge|anaconda)[\w.$(){} -]*\.sh\b", text):
         return False
     return calls("conda", text) or bool(re.search(r"\bsource activate\b|miniconda3/(etc|bin)/", text))
+
+
+REGISTRY_VARIABLES = tuple(f"SKYPILOT_DOCKER_{part}" for part in ("SERVER", "USERNAME", "PASSWORD"))
+
+
+def logs_in_to_a_registry(task: LoadedTask) -> bool:
+    password = REGISTRY_VARIABLES[-1]
+    return password in task.spec.secrets or bool(task.spec.envs.get(password))
+
+
+def check_registry_login(task: LoadedTask, findings: Findings) -> None:
+    if logs_in_to_a_registry(task):
+        for name in (name for name in REGISTRY_VARIABLES if name not in task.spec.envs | task.spec.secrets):
+            findings.errors.append(task.source.diagnostic(f"needs {name} too, to log in to the registry.", "envs"))

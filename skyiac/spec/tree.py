@@ -10,7 +10,7 @@ from skyiac.errors import Diagnostic, InputError
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class YamlNode:
     """A YAML value, with the file and line that it came from."""
 
     value: Any
@@ -21,7 +21,7 @@ class Node:
     """A scalar as it was typed, before YAML made a number or a boolean of it."""
 
     @classmethod
-    def of(cls, data: object, file: str) -> Node:
+    def of(cls, data: object, file: str) -> YamlNode:
         """Wraps plain data. `file` names its origin in messages, and may be a flag such as `--env`."""
         if isinstance(data, dict):
             return cls({key: cls.of(item, file) for key, item in data.items()}, file)
@@ -38,15 +38,15 @@ class Node:
         return not isinstance(self.value, dict | list)
 
     @property
-    def fields(self) -> dict[str, Node]:
+    def fields(self) -> dict[str, YamlNode]:
         """The entries of a map. Any other value has none, and validation reports its type later."""
         return self.value if isinstance(self.value, dict) else {}
 
     @property
-    def items(self) -> list[Node]:
+    def items(self) -> list[YamlNode]:
         return self.value if isinstance(self.value, list) else []
 
-    def get(self, *path: str) -> Node | None:
+    def get(self, *path: str) -> YamlNode | None:
         """Returns the node at `path`, or None if it is absent or null."""
         node = self
         for key in path:
@@ -55,17 +55,17 @@ class Node:
             node = node.fields[key]
         return None if node.value is None else node
 
-    def holding(self, value: object) -> Node:
+    def with_value(self, value: object) -> YamlNode:
         """Returns a node with another value, at the same file and line."""
         return replace(self, value=value)
 
-    def with_field(self, key: str, child: Node) -> Node:
-        return self.holding({**self.fields, key: child})
+    def with_field(self, key: str, child: YamlNode) -> YamlNode:
+        return self.with_value({**self.fields, key: child})
 
-    def without(self, *keys: str) -> Node:
+    def without(self, *keys: str) -> YamlNode:
         if not self.is_map:
             return self
-        return self.holding({key: child for key, child in self.fields.items() if key not in keys})
+        return self.with_value({key: child for key, child in self.fields.items() if key not in keys})
 
     def data(self) -> Any:
         """Returns the value as plain dicts, lists and scalars."""
@@ -75,12 +75,12 @@ class Node:
             return [child.data() for child in self.value]
         return self.value
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[YamlNode]:
         yield self
         for child in self.fields.values() or self.items:
             yield from child.walk()
 
-    def says(self, message: str, *path: str | int) -> Diagnostic:
+    def diagnostic(self, message: str, *path: str | int) -> Diagnostic:
         """Returns a diagnostic about the value at `path`, with the line of the deepest part of `path` that exists."""
         node = self
         for part in path:
@@ -98,7 +98,7 @@ def dotted(path: Sequence[str | int]) -> str | None:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:] or None
 
 
-def merged(weak: Node, strong: Node) -> Node:
+def merged(weak: YamlNode, strong: YamlNode) -> YamlNode:
     """Maps merge key by key and anything else is replaced. A null leaves the weaker value alone."""
     if strong.value is None:
         return weak
@@ -107,7 +107,7 @@ def merged(weak: Node, strong: Node) -> Node:
     fields = dict(weak.fields)
     for key, child in strong.fields.items():
         fields[key] = merged(fields[key], child) if key in fields else child
-    return strong.holding(fields)
+    return strong.with_value(fields)
 
 
 @dataclass

@@ -9,8 +9,8 @@ import yaml
 
 from skyiac.errors import Diagnostic, InputError
 from skyiac.spec import limits
-from skyiac.spec.text import read_text
-from skyiac.spec.tree import Findings, Node, dotted
+from skyiac.spec.files import read_text
+from skyiac.spec.tree import Findings, YamlNode, dotted
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE = "tag:yaml.org,2002:"
@@ -28,12 +28,12 @@ _ADVICE = {
 }
 
 
-def read_documents(path: Path, shown: str, findings: Findings) -> list[Node]:
+def read_documents(path: Path, shown: str, findings: Findings) -> list[YamlNode]:
     """Returns the file's non-empty documents. An error that stops parsing is raised; others go to `findings`."""
     return parse_documents(read_text(path, shown, findings.warnings), shown, findings)
 
 
-def parse_documents(text: str, shown: str, findings: Findings) -> list[Node]:
+def parse_documents(text: str, shown: str, findings: Findings) -> list[YamlNode]:
     if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
         message = f"holds the control character U+{ord(control[0]):04X}. Remove it, or check that this is YAML."
         raise InputError([Diagnostic(message, shown, text.count("\n", 0, control.start()) + 1)])
@@ -77,11 +77,11 @@ class _Builder:
         self._findings = findings
         self._resolver = yaml.resolver.Resolver()
         self._constructor = yaml.constructor.SafeConstructor()
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = 0
         self._characters = 0
 
-    def documents(self) -> list[Node]:
+    def documents(self) -> list[YamlNode]:
         found = []
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
@@ -89,7 +89,7 @@ class _Builder:
                 found.append(self._node(next(self._events), ()))
         return [document for document in found if document.value is not None]
 
-    def _node(self, event: yaml.Event, path: tuple[str | int, ...]) -> Node:
+    def _node(self, event: yaml.Event, path: tuple[str | int, ...]) -> YamlNode:
         assert isinstance(event, yaml.NodeEvent)
         line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.AliasEvent):
@@ -103,11 +103,11 @@ class _Builder:
         if tag not in _PLAIN_TAGS | _TYPED_TAGS:
             self._refuse("YAML tags are not supported. Quote a value that starts with !.", line)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(self._scalar(event), self._shown, line, event.value)
+            node = YamlNode(self._scalar(event), self._shown, line, event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(self._list(path), self._shown, line)
+            node = YamlNode(self._list(path), self._shown, line)
         else:
-            node = Node(self._map(path), self._shown, line)
+            node = YamlNode(self._map(path), self._shown, line)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -125,15 +125,15 @@ class _Builder:
         except (ValueError, LookupError):
             return text
 
-    def _list(self, path: tuple[str | int, ...]) -> list[Node]:
-        items: list[Node] = []
+    def _list(self, path: tuple[str | int, ...]) -> list[YamlNode]:
+        items: list[YamlNode] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             items.append(self._node(event, (*path, len(items))))
         return items
 
-    def _map(self, path: tuple[str | int, ...]) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        inherited: dict[str, Node] = {}
+    def _map(self, path: tuple[str | int, ...]) -> dict[str, YamlNode]:
+        own: dict[str, YamlNode] = {}
+        inherited: dict[str, YamlNode] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key = self._node(event, (*path, "?"))
             if not key.is_scalar:
@@ -152,7 +152,7 @@ class _Builder:
                 own[key.text] = replace(child, line=key.line)
         return inherited | own
 
-    def _count_expansion(self, node: Node, depth: int, line: int) -> None:
+    def _count_expansion(self, node: YamlNode, depth: int, line: int) -> None:
         """Counts everything below an alias's anchor towards the limits, as if the alias were written out."""
         self._count(depth, len(node.text) + sum(map(len, node.fields)), line)
         for child in node.fields.values() or node.items:

@@ -9,7 +9,7 @@ from skyiac.record import Record
 Kind = Literal["bucket", "volume"]
 ARTIFACTS = "artifacts"
 """The label of the stack's own bucket."""
-ON_PODS = "/.skyiac-data"
+POD_DATA_FOLDER = "/.skyiac-data"
 
 
 class Remote(Record):
@@ -104,24 +104,24 @@ class Mount(Record):
         return self.mode != "COPY" and not self.read_only
 
     @property
-    def takes_fuse(self) -> bool:
+    def needs_fuse(self) -> bool:
         return self.mode in ("MOUNT", "MOUNT_CACHED") and self.remote is not None and not self.folder
 
     @property
-    def takes_rclone(self) -> bool:
+    def needs_rclone(self) -> bool:
         return self.remote is not None and self.remote.kind in ("s3", "gcs", "azure") and not self.folder
 
-    def but(self, **changes: object) -> "Mount":
+    def with_changes(self, **changes: object) -> "Mount":
         return self.model_copy(update=changes)
 
     def with_data(self, **changes: object) -> "Mount":
         assert self.data
-        return self.but(data=self.data.model_copy(update=changes))
+        return self.with_changes(data=self.data.model_copy(update=changes))
 
-    def warning(self, message: str) -> "Mount":
-        return self.but(warnings=(*self.warnings, message))
+    def with_warning(self, message: str) -> "Mount":
+        return self.with_changes(warnings=(*self.warnings, message))
 
-    def for_the_agent(self) -> dict[str, object]:
+    def for_agent(self) -> dict[str, object]:
         """Returns the mount as the agent gets it, without the fields that may change while it stays mounted."""
         return self.model_dump(mode="json", exclude={"data", "note", "warnings", "has_uploads"})
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from skyiac.names import digest
-from skyiac.spec import mounts
-from skyiac.spec.config import StorageSettings
-from skyiac.spec.load import LoadedTask
-from skyiac.spec.mounts import CacheOptions, DeclaredVolume, Storage, Volume
-from skyiac.spec.resources import Disk, Request
+from skyiac.spec.loading.load import LoadedTask
+from skyiac.spec.models import mounts
+from skyiac.spec.models.config import StorageSettings
+from skyiac.spec.models.mounts import CacheOptions, DeclaredVolume, Storage, Volume
+from skyiac.spec.models.resources import Disk, Request
 from skyiac.spec.skypilot_names import HOST_PATH_VOLUME
 from skyiac.spec.tree import Findings
 from skyiac.storage import stores
@@ -74,7 +74,7 @@ def read_mount_requests(
         try:
             found.append(reader.read(path, written and mounts.destination(written), entry))
         except ValueError as error:
-            findings.errors.append(task.source.says(str(error), *path))
+            findings.errors.append(task.source.diagnostic(str(error), *path))
     _check_overlaps(task, found, findings)
     return found
 
@@ -121,20 +121,20 @@ class _Reader:
 
     def _bucket(self, destination: str, entry: Storage) -> Mount:
         read_only, flags = _options(entry)
-        mount = Mount.model_validate({"destination": destination, "mode": entry.mode}).but(
+        mount = Mount.model_validate({"destination": destination, "mode": entry.mode}).with_changes(
             read_only=read_only, flags=flags
         )
         if entry.config and entry.config.mount and entry.config.mount.hf_mount_args:
-            mount = mount.warning(f"hf_mount_args has no effect on {destination}.")
+            mount = mount.with_warning(f"hf_mount_args has no effect on {destination}.")
         if entry.source and mounts.is_url(entry.source[0]):
             remote = stores.remote_at(entry.source[0], self.endpoints)
             if entry.store not in (None, remote.store):
                 raise ValueError(f"has store: {entry.store}, but its source is on {remote.store}. Remove 'store'.")
             if remote.kind in ("hf", "http") and entry.mode != "COPY":
-                mount = mount.but(mode="COPY").warning(
+                mount = mount.with_changes(mode="COPY").with_warning(
                     f"{remote.url} is downloaded, not mounted: changes stay on the node."
                 )
-            return mount.but(remote=remote)
+            return mount.with_changes(remote=remote)
         if not entry.name:
             advice = " To upload to the nodes alone, write the path in place of this map." if entry.source else ""
             raise ValueError(f"needs a bucket: its 'name', or its address as the 'source'.{advice}")
@@ -143,7 +143,7 @@ class _Reader:
         data = StorageSpec(
             kind="bucket", store=entry.store or "", name=entry.name, label=entry.name, persistent=entry.persistent
         )
-        return mount.but(data=data, has_uploads=bool(entry.source))
+        return mount.with_changes(data=data, has_uploads=bool(entry.source))
 
     def _volume(self, path: Path, destination: str, own: Volume) -> MountRequest:
         declared = self.declared.get(own.name or "")
@@ -151,13 +151,13 @@ class _Reader:
         config = entry.config or mounts.VolumeConfig.model_construct()
         mount = Mount(destination=destination, mode="MOUNT", sub_path=entry.sub_path and entry.sub_path.strip("/"))
         if config.cleanup_on_deletion:
-            mount = mount.warning(f"cleanup_on_deletion has no effect: what is in {destination} is never wiped.")
+            mount = mount.with_warning(f"cleanup_on_deletion has no effect: what is in {destination} is never wiped.")
         if entry.type == "runpod-network-volume":
             raise ValueError("is a RunPod volume, and this release has no target for RunPod. Remove its 'type'.")
         if host_path := entry.host_path or config.host_path:
             if not host_path.startswith("/"):
                 raise ValueError(f"has the host_path '{host_path}'. Write an absolute one.")
-            return MountRequest(path, mount.but(host_path=posixpath.normpath(host_path)))
+            return MountRequest(path, mount.with_changes(host_path=posixpath.normpath(host_path)))
         if entry.type == HOST_PATH_VOLUME:
             raise ValueError(f"is a {HOST_PATH_VOLUME} with no path. Add config.host_path.")
         data = self._disk(entry.name, destination, entry.size).model_copy(
@@ -170,7 +170,9 @@ class _Reader:
                 "place": config.namespace,
             }
         )
-        return MountRequest(path, mount.but(data=data, read_only=config.access_mode == "ReadOnlyMany"), entry.type)
+        return MountRequest(
+            path, mount.with_changes(data=data, read_only=config.access_mode == "ReadOnlyMany"), entry.type
+        )
 
     def _older_disk(self, destination: str, entry: Disk) -> Mount:
         if entry.storage_type == "instance":
@@ -187,7 +189,7 @@ class _Reader:
     def _disk(self, name: str | None, destination: str, gigabytes: int | None) -> StorageSpec:
         if name:
             return StorageSpec(
-                kind="volume", store="", name=plain_name(name), label=plain_name(name), gigabytes=gigabytes
+                kind="volume", store="", name=volume_name(name), label=volume_name(name), gigabytes=gigabytes
             )
         task = self.task.name
         return StorageSpec(
@@ -201,7 +203,7 @@ class _Reader:
         )
 
 
-def plain_name(name: str) -> str:
+def volume_name(name: str) -> str:
     """Returns `name` if it is valid for both a volume claim and a cloud disk, or else a valid name made from it."""
     if re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         return name
@@ -250,4 +252,4 @@ def _check_overlaps(task: LoadedTask, requests: list[MountRequest], findings: Fi
             message = f"overlaps with {inner[0] if inner else 'another mount there'}. Move one of them."
         else:
             continue
-        findings.errors.append(task.source.says(message, *request.path))
+        findings.errors.append(task.source.diagnostic(message, *request.path))

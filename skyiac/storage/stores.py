@@ -63,7 +63,7 @@ def in_store(store: str, path: str, endpoints: Mapping[str, str]) -> Remote:
     )
 
 
-def sketch(store: str, endpoints: Mapping[str, str]) -> Remote:
+def placeholder_remote(store: str, endpoints: Mapping[str, str]) -> Remote:
     """Returns a placeholder with no bucket, which is enough to tell which credentials the store accepts."""
     return in_store(store, "", endpoints if store in _WITH_KNOWN_ENDPOINTS else {store: "unknown", **endpoints})
 
@@ -96,7 +96,7 @@ def keys_among(remote: Remote, declared: Collection[str]) -> tuple[str, ...]:
     return next((keys for keys in key_choices(remote) if all(name in declared for name in keys)), ())
 
 
-def why_not_a_name(name: str, store: str) -> str | None:
+def bucket_name_problem(name: str, store: str) -> str | None:
     """Returns why `name` is not a valid bucket name in `store`, or None if it is valid.
 
     A folder or a claim that replaces a bucket follows the rules that all stores share, so that the task can move to a

@@ -47,7 +47,7 @@ def package_for_nodes(say: Say) -> Path:
     return path
 
 
-def own_logins() -> dict[str, str]:
+def user_credentials() -> dict[str, str]:
     """Returns the environment variables that let rclone use the user's own credentials on this machine."""
     wanted = (name for name in os.environ if LOGIN_VARIABLES.fullmatch(name) or name in ("HOME", "PATH"))
     return {name: os.environ[name] for name in wanted}

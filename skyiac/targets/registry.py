@@ -22,7 +22,7 @@ from skyiac.targets.api.provider import ResourceHandler
 from skyiac.targets.api.target import Target
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import Loaded
+    from skyiac.spec.loading.load import Loaded
 
 _log = logging.getLogger(__name__)
 

@@ -35,7 +35,7 @@ def to_nodes(manifest: Manifest, mounts: Sequence[Mount], edited: Collection[str
         if mount is None:
             return path
         is_a_stand_in = mount.has_uploads and not mount.remote
-        return folder_of(mount.for_the_agent()) + path[len(mount.destination) :] if is_a_stand_in else None
+        return folder_of(mount.for_agent()) + path[len(mount.destination) :] if is_a_stand_in else None
 
     return replace(
         manifest,

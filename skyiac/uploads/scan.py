@@ -11,11 +11,11 @@ from skyiac.agent.node.files import FILE, FOLDER, Entry
 from skyiac.errors import InputError
 from skyiac.events import timed
 from skyiac.names import counted, first_few, printable
-from skyiac.spec import mounts
+from skyiac.spec.files import similar_file
+from skyiac.spec.loading.substitution import variables_in
+from skyiac.spec.models import mounts
 from skyiac.spec.secret_files import SecretFiles
-from skyiac.spec.substitution import variables_in
-from skyiac.spec.text import similar_file
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.uploads.commits import with_commits
 from skyiac.uploads.hashes import stamp
 from skyiac.uploads.manifest import Manifest
@@ -47,7 +47,7 @@ class Scanner:
         self._trees: dict[str, Tree] = {}
         self._manifests: dict[tuple[tuple[str, str], ...], Manifest] = {}
 
-    def scan(self, task: Node) -> Manifest:
+    def scan(self, task: YamlNode) -> Manifest:
         """Takes the task's YAML tree, not its model, so that missing files are reported along with other errors."""
         wanted = self._local_sources(task)
         key = tuple((destination, source) for destination, source, _ in wanted)
@@ -55,10 +55,12 @@ class Scanner:
             self._manifests[key] = self._assemble(task, wanted)
         return self._manifests[key]
 
-    def _local_sources(self, task: Node) -> list[tuple[str, str, tuple[str, ...]]]:
+    def _local_sources(self, task: YamlNode) -> list[tuple[str, str, tuple[str, ...]]]:
         """Returns the destination, the source and the path of the YAML field for each local upload."""
-        written: list[tuple[tuple[str, ...], str, Node | None]] = [(("workdir",), mounts.WORKDIR, task.get("workdir"))]
-        for key, entry in (task.get("file_mounts") or task.holding({})).fields.items():
+        written: list[tuple[tuple[str, ...], str, YamlNode | None]] = [
+            (("workdir",), mounts.WORKDIR, task.get("workdir"))
+        ]
+        for key, entry in (task.get("file_mounts") or task.with_value({})).fields.items():
             written += self._bucket_sources(key, entry) if entry.is_map else [(("file_mounts", key), key, entry)]
         declared = {name for key in ("envs", "secrets") if (values := task.get(key)) for name in values.fields}
         wanted = []
@@ -72,7 +74,7 @@ class Scanner:
                     continue
         return sorted(wanted)
 
-    def _bucket_sources(self, key: str, entry: Node) -> list[tuple[tuple[str, ...], str, Node | None]]:
+    def _bucket_sources(self, key: str, entry: YamlNode) -> list[tuple[tuple[str, ...], str, YamlNode | None]]:
         """A single folder becomes the bucket's content.
 
         A file, or each item of a list, goes into it under its own name.
@@ -85,7 +87,7 @@ class Scanner:
         named = ((os.path.basename(os.path.normpath(item.text)), item) for item in source.items or [source])
         return [(where, key if name in (".", "..") else f"{key}/{name}", item) for name, item in named]
 
-    def _assemble(self, task: Node, wanted: list[tuple[str, str, tuple[str, ...]]]) -> Manifest:
+    def _assemble(self, task: YamlNode, wanted: list[tuple[str, str, tuple[str, ...]]]) -> Manifest:
         entries: dict[str, Entry] = {}
         uploads, sources, stamps = [], {}, {}
         commits: dict[str, Commit] = {}
@@ -134,7 +136,7 @@ class Scanner:
         return commits
 
     def _collides(
-        self, task: Node, where: tuple[str, ...], tree: Tree, destination: str, entries: dict[str, Entry]
+        self, task: YamlNode, where: tuple[str, ...], tree: Tree, destination: str, entries: dict[str, Entry]
     ) -> bool:
         """Reports an upload that conflicts with earlier entries.
 
@@ -144,7 +146,7 @@ class Scanner:
             message = (
                 f"would hide {printable(inner)}, which is uploaded too. Move the mount, or add that to .skyignore."
             )
-            self._findings.errors.append(task.says(message, *where))
+            self._findings.errors.append(task.diagnostic(message, *where))
             return True
         parents = (destination.rsplit("/", up)[0] for up in range(1, destination.count("/") + 1))
         below = tree.found if entries else ()
@@ -155,11 +157,11 @@ class Scanner:
                     f"needs {path} to be a {kind}, but another upload puts a {entries[path].kind} there. "
                     "Move the mount, or add that path to .skyignore."
                 )
-                self._findings.errors.append(task.says(message, *where))
+                self._findings.errors.append(task.diagnostic(message, *where))
                 return True
         return False
 
-    def _tree(self, task: Node, source: str, where: tuple[str, ...]) -> Tree | None:
+    def _tree(self, task: YamlNode, source: str, where: tuple[str, ...]) -> Tree | None:
         path = self._base / os.path.expanduser(source.replace("\0", ""))
         root = os.path.realpath(path)
         problem = None
@@ -184,16 +186,16 @@ class Scanner:
                 "entry, and have the task read the values from its environment."
             )
         if problem:
-            self._findings.errors.append(task.says(problem, *where))
+            self._findings.errors.append(task.diagnostic(problem, *where))
             return None
         return self._trees[root]
 
-    def _warn_of_omissions(self, task: Node, where: tuple[str, ...], tree: Tree) -> None:
+    def _warn_of_omissions(self, task: YamlNode, where: tuple[str, ...], tree: Tree) -> None:
         def warn(paths: list[str], noun: str, message: str) -> None:
             if paths:
                 names = printable(first_few(sorted(path[1:] or tree.root for path in paths)))
                 text = message.format(f"{counted(len(paths), noun)} ({names})")
-                self._findings.warnings.append(task.says(text, *where))
+                self._findings.warnings.append(task.diagnostic(text, *where))
 
         warn(tree.special, "special file", "leaves out {}.")
         warn(tree.outward_links, "link", "has {} to outside it. Links go as links, without their targets.")
@@ -204,8 +206,8 @@ class Scanner:
             warn(tree.ignored_from_outside, "path", message)
 
 
-def _mount_destinations(task: Node) -> Iterator[str]:
-    for written in (task.get("file_mounts") or task.holding({})).fields:
+def _mount_destinations(task: YamlNode) -> Iterator[str]:
+    for written in (task.get("file_mounts") or task.with_value({})).fields:
         # An invalid destination is reported when the task is validated.
         with suppress(ValueError):
             yield mounts.destination(written)

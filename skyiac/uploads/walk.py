@@ -8,8 +8,8 @@ from pathlib import Path
 
 from skyiac.agent.node.files import FILE, FOLDER, LINK, Entry, describe
 from skyiac.errors import Diagnostic
+from skyiac.spec.files import read_text
 from skyiac.spec.secret_files import SecretFiles
-from skyiac.spec.text import read_text
 from skyiac.uploads.hashes import HashCache
 from skyiac.uploads.ignore import Rule, Rules
 from skyiac.uploads.inherited import Inherited

@@ -15,7 +15,7 @@ from skyiac.planner.inputs import inputs_from
 from skyiac.planner.lookup import load_target
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.simulate import as_if_applied
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.loading.overrides import Overrides
 from skyiac.state.secrets_provider import SecretsProvider
 from skyiac.state.stack import StackState
 from skyiac.targets.aws import names

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 import skyiac
-from skyiac.spec.load import load
-from skyiac.spec.mounts import is_url
+from skyiac.spec.loading.load import load
+from skyiac.spec.models.mounts import is_url
 from skyiac.spec.project import find_project
 from tests.support import CORPUS, needs_corpus
 

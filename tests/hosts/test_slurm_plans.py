@@ -7,7 +7,7 @@ import pytest
 
 import skyiac
 from skyiac.placement.place import place
-from skyiac.spec.load import load
+from skyiac.spec.loading.load import load
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery

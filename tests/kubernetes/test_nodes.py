@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from skyiac.spec.load import load
+from skyiac.spec.loading.load import load
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery

@@ -11,8 +11,8 @@ import pytest
 
 from skyiac import conda_forge
 from skyiac.plugins import plugin_named
-from skyiac.spec.controller import SOURCE
-from skyiac.spec.load import load
+from skyiac.spec.loading.controller import SOURCE
+from skyiac.spec.loading.load import load
 from skyiac.spec.project import find_project
 from tests.support import CACHE, ROOT, Machine
 

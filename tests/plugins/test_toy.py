@@ -86,7 +86,7 @@ def test_a_controller_on_this_machine_starts_tasks_on_the_plugin(machine):
 UPLOAD = """
 import json, pathlib, sys
 from skyiac.reconciler.controller import own_code
-from skyiac.spec.load import load
+from skyiac.spec.loading.load import load
 from skyiac.spec.project import find_project
 from types import SimpleNamespace as Fake
 

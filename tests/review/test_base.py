@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import pytest
 
 import skyiac
-from skyiac.spec.load import load
+from skyiac.spec.loading.load import load
+from skyiac.spec.models.schedule import last_due
 from skyiac.spec.project import find_project
-from skyiac.spec.schedule import last_due
 from tests.review.repository import commit, git, stack
 from tests.support import ROOT
 

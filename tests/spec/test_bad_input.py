@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import skyiac
-from skyiac.spec.schema import json_schema
+from skyiac.spec.models.schema import json_schema
 from tests.support import ROOT
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import skyiac
-from skyiac.spec.schema import json_schema
+from skyiac.spec.models.schema import json_schema
 from tests.support import CORPUS, needs_corpus
 
 pytestmark = needs_corpus

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from skyiac.spec.load import load
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.loading.load import load
+from skyiac.spec.loading.overrides import Overrides
 from skyiac.spec.project import find_project
 
 

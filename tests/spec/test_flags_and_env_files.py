@@ -9,10 +9,10 @@ from dotenv import dotenv_values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skyiac.spec.load import load, load_command
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.flatten import masked_value
+from skyiac.spec.loading.load import load, load_command
+from skyiac.spec.loading.overrides import Overrides
 from skyiac.spec.project import find_project
-from skyiac.spec.written import without_logins
 
 SECRET = "hunter2-hunter2"
 
@@ -157,4 +157,4 @@ def test_a_reference_to_nothing_draws_a_warning(machine):
     ],
 )
 def test_a_plan_shows_no_password_of_a_plain_env(path, value, expected):
-    assert re.fullmatch(expected, without_logins(path, value))
+    assert re.fullmatch(expected, masked_value(path, value))

@@ -3,7 +3,7 @@
 import subprocess
 
 from skyiac.agent.node.paths import short_path
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.uploads.scan import Scanner
 
 
@@ -23,7 +23,7 @@ def commit_all(folder, *init_flags):
 def scanned(base, **task):
     """The manifest and the warnings."""
     findings = Findings()
-    manifest = Scanner(base, base, (), findings).scan(Node.of(task, "t.yaml"))
+    manifest = Scanner(base, base, (), findings).scan(YamlNode.of(task, "t.yaml"))
     findings.raise_errors()
     return manifest, " ".join(map(str, findings.warnings))
 

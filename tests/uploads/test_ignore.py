@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.uploads.scan import Scanner
 
 FILES = [
@@ -32,7 +32,7 @@ PATTERNS = st.builds(
 
 def uploaded(root):
     findings = Findings()
-    manifest = Scanner(root, root, (), findings).scan(Node.of({"workdir": "."}, "t.yaml"))
+    manifest = Scanner(root, root, (), findings).scan(YamlNode.of({"workdir": "."}, "t.yaml"))
     assert findings.errors == []
     return sorted(entry.path.removeprefix("~/sky_workdir/") for entry in manifest.entries if entry.kind == "file")
 

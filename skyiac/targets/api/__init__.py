@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from skyiac.plugins import INTERFACE_VERSION as INTERFACE_VERSION
     from skyiac.plugins import AllExcept as AllExcept
     from skyiac.plugins import Descriptor as Descriptor
-    from skyiac.spec.load import Loaded as Loaded
-    from skyiac.spec.load import LoadedTask as LoadedTask
-    from skyiac.spec.model import Model as Model
+    from skyiac.spec.loading.load import Loaded as Loaded
+    from skyiac.spec.loading.load import LoadedTask as LoadedTask
+    from skyiac.spec.models.base import Model as Model
     from skyiac.spec.tree import Findings as Findings
     from skyiac.storage.model import Mount as Mount
     from skyiac.storage.model import Remote as Remote
@@ -117,8 +117,8 @@ _EXPORTS = {
     "graph": ("Deployed", "GroupKey", "Key", "Resource", "ref"),
     "names": ("digest",),
     "plugins": ("AllExcept", "Descriptor", "INTERFACE_VERSION"),
-    "spec.load": ("Loaded", "LoadedTask"),
-    "spec.model": ("Model",),
+    "spec.loading.load": ("Loaded", "LoadedTask"),
+    "spec.models.base": ("Model",),
     "spec.tree": ("Findings",),
     "storage.model": ("Mount", "Remote", "StorageSpec", "StorageStatus"),
     "targets.api.identity": ("ControllerIdentity", "IdentityRequest"),

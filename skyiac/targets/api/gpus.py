@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from skyiac.spec.accelerators import Accelerator
+from skyiac.spec.models.accelerators import Accelerator
 
 BRANDS = ("NVIDIA", "TESLA", "GEFORCE", "QUADRO")
 

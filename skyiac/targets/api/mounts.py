@@ -47,10 +47,10 @@ def mounts_at(support: MountSupport, query: PlacementQuery, findings: Findings) 
     for request in read_mount_requests(query.task, query.request, query.owner, query.declared_volumes, findings):
         try:
             mount = support.attach(_Resolver(support, query).resolve(request))
-            is_shared_by_nodes = mount.takes_fuse and mount.writes and query.task.spec.num_nodes > 1
-            found.append(mount.warning(f"In {mount.destination}, {_NOT_AT_ONCE}") if is_shared_by_nodes else mount)
+            is_shared_by_nodes = mount.needs_fuse and mount.writes and query.task.spec.num_nodes > 1
+            found.append(mount.with_warning(f"In {mount.destination}, {_NOT_AT_ONCE}") if is_shared_by_nodes else mount)
         except (SkyiacError, ValueError) as error:
-            findings.errors.append(query.task.source.says(str(error), *request.path))
+            findings.errors.append(query.task.source.diagnostic(str(error), *request.path))
     return tuple(found)
 
 
@@ -100,22 +100,26 @@ class _Resolver:
         in_a_store = sorted(existing & stores.SCHEMES.keys())
         keeps_it_already = self.support.infra in existing and not (data.store or in_a_store)
         store = data.store or next(iter(in_a_store), None) or (None if keeps_it_already else self.support.own_store)
-        if why := stores.why_not_a_name(data.name, store or ""):
+        if why := stores.bucket_name_problem(data.name, store or ""):
             raise SkyiacError(f"'{data.name}' is not a bucket's name. {why}.")
         endpoints = endpoints_of(self.query.task)
         # A store that will not be used needs no address.
-        if store is None or not (store in existing or self.support.can_reach(stores.sketch(store, endpoints))):
+        if store is None or not (
+            store in existing or self.support.can_reach(stores.placeholder_remote(store, endpoints))
+        ):
             return mount.with_data(store=self.support.infra)
         remote = stores.in_store(store, data.name, endpoints)
         if remote.endpoint and (remote.kind != "s3" or not data.persistent):
             why = "makes none at this endpoint" if data.persistent else "could not delete it without its keys"
             raise SkyiacError(f"skyiac {why}. Make the bucket yourself, and give it as the 'source'.")
-        return mount.with_data(store=store).but(remote=remote.below(mount.sub_path) if mount.sub_path else remote)
+        return mount.with_data(store=store).with_changes(
+            remote=remote.below(mount.sub_path) if mount.sub_path else remote
+        )
 
     def _logged_in(self, mount: Mount, remote: Remote) -> Mount:
         support, cloud, spec = self.support, stores.cloud_of(remote), self.query.task.spec
         if remote.kind in ("hf", "http"):
-            return mount.but(note="downloaded")
+            return mount.with_changes(note="downloaded")
         keys, has_identity = stores.keys_among(remote, spec.secrets), bool(cloud and support.has_identity(cloud))
         if has_identity and (mount.data or not keys):
             remote = remote.model_copy(update={"login": "identity"})
@@ -124,14 +128,16 @@ class _Resolver:
         elif not remote.may_be_public:
             raise SkyiacError(f"nodes on {support.infra} cannot log in to {remote.store}. {self._give_keys(remote)}")
         elif mount.writes:
-            mount = mount.but(read_only=True).warning(
+            mount = mount.with_changes(read_only=True).with_warning(
                 f"{remote.url} is mounted read-only, and must be public. Otherwise: {self._give_keys(remote)}"
             )
         if support.cloud != (cloud or remote.store) and (
             cloud or remote.kind == "azure" or (support.cloud and mount.writes)
         ):
-            mount = mount.warning(f"{remote.url} is not in the same cloud as the nodes on {support.infra}. {_EGRESS}")
-        mount = mount.but(remote=remote)
+            mount = mount.with_warning(
+                f"{remote.url} is not in the same cloud as the nodes on {support.infra}. {_EGRESS}"
+            )
+        mount = mount.with_changes(remote=remote)
         if mount.data:
             return mount.with_data(is_own=self._is_to_be_made(mount.data, remote))
         return mount if self.query.offline or remote.kind == "azure" else self._looked_at(mount, remote)
@@ -175,7 +181,7 @@ class _Resolver:
             sight = look(remote, keys)
         except SkyiacError as error:
             if not getattr(error, "is_missing", False):
-                return mount.warning(f"{remote.url} was not looked up. {error}")
+                return mount.with_warning(f"{remote.url} was not looked up. {error}")
             sight = "denied"
         if sight == "denied" and remote.login == "identity" and remote.may_be_public:
             sight = look(remote, None)
@@ -185,7 +191,7 @@ class _Resolver:
             advice = {"none": self._give_keys(remote), "secrets": "Check its keys.", "identity": "Log in to its cloud."}
             raise SkyiacError(f"there is no permission to read {remote.url}. {advice[remote.login]}")
         return (
-            mount.warning(f"You may not read {remote.url}, and the nodes may not either.")
+            mount.with_warning(f"You may not read {remote.url}, and the nodes may not either.")
             if sight == "denied"
             else mount
         )

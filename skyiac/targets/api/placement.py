@@ -12,10 +12,10 @@ from skyiac.record import Record, stored_as
 from skyiac.storage.model import Mount, StorageStatus
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import LoadedTask
-    from skyiac.spec.mounts import DeclaredVolume
-    from skyiac.spec.queues import Queue
-    from skyiac.spec.resources import Request
+    from skyiac.spec.loading.load import LoadedTask
+    from skyiac.spec.models.mounts import DeclaredVolume
+    from skyiac.spec.models.queues import Queue
+    from skyiac.spec.models.resources import Request
 
 
 _MACHINE = ("infra", "region", "zone", "instance_type", "accelerators", "spot")
@@ -203,8 +203,8 @@ class PlacementQuery:
     near: Placement | None = None
     """Where the rest of the task's job group runs. Private addresses reach no further than that region."""
 
-    def says(self, message: str, resource_field: str) -> Diagnostic:
+    def diagnostic(self, message: str, resource_field: str) -> Diagnostic:
         """Returns a diagnostic that points at the file and line of one of the request's fields."""
-        return self.task.source.says(
+        return self.task.source.diagnostic(
             message, "resources", *self.request.own_paths.get(resource_field, [resource_field])
         )

@@ -12,7 +12,7 @@ from skyiac.graph import Resource
 from skyiac.storage.model import Mount, Remote, StorageSpec, StorageStatus
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import LoadedTask
+    from skyiac.spec.loading.load import LoadedTask
     from skyiac.targets.api.placement import PinnedPlacement, Placement
 
 Sight = Literal["there", "missing", "empty", "denied"]

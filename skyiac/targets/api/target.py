@@ -20,7 +20,7 @@ from skyiac.targets.api.placement import (
 
 if TYPE_CHECKING:
     from skyiac.agent.node.paths import NodeState
-    from skyiac.spec.load import Loaded
+    from skyiac.spec.loading.load import Loaded
     from skyiac.spec.tree import Findings
     from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
     from skyiac.targets.api.nodes import Difference, Node, Observation

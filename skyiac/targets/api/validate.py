@@ -14,7 +14,7 @@ def refuse_secret_files(
 ) -> None:
     if any(secret.mount_path for secret in query.task.spec.managed_secrets.values()):
         message = f"{why}. Write it out from its variable in 'setup'."
-        findings.errors.append(query.task.source.says(message, "managed_secrets"))
+        findings.errors.append(query.task.source.diagnostic(message, "managed_secrets"))
 
 
 def refuse_pod_settings(query: PlacementQuery, findings: Findings, advice: str) -> None:
@@ -23,9 +23,9 @@ def refuse_pod_settings(query: PlacementQuery, findings: Findings, advice: str) 
         return
     source, message = query.task.source, f"is for {POD_PLATFORM} only. {advice}"
     if QUEUE_LABEL in query.request.fields.labels:
-        findings.errors.append(source.says(message, "resources", "labels", QUEUE_LABEL))
+        findings.errors.append(source.diagnostic(message, "resources", "labels", QUEUE_LABEL))
     for key in (key for key in POD_ONLY_SETTINGS if source.get("config", POD_SECTION, key)):
-        findings.errors.append(source.says(message, "config", POD_SECTION, key))
+        findings.errors.append(source.diagnostic(message, "config", POD_SECTION, key))
 
 
 def other_targets(*own: str) -> list[str]:
@@ -37,10 +37,12 @@ def other_targets(*own: str) -> list[str]:
 def warn_of_unused_sections(query: PlacementQuery, findings: Findings, where: str, sections: Iterable[str]) -> None:
     source = query.task.source
     for section in (section for section in sections if source.get("config", section)):
-        findings.warnings.append(source.says(f"has no effect on {where}.", "config", section))
+        findings.warnings.append(source.diagnostic(f"has no effect on {where}.", "config", section))
 
 
 def warn_of_templates(query: PlacementQuery, findings: Findings) -> None:
     task = query.task
     for key in (key for key in ("setup", "run") if "sky_templates" in without_comments(getattr(task.spec, key))):
-        findings.warnings.append(task.source.says("uses ~/sky_templates, which only SkyPilot's own nodes have.", key))
+        findings.warnings.append(
+            task.source.diagnostic("uses ~/sky_templates, which only SkyPilot's own nodes have.", key)
+        )

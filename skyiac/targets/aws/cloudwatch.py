@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skyiac.names import ascii_name
-from skyiac.spec.model import Model
+from skyiac.spec.models.base import Model
 from skyiac.targets.log_stores.destination import Complaint, Destination
 
 _DEFAULT_GROUP = "skyiac"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from skyiac.spec.config import ByCluster
-from skyiac.spec.model import Texts
+from skyiac.spec.models.base import Texts
+from skyiac.spec.models.config import ByCluster
 from skyiac.targets.vm.config import CloudConfig
 
 

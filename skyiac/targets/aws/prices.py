@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from skyiac.catalog.accelerators import named
+from skyiac.catalog.accelerators import name_and_memory
 from skyiac.catalog.hosted import Row, number_in
 from skyiac.catalog.offering import Offering
 from skyiac.catalog.snapshot import PriceList
@@ -21,7 +21,7 @@ def _is_usable(row: Row) -> bool:
 
 
 def _offering(row: Row) -> Offering:
-    name, size = named(row["AcceleratorName"], _mebibytes(row)) if row["AcceleratorName"] else (None, None)
+    name, size = name_and_memory(row["AcceleratorName"], _mebibytes(row)) if row["AcceleratorName"] else (None, None)
     return Offering(
         cloud="aws",
         instance_type=row["InstanceType"],

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from skyiac.catalog.accelerators import named
+from skyiac.catalog.accelerators import name_and_memory
 from skyiac.catalog.offering import Offering
 
 PRICES = {"name": "cloudwright-ai", "version": "1.10.0", "licence": "MIT", "gives": "on-demand prices in us-east-1"}
@@ -69,7 +69,7 @@ def aws_offerings(archive: zipfile.ZipFile, prices: dict[str, float]) -> Iterato
 def _shape(shape: dict[str, Any]) -> tuple[float, float, str, str | None, float, int | None, int]:
     devices = shape.get("GpuInfo", {}).get("Gpus") or shape.get("NeuronInfo", {}).get("NeuronDevices") or [{}]
     device = devices[0]
-    name, size = named(device["Name"], device["MemoryInfo"]["SizeInMiB"]) if device else (None, None)
+    name, size = name_and_memory(device["Name"], device["MemoryInfo"]["SizeInMiB"]) if device else (None, None)
     return (
         shape["VCpuInfo"]["DefaultVCpus"],
         shape["MemoryInfo"]["SizeInMiB"] / 1024,

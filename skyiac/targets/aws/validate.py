@@ -20,14 +20,14 @@ def check(query: PlacementQuery, findings: Findings) -> None:
     for key, value in labels.items():
         if not (re.fullmatch(f"{_TAG}{{1,127}}", key) and re.fullmatch(f"{_TAG}{{0,256}}", value)) or key[:4] == "aws:":
             message = f"{key}: '{value}' is not a tag. Use letters, digits, spaces and _.:/=+-@, and no aws: prefix."
-            findings.errors.append(query.says(message, "labels"))
+            findings.errors.append(query.diagnostic(message, "labels"))
     if len(labels) > _MOST_TAGS:
-        findings.errors.append(query.says(f"AWS has room for {_MOST_TAGS} of yours. Use fewer.", "labels"))
+        findings.errors.append(query.diagnostic(f"AWS has room for {_MOST_TAGS} of yours. Use fewer.", "labels"))
     if not _SMALLEST_DISK_GB <= fields.disk_size <= _LARGEST_DISK_GB:
         message = f"a root volume on AWS has {_SMALLEST_DISK_GB} to {_LARGEST_DISK_GB} GB."
-        findings.errors.append(query.says(message, "disk_size"))
+        findings.errors.append(query.diagnostic(message, "disk_size"))
     if fields.accelerator_args:
-        findings.warnings.append(query.says("is for TPUs, and has no effect on aws.", "accelerator_args"))
+        findings.warnings.append(query.diagnostic("is for TPUs, and has no effect on aws.", "accelerator_args"))
     if not findings.errors:
         _check_request(query, findings)
 
@@ -36,29 +36,31 @@ def _check_request(query: PlacementQuery, findings: Findings) -> None:
     request = instance_request_for(query, "aws", "")
     settings = request.settings
 
-    def says(message: str, key: str) -> Diagnostic:
-        return query.task.source.says(message, "config", "aws", key)
+    def diagnostic(message: str, key: str) -> Diagnostic:
+        return query.task.source.diagnostic(message, "config", "aws", key)
 
     for image in (image for image in request.images.values() if not re.fullmatch(r"ami-[0-9a-f]{8,17}", image)):
         message = f"'{image}' is not an AMI's id. Write ami-..., or docker:IMAGE for a container."
-        findings.errors.append(query.says(message, "image_id"))
+        findings.errors.append(query.diagnostic(message, "image_id"))
     rules = sum(len(opened.ports) * len(opened.sources) for opened in request.open_ports)
     if rules + (len(request.ports) if request.peers else 0) > _MOST_RULES:
         message = f"a security group takes {_MOST_RULES} pairs of a port and a source. Use ranges, as 8000-8100."
-        findings.errors.append(query.says(message, "ports"))
+        findings.errors.append(query.diagnostic(message, "ports"))
     if settings.get("use_ssm"):
         message = "is not supported. Set use_internal_ips, and an ssh_proxy_command that goes through a bastion."
-        findings.errors.append(says(message, "use_ssm"))
+        findings.errors.append(diagnostic(message, "use_ssm"))
     commands = settings.get("post_provision_runcmd") or []
     if not isinstance(commands, list) or len(str(commands)) > _LONGEST_COMMANDS:
         message = f"must be a list of commands, of at most {_LONGEST_COMMANDS} characters. Move the rest to `setup`."
-        findings.errors.append(says(message, "post_provision_runcmd"))
+        findings.errors.append(diagnostic(message, "post_provision_runcmd"))
     if settings.get("disk_encrypted") is False:
-        findings.warnings.append(says("has no effect: disks are always encrypted.", "disk_encrypted"))
+        findings.warnings.append(diagnostic("has no effect: disks are always encrypted.", "disk_encrypted"))
     if settings.get("security_group_name") and (
         request.ports or settings.keys() & {"source_ranges", "ssh_source_ranges"}
     ):
-        findings.warnings.append(says("is yours, so skyiac opens and narrows nothing in it.", "security_group_name"))
+        findings.warnings.append(
+            diagnostic("is yours, so skyiac opens and narrows nothing in it.", "security_group_name")
+        )
     if request.identity and (request.timers["max_minutes"] or (request.timers["autostop"] or {}).get("down")):
         message = "must allow ec2:TerminateInstances on the nodes. Otherwise they only stop, and their disks bill on."
-        findings.warnings.append(says(message, "remote_identity"))
+        findings.warnings.append(diagnostic(message, "remote_identity"))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from skyiac.spec.model import Model
+from skyiac.spec.models.base import Model
 from skyiac.targets.log_stores.destination import Complaint, Destination
 
 WRITER = "roles/logging.logWriter"

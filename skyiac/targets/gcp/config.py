@@ -1,6 +1,6 @@
 """The section `config.gcp`."""
 
-from skyiac.spec.model import Count, Model
+from skyiac.spec.models.base import Count, Model
 from skyiac.targets.vm.config import CloudConfig
 
 

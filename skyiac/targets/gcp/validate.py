@@ -20,22 +20,22 @@ def check(query: PlacementQuery, findings: Findings) -> None:
     for key, value in labels.items():
         if not (re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", key) and re.fullmatch(r"[a-z0-9_-]{0,63}", value)):
             message = f"{key}: '{value}' is not a label on GCP. Use up to 63 lower-case letters, digits, '-' and '_'."
-            findings.errors.append(query.says(message, "labels"))
+            findings.errors.append(query.diagnostic(message, "labels"))
     if len(labels) > _MOST_LABELS:
-        findings.errors.append(query.says(f"GCP has room for {_MOST_LABELS} of yours. Use fewer.", "labels"))
+        findings.errors.append(query.diagnostic(f"GCP has room for {_MOST_LABELS} of yours. Use fewer.", "labels"))
     if not _SMALLEST_DISK_GB <= fields.disk_size <= _LARGEST_DISK_GB:
         message = f"a boot disk on GCP has {_SMALLEST_DISK_GB} to {_LARGEST_DISK_GB} GB."
-        findings.errors.append(query.says(message, "disk_size"))
+        findings.errors.append(query.diagnostic(message, "disk_size"))
     if accelerator and accelerator.name.lower().startswith("tpu"):
         _check_tpu(query, accelerator.name, findings)
     elif fields.accelerator_args:
-        findings.warnings.append(query.says("is for TPUs, and has no effect here.", "accelerator_args"))
+        findings.warnings.append(query.diagnostic("is for TPUs, and has no effect here.", "accelerator_args"))
     if not findings.errors:
         _check_request(query, findings)
 
 
 def _says(query: PlacementQuery, message: str, *path: str) -> Diagnostic:
-    return query.task.source.says(message, "config", "gcp", *path)
+    return query.task.source.diagnostic(message, "config", "gcp", *path)
 
 
 def _check_tpu(query: PlacementQuery, name: str, findings: Findings) -> None:
@@ -45,17 +45,17 @@ def _check_tpu(query: PlacementQuery, name: str, findings: Findings) -> None:
         require_down(query, "spot TPUs and pod slices", findings)
     if arguments and not arguments.tpu_vm:
         message = "Google has retired TPU Nodes. Remove `tpu_vm: false` and instance_type, to use a TPU VM."
-        findings.errors.append(query.says(message, "accelerator_args"))
+        findings.errors.append(query.diagnostic(message, "accelerator_args"))
     if (arguments and arguments.gcp_queued_resource) or (gcp and gcp.managed_instance_group):
         message = "a TPU is not queued for. If there is none, `up --retry-until-up` asks again."
-        findings.warnings.append(query.says(message, "accelerator_args"))
+        findings.warnings.append(query.diagnostic(message, "accelerator_args"))
     if arguments and arguments.tpu_name:
-        findings.warnings.append(query.says("tpu_name has no effect: skyiac names the TPU.", "accelerator_args"))
+        findings.warnings.append(query.diagnostic("tpu_name has no effect: skyiac names the TPU.", "accelerator_args"))
     if split_images(query)[0]:
         message = "a TPU boots its accelerator_args.runtime_version. Write that, or a docker: image."
-        findings.errors.append(query.says(message, "image_id"))
+        findings.errors.append(query.diagnostic(message, "image_id"))
     for key in fields.model_fields_set & {"cpus", "memory", "disk_size", "disk_tier", "network_tier"}:
-        findings.warnings.append(query.says("has no effect on a TPU, which comes with its hosts and disks.", key))
+        findings.warnings.append(query.diagnostic("has no effect on a TPU, which comes with its hosts and disks.", key))
 
 
 def _check_request(query: PlacementQuery, findings: Findings) -> None:
@@ -63,7 +63,7 @@ def _check_request(query: PlacementQuery, findings: Findings) -> None:
     settings = request.settings
     for image in (image for image in request.images.values() if not IMAGE.fullmatch(image)):
         message = f"'{image}' is not an image on GCP. Write projects/PROJECT/global/images/NAME, or docker:IMAGE."
-        findings.errors.append(query.says(message, "image_id"))
+        findings.errors.append(query.diagnostic(message, "image_id"))
     if request.identity and not request.identity.endswith(".gserviceaccount.com"):
         findings.errors.append(_says(query, "must be a service account's e-mail address.", "remote_identity"))
     if settings.get("placement_policy") not in (None, "compact"):
@@ -72,12 +72,14 @@ def _check_request(query: PlacementQuery, findings: Findings) -> None:
         message = "gives gVNIC and compact placement, but GPUDirect's further networks are not set up."
         is_setting = settings.get("enable_gpu_direct")
         findings.warnings.append(
-            _says(query, message, "enable_gpu_direct") if is_setting else query.says(message, "network_tier")
+            _says(query, message, "enable_gpu_direct") if is_setting else query.diagnostic(message, "network_tier")
         )
     if dws := settings.get("managed_instance_group"):
         require_down(query, "DWS machines", findings)
         if fields.use_spot:
-            findings.errors.append(query.says("cannot go with DWS, which has no spot machines. Keep one.", "use_spot"))
+            findings.errors.append(
+                query.diagnostic("cannot go with DWS, which has no spot machines. Keep one.", "use_spot")
+            )
         if "provision_timeout" in dws:
             message = "has no effect: a request does not queue. `up --retry-until-up` asks again."
             findings.warnings.append(_says(query, message, "managed_instance_group", "provision_timeout"))

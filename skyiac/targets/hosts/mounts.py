@@ -16,12 +16,12 @@ def mount_support(infra: str, rpc_clients: Sequence[RpcClient], place_named: Cal
 
 def _attach(rpc_clients: Sequence[RpcClient], place_named: Callable[[Mount], Mount], mount: Mount) -> Mount:
     for rpc in rpc_clients:
-        if mount.takes_fuse and (why := rpc.cached_call("why_no_fuse")):
+        if mount.needs_fuse and (why := rpc.cached_call("why_no_fuse")):
             raise SkyiacError(f"cannot be mounted on {rpc.login}, since {why}. Fix that, or write mode: COPY.")
         if mount.host_path and not rpc.cached_call("is_a_folder", path=mount.host_path):
             raise SkyiacError(f"{rpc.login} has no folder {mount.host_path}. Make it, or name another.")
     if mount.remote:
         return mount
     if mount.read_only:
-        mount = mount.warning(f"{mount.destination} is a folder here, which can be written all the same.")
-    return place_named(mount) if mount.data else mount.but(folder=mount.host_path)
+        mount = mount.with_warning(f"{mount.destination} is a folder here, which can be written all the same.")
+    return place_named(mount) if mount.data else mount.with_changes(folder=mount.host_path)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skyiac.catalog.accelerators import GIGABYTES
-from skyiac.spec.accelerators import Accelerator
+from skyiac.spec.models.accelerators import Accelerator
 from skyiac.targets.api import gpus
 from skyiac.targets.kubernetes.names import Manifest
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from skyiac.spec.config import ByCluster, PodSettings, Pricing, Quota, either
-from skyiac.spec.model import Anything, Integer, Model, Texts, one_of
-from skyiac.spec.units import Minutes
+from skyiac.spec.models.base import Anything, Integer, Model, Texts, one_of
+from skyiac.spec.models.config import ByCluster, PodSettings, Pricing, Quota, either
+from skyiac.spec.models.units import Minutes
 
 
 class Kueue(Model):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from skyiac.errors import did_you_mean
 from skyiac.names import counted, first_few
-from skyiac.spec.accelerators import Accelerator
-from skyiac.spec.resources import DEFAULT_DISK_GB
+from skyiac.spec.models.accelerators import Accelerator
+from skyiac.spec.models.resources import DEFAULT_DISK_GB
+from skyiac.spec.models.units import amount
 from skyiac.spec.tree import Findings
-from skyiac.spec.units import amount
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.kubernetes import accelerators
 from skyiac.targets.kubernetes.accelerators import Model, model_of
@@ -84,7 +84,7 @@ class _Fitting:
         return list(filter(self.fit.allows, self._all or ()))
 
     def _refuse(self, message: str, resource_field: str) -> None:
-        self._findings.errors.append(self._query.says(message, resource_field))
+        self._findings.errors.append(self._query.diagnostic(message, resource_field))
 
     def allowed_nodes(self) -> None:
         allowed = self._settings.values.allowed_nodes
@@ -101,7 +101,7 @@ class _Fitting:
         self.fit.require_one_of(terms)
         if not terms or (self._is_fixed and not self._nodes):
             message = "matches no node that can be seen. Check it against `kubectl get nodes --show-labels`."
-            self._findings.errors.append(self._settings.says(message, "allowed_nodes"))
+            self._findings.errors.append(self._settings.diagnostic(message, "allowed_nodes"))
 
     def machine_type(self) -> None:
         if arch := self._fields.arch:
@@ -145,7 +145,7 @@ class _Fitting:
             f"the nodes' labels were not read, {why}, so the pods ask for any usual label of this GPU. "
             "config.kubernetes.autoscaler says which to use."
         )
-        self._findings.warnings.append(self._query.says(message, "accelerators"))
+        self._findings.warnings.append(self._query.diagnostic(message, "accelerators"))
         families = accelerators.LABEL_OF_AUTOSCALER
         return [model for autoscaler in families for model in accelerators.scaled_from_zero(wanted, autoscaler)]
 
@@ -221,7 +221,7 @@ class _Fitting:
                 "has no effect: no node that fits was seen to offer InfiniBand, EFA or GPUDirect RDMA. "
                 "pod_config can ask for the devices."
             )
-            self._findings.warnings.append(self._query.says(message, "network_tier"))
+            self._findings.warnings.append(self._query.diagnostic(message, "network_tier"))
 
 
 def _terms(models: Sequence[Model], wanted: Accelerator) -> list[Term]:
@@ -255,11 +255,11 @@ def check_capacity(query: PlacementQuery, fit: Fit, nodes: Sequence[Manifest], f
     for need in needs:
         if (most := max(map(need.on, nodes), default=0)) < need.amount:
             message = f"asks for {need.amount:g} {need.unit}, but the largest node that fits has {most:.4g}. Lower it."
-            findings.errors.append(query.says(f"{message} {AUTOSCALER_HINT}", need.field))
+            findings.errors.append(query.diagnostic(f"{message} {AUTOSCALER_HINT}", need.field))
     capacity = sum(min(int(need.on(node) / need.amount + 1e-9) for need in needs) for node in nodes)
     if not findings.errors and capacity < query.task.spec.num_nodes:
         message = (
             f"is {query.task.spec.num_nodes}, but the whole cluster has room for {counted(capacity, 'pod')} of "
             f"{fit.cpus:g} CPUs and {fit.memory_gb:g} GB. Ask for fewer, or set smaller cpus and memory."
         )
-        findings.errors.append(query.task.source.says(f"{message} {AUTOSCALER_HINT}", "num_nodes"))
+        findings.errors.append(query.task.source.diagnostic(f"{message} {AUTOSCALER_HINT}", "num_nodes"))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import GroupKey, Resource
-from skyiac.spec.load import Loaded
-from skyiac.spec.queues import Queue
+from skyiac.spec.loading.load import Loaded
+from skyiac.spec.models.queues import Queue
 from skyiac.targets.api.placement import PlacementQuery, Shared
 from skyiac.targets.kubernetes import client, names, rbac
 from skyiac.targets.kubernetes.client import api_for
@@ -45,7 +45,7 @@ def declared_queues(stack: Loaded, owner: str, before: Sequence[Shared], *, offl
                 _check_queue_objects(resources)
             found.append(shared)
         except SkyiacError as error:
-            stack.findings.errors.append(outline.source.says(str(error), "queues", name))
+            stack.findings.errors.append(outline.source.diagnostic(str(error), "queues", name))
     return found
 
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.graph import Resource
 from skyiac.names import digest
-from skyiac.spec.config import Claim
+from skyiac.spec.models.config import Claim
 from skyiac.storage import stores
-from skyiac.storage.model import ON_PODS, Mount, Remote, StorageSpec
-from skyiac.storage.requests import plain_name, settings_of
+from skyiac.storage.model import POD_DATA_FOLDER, Mount, Remote, StorageSpec
+from skyiac.storage.requests import settings_of, volume_name
 from skyiac.targets.api.mounts import MountSupport
 from skyiac.targets.kubernetes import names, volumes
 from skyiac.targets.kubernetes.client import Api
@@ -82,25 +82,29 @@ class ClusterMounts:
         return _placed(mount)
 
     def _bucket(self, mount: Mount, remote: Remote) -> Mount:
-        needs_renames = remote.store == "s3" and mount.writes and mount.takes_fuse
+        needs_renames = remote.store == "s3" and mount.writes and mount.needs_fuse
         # A CSI driver authenticates with the cluster's own identity, and cannot use a task's secrets.
         by_driver = self._has_driver(remote) and not (self._is_privileged and (needs_renames or remote.keys))
         is_unknown = self.api is None and not self._cloud and remote.store in DRIVERS and not remote.endpoint
-        if is_unknown and mount.takes_fuse and not self._is_privileged:
+        if is_unknown and mount.needs_fuse and not self._is_privileged:
             by_driver = True
-            mount = mount.warning(f"Offline, the cluster is taken to have the CSI driver {DRIVERS[remote.store]}.")
-        if by_driver and (mount.takes_fuse or (mount.data and not remote.keys)):
+            mount = mount.with_warning(f"Offline, the cluster is taken to have the CSI driver {DRIVERS[remote.store]}.")
+        if by_driver and (mount.needs_fuse or (mount.data and not remote.keys)):
             return self._by_driver(mount, remote, needs_renames)
-        if mount.takes_fuse and not self._is_privileged:
+        if mount.needs_fuse and not self._is_privileged:
             raise SkyiacError(f"the cluster has no CSI driver for {remote.url}. Write mode: COPY, or {_OPT_IN}.")
-        return mount.but(note="by rclone, in a privileged pod", is_privileged=True) if mount.takes_fuse else mount
+        return (
+            mount.with_changes(note="by rclone, in a privileged pod", is_privileged=True) if mount.needs_fuse else mount
+        )
 
     def _by_driver(self, mount: Mount, remote: Remote, needs_renames: bool) -> Mount:
         if needs_renames:
             advice = f"Write each file once under its last name, or {_OPT_IN}."
-            mount = mount.warning(f"On {remote.url}, S3's CSI driver can neither rename nor append. {advice}")
+            mount = mount.with_warning(f"On {remote.url}, S3's CSI driver can neither rename nor append. {advice}")
         if mount.mode == "MOUNT_CACHED":
-            mount = mount.warning(f"{mount.destination} has the CSI driver's own cache, and none of the cache options.")
+            mount = mount.with_warning(
+                f"{mount.destination} has the CSI driver's own cache, and none of the cache options."
+            )
         context = self.settings.context or ""
         note = f"by {DRIVERS[remote.store]}"
         if mount.data and mount.data.is_own and remote.store == "gcs" and context.startswith("gke_"):
@@ -108,7 +112,7 @@ class ClusterMounts:
             mount = mount.with_data(user=f"serviceAccount:{pool}[{self.namespace}/{self.account or 'default'}]")
         else:
             note += ", whose identity must be allowed to use it"
-        return _placed(mount.but(sub_path=remote.path.partition("/")[2] or None, note=note))
+        return _placed(mount.with_changes(sub_path=remote.path.partition("/")[2] or None, note=note))
 
     def _claim(self, mount: Mount, data: StorageSpec) -> Mount:
         query, place = self.settings.query, f"{self.settings.context or ''}/{self.namespace}"
@@ -122,11 +126,11 @@ class ClusterMounts:
                 "storage_class": claim.storage_class_name,
                 "access_mode": claim.access_mode,
             }
-            data = data.model_copy(update={"name": plain_name(data.name), **asked})
-            mount = mount.but(note="a claim stands in for the bucket")
+            data = data.model_copy(update={"name": volume_name(data.name), **asked})
+            mount = mount.with_changes(note="a claim stands in for the bucket")
         usual = "ReadWriteMany" if has_peers else "ReadWriteOnce"
         data = data.model_copy(update={"place": place, "access_mode": data.access_mode or usual})
-        mount = self._found(mount.but(data=data), data)
+        mount = self._found(mount.with_changes(data=data), data)
         if has_peers and mount.data and mount.data.access_mode in _FOR_ONE_NODE:
             advice = "Use one with access_mode: ReadWriteMany, or a bucket."
             raise SkyiacError(
@@ -166,7 +170,7 @@ class ClusterMounts:
             return mount
         what = f"no storage class {data.storage_class}" if data.storage_class else "no default storage class"
         advice = did_you_mean(data.storage_class or "", known)
-        return mount.warning(
+        return mount.with_warning(
             f"The cluster has {what}, so the claim {data.name} waits for a volume made by hand.{advice}"
         )
 
@@ -178,7 +182,9 @@ def _placed(mount: Mount) -> Mount:
     """
     is_plain = mount.mode in ("MOUNT", "MOUNT_CACHED") and not (mount.remote and mount.sub_path)
     in_place = is_plain and mount.destination.startswith("/")
-    return mount.but(folder=mount.destination if in_place else f"{ON_PODS}/{digest(mount.destination)[:8]}")
+    return mount.with_changes(
+        folder=mount.destination if in_place else f"{POD_DATA_FOLDER}/{digest(mount.destination)[:8]}"
+    )
 
 
 def pod_patch(settings: Settings, mounts: Sequence[Mount]) -> Manifest:

@@ -36,7 +36,7 @@ def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
         try:
             offer = None if found.errors else _offer(settings, known, found)
         except SkyiacError as error:
-            found.errors.append(query.says(str(error), "infra"))
+            found.errors.append(query.diagnostic(str(error), "infra"))
         if not found.errors and offer:
             findings.warnings += [*passed_over.errors, *found.warnings]
             return [offer]
@@ -58,7 +58,7 @@ def _offer(settings: Settings, known: client.Contexts, findings: Findings) -> Of
     query, namespace, api = settings.query, settings.namespace(known), None
     why_not = known.why_not(settings.context)
     if why_not and (known.namespaces or not query.offline):
-        (findings.warnings if query.offline else findings.errors).append(query.says(why_not, "infra"))
+        (findings.warnings if query.offline else findings.errors).append(query.diagnostic(why_not, "infra"))
     if not (query.offline or why_not):
         api = api_for(settings.context or "")
     nodes = api.nodes() if api else None

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from skyiac.graph import Resource
 from skyiac.names import CONTROLLER, digest
-from skyiac.spec.registry_login import logs_in_to_a_registry
-from skyiac.spec.resources import DEFAULT_DISK_GB
+from skyiac.spec.models.resources import DEFAULT_DISK_GB
+from skyiac.spec.scripts import logs_in_to_a_registry
 from skyiac.spec.skypilot_names import QUEUE_LABEL
 from skyiac.storage.model import Mount
 from skyiac.targets.api.placement import Exposure

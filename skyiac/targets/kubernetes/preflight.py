@@ -33,7 +33,7 @@ def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequen
     if missing := rbac.denied(api, head.namespace, needs):
         raise SkyiacError(rbac.denial_message(missing, head.namespace))
     if settings.queue and not api.kueue_version:
-        findings.errors.append(settings.says(NO_KUEUE, "kueue", "local_queue_name"))
+        findings.errors.append(settings.diagnostic(NO_KUEUE, "kueue", "local_queue_name"))
         return
     try:
         # The ranks differ only in their names, so one pod is enough.
@@ -44,9 +44,9 @@ def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequen
     except RefusedError as error:
         if error.status == 404:
             message = f"there is no namespace {head.namespace} in {head.context}. Create it, or name another."
-            findings.errors.append(settings.says(message, "namespace"))
+            findings.errors.append(settings.diagnostic(message, "namespace"))
         elif "exceeded quota" in error.detail and "used:" in error.detail:
-            findings.warnings.append(settings.says(f"is full for now: {error.detail}", "namespace"))
+            findings.warnings.append(settings.diagnostic(f"is full for now: {error.detail}", "namespace"))
         else:
             suspects = [
                 *(["remote_identity"] if "service account" in error.detail else []),
@@ -56,7 +56,7 @@ def check_pods(settings: Settings, resources: Sequence[Resource], mounts: Sequen
             setting = next(filter(settings.is_set, suspects), None)
             message = f"the cluster refuses this: {_plain(error.detail)}. Fix it; nothing was made."
             findings.errors.append(
-                settings.says(message, setting) if setting else settings.query.says(message, "infra")
+                settings.diagnostic(message, setting) if setting else settings.query.diagnostic(message, "infra")
             )
         return
     query = settings.query
@@ -73,7 +73,7 @@ def _check_sidecars(settings: Settings, asked: Manifest, stored: Manifest, findi
             f"cannot free the pods while {', '.join(added)} runs, which the cluster adds to them. "
             "Turn that off with a label in pod_config, or have it added as a native sidecar."
         )
-        findings.warnings.append(settings.query.says(message, "autostop"))
+        findings.warnings.append(settings.query.diagnostic(message, "autostop"))
 
 
 def dry_run(api: Api, resource: Resource) -> Manifest | None:
@@ -95,7 +95,7 @@ def _check_queue(api: Api, settings: Settings, head: Address, pod: Manifest | No
         message = (
             f"Kueue would let these pods pass unqueued. Turn on its pod integration for namespace {head.namespace}."
         )
-        findings.errors.append(settings.says(message, *path))
+        findings.errors.append(settings.diagnostic(message, *path))
     priority = query.request.fields.priority_class
     if priority and not any(priority in queue.priority_classes for queue in query.declared_queues.values()):
         classes = api.list(Address(head.context, version, "WorkloadPriorityClass", None), if_allowed=True)
@@ -103,7 +103,7 @@ def _check_queue(api: Api, settings: Settings, head: Address, pod: Manifest | No
         if classes is not None and priority not in known:  # Kueue would silently never admit the pods.
             choices = did_you_mean(priority, known) or f" It has {', '.join(known) or 'none'}."
             findings.errors.append(
-                query.says(f"Kueue has no WorkloadPriorityClass {priority}.{choices}", "priority_class")
+                query.diagnostic(f"Kueue has no WorkloadPriorityClass {priority}.{choices}", "priority_class")
             )
     if own := query.declared_queues.get(settings.queue or ""):
         provisions: bool | None = own.dws
@@ -111,11 +111,11 @@ def _check_queue(api: Api, settings: Settings, head: Address, pod: Manifest | No
         provisions = _has_admission_checks(api, local)
     else:
         message = f"there is no queue {settings.queue} in namespace {head.namespace}, so the pods will wait for one."
-        findings.warnings.append(settings.says(message, *path))
+        findings.warnings.append(settings.diagnostic(message, *path))
         return
     if provisions is False and (settings.uses_dws or settings.run_seconds):
         message = f"has no effect, nor has its duration: queue {settings.queue} has no admission check that asks DWS."
-        findings.warnings.append(settings.says(message, "dws" if settings.uses_dws else "pod_config"))
+        findings.warnings.append(settings.diagnostic(message, "dws" if settings.uses_dws else "pod_config"))
 
 
 def _has_admission_checks(api: Api, local: Manifest) -> bool | None:

@@ -33,7 +33,7 @@ def uses_pull_secret(pod: Resource) -> bool:
 
 
 def put_pull_secret(pod: Resource, variables: Mapping[str, str]) -> None:
-    from skyiac.spec.registry_login import REGISTRY_VARIABLES  # This import loads the task parser.
+    from skyiac.spec.scripts import REGISTRY_VARIABLES
 
     server, user, password = (variables.get(name, "") for name in REGISTRY_VARIABLES)
     if password:

@@ -6,7 +6,7 @@ from typing import Any
 
 from skyiac.errors import Diagnostic
 from skyiac.spec.skypilot_names import QUEUE_LABEL
-from skyiac.spec.tree import Node, merged
+from skyiac.spec.tree import YamlNode, merged
 from skyiac.targets.api.placement import PlacementQuery, port_numbers
 from skyiac.targets.kubernetes.client import Contexts
 from skyiac.targets.kubernetes.config import KubernetesConfig, KubernetesContext
@@ -37,7 +37,7 @@ class Settings:
     context: str | None
 
     @cached_property
-    def scopes(self) -> list[Node]:
+    def scopes(self) -> list[YamlNode]:
         """The config scopes, weakest first.
 
         In a layer the context's values beat general ones; a later layer beats both.
@@ -50,16 +50,16 @@ class Settings:
     def values(self) -> KubernetesContext:
         """The merged settings, without `pod_config` and `custom_metadata`, which merge by their own rules."""
         plain = (scope.without(*_PATCHES) for scope in self.scopes)
-        return KubernetesContext.model_validate(reduce(merged, plain, Node({}, "")).data())
+        return KubernetesContext.model_validate(reduce(merged, plain, YamlNode({}, "")).data())
 
     def is_set(self, *path: str) -> bool:
         return any(scope.get(*path) for scope in self.scopes)
 
-    def says(self, message: str, *path: str) -> Diagnostic:
+    def diagnostic(self, message: str, *path: str) -> Diagnostic:
         """Returns a diagnostic about a setting, located where its winning value is written."""
         holders = [scope for scope in self.scopes if scope.get(*path)]
         if not holders:
-            return self.query.task.source.says(message, "config", "kubernetes", *path)
+            return self.query.task.source.diagnostic(message, "config", "kubernetes", *path)
         return about(holders[-1], message, *path)
 
     def patches(self, key: str) -> list[Manifest]:
@@ -133,11 +133,13 @@ class Settings:
         return self.values.namespace or known.namespaces.get(self.context or "", "default")
 
 
-def about(scope: Node, message: str, *path: str | int) -> Diagnostic:
-    return Node({"config": Node({"kubernetes": scope}, "")}, "").says(message, "config", "kubernetes", *path)
+def about(scope: YamlNode, message: str, *path: str | int) -> Diagnostic:
+    return YamlNode({"config": YamlNode({"kubernetes": scope}, "")}, "").diagnostic(
+        message, "config", "kubernetes", *path
+    )
 
 
-def _data(node: Node, key: str = "", *, as_text: bool = False) -> Any:
+def _data(node: YamlNode, key: str = "", *, as_text: bool = False) -> Any:
     """Converts a patch to plain data, without nulls. Where Kubernetes takes only text, `3.10` and `true` stay text."""
     if node.is_map:
         fields = ((name, child) for name, child in node.fields.items() if child.value is not None)

@@ -23,7 +23,7 @@ from skyiac.targets.kubernetes.observe import observe
 from skyiac.transport import Transport
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import Loaded
+    from skyiac.spec.loading.load import Loaded
     from skyiac.spec.tree import Findings
 
 _PREFIX = "kubernetes:"
@@ -88,7 +88,7 @@ class KubernetesTarget(Target):
         return needs_pods or QUEUE_LABEL in query.request.fields.labels or has_a_context
 
     def also_depends_on(self, query: PlacementQuery) -> object:
-        from skyiac.spec.registry_login import logs_in_to_a_registry
+        from skyiac.spec.scripts import logs_in_to_a_registry
 
         task = query.task
         layers = [section.data() for layer in task.config_layers if (section := layer.get(self.name))]

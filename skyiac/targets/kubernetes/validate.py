@@ -6,8 +6,8 @@
 import re
 
 from skyiac.spec.idle import idle_default_of
-from skyiac.spec.registry_login import REGISTRY_VARIABLES, check_registry_login, logs_in_to_a_registry
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.scripts import REGISTRY_VARIABLES, check_registry_login, logs_in_to_a_registry
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.targets.api.validate import other_targets, refuse_secret_files, warn_of_templates, warn_of_unused_sections
 from skyiac.targets.kubernetes import images
 from skyiac.targets.kubernetes.pods import MAX_PORTS
@@ -40,39 +40,41 @@ def check(settings: Settings) -> Findings:
 
 
 def _check_queue_and_dws(settings: Settings, findings: Findings) -> None:
-    query, dws, says = settings.query, settings.values.dws, settings.says
+    query, dws, diagnostic = settings.query, settings.values.dws, settings.diagnostic
     fields, annotated = query.request.fields, settings.annotated_run_seconds
     if settings.queue and not _NAME.fullmatch(settings.queue):
         message = f"'{settings.queue}' is not a queue's name. Use lower-case letters, digits, dots and hyphens."
-        findings.errors.append(says(message, "kueue", "local_queue_name"))
+        findings.errors.append(diagnostic(message, "kueue", "local_queue_name"))
     if not settings.queue:
         for path in (("kueue", "admission_timeout"), ("quota", "account")):
             if settings.is_set(*path):
-                findings.warnings.append(says("has no effect without kueue.local_queue_name.", *path))
+                findings.warnings.append(diagnostic("has no effect without kueue.local_queue_name.", *path))
         if fields.priority_class:
             message = "is Kueue's, and has no effect without config.kubernetes.kueue.local_queue_name."
-            findings.warnings.append(query.says(message, "priority_class"))
+            findings.warnings.append(query.diagnostic(message, "priority_class"))
         if annotated:
-            findings.warnings.append(says("has a DWS duration, which has no effect without a queue.", "pod_config"))
+            findings.warnings.append(
+                diagnostic("has a DWS duration, which has no effect without a queue.", "pod_config")
+            )
     if annotated and not (re.fullmatch(r"\d{1,6}", annotated) and 0 < int(annotated) <= _LONGEST_DWS_SECONDS):
         message = (
             f"maxRunDurationSeconds is '{annotated}'. Write whole seconds, at most {_LONGEST_DWS_SECONDS} (7 days)."
         )
-        findings.errors.append(says(message, "pod_config"))
+        findings.errors.append(diagnostic(message, "pod_config"))
     if dws and dws.max_run_duration is not None:
         if not 0 < dws.max_run_duration * 60 <= _LONGEST_DWS_SECONDS:
             message = "must be above 0 and at most 7 days, which is all that DWS grants. Checkpoint, and run again."
-            findings.errors.append(says(message, "dws", "max_run_duration"))
+            findings.errors.append(diagnostic(message, "dws", "max_run_duration"))
         elif not (dws.enabled and settings.queue):
             needs = "a queue (kueue.local_queue_name)" if dws.enabled else "dws.enabled"
-            findings.warnings.append(says(f"has no effect without {needs}.", "dws", "max_run_duration"))
+            findings.warnings.append(diagnostic(f"has no effect without {needs}.", "dws", "max_run_duration"))
     if fields.use_spot and (settings.uses_dws or (annotated and settings.queue)):
-        findings.errors.append(query.says("cannot go with DWS, which has no spot nodes. Keep one.", "use_spot"))
+        findings.errors.append(query.diagnostic("cannot go with DWS, which has no spot nodes. Keep one.", "use_spot"))
     if settings.uses_dws and settings.autoscaler != "gke":
-        findings.errors.append(says("cannot go with DWS, which is GKE's. Write gke, or remove it.", "autoscaler"))
+        findings.errors.append(diagnostic("cannot go with DWS, which is GKE's. Write gke, or remove it.", "autoscaler"))
     if settings.uses_dws and not settings.queue and query.task.spec.num_nodes > 1:
         message = "without a queue, DWS brings nodes one by one, and you pay for those that wait for the rest."
-        findings.warnings.append(says(message, "dws"))
+        findings.warnings.append(diagnostic(message, "dws"))
 
 
 def _check_resources(settings: Settings, findings: Findings) -> None:
@@ -80,61 +82,67 @@ def _check_resources(settings: Settings, findings: Findings) -> None:
     fields, location = query.request.fields, query.request.location
     if location.zone:
         message = "Kubernetes has no zones here. Use a nodeSelector on topology.kubernetes.io/zone in pod_config."
-        findings.errors.append(query.says(message, "zone"))
+        findings.errors.append(query.diagnostic(message, "zone"))
     if why_not := images.why_not(settings):
-        findings.errors.append(query.says(why_not, "image_id"))
+        findings.errors.append(query.diagnostic(why_not, "image_id"))
     elif (images.requested(settings) or "").startswith("skypilot:"):
-        findings.warnings.append(query.says("is SkyPilot's own, so the default image is used.", "image_id"))
+        findings.warnings.append(query.diagnostic("is SkyPilot's own, so the default image is used.", "image_id"))
     if fields.instance_type and not _LABEL_VALUE.fullmatch(fields.instance_type):
-        findings.errors.append(query.says("is no node's machine type. Add --instance-type none.", "instance_type"))
+        findings.errors.append(
+            query.diagnostic("is no node's machine type. Add --instance-type none.", "instance_type")
+        )
     if fields.autostop and not fields.autostop.down:
         message = f"pods cannot stop, only go. Write {{idle_minutes: {fields.autostop.idle_minutes}, down: true}}."
-        findings.errors.append(query.says(message, "autostop"))
+        findings.errors.append(query.diagnostic(message, "autostop"))
     if len(settings.service_ports) > MAX_PORTS:
         message = f"a Service takes at most {MAX_PORTS} here. List fewer, or set config.kubernetes.ports to podip."
-        findings.errors.append(query.says(message, "ports"))
+        findings.errors.append(query.diagnostic(message, "ports"))
     if settings.kept_open:
         message = (
             f"the pods are older than private ports, and keep {', '.join(settings.kept_open)} behind a load balancer, "
             "which may be public. Add --upgrade to remove it, or ask for it with config.kubernetes.ports."
         )
-        findings.warnings.append(query.says(message, "ports"))
+        findings.warnings.append(query.diagnostic(message, "ports"))
     deletes_itself = fields.autostop or idle_default_of(query.task) == "stop_or_delete"
     if fields.ports and deletes_itself and settings.asked_port_mode == "loadbalancer":
         message = "need a load balancer, which stays after autodown and may bill until `skyiac destroy`."
-        findings.warnings.append(query.says(message, "ports"))
+        findings.warnings.append(query.diagnostic(message, "ports"))
     for key, value in fields.labels.items():
         if not _LABEL_VALUE.fullmatch(value):
             message = f"{key}: '{value}' is not a label's value. Use up to 63 letters, digits, '-', '_' and '.'."
-            findings.errors.append(query.says(message, "labels"))
-    findings.warnings += [query.says("has no effect on Kubernetes.", key) for key in _HINTS if getattr(fields, key)]
+            findings.errors.append(query.diagnostic(message, "labels"))
+    findings.warnings += [
+        query.diagnostic("has no effect on Kubernetes.", key) for key in _HINTS if getattr(fields, key)
+    ]
 
 
 def _check_config(settings: Settings, findings: Findings) -> None:
     task, values = settings.query.task, settings.values
     if values.namespace and not _NAME.fullmatch(values.namespace):
-        findings.errors.append(settings.says("is not a name. Use lower-case letters, digits and hyphens.", "namespace"))
+        findings.errors.append(
+            settings.diagnostic("is not a name. Use lower-case letters, digits and hyphens.", "namespace")
+        )
     if values.set_pod_resource_limits is not False and values.set_pod_resource_limits < 1:
         findings.errors.append(
-            settings.says("must be true, false or a factor of 1 or more.", "set_pod_resource_limits")
+            settings.diagnostic("must be true, false or a factor of 1 or more.", "set_pod_resource_limits")
         )
     if values.remote_identity == "LOCAL_CREDENTIALS":
         message = "has no effect: your credentials are never copied to a node. Name a service account."
-        findings.warnings.append(settings.says(message, "remote_identity"))
+        findings.warnings.append(settings.diagnostic(message, "remote_identity"))
     for key, remedy in _BY_POD_CONFIG.items():
         if getattr(values, key):
-            findings.errors.append(settings.says(f"is not supported. {remedy} in pod_config.", key))
-    findings.warnings += [settings.says("has no effect here.", key) for key in _IGNORED if getattr(values, key)]
+            findings.errors.append(settings.diagnostic(f"is not supported. {remedy} in pod_config.", key))
+    findings.warnings += [settings.diagnostic("has no effect here.", key) for key in _IGNORED if getattr(values, key)]
     warn_of_unused_sections(
         settings.query, findings, "Kubernetes", (*other_targets("kubernetes"), "docker", "nvidia_gpus")
     )
     if task.config.provision and task.source.get("config", "provision"):
         message = "has no effect on Kubernetes: the default images have conda, and nothing is reached by SSH."
-        findings.warnings.append(task.source.says(message, "config", "provision"))
+        findings.warnings.append(task.source.diagnostic(message, "config", "provision"))
     if logs_in_to_a_registry(task) and settings.queue and not findings.errors:
         message = "must still be valid when the pods are admitted, which a token of an hour or a day may not be."
         holder = "secrets" if REGISTRY_VARIABLES[-1] in task.spec.secrets else "envs"
-        findings.warnings.append(task.source.says(message, holder, REGISTRY_VARIABLES[-1]))
+        findings.warnings.append(task.source.diagnostic(message, holder, REGISTRY_VARIABLES[-1]))
     check_registry_login(task, findings)
     check_log_store(task, findings, "users")
     warn_of_templates(settings.query, findings)
@@ -158,7 +166,7 @@ _CONTAINER_SHAPES: dict[tuple[str, ...], type] = {
 }
 
 
-def check_patches(scope: Node, findings: Findings) -> None:
+def check_patches(scope: YamlNode, findings: Findings) -> None:
     def error(message: str, *path: str | int) -> None:
         findings.errors.append(about(scope, message, *path))
 
@@ -171,7 +179,7 @@ def check_patches(scope: Node, findings: Findings) -> None:
             error("cannot give a name, which follows from the stack and the task. Remove it.", *path, "name")
         if scope.get(*path, "namespace"):
             error("is not read here. Move it to config.kubernetes.namespace.", *path, "namespace")
-    pod = scope.get("pod_config") or Node({}, "")
+    pod = scope.get("pod_config") or YamlNode({}, "")
     for key, child in pod.fields.items():
         if key not in ("metadata", "spec", "apiVersion", "kind"):
             error("is not a part of a pod. Put it under 'spec' or 'metadata'.", "pod_config", key)
@@ -204,7 +212,7 @@ def check_patches(scope: Node, findings: Findings) -> None:
         findings.warnings.append(about(scope, message, "pod_config", *terms[:3]))
 
 
-def _wrong_type(node: Node, shapes: dict[tuple[str, ...], type]) -> tuple[tuple[str, ...], str] | None:
+def _wrong_type(node: YamlNode, shapes: dict[tuple[str, ...], type]) -> tuple[tuple[str, ...], str] | None:
     """Finds a value of the wrong type, which would replace what skyiac puts there instead of merging with it."""
     for path, shape in shapes.items():
         if (found := node.get(*path)) and not isinstance(found.value, shape):

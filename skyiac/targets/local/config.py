@@ -1,6 +1,6 @@
 """The section `config.local`, which SkyPilot does not have."""
 
-from skyiac.spec.model import Model
+from skyiac.spec.models.base import Model
 
 
 class LocalConfig(Model):

@@ -33,18 +33,18 @@ def _can_reach(query: PlacementQuery, remote: Remote) -> bool:
 
 
 def _attach(query: PlacementQuery, mount: Mount) -> Mount:
-    if mount.takes_fuse and (why := why_no_fuse(system_path())):
+    if mount.needs_fuse and (why := why_no_fuse(system_path())):
         raise SkyiacError(f"cannot be mounted here, since {why}. Fix that, or write mode: COPY.")
     if mount.remote:
         return mount
     if mount.read_only:
-        mount = mount.warning(f"{mount.destination} is a folder here, which can be written all the same.")
+        mount = mount.with_warning(f"{mount.destination} is a folder here, which can be written all the same.")
     if mount.data is None:
         if not os.path.isdir(mount.host_path or ""):
             raise SkyiacError(f"this machine has no folder {mount.host_path}. Make it, or name another.")
-        return mount.but(folder=mount.host_path)
+        return mount.with_changes(folder=mount.host_path)
     folder = storage.folder_for(mount.data)
     is_own = not is_owned_by_another(str(folder), query.owner)
-    return mount.with_data(is_own=is_own, gigabytes=None, must_exist=False, place=None).but(
+    return mount.with_data(is_own=is_own, gigabytes=None, must_exist=False, place=None).with_changes(
         folder=str(folder), note=f"a folder on this machine stands in for the {mount.data.kind}"
     )

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from skyiac.names import counted, digest
-from skyiac.spec.resources import DEFAULT_DISK_GB
+from skyiac.spec.models.resources import DEFAULT_DISK_GB
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.gpus import Gpu, counted_by_model, listed_in
 from skyiac.targets.api.mounts import mounts_at
@@ -70,7 +70,7 @@ MAX_LOCAL_NODES = 250
 def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
     task = query.task
     if task.spec.num_nodes > MAX_LOCAL_NODES:
-        findings.errors.append(task.source.says(f"local takes at most {MAX_LOCAL_NODES} nodes.", "num_nodes"))
+        findings.errors.append(task.source.diagnostic(f"local takes at most {MAX_LOCAL_NODES} nodes.", "num_nodes"))
         return []
     cpus = _cpus_and_memory(query, findings)
     gpus, accelerators = _gpus(query, findings)
@@ -98,13 +98,13 @@ def _cpus_and_memory(query: PlacementQuery, findings: Findings) -> float:
     ):
         if wanted > there * slack:
             message = f"asks for {wanted:g} {unit}, but this machine has {there:.0f}. Lower it, as with --{key} 1+."
-            findings.errors.append(query.says(message, key))
+            findings.errors.append(query.diagnostic(message, key))
         elif wanted * nodes > there * slack:
             message = f"the {nodes} nodes share this machine's {there:.0f} {unit}."
-            findings.warnings.append(query.says(message, key))
+            findings.warnings.append(query.diagnostic(message, key))
     if fields.disk_size != DEFAULT_DISK_GB:
         message = f"is only a hint on local, which has {free_disk_gb(nodes_folder()):.0f} GB free."
-        findings.warnings.append(query.says(message, "disk_size"))
+        findings.warnings.append(query.diagnostic(message, "disk_size"))
     return cpus if fields.cpus and not fields.cpus.endswith("+") else probes.cpus()
 
 
@@ -123,7 +123,7 @@ def _gpus(query: PlacementQuery, findings: Findings) -> tuple[list[list[str]], d
             f"asks for {wanted} on {counted(nodes, 'node')}, but this machine has {there or f'no GPU ({why_none})'}. "
             "Change it, as with --gpus NAME:COUNT or --gpus none."
         )
-        findings.errors.append(query.says(message, "accelerators"))
+        findings.errors.append(query.diagnostic(message, "accelerators"))
         return [], None
     gpu_users = _gpu_users(query)
     # The least used GPUs come first. The sort is stable, so the same machine gives the same answer.
@@ -131,7 +131,7 @@ def _gpus(query: PlacementQuery, findings: Findings) -> tuple[list[list[str]], d
     given = [[order[(rank * per_node + n) % len(order)] for n in range(per_node)] for rank in range(nodes)]
     if shared := sorted({index for indices in given for index in indices if gpu_users[index]}):
         message = f"shares GPU {', '.join(shared)} with another task's nodes, and their jobs do not queue together."
-        findings.warnings.append(query.says(message, "accelerators"))
+        findings.warnings.append(query.diagnostic(message, "accelerators"))
     return given, matching[0].as_asked_for(wanted).as_json()
 
 
@@ -153,7 +153,7 @@ def _python(query: PlacementQuery, findings: Findings) -> str:
     found = shutil.which(os.path.expanduser(local.python))
     if found is None:
         message = f"'{local.python}' is not a program here. Give the path of a Python, 3.8 or newer."
-        findings.errors.append(query.task.source.says(message, "config", "local", "python"))
+        findings.errors.append(query.task.source.diagnostic(message, "config", "local", "python"))
     return os.path.realpath(found or "")
 
 

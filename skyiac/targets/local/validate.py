@@ -20,13 +20,13 @@ def check(query: PlacementQuery) -> Findings:
     )
     if location.region or location.zone:
         key = "infra" if fields.infra else "region" if location.region else "zone"
-        findings.errors.append(query.says("local has no regions or zones. Write infra: local.", key))
+        findings.errors.append(query.diagnostic("local has no regions or zones. Write infra: local.", key))
     if fields.image_id:
         message = "local runs no images. To run here without it, add --image-id none."
-        findings.errors.append(query.says(message, "image_id"))
+        findings.errors.append(query.diagnostic(message, "image_id"))
     if fields.arch not in (None, platform.machine().replace("aarch64", "arm64")):
         message = f"this machine is an {platform.machine()}. Remove it to run here."
-        findings.errors.append(query.says(message, "arch"))
+        findings.errors.append(query.diagnostic(message, "arch"))
     check_paths(query, findings, why_no_mount_namespace, (str(nodes_folder()), own_python()), os.path.realpath)
     warn_of_sudo(query, findings, "local", "this machine", is_allowed=bool(local and local.allow_sudo))
     return findings

@@ -10,7 +10,7 @@ from skyiac.targets.log_stores.destination import Destination
 from skyiac.targets.log_stores.registry import destination_of, store_named
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import LoadedTask
+    from skyiac.spec.loading.load import LoadedTask
 
 _LONGEST_KEY, _LONGEST_VALUE, _MOST_BYTES = 128, 1024, 2048
 
@@ -24,28 +24,32 @@ def check_log_store(task: LoadedTask, findings: Findings, identity: Identity, cl
         return
     name, store = destination.store, store_named(destination.store)
 
-    def says(message: str, *path: str) -> Diagnostic:
-        return task.source.says(message, "config", "logs", *path)
+    def diagnostic(message: str, *path: str) -> Diagnostic:
+        return task.source.diagnostic(message, "config", "logs", *path)
 
     sections = task.config.logs.sections if task.config.logs else {}
     for other in (other for other in sections if other != name and task.source.get("config", "logs", other)):
-        findings.warnings.append(says(f"has no effect, because the store is {name}.", other))
+        findings.warnings.append(diagnostic(f"has no effect, because the store is {name}.", other))
     add_a_key = f"Name a key that may only write logs in config.logs.{name}.credentials_file."
     if identity == "none" and not destination.key_file:
-        findings.warnings.append(says(f"nothing is shipped from here: nodes never get your credentials. {add_a_key}"))
+        findings.warnings.append(
+            diagnostic(f"nothing is shipped from here: nodes never get your credentials. {add_a_key}")
+        )
         return
-    findings.errors += [says(why, name, key) for key, why in store.errors(destination, is_on_its_cloud=cloud == name)]
+    findings.errors += [
+        diagnostic(why, name, key) for key, why in store.errors(destination, is_on_its_cloud=cloud == name)
+    ]
     if why := _why_not_labels(destination):
-        findings.errors.append(says(why, name, store.labels_key))
+        findings.errors.append(diagnostic(why, name, store.labels_key))
     if destination.collector is not None and not destination.collector.startswith(("/", "~/")):
-        findings.errors.append(says("must be the program's whole path on the node, from / or ~/.", "collector"))
+        findings.errors.append(diagnostic("must be the program's whole path on the node, from / or ~/.", "collector"))
     if not destination.key_file and cloud not in (None, name):
-        findings.errors.append(says(f"nodes on {cloud} cannot write to {store.title} as themselves. {add_a_key}"))
+        findings.errors.append(diagnostic(f"nodes on {cloud} cannot write to {store.title} as themselves. {add_a_key}"))
     elif destination.key_file or identity == "users":
-        findings.warnings += [says(why, name, key) for key, why in store.caveats(destination)]
+        findings.warnings += [diagnostic(why, name, key) for key, why in store.caveats(destination)]
         if not destination.key_file:
             message = "the nodes' identity (remote_identity) is yours, so the plan grants it nothing."
-            findings.warnings.append(says(f"{message} It needs {store.needs}."))
+            findings.warnings.append(diagnostic(f"{message} It needs {store.needs}."))
 
 
 def _why_not_labels(destination: Destination) -> str | None:

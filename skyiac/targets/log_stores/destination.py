@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from skyiac.record import Record
 
 if TYPE_CHECKING:
-    from skyiac.spec.model import Model
+    from skyiac.spec.models.base import Model
 
 Complaint = tuple[str, str]
 """A key of the store's section, and what is wrong with it."""

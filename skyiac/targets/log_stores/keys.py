@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyiac.errors import SkyiacError
-from skyiac.spec.text import read_text
+from skyiac.spec.files import read_text
 from skyiac.targets.log_stores.registry import store_named
 
 _LARGEST_BYTES = 8 << 10

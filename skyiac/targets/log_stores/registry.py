@@ -8,7 +8,7 @@ from skyiac.plugins import PluginError, descriptor_of, descriptors, load_part
 from skyiac.targets.log_stores.destination import Destination, LogStore
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import LoadedTask
+    from skyiac.spec.loading.load import LoadedTask
 
 
 def store_named(name: str) -> LogStore:

@@ -15,7 +15,7 @@ Properties = Mapping[str, Any]
 def pull(inputs: Properties, variables: Mapping[str, str]) -> None:
     """Pulls the image on the login node. The client does this, because the plugin does not have the registry login."""
     if inputs.get("puller"):
-        from skyiac.spec.registry_login import REGISTRY_VARIABLES  # This import loads the task parser.
+        from skyiac.spec.scripts import REGISTRY_VARIABLES
 
         login = [variables.get(name, "") for name in REGISTRY_VARIABLES[1:]]
         where = {"workdir": inputs["workdir"], "owner": inputs["owner"]}

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from skyiac.spec.config import Pricing, Quota, either
-from skyiac.spec.model import Integer, Model, Texts, one_of, short_for
-from skyiac.spec.pools import HostName
+from skyiac.spec.models.base import Integer, Model, Texts, one_of, short_for
+from skyiac.spec.models.config import Pricing, Quota, either
+from skyiac.spec.models.host_pools import HostName
 
 SbatchValue = Annotated[
     Any, either("text, a number, true or false", str | float | bool | None, str, int, float, type(None))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from skyiac.errors import Diagnostic, InputError, did_you_mean
 from skyiac.names import counted
-from skyiac.spec.accelerators import Accelerator
+from skyiac.spec.models.accelerators import Accelerator
 from skyiac.targets.api.gpus import plain
 from skyiac.targets.slurm.cluster import ComputeNode, Gres, Partition, minutes_in
 from skyiac.targets.slurm.settings import Settings
@@ -63,22 +63,24 @@ def _check_size(settings: Settings, field: str, unit: str, amount: float, sizes:
     if amount > (most := sorted(sizes)[-count]):
         where = f"{counted(count, 'node')} of {settings.partition}"
         message = f"asks for {amount:g} {unit}, but on {where} Slurm gives at most {most:.4g}. Lower it."
-        raise InputError([settings.query.says(message, field)])
+        raise InputError([settings.query.diagnostic(message, field)])
 
 
 def _check_limits(settings: Settings, partition: Partition, minutes: int | None) -> None:
     query, errors = settings.query, list[Diagnostic]()
     if partition.facts.get("State") in ("INACTIVE", "DRAIN"):
-        errors.append(query.says(f"{partition.name} takes no jobs now. Name another partition.", "infra"))
+        errors.append(query.diagnostic(f"{partition.name} takes no jobs now. Name another partition.", "infra"))
     if query.task.spec.num_nodes > partition.most_nodes:
         most = counted(partition.most_nodes, "node")
         message = f"{partition.name} gives a job at most {most}. Lower it, or name another partition."
-        errors.append(query.task.source.says(message, "num_nodes"))
+        errors.append(query.task.source.diagnostic(message, "num_nodes"))
     if minutes and partition.most_minutes and minutes > partition.most_minutes:
         message = f"{partition.name} allows at most {partition.facts['MaxTime']}. Lower it, or name another partition."
         is_an_option = "time" in settings.options
         errors.append(
-            settings.says(message, "sbatch_options", "time") if is_an_option else query.says(message, "max_duration")
+            settings.diagnostic(message, "sbatch_options", "time")
+            if is_an_option
+            else query.diagnostic(message, "max_duration")
         )
     if errors:
         raise InputError(errors)
@@ -113,7 +115,7 @@ def _with_gpus(
         advice = " Its GPUs have no type, so name the partition, or list it in config.slurm.gpu_partition_map."
     count = counted(settings.query.task.spec.num_nodes, "node")
     message = f"asks for {wanted} on {count}, but {partition.name} has {has}.{advice or ' Ask for what there is.'}"
-    raise InputError([settings.query.says(message, "accelerators")])
+    raise InputError([settings.query.diagnostic(message, "accelerators")])
 
 
 def _meets(gres: Gres, wanted: Accelerator) -> bool:

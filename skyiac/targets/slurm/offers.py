@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from skyiac.errors import InputError, SkyiacError, did_you_mean
 from skyiac.names import ascii_name, digest
-from skyiac.spec.registry_login import logs_in_to_a_registry
+from skyiac.spec.scripts import logs_in_to_a_registry
 from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 from skyiac.targets.api.mounts import mounts_at
@@ -43,7 +43,7 @@ def _tried(query: PlacementQuery, findings: Findings) -> Iterator[tuple[Offer | 
     try:
         logins = logins_for(query.task.config.section("slurm", SlurmConfig), named)
     except SkyiacError as error:
-        findings.errors.append(query.says(str(error), "infra"))
+        findings.errors.append(query.diagnostic(str(error), "infra"))
         logins = [(named, Login())] if query.offline else []  # An offline plan needs no known cluster.
     for name, login in sorted(logins, key=lambda pair: not (current and current.region == pair[0])):
         try:
@@ -53,7 +53,7 @@ def _tried(query: PlacementQuery, findings: Findings) -> Iterator[tuple[Offer | 
                 own = Findings()
                 yield _Offering(Settings(query, general.cluster, own_name), login, cluster, own).of(partition), own
         except SkyiacError as error:
-            findings.errors.append(query.says(str(error), "infra"))
+            findings.errors.append(query.diagnostic(str(error), "infra"))
 
 
 def _partitions(settings: Settings, cluster: Cluster | None) -> list[tuple[str, Partition | None]]:
@@ -117,7 +117,7 @@ class _Offering:
             return None
 
         def refuse(message: str) -> NoReturn:
-            raise InputError([settings.query.says(message, "image_id")])
+            raise InputError([settings.query.diagnostic(message, "image_id")])
 
         there = self.cluster.programs if self.cluster else ["pyxis", "enroot", "apptainer"]
         by_file = (
@@ -135,7 +135,7 @@ class _Offering:
             message = (
                 "Pyxis logs in only with ~/.config/enroot/.credentials on the cluster, and not with the variables."
             )
-            self.findings.warnings.append(settings.query.says(message, "image_id"))
+            self.findings.warnings.append(settings.query.diagnostic(message, "image_id"))
         shared = dict.fromkeys(mount.folder for mount in mounts if mount.folder)
         for why in filter(None, map(why_not_bound, shared if self.cluster else ())):
             refuse(why)
@@ -167,7 +167,7 @@ class _Offering:
         trial = script_for(options, fitted.minutes, None)
         if self.cluster and (why := rpc(self.login).cached_call("try_out", script=trial)["refusal"]):
             advice = "Check the request, and the account, QOS and sbatch_options in config.slurm."
-            raise InputError([query.says(f"Slurm refuses it in {settings.partition}: {why}. {advice}", "infra")])
+            raise InputError([query.diagnostic(f"Slurm refuses it in {settings.partition}: {why}. {advice}", "infra")])
         job_name = f"skyiac-{ascii_name(query.task.name)}-{digest([query.owner, query.task.name])[:12]}"
         script = script_for({"job-name": job_name, **options}, fitted.minutes, container)
         inputs = {

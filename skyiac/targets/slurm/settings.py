@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from skyiac.errors import Diagnostic
-from skyiac.spec.registry_login import check_registry_login
-from skyiac.spec.scripts import calls
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.scripts import calls, check_registry_login
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.settings import about, settings_for
 from skyiac.targets.hosts.validate import check_hosts
@@ -25,7 +24,7 @@ class Settings:
     partition: str = ""
 
     @cached_property
-    def written(self) -> Node:
+    def written(self) -> YamlNode:
         scope = ("cluster_configs", self.cluster)
         return settings_for(self.query, "slurm", scope, (*scope, "partition_configs", self.partition))
 
@@ -33,13 +32,13 @@ class Settings:
     def values(self) -> SlurmClusterConfig:
         return SlurmClusterConfig.model_validate(self.written.without("allowed_clusters", "cluster_configs").data())
 
-    def says(self, message: str, *path: str) -> Diagnostic:
+    def diagnostic(self, message: str, *path: str) -> Diagnostic:
         return about(self.written, "slurm", message, *path)
 
     @property
     def options(self) -> dict[str, str | bool]:
         """The sbatch options as they were typed, since YAML would read a time of 1:00:00 as 3600."""
-        quota, written = self.values.quota, self.written.get("sbatch_options") or Node({}, "")
+        quota, written = self.values.quota, self.written.get("sbatch_options") or YamlNode({}, "")
         own = {key.replace("_", "-"): value for key, value in written.fields.items() if value.value is not None}
         found = {name: value.value if isinstance(value.value, bool) else value.text for name, value in own.items()}
         named = {"account": quota.account, "qos": quota.queue} if quota else {}
@@ -55,19 +54,21 @@ class Settings:
         values = self.values
         for key, value in values.sbatch_options.items():
             if value is not None and (why := why_not_an_option(key.replace("_", "-"), value)):
-                findings.errors.append(self.says(why, "sbatch_options", key))
+                findings.errors.append(self.diagnostic(why, "sbatch_options", key))
         for key, value in values.quota.given().items() if values.quota else ():
-            findings.errors += [self.says(why, "quota", key) for why in filter(None, [why_not_a_value(value)])]
+            findings.errors += [self.diagnostic(why, "quota", key) for why in filter(None, [why_not_a_value(value)])]
         for path, mount in values.container_mounts.items():
             if why := why_not_bound(path) or why_not_bound(mount.host_path):
-                findings.errors.append(self.says(why, "container_mounts", path))
+                findings.errors.append(self.diagnostic(why, "container_mounts", path))
         if values.submit_as_user or values.username_map:
             message = "has no effect: there is no server, so each job is submitted by whoever logs in."
-            findings.warnings.append(self.says(message, "submit_as_user" if values.submit_as_user else "username_map"))
+            findings.warnings.append(
+                self.diagnostic(message, "submit_as_user" if values.submit_as_user else "username_map")
+            )
         image = self.image
         if self.query.request.fields.image_id and not (image and _is_an_image(image)):
             message = "is no container image. Write docker:NAME, or the path of an image file, or add --image-id none."
-            findings.errors.append(self.query.says(message, "image_id"))
+            findings.errors.append(self.query.diagnostic(message, "image_id"))
 
 
 def _is_an_image(image: str) -> bool:
@@ -85,17 +86,17 @@ def check(query: PlacementQuery) -> Findings:
     findings, task, request = check_hosts(query, "slurm"), query.task, query.request
     if (timer := request.fields.autostop) and not timer.down:
         message = f"an allocation cannot stop, only end. Write {{idle_minutes: {timer.idle_minutes}, down: true}}."
-        findings.errors.append(query.says(message, "autostop"))
+        findings.errors.append(query.diagnostic(message, "autostop"))
     if request.accelerator and request.accelerator.count < 1:
-        findings.warnings.append(query.says("takes a whole GPU on Slurm.", "accelerators"))
+        findings.warnings.append(query.diagnostic("takes a whole GPU on Slurm.", "accelerators"))
     if request.fields.arch:
-        findings.warnings.append(query.says("has no effect on slurm. Name a partition.", "arch"))
+        findings.warnings.append(query.diagnostic("has no effect on slurm. Name a partition.", "arch"))
     for key in (key for key in ("setup", "run") if calls("sudo", getattr(task.spec, key))):
         message = "calls sudo, which a cluster's users seldom may. Use a container image, or `module load`."
         if not request.fields.image_id:
-            findings.warnings.append(task.source.says(message, key))
+            findings.warnings.append(task.source.diagnostic(message, key))
     for name in filter(None, (request.location.region, request.location.zone)):
         if not re.fullmatch(r"[\w.+-]+", name):
-            findings.errors.append(query.says(f"{name!r} is not the name of one cluster or partition.", "infra"))
+            findings.errors.append(query.diagnostic(f"{name!r} is not the name of one cluster or partition.", "infra"))
     check_registry_login(task, findings)
     return findings

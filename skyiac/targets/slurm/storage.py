@@ -28,7 +28,7 @@ def place_named(login: Login, root: str, cluster: str, query: PlacementQuery, mo
     is_owned_by_another = not query.offline and rpc(login).call("is_owned_by_another", folder=folder, owner=query.owner)
     facts = {"is_own": not is_owned_by_another, "gigabytes": None, "must_exist": False, "place": cluster, "id": folder}
     note = f"a folder on {cluster or 'the cluster'} stands in for the {mount.data.kind}"
-    return mount.with_data(**facts, login=login.to_store()).but(folder=folder, note=note)
+    return mount.with_data(**facts, login=login.to_store()).with_changes(folder=folder, note=note)
 
 
 class Folders:

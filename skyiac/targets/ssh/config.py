@@ -1,8 +1,8 @@
 """The section `config.ssh`."""
 
-from skyiac.spec.config import PodSettings, Pricing
-from skyiac.spec.model import Texts
-from skyiac.spec.pools import Pool
+from skyiac.spec.models.base import Texts
+from skyiac.spec.models.config import PodSettings, Pricing
+from skyiac.spec.models.host_pools import HostPool
 
 
 class SshContext(PodSettings):
@@ -13,7 +13,7 @@ class SshContext(PodSettings):
 
 
 class SshConfig(SshContext):
-    pools: dict[str, Pool] = {}
+    pools: dict[str, HostPool] = {}
     """Beside those of ~/.sky/ssh_node_pools.yaml, and in their form."""
     allowed_node_pools: Texts = ()
     context_configs: dict[str, SshContext] = {}

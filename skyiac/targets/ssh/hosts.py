@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from skyiac.errors import SkyiacError
-from skyiac.spec.accelerators import Accelerator
+from skyiac.spec.models.accelerators import Accelerator
 from skyiac.targets.api.gpus import Gpu, counted_by_model, listed_in
 from skyiac.targets.hosts.login import Login
 from skyiac.targets.hosts.on_node.probes import MEMORY_SLACK

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 from skyiac.errors import InputError, SkyiacError
 from skyiac.names import counted, first_few
-from skyiac.spec.pools import Pool
+from skyiac.spec.models.host_pools import HostPool
 from skyiac.spec.tree import Findings
 from skyiac.storage.model import Mount
 from skyiac.targets.api.mounts import mounts_at
@@ -22,12 +22,12 @@ _FOR_PODS = ("pod_config", "custom_metadata", "provision_timeout")
 def check(query: PlacementQuery) -> Findings:
     findings, request = check_hosts(query, "ssh"), query.request
     if request.location.zone:
-        findings.errors.append(query.says("a pool has no zones. Write infra: ssh/POOL.", "zone"))
+        findings.errors.append(query.diagnostic("a pool has no zones. Write infra: ssh/POOL.", "zone"))
     if request.fields.image_id:
         message = "a pool's hosts run no images. To run there without it, add --image-id none."
-        findings.errors.append(query.says(message, "image_id"))
+        findings.errors.append(query.diagnostic(message, "image_id"))
     if request.accelerator and request.accelerator.count < 1:
-        findings.warnings.append(query.says("takes a whole GPU in a pool, where none is shared.", "accelerators"))
+        findings.warnings.append(query.diagnostic("takes a whole GPU in a pool, where none is shared.", "accelerators"))
     written, settings = settings_in(query, request.location.place or "")
     for key in filter(written.get, _FOR_PODS):
         findings.warnings.append(about(written, "ssh", "has no effect: there are no pods in a pool.", key))
@@ -42,7 +42,7 @@ def offers(query: PlacementQuery, findings: Findings) -> list[Offer]:
         findings.errors += error.diagnostics
         return []
     except SkyiacError as error:
-        findings.errors.append(query.says(str(error), "infra"))
+        findings.errors.append(query.diagnostic(str(error), "infra"))
         return []
     tried = [_try(query, name, pool) for name, pool in pools.items()]
     if not (fitting := [(trial.offer, trial) for trial in tried if trial.offer]):
@@ -66,7 +66,7 @@ class _Trial:
     is_full: bool = False
 
 
-def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
+def _try(query: PlacementQuery, name: str, pool: HostPool) -> _Trial:
     findings = Findings()
     fields, settings, entries = query.request.fields, settings_in(query, name)[1], hosts_of(pool)
     cpus, memory = fields.cpus_and_gigabytes()
@@ -74,7 +74,7 @@ def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
     nodes = query.task.spec.num_nodes
     if nodes > len(entries):
         message = f"each node needs a host of its own, and the pool {name} has {len(entries)}. Lower it, or add hosts."
-        findings.errors.append(query.task.source.says(message, "num_nodes"))
+        findings.errors.append(query.task.source.diagnostic(message, "num_nodes"))
         return _Trial(findings)
     hosts = [] if query.offline else _hosts_that_fit(query, name, pool, need, findings)
     rpc_clients = [rpc(host.entry) for host in hosts]
@@ -97,7 +97,7 @@ def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
     afterwards = [host.without(query.owner, query.task.name) for host in hosts]
     if why_full := why_no_capacity(afterwards, need, nodes) if hosts else None:
         message = f"in the pool {name}, {why_full}. `up --retry-until-up` waits for room."
-        findings.warnings.append(query.says(message, "infra"))
+        findings.warnings.append(query.diagnostic(message, "infra"))
     offer = Offer(
         Placement(infra="ssh", region=name, accelerators=gpus.as_json() if gpus else None, node_hourly_usd=price),
         looked_up={"pool": name, "hosts": entries, "allowSudo": settings.allow_sudo, **need.to_store()},
@@ -107,15 +107,15 @@ def _try(query: PlacementQuery, name: str, pool: Pool) -> _Trial:
     return _Trial(findings, offer, bool(why_full))
 
 
-def _hosts_that_fit(query: PlacementQuery, name: str, pool: Pool, need: Need, findings: Findings) -> list[Host]:
+def _hosts_that_fit(query: PlacementQuery, name: str, pool: HostPool, need: Need, findings: Findings) -> list[Host]:
     hosts, failures = describe_hosts(hosts_of(pool))
     fitting, nodes = [host for host in hosts if not host.unmet_field(need)], query.task.spec.num_nodes
-    absent = [query.says(str(error), "infra") for error in failures]
+    absent = [query.diagnostic(str(error), "infra") for error in failures]
     if len(fitting) >= nodes:
         findings.warnings += absent
         if nodes > 1 and (public := [host.name for host in fitting if _is_public(host)]):
             message = f"the nodes on {first_few(public)} meet at public addresses. Give each host a private 'address'."
-            findings.warnings.append(query.says(message, "infra"))
+            findings.warnings.append(query.diagnostic(message, "infra"))
         return fitting
     findings.errors += absent
     if lacking := [host for host in hosts if host.unmet_field(need)]:
@@ -125,10 +125,10 @@ def _hosts_that_fit(query: PlacementQuery, name: str, pool: Pool, need: Need, fi
             for host in hosts
         )
         message = f"{counted(nodes, 'host')} of the pool {name} must have this, but {there}. Ask for what there is."
-        findings.errors.append(query.says(message, field))
+        findings.errors.append(query.diagnostic(message, field))
     elif not absent:
         message = f"each node needs a host of its own, and some names in the pool {name} are of one machine."
-        findings.errors.append(query.task.source.says(message, "num_nodes"))
+        findings.errors.append(query.task.source.diagnostic(message, "num_nodes"))
     return []
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from skyiac.errors import InputError, SkyiacError, did_you_mean
-from skyiac.spec.model import validated
-from skyiac.spec.pools import Pool
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.models.base import validated
+from skyiac.spec.models.host_pools import HostPool
+from skyiac.spec.tree import Findings, YamlNode
 from skyiac.spec.yaml_reader import read_documents
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.hosts.login import Login
@@ -17,7 +17,7 @@ from skyiac.targets.ssh.config import SshConfig, SshContext
 FILE = "~/.sky/ssh_node_pools.yaml"
 
 
-def pools_for(query: PlacementQuery) -> dict[str, Pool]:
+def pools_for(query: PlacementQuery) -> dict[str, HostPool]:
     """Returns the pools that the task may use. Raises a SkyiacError if there are none."""
     section, named = query.task.config.section("ssh", SshConfig), query.request.location.place
     pools = dict(section.pools) if section else {}
@@ -46,25 +46,27 @@ def as_written(query: PlacementQuery) -> object:
         return None
 
 
-def _in_the_file() -> dict[str, Pool]:
+def _in_the_file() -> dict[str, HostPool]:
     path, findings = Path(FILE).expanduser(), Findings()
-    pools: dict[str, Pool | None] = {}
+    pools: dict[str, HostPool | None] = {}
     for document in read_documents(path, FILE, findings)[:1] if path.exists() else ():
         if not document.is_map:
-            raise InputError([document.says("must be a map of pools, each with its 'hosts'.")])
-        pools = {name: validated(Pool, _without_passwords(pool), findings) for name, pool in document.fields.items()}
+            raise InputError([document.diagnostic("must be a map of pools, each with its 'hosts'.")])
+        pools = {
+            name: validated(HostPool, _without_passwords(pool), findings) for name, pool in document.fields.items()
+        }
     findings.raise_errors()
     return {name: pool for name, pool in pools.items() if pool}
 
 
-def _without_passwords(pool: Node) -> Node:
+def _without_passwords(pool: YamlNode) -> YamlNode:
     """Drops the `password` fields, which only SkyPilot needs, to install Kubernetes with sudo."""
     if (hosts := pool.get("hosts")) and hosts.items:
-        pool = pool.with_field("hosts", hosts.holding([host.without("password") for host in hosts.items]))
+        pool = pool.with_field("hosts", hosts.with_value([host.without("password") for host in hosts.items]))
     return pool.without("password")
 
 
-def hosts_of(pool: Pool) -> list[dict[str, Any]]:
+def hosts_of(pool: HostPool) -> list[dict[str, Any]]:
     """Returns the pool's hosts in the form in which they are stored."""
     found = []
     for host in pool.hosts:
@@ -74,7 +76,7 @@ def hosts_of(pool: Pool) -> list[dict[str, Any]]:
     return found
 
 
-def settings_in(query: PlacementQuery, pool: str) -> tuple[Node, SshContext]:
+def settings_in(query: PlacementQuery, pool: str) -> tuple[YamlNode, SshContext]:
     written = settings_for(query, "ssh", ("context_configs", pool), ("context_configs", f"ssh-{pool}"))
     data: Mapping[str, Any] = written.without("pools", "allowed_node_pools", "context_configs").data()
     return written, SshContext.model_validate(data)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skyiac.errors import SkyiacError
-from skyiac.spec.registry_login import REGISTRY_VARIABLES
+from skyiac.spec.scripts import REGISTRY_VARIABLES
 from skyiac.targets.hosts.on_node.bootstrap import conda_profile
 from skyiac.targets.vm.observe import Machine
 from skyiac.targets.vm.ssh import SshTransport

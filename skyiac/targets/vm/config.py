@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any
 
-from skyiac.spec.config import ByCluster, either
-from skyiac.spec.model import Model, Texts, quoted, read_with
+from skyiac.spec.models.base import Model, Texts, quoted, read_with
+from skyiac.spec.models.config import ByCluster, either
 
 ByRegion = Annotated[Any, either("text, or a map by region", str | dict[str, str | None], str, dict)]
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from skyiac.catalog.accelerators import GIGABYTES, maker
-from skyiac.catalog.database import Catalog, Where
+from skyiac.catalog.database import Catalog, LocationFilter
 from skyiac.catalog.offering import Offering
 from skyiac.errors import did_you_mean
 from skyiac.names import first_few
-from skyiac.spec.accelerators import Accelerator
-from skyiac.spec.units import amount
+from skyiac.spec.models.accelerators import Accelerator
+from skyiac.spec.models.units import amount
 from skyiac.targets.vm.cloud import Cloud
 
 _USUAL_CPUS, _USUAL_MEMORY = "8+", "4x"
@@ -72,13 +72,13 @@ def _select(
     criteria: MachineFilter, catalog: Catalog, cloud: Cloud, *, usual_types: bool, priced: bool
 ) -> list[Offering]:
     patterns = cloud.default_types if usual_types else [criteria.instance_type or "*"]
-    where = Where(criteria.region, criteria.zone, priced)
+    where = LocationFilter(criteria.region, criteria.zone, priced)
     found = catalog.machines(criteria.models, patterns, where)
     if not found and criteria.instance_type and not criteria.models:  # a type that comes with its accelerators
         found = catalog.machines(None, patterns, where)
     sized = {number: machine for number, machine in found.items() if _meets(machine, criteria)}
     large_enough = {number: machine for number, machine in sized.items() if _has_default_size(machine, criteria, cloud)}
-    return catalog.in_every_place(large_enough if large_enough or usual_types else sized, where)
+    return catalog.in_all_locations(large_enough if large_enough or usual_types else sized, where)
 
 
 def _meets(machine: Offering, criteria: MachineFilter) -> bool:

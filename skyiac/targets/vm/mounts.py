@@ -35,7 +35,7 @@ class CloudMounts:
                 "a container does not see the machine's folders. Add --volume to config.docker.run_options."
             )
         if mount.host_path:
-            return mount.but(folder=mount.host_path)
+            return mount.with_changes(folder=mount.host_path)
         if not mount.data or mount.remote:
             return mount
         accelerator, smallest = self.query.request.accelerator, self.cloud.smallest_volume_gb
@@ -49,7 +49,7 @@ class CloudMounts:
             raise SkyiacError("skyiac attaches no disk to a TPU. Use a bucket.")
         if not smallest <= (mount.data.gigabytes or smallest) <= _LARGEST_GB:
             raise SkyiacError(f"a disk on {self.cloud.name} has {smallest} to {_LARGEST_GB:,} GB. Change its size.")
-        mount = mount.but(is_disk=True, folder=names.disk_folder(mount.data.name)).with_data(place=None)
+        mount = mount.with_changes(is_disk=True, folder=names.disk_folder(mount.data.name)).with_data(place=None)
         return self._found(mount, mount.data) if mount.data else mount
 
     def _found(self, mount: Mount, data: StorageSpec) -> Mount:
@@ -58,7 +58,7 @@ class CloudMounts:
             return mount
         if self.query.offline and data.must_exist:
             message = f"Offline, volume {data.name} was not looked up. The task will run in its zone."
-            return mount.with_data(is_own=False, id=names.NOT_LOOKED_UP).warning(message)
+            return mount.with_data(is_own=False, id=names.NOT_LOOKED_UP).with_warning(message)
         settings = settings_of(self.query, self.cloud.name)
         found = [] if self.query.offline or data.goes_with else self.cloud.find_disk(data.name, self.regions, settings)
         if found[1:]:

@@ -56,12 +56,12 @@ def offers(cloud: Cloud, query: PlacementQuery, findings: Findings) -> list[Offe
             choices = _beside_the_disks(choices, storage.zones)
     except _NoFitError as error:
         field, message = error.args
-        findings.errors.append(query.says(message, _written_as(query, field)))
+        findings.errors.append(query.diagnostic(message, _written_as(query, field)))
         return []
     if settings_of(query, cloud.name).get("specific_reservations") and not choices[0].reservation:
         why = "is not looked up offline" if query.offline else "names none with room for the task"
         message = f"{why}, so this plan uses none. Spot, DWS and TPUs never do."
-        findings.warnings.append(query.task.source.says(message, "config", cloud.name, "specific_reservations"))
+        findings.warnings.append(query.task.source.diagnostic(message, "config", cloud.name, "specific_reservations"))
     prices = f"{cloud.name} as of {source.date}, from {source.origin}"
     prices += "; spot from the cloud itself" if live.spot_prices else ""
     request = instance_request_for(query, cloud.name, arch="").model_copy(update={"ssh_port": cloud.ssh_port})

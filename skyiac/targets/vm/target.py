@@ -27,7 +27,7 @@ from skyiac.targets.vm.ssh import SshTransport
 from skyiac.transport import Transport
 
 if TYPE_CHECKING:
-    from skyiac.spec.load import Loaded
+    from skyiac.spec.loading.load import Loaded
     from skyiac.spec.tree import Findings
     from skyiac.targets.api.identity import ControllerIdentity, IdentityRequest
 

@@ -5,7 +5,7 @@ import shlex
 
 from skyiac.names import CONTROLLER
 from skyiac.plugins import descriptors
-from skyiac.spec.registry_login import check_registry_login
+from skyiac.spec.scripts import check_registry_login
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery
 from skyiac.targets.api.validate import (
@@ -34,7 +34,7 @@ def check(query: PlacementQuery, cloud: Cloud) -> Findings:
     _check_network(query, cloud, findings)
     if query.task.name == CONTROLLER and not cloud.has_identity:
         message = f"nodes on {cloud.name} have no identity, so a controller there could not log in. Run it elsewhere."
-        findings.errors.append(query.says(message, "infra"))
+        findings.errors.append(query.diagnostic(message, "infra"))
     cloud.check(query, findings)
     return findings
 
@@ -48,32 +48,34 @@ def _check_timers(query: PlacementQuery, cloud: Cloud, findings: Findings) -> No
     fields, reason = query.request.fields, f"nodes on {cloud.name} cannot end themselves"
     advice = "and run `skyiac destroy` when you are done."
     for timer in (timer for timer in ("autostop", "max_duration") if getattr(fields, timer)):
-        findings.errors.append(query.says(f"{reason}, so this timer would never fire. Remove it, {advice}", timer))
+        findings.errors.append(
+            query.diagnostic(f"{reason}, so this timer would never fire. Remove it, {advice}", timer)
+        )
     if query.down or query.task.is_ephemeral:
         remedy = "Give the task `keep_nodes: true`" if query.task.is_ephemeral else "Leave --down out"
         message = f"{reason}, so they would bill on if the job ended with no command attached. {remedy}, {advice}"
-        findings.errors.append(query.says(message, "infra"))
+        findings.errors.append(query.diagnostic(message, "infra"))
 
 
 def _check_network(query: PlacementQuery, cloud: Cloud, findings: Findings) -> None:
-    task, says, settings = query.task, query.task.source.says, settings_of(query, cloud.name)
+    task, diagnostic, settings = query.task, query.task.source.diagnostic, settings_of(query, cloud.name)
     if cloud.peer_network is None:
         reason = f"nodes on {cloud.name} cannot reach each other's ports"
         if task.spec.num_nodes > 1:
-            findings.errors.append(says(f"{reason}. Use one node, or another cloud.", "num_nodes"))
+            findings.errors.append(diagnostic(f"{reason}. Use one node, or another cloud.", "num_nodes"))
         if task.membership and task.membership.is_connected:
-            findings.errors.append(says(f"{reason}. Set `inter_connection: false`.", "name"))
+            findings.errors.append(diagnostic(f"{reason}. Set `inter_connection: false`.", "name"))
     if cloud.peer_network != "private" and settings.get("use_internal_ips"):
         message = f"{cloud.name} has no private network. Remove it."
-        findings.errors.append(says(message, "config", cloud.name, "use_internal_ips"))
+        findings.errors.append(diagnostic(message, "config", cloud.name, "use_internal_ips"))
     if cloud.has_firewall:
         return
     reason = f"skyiac has no firewall on {cloud.name}"
     for key in (key for key in ("source_ranges", "ssh_source_ranges") if set(settings.get(key, ())) - {ANYWHERE}):
-        findings.errors.append(says(f"{reason}, so anyone can connect. Remove it.", "config", cloud.name, key))
+        findings.errors.append(diagnostic(f"{reason}, so anyone can connect. Remove it.", "config", cloud.name, key))
     if query.request.fields.ports and not settings.get("source_ranges"):
         advice = f"To publish them to the internet, set config.{cloud.name}.source_ranges to {ANYWHERE}."
-        findings.errors.append(query.says(f"{reason}, so they cannot be kept private. {advice}", "ports"))
+        findings.errors.append(query.diagnostic(f"{reason}, so they cannot be kept private. {advice}", "ports"))
 
 
 def labels_of(query: PlacementQuery, cloud: str) -> dict[str, str]:
@@ -84,15 +86,15 @@ def require_down(query: PlacementQuery, what: str, findings: Findings) -> None:
     autostop = query.request.fields.autostop
     if autostop and not autostop.down and not query.down:
         message = f"{what} cannot stop, only go. Write {{idle_minutes: {autostop.idle_minutes}, down: true}}."
-        findings.errors.append(query.says(message, "autostop"))
+        findings.errors.append(query.diagnostic(message, "autostop"))
 
 
 def _check_resources(query: PlacementQuery, cloud: str, findings: Findings) -> None:
     fields = query.request.fields
     for key in (key for key in labels_of(query, cloud) if key in _OWN_TAGS):
-        findings.errors.append(query.says(f"{key} is set by skyiac. Use another key.", "labels"))
+        findings.errors.append(query.diagnostic(f"{key} is set by skyiac. Use another key.", "labels"))
     if fields.priority_class:
-        findings.warnings.append(query.says(f"is Kueue's, and has no effect on {cloud}.", "priority_class"))
+        findings.warnings.append(query.diagnostic(f"is Kueue's, and has no effect on {cloud}.", "priority_class"))
 
 
 def _check_ports(query: PlacementQuery, cloud: str, findings: Findings) -> None:
@@ -103,32 +105,32 @@ def _check_ports(query: PlacementQuery, cloud: str, findings: Findings) -> None:
             f"the nodes are older than private ports, and keep {', '.join(kept)} open to {reach}. "
             f"Add --upgrade to close that, or name who may connect in config.{cloud}.source_ranges."
         )
-        findings.warnings.append(query.says(message, "ports"))
+        findings.warnings.append(query.diagnostic(message, "ports"))
 
 
 def _check_image(query: PlacementQuery, findings: Findings) -> None:
     task, written = query.task, query.request.fields.image_id or {}
     container = split_images(query)[1]
     if any(image.startswith("skypilot:") for image in written.values()):
-        findings.warnings.append(query.says("is SkyPilot's own, so the default image is used.", "image_id"))
+        findings.warnings.append(query.diagnostic("is SkyPilot's own, so the default image is used.", "image_id"))
     if len({image for image in written.values() if image.startswith("docker:")}) > 1:
-        findings.errors.append(query.says("names several containers. Name one for all regions.", "image_id"))
+        findings.errors.append(query.diagnostic("names several containers. Name one for all regions.", "image_id"))
     if container and not re.fullmatch(r"\w[\w./:@-]*", container, re.ASCII):
         message = f"'{container}' is not an image's name. Write docker:REGISTRY/NAME:TAG."
-        findings.errors.append(query.says(message, "image_id"))
+        findings.errors.append(query.diagnostic(message, "image_id"))
     if container:
         check_registry_login(task, findings)
     elif task.source.get("config", "docker"):
-        findings.warnings.append(task.source.says("has no effect without a docker: image.", "config", "docker"))
+        findings.warnings.append(task.source.diagnostic("has no effect without a docker: image.", "config", "docker"))
     for option in task.config.docker.run_options if task.config.docker else ():
         try:
             shlex.split(option)
         except ValueError:
-            findings.errors.append(task.source.says("has a quote that is not closed.", "config", "docker"))
+            findings.errors.append(task.source.diagnostic("has a quote that is not closed.", "config", "docker"))
 
 
 def _check_config(query: PlacementQuery, cloud: str, findings: Findings, *, has_identity: bool) -> None:
-    task, says, settings = query.task, query.task.source.says, settings_of(query, cloud)
+    task, diagnostic, settings = query.task, query.task.source.diagnostic, settings_of(query, cloud)
     refuse_pod_settings(query, findings, f"To run without it, add --infra {cloud}.")
     # In a task that names no cloud, another cloud's section is no mistake, since that one may be chosen too.
     priced = [name for name, descriptor in descriptors().items() if descriptor.prices]
@@ -136,7 +138,7 @@ def _check_config(query: PlacementQuery, cloud: str, findings: Findings, *, has_
     warn_of_unused_sections(query, findings, cloud, (*other_targets(*possible), "nvidia_gpus"))
     if for_this_task(settings.get("remote_identity"), query) in ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT"):
         message = "has no effect: nodes never get your credentials, and may do nothing more. Name an identity of yours."
-        findings.warnings.append(says(message, "config", cloud, "remote_identity"))
+        findings.warnings.append(diagnostic(message, "config", cloud, "remote_identity"))
     is_planned = for_this_task(settings.get("remote_identity"), query) in (None, *NO_IDENTITY)
     if has_identity:
         check_log_store(task, findings, "planned" if is_planned else "users", cloud)
@@ -144,9 +146,9 @@ def _check_config(query: PlacementQuery, cloud: str, findings: Findings, *, has_
         check_log_store(task, findings, "none")
         if not is_planned:
             message = f"nodes on {cloud} have no identity. Remove it."
-            findings.errors.append(says(message, "config", cloud, "remote_identity"))
+            findings.errors.append(diagnostic(message, "config", cloud, "remote_identity"))
     proxies = settings.get("ssh_proxy_command")
     for command in proxies.values() if isinstance(proxies, dict) else [proxies]:
         if command is not None and (not isinstance(command, str) or "\n" in command.strip()):
-            findings.errors.append(says("must be one line of text.", "config", cloud, "ssh_proxy_command"))
+            findings.errors.append(diagnostic("must be one line of text.", "config", cloud, "ssh_proxy_command"))
     warn_of_templates(query, findings)

@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 
 from skyiac.placement.place import place
-from skyiac.spec.load import load
-from skyiac.spec.overrides import Overrides
+from skyiac.spec.loading.load import load
+from skyiac.spec.loading.overrides import Overrides
 from skyiac.spec.project import find_project
 from skyiac.spec.tree import Findings
 from skyiac.targets.api.placement import PlacementQuery

@@ -34,12 +34,12 @@ class ToyTarget(Target):
     def validate(self, query: PlacementQuery) -> Findings:
         findings = Findings()
         if query.request.fields.image_id:
-            findings.errors.append(query.says("toy runs no images. Remove it.", "image_id"))
+            findings.errors.append(query.diagnostic("toy runs no images. Remove it.", "image_id"))
         return findings
 
     def offers(self, query: PlacementQuery, findings: Findings) -> list[Offer]:
         if query.request.accelerator:
-            findings.errors.append(query.says("toy has no accelerators. Remove it.", "accelerators"))
+            findings.errors.append(query.diagnostic("toy has no accelerators. Remove it.", "accelerators"))
             return []
         config = query.task.config.section(self.name, ToyConfig) or ToyConfig()
         found = {"root": config.root or platformdirs.user_cache_dir("skyiac-toy"), "python": config.python}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from skyiac.spec.model import Integer, Model, quoted
+from skyiac.spec.models.base import Integer, Model, quoted
 from skyiac.spec.skypilot_names import POD_PLATFORM
 
 _QUANTITY = re.compile(r"\d+(\.\d+)?(m|k|[MGTP]|[KMGTP]i)?", re.ASCII)

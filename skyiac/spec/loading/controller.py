@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 from skyiac.names import CONTROLLER
 from skyiac.plugins import Plugin, all_plugins, descriptors
-from skyiac.spec.location import canonical_name
-from skyiac.spec.tree import Findings, Node, merged
+from skyiac.spec.models.location import canonical_name
+from skyiac.spec.tree import Findings, YamlNode, merged
 
 SOURCE = "~/skyiac-source"
 """The folder on a controller that gets the client's skyiac and plugins, which may be on no package index."""
@@ -24,21 +24,21 @@ echo 'export SKYIAC_PYTHON=~/controller/bin/python' >>~/.bashrc
 
 
 def controller_task(
-    stack: Node, secret_names: Sequence[str], tasks: Sequence[Node], stores: Collection[str], findings: Findings
-) -> Node | None:
+    stack: YamlNode, secret_names: Sequence[str], tasks: Sequence[YamlNode], stores: Collection[str], findings: Findings
+) -> YamlNode | None:
     """Returns the controller's task as YAML, or None with an error in `findings` if it has no `infra`.
 
     `secret_names` are the secrets that the controller gets. `stores` are the tasks' log and object stores.
     """
     written = stack.fields["controller"]
     if written.is_scalar:
-        written = written.holding({"resources": written.holding({"infra": written})})
+        written = written.with_value({"resources": written.with_value({"infra": written})})
     if (infra := written.get("resources", "infra")) is None:
         message = "is required. Write the target that is to run the controller."
-        findings.errors.append(stack.says(message, "controller", "resources", "infra"))
+        findings.errors.append(stack.diagnostic(message, "controller", "resources", "infra"))
         return None
     secrets = {name: _secret_value(name, stack, tasks, findings) for name in secret_names}
-    generated = Node.of({"name": CONTROLLER, "run": _RUN}, written.file)
+    generated = YamlNode.of({"name": CONTROLLER, "run": _RUN}, written.file)
     # A controller on this machine uses the client's own Python. An unknown target is reported when the task is read.
     descriptor = descriptors().get(canonical_name(infra.text.partition("/")[0]))
     if descriptor and not descriptor.runs_on_this_machine:
@@ -48,11 +48,13 @@ def controller_task(
             fields["envs"] = {PLUGINS_VARIABLE: ",".join(plugin.name for plugin in plugins)}
         if not written.get("setup"):
             fields["setup"] = _install_script(plugins)
-        generated = merged(generated, Node.of(fields, generated.file))
+        generated = merged(generated, YamlNode.of(fields, generated.file))
         if section := stack.get("config", descriptor.name):
             inherited = {key: value for key, value in section.fields.items() if key in descriptor.controller_settings}
-            generated = generated.with_field("config", section.holding({descriptor.name: section.holding(inherited)}))
-    return merged(generated, written.with_field("secrets", written.holding(secrets)))
+            generated = generated.with_field(
+                "config", section.with_value({descriptor.name: section.with_value(inherited)})
+            )
+    return merged(generated, written.with_field("secrets", written.with_value(secrets)))
 
 
 def _needed_plugins(own_target: str, stores: Collection[str]) -> list[Plugin]:
@@ -84,12 +86,12 @@ def _install_script(plugins: Sequence[Plugin]) -> str:
     return _INSTALL.format(requirements=join(wanted), source=SOURCE)
 
 
-def _secret_value(name: str, stack: Node, tasks: Sequence[Node], findings: Findings) -> Node:
+def _secret_value(name: str, stack: YamlNode, tasks: Sequence[YamlNode], findings: Findings) -> YamlNode:
     """Returns the value that the tasks give the secret, or else the value of that environment variable."""
     values = {found.value for task in tasks if (found := task.get("secrets", name)) and found.is_scalar}
     if len(values) > 1:
         message = f"has {name}, for which the tasks have different values. Give each a name of its own."
-        findings.errors.append(stack.says(message, "controller", "secrets"))
+        findings.errors.append(stack.diagnostic(message, "controller", "secrets"))
     place = stack.get("controller", "secrets") or stack
     value = min(values, default=os.environ.get(name))
-    return Node(value, place.file, place.line, value or "")
+    return YamlNode(value, place.file, place.line, value or "")

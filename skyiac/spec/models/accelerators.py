@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from skyiac.spec.model import quoted
+from skyiac.spec.models.base import quoted
 
 _NAME = r"[A-Za-z0-9][\w .-]*"
 _BY_MEMORY = re.compile(r"(?:([A-Za-z]+):)?(\d{1,6}(?:\.\d+)?) ?([MGT])B(\+?)", re.IGNORECASE)

@@ -1,5 +1,6 @@
 """A task's `config`: the sections that belong to no target, and the means by which each target adds its own."""
 
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,9 +11,7 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
 from pydantic_core import PydanticKnownError
 
 from skyiac.plugins import PluginError, all_plugins, descriptor_of, descriptors, is_installed, load_part
-from skyiac.spec.location import Cloud
-from skyiac.spec.log_history import LogHistory
-from skyiac.spec.model import (
+from skyiac.spec.models.base import (
     Anything,
     Count,
     Integer,
@@ -22,11 +21,38 @@ from skyiac.spec.model import (
     as_list,
     choice_among,
     one_of,
+    quoted,
     read_with,
 )
-from skyiac.spec.mounts import VolumeConfig
+from skyiac.spec.models.location import Cloud
+from skyiac.spec.models.mounts import VolumeConfig
+from skyiac.spec.models.units import DiskSize, Minutes, parse_minutes
 from skyiac.spec.skypilot_names import UNCHECKED_SECTIONS
-from skyiac.spec.units import DiskSize, Minutes
+
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([kmgt])(?:i?b)?", re.IGNORECASE | re.ASCII)
+
+
+def _parse_size(value: object) -> int:
+    match = _SIZE.fullmatch(str(value).strip())
+    size = math.ceil(float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1)) if match else 0
+    if size < 1024:
+        raise ValueError(f"{quoted(value)} is not a size of 1KB or more. Write it with its unit, as 500MB or 2GB.")
+    return size
+
+
+def _parse_age(value: object) -> int:
+    # A unit is required: elsewhere a bare number means minutes, and a user who meant days would lose logs.
+    if not re.fullmatch(r"[\d.]+ ?[mhdw]", str(value).strip().lower()) or not (minutes := parse_minutes(value)):
+        raise ValueError(f"{quoted(value)} is not an age. Write it with its unit, as 12h, 30d or 52w.")
+    return minutes
+
+
+class LogHistory(Model):
+    max_size: Annotated[int, read_with(_parse_size, str)] | None = None
+    """The limit on the total size of a task's old logs, in the state and on each node. The default is 1GB."""
+    max_age: Annotated[int, read_with(_parse_age, str)] | None = None
+    """How long a log is kept after its job ends. The default is 90d."""
+
 
 HOOK_EVENTS = ("stop", "preemption", "down")
 SERVER_SECTIONS = ("jobs", "serve", "admin_policy", "api_server", "workspaces", "active_workspace", "rbac")

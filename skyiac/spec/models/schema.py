@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic.json_schema import models_json_schema
 
 from skyiac.plugins import PluginError
-from skyiac.spec.config import Config, Logs, WithSections
-from skyiac.spec.model import Model
-from skyiac.spec.policy import ProjectSettings
-from skyiac.spec.task import Header, Stack, Task
+from skyiac.spec.models.base import Model
+from skyiac.spec.models.config import Config, Logs, WithSections
+from skyiac.spec.models.policy import ProjectSettings
+from skyiac.spec.models.task import Header, Stack, Task
 
 DRAFT = "https://json-schema.org/draft/2020-12/schema"
 SchemaKind = Literal["any", "task", "stack", "project"]

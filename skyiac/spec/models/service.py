@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from skyiac.spec.model import Count, Model, Positive, one_of, read_with, short_for
-from skyiac.spec.units import Ports
+from skyiac.spec.models.base import Count, Model, Positive, one_of, read_with, short_for
+from skyiac.spec.models.units import Ports
 
 _BALANCING = ("least_load", "round_robin", "instance_aware_least_load")
 

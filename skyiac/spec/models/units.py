@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 from typing import Annotated
 
-from skyiac.spec.model import quoted, read_with
+from skyiac.spec.models.base import quoted, read_with
 
 _NUMBER = r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgtp])(b|i|ib|))?\s*(\+?)", re.IGNORECASE | re.ASCII)

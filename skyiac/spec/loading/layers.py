@@ -1,13 +1,13 @@
 """Merges the layers of a task: the stack's defaults, the task's file, the stack's overrides and the flags."""
 
-from skyiac.spec.tree import Node, merged
+from skyiac.spec.tree import YamlNode, merged
 
 _LOCATION = ("infra", "cloud", "region", "zone")
 _ALTERNATIVES = ("any_of", "ordered")
 _MERGED_BY_ENTRY = ("file_mounts", "volumes")
 
 
-def layered(weak: Node, strong: Node) -> Node:
+def layered(weak: YamlNode, strong: YamlNode) -> YamlNode:
     """Merges two layers of a task. Unlike `merged`, replaces a location, a mount or the workdir as a whole."""
     if not (weak.is_map and strong.is_map):
         return merged(weak, strong)
@@ -16,13 +16,13 @@ def layered(weak: Node, strong: Node) -> Node:
         task = task.with_field("resources", merged(_without_overridden(under, over), over))
     for key in _MERGED_BY_ENTRY:  # one mount never takes fields from another
         if (under := weak.get(key)) and (over := strong.get(key)) and over.is_map:
-            task = task.with_field(key, over.holding(under.fields | over.fields))
+            task = task.with_field(key, over.with_value(under.fields | over.fields))
     if strong.get("workdir"):
         task = task.with_field("workdir", strong.fields["workdir"])
     return task
 
 
-def _without_overridden(under: Node, over: Node) -> Node:
+def _without_overridden(under: YamlNode, over: YamlNode) -> YamlNode:
     """Returns the weaker `resources` without the fields that `over` replaces, as `infra` replaces `region`."""
     given = {key for key in over.fields if over.get(key)}
     overridden = given - {"labels", "accelerator_args", "autostop"}
@@ -35,10 +35,10 @@ def _without_overridden(under: Node, over: Node) -> Node:
     return without_everywhere(under, *overridden)
 
 
-def without_everywhere(resources: Node, *keys: str) -> Node:
+def without_everywhere(resources: YamlNode, *keys: str) -> YamlNode:
     """Removes fields from resources and from each of their alternatives."""
     resources = resources.without(*keys)
     for key in _ALTERNATIVES:
         if (entries := resources.get(key)) and entries.items:
-            resources = resources.with_field(key, entries.holding([item.without(*keys) for item in entries.items]))
+            resources = resources.with_field(key, entries.with_value([item.without(*keys) for item in entries.items]))
     return resources

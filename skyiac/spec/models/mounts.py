@@ -7,10 +7,10 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from skyiac.errors import did_you_mean
-from skyiac.spec.model import Count, Model, Texts, one_of
-from skyiac.spec.resources import DiskTier
+from skyiac.spec.models.base import Count, Model, Texts, one_of
+from skyiac.spec.models.resources import DiskTier
+from skyiac.spec.models.units import DiskSize
 from skyiac.spec.skypilot_names import VOLUME_TYPES
-from skyiac.spec.units import DiskSize
 
 WORKDIR = "~/sky_workdir"
 _SCHEMES = ("s3", "gs", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf", "https", "http")

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from skyiac.errors import Diagnostic, did_you_mean
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.tree import Findings, YamlNode
 
 # Keys that people write in the wrong place, or by another tool's name.
 _BELONGS_ELSEWHERE = {
@@ -124,7 +124,7 @@ class Model(BaseModel):
 M = TypeVar("M", bound=BaseModel)
 
 
-def validated(model: type[M], node: Node, findings: Findings) -> M | None:
+def validated(model: type[M], node: YamlNode, findings: Findings) -> M | None:
     """Returns `node` as an instance of `model`, or None with the errors added to `findings`."""
     try:
         return model.model_validate(node.data())
@@ -133,7 +133,7 @@ def validated(model: type[M], node: Node, findings: Findings) -> M | None:
         return None
 
 
-def _diagnostic(details: ErrorDetails, node: Node) -> Diagnostic:
+def _diagnostic(details: ErrorDetails, node: YamlNode) -> Diagnostic:
     kind, given = details["type"], details["input"]
     path = [part for part in details["loc"] if part != "[key]"]
     if isinstance(given, _UnknownKey):
@@ -147,7 +147,7 @@ def _diagnostic(details: ErrorDetails, node: Node) -> Diagnostic:
         message = str(details["ctx"]["error"])
     else:
         message = details["msg"].replace("Input should", "must").replace("Tuple should", "must") + "."
-    return node.says(message, *path)
+    return node.diagnostic(message, *path)
 
 
 def _described(value: object, *, secret: bool) -> str:

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
-from skyiac.spec.accelerators import Accelerator, Accelerators, Choices
 from skyiac.spec.limits import MAX_ALTERNATIVES, MAX_WAIT_SECONDS
-from skyiac.spec.location import Cloud, Infra, Location, parse_infra
-from skyiac.spec.model import Count, Model, NotBoolean, Positive, as_list, one_of, read_with, short_for
+from skyiac.spec.models.accelerators import Accelerator, Accelerators, Choices
+from skyiac.spec.models.base import Count, Model, NotBoolean, Positive, as_list, one_of, read_with, short_for
+from skyiac.spec.models.location import Cloud, Infra, Location, parse_infra
+from skyiac.spec.models.units import Cpus, DiskSize, LocalDisk, Memory, Minutes, Ports, Seconds, amount, parse_minutes
 from skyiac.spec.skypilot_names import WITH_CONTAINER_IMAGES, WITH_ZERO_MEMORY, cloud_of_tpu
-from skyiac.spec.units import Cpus, DiskSize, LocalDisk, Memory, Minutes, Ports, Seconds, amount, parse_minutes
 
 DEFAULT_DISK_GB = 256
 DiskTier = Annotated[str, one_of("low", "medium", "high", "ultra", "best")]

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from skyiac.errors import InputError
-from skyiac.spec.location import Infra
-from skyiac.spec.model import Count, Model, Positive, Texts, as_list, read_with, validated
+from skyiac.spec.models.base import Count, Model, Positive, Texts, as_list, read_with, validated
+from skyiac.spec.models.location import Infra
 from skyiac.spec.tree import Findings
 from skyiac.spec.yaml_reader import read_documents
 
 PROJECT_FILE = "skyiac.yaml"
-OF_THE_STACK = "the stack"
+STACK_ORIGIN = "the stack"
 
 
 class Policy(Model):
@@ -66,7 +66,7 @@ def project_policy(root: Path, findings: Findings) -> dict[str, Policy]:
     except InputError as error:
         findings.errors += error.diagnostics
         return {}
-    findings.errors += [more.says("this file has one document. Merge them.") for more in documents[1:2]]
+    findings.errors += [more.diagnostic("this file has one document. Merge them.") for more in documents[1:2]]
     settings = validated(ProjectSettings, documents[0], findings) if documents else None
     return {PROJECT_FILE: settings.policy} if settings and settings.policy else {}
 
@@ -78,6 +78,8 @@ def stack_policy(path: Path, findings: Findings) -> dict[str, Policy]:
     except InputError as error:
         findings.errors += error.diagnostics
         return {}
-    written = documents[0].holding({"policy": found}) if documents and (found := documents[0].get("policy")) else None
+    written = (
+        documents[0].with_value({"policy": found}) if documents and (found := documents[0].get("policy")) else None
+    )
     settings = validated(ProjectSettings, written, findings) if written else None
-    return {OF_THE_STACK: settings.policy} if settings and settings.policy else {}
+    return {STACK_ORIGIN: settings.policy} if settings and settings.policy else {}

@@ -6,29 +6,29 @@ from dataclasses import dataclass
 
 from skyiac.errors import did_you_mean
 from skyiac.names import safe_name
+from skyiac.spec.loading.compat import normalize_task
+from skyiac.spec.models.task import Header
 from skyiac.spec.roles import Membership, Sweep
-from skyiac.spec.spellings import normal_task
-from skyiac.spec.task import Header
-from skyiac.spec.tree import Findings, Node
+from skyiac.spec.tree import Findings, YamlNode
 
 
 @dataclass(frozen=True)
-class Entry:
+class TaskEntry:
     """A task before its layers are merged."""
 
     name: str
-    parts: list[Node]
+    parts: list[YamlNode]
     """The layers that are merged to make the task, weakest first."""
     after: tuple[str, ...] = ()
     sweep: Sweep | None = None
     membership: Membership | None = None
-    point: Node | None = None
+    point: YamlNode | None = None
     """The values that a matrix gives this task. This layer is also the last of `parts`."""
 
 
 def documents_as_entries(
-    tasks: list[Node], header: Node | None, settings: Header | None, stack: str, title: str, findings: Findings
-) -> list[Entry]:
+    tasks: list[YamlNode], header: YamlNode | None, settings: Header | None, stack: str, title: str, findings: Findings
+) -> list[TaskEntry]:
     """Returns an entry for each task document of a file that is not a stack.
 
     `settings` is the validated `header`. `stack` is the stack's name, and `title` is the name that the file gives
@@ -41,28 +41,28 @@ def documents_as_entries(
         given = task.get("name")
         name = safe_name(given.text) if given and given.text else stack if len(tasks) == 1 else f"task-{number}"
         if name in names:
-            findings.errors.append(task.says("another task has this name. Rename one.", "name"))
+            findings.errors.append(task.diagnostic("another task has this name. Rename one.", "name"))
         elif parallel and not given:
-            findings.errors.append(task.says("is required in a job group. Add it.", "name"))
-        after, parts = () if parallel else tuple(names[-1:]), [normal_task(task, findings)]
+            findings.errors.append(task.diagnostic("is required in a job group. Add it.", "name"))
+        after, parts = () if parallel else tuple(names[-1:]), [normalize_task(task, findings)]
         member = _membership(title, name, settings) if settings and parallel and tasks[1:] else None
-        entries.append(Entry(name, parts, after, membership=member))
+        entries.append(TaskEntry(name, parts, after, membership=member))
         names.append(name)
     if header and settings:
         _check_group(header, settings, names, findings)
     return entries
 
 
-def _check_group(header: Node, settings: Header, names: list[str], findings: Findings) -> None:
+def _check_group(header: YamlNode, settings: Header, names: list[str], findings: Findings) -> None:
     """Reports header fields that name an unknown task, or that have no effect outside a job group."""
     mentioned = {"primary_tasks": settings.primary_tasks, "termination_delay": settings.termination_delay}
     for key, others in mentioned.items():
         allowed = [*names, "default"] if key == "termination_delay" else names
         for other in others:
             if safe_name(other) not in allowed:
-                findings.errors.append(header.says(no_such_task(other, names), key))
+                findings.errors.append(header.diagnostic(no_such_task(other, names), key))
         if others and settings.execution != "parallel":
-            findings.warnings.append(header.says("has no effect without `execution: parallel`.", key))
+            findings.warnings.append(header.diagnostic("has no effect without `execution: parallel`.", key))
 
 
 def _membership(group: str, name: str, header: Header) -> Membership:
@@ -75,11 +75,11 @@ def _membership(group: str, name: str, header: Header) -> Membership:
     )
 
 
-def is_stack(document: Node) -> bool:
+def is_stack(document: YamlNode) -> bool:
     return any(re.fullmatch("tasks?|defaults|policy|queues", key) for key in document.fields)
 
 
-def split_header(documents: list[Node]) -> tuple[Node | None, list[Node]]:
+def split_header(documents: list[YamlNode]) -> tuple[YamlNode | None, list[YamlNode]]:
     """Returns the header of a pipeline or job group, if the file has one, and the task documents."""
     keys = documents[0].fields.keys()
     if len(documents) > 1 and (keys == {"name"} or keys & (Header.model_fields.keys() - {"name"})):

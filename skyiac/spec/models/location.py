@@ -7,7 +7,7 @@ from pydantic import AfterValidator
 
 from skyiac.errors import did_you_mean
 from skyiac.plugins import all_plugins, descriptors
-from skyiac.spec.model import quoted
+from skyiac.spec.models.base import quoted
 from skyiac.spec.skypilot_names import CLOUDS, REGION_PREFIXES, WITHOUT_ZONES
 
 

@@ -8,27 +8,27 @@ from functools import reduce
 from pathlib import Path
 from typing import Literal
 
+from pydantic import ValidationError
+
 from skyiac.errors import Diagnostic, InputError
 from skyiac.names import CONTROLLER, safe_name
-from skyiac.spec.config import SERVER_SECTIONS, Config
-from skyiac.spec.controller import controller_task
-from skyiac.spec.documents import Entry, documents_as_entries, is_stack, no_such_task, split_header
-from skyiac.spec.layers import layered
 from skyiac.spec.limits import MAX_TASKS
-from skyiac.spec.listing import Listing
-from skyiac.spec.matrix import overridden
-from skyiac.spec.model import validated
-from skyiac.spec.mounts import DeclaredVolume
-from skyiac.spec.overrides import OverrideLayer, Overrides
-from skyiac.spec.policy import OF_THE_STACK, PROJECT_FILE, Policy, project_policy
+from skyiac.spec.loading.compat import normalize_config, normalize_task
+from skyiac.spec.loading.controller import controller_task
+from skyiac.spec.loading.documents import TaskEntry, documents_as_entries, is_stack, no_such_task, split_header
+from skyiac.spec.loading.layers import layered
+from skyiac.spec.loading.overrides import OverrideLayer, Overrides
+from skyiac.spec.loading.stack_tasks import StackTaskReader, overridden
+from skyiac.spec.loading.substitution import substituted
+from skyiac.spec.models.base import validated
+from skyiac.spec.models.config import SERVER_SECTIONS, Config
+from skyiac.spec.models.mounts import DeclaredVolume
+from skyiac.spec.models.policy import PROJECT_FILE, STACK_ORIGIN, Policy, project_policy
+from skyiac.spec.models.queues import Queue
+from skyiac.spec.models.task import Header, Stack, Task
 from skyiac.spec.project import Project
-from skyiac.spec.queues import Queue
 from skyiac.spec.roles import Membership, Sweep
-from skyiac.spec.skypilot_config import skypilot_layers
-from skyiac.spec.spellings import normal_config, normal_task
-from skyiac.spec.substitution import substituted
-from skyiac.spec.task import Header, Stack, Task
-from skyiac.spec.tree import Findings, Node, merged
+from skyiac.spec.tree import Findings, YamlNode, merged
 from skyiac.spec.yaml_reader import read_documents
 
 Kind = Literal["task", "pipeline", "job_group", "stack"]
@@ -51,9 +51,9 @@ class LoadedTask:
     config: Config
     """The task's config with every layer merged, including SkyPilot's own config files."""
     after: tuple[str, ...]
-    source: Node
+    source: YamlNode
     """The merged YAML, which gives errors a file and line. Its `config` leaves out SkyPilot's own files."""
-    config_layers: tuple[Node, ...] = ()
+    config_layers: tuple[YamlNode, ...] = ()
     """The unmerged layers of `config`, weakest first, for settings that have merge rules of their own."""
     sweep: Sweep | None = None
     membership: Membership | None = None
@@ -85,7 +85,7 @@ class Loaded:
     kind: Kind = "task"
     tasks: list[LoadedTask] = field(default_factory=list)
     """The valid tasks, each listed after the tasks that it waits for."""
-    sources: list[Node] = field(default_factory=list)
+    sources: list[YamlNode] = field(default_factory=list)
     """The merged YAML of every task, including the invalid ones."""
     policies: dict[str, Policy] = field(default_factory=dict)
     """The policies that apply, keyed by where each is written."""
@@ -138,7 +138,7 @@ def load_command(
 ) -> Loaded:
     """Loads a shell command as a task that has only `run`."""
     loader = _Loader(Path(name), project, overrides, name, base, user_config, known_secrets)
-    loader.read_tasks([Node.of({"run": command}, "the command line")])
+    loader.read_tasks([YamlNode.of({"run": command}, "the command line")])
     return loader.loaded
 
 
@@ -162,7 +162,7 @@ class _Loader:
         self._findings = Findings()
         self._overrides = OverrideLayer(overrides, self._findings, known_secrets)
         self._task_name = overrides.name
-        self._skypilot_config: list[Node] | None = None
+        self._skypilot_config: list[YamlNode] | None = None
         self._secret_names: set[str] = set()
         """The secrets that any task declares. A flag's value for one never becomes another task's plain env."""
         self.loaded = Loaded(safe_name(name or path.stem), base or Path.cwd(), self._findings, safe_name(path.stem))
@@ -182,18 +182,18 @@ class _Loader:
         if not is_stack(documents[0]):
             self.read_tasks(documents)
         elif len(documents) > 1:
-            raise InputError([documents[1].says("a stack file has one document. Put this under 'tasks'.")])
+            raise InputError([documents[1].diagnostic("a stack file has one document. Put this under 'tasks'.")])
         else:
             self._read_stack(documents[0])
         if self._task_name and self.loaded.kind != "task":
             self._findings.errors.append(Diagnostic("is for a file with one task. Use --stack.", "--name"))
 
-    def read_tasks(self, documents: list[Node]) -> None:
+    def read_tasks(self, documents: list[YamlNode]) -> None:
         header, tasks = split_header(documents)
         if len(tasks) > MAX_TASKS:
-            raise InputError([tasks[MAX_TASKS].says(f"passes the limit of {MAX_TASKS} tasks. Split the file.")])
+            raise InputError([tasks[MAX_TASKS].diagnostic(f"passes the limit of {MAX_TASKS} tasks. Split the file.")])
         if self._task_name and len(tasks) == 1 and tasks[0].is_map:
-            tasks = [tasks[0].with_field("name", Node.of(self._task_name, "--name"))]
+            tasks = [tasks[0].with_field("name", YamlNode.of(self._task_name, "--name"))]
         settings = validated(Header, header, self._findings) if header else None
         parallel = settings is not None and settings.execution == "parallel"
         if len(tasks) > 1:
@@ -206,29 +206,31 @@ class _Loader:
             documents_as_entries(tasks, header, settings, self.loaded.name, self.loaded.own_name, self._findings)
         )
 
-    def _read_stack(self, stack: Node) -> None:
+    def _read_stack(self, stack: YamlNode) -> None:
         self.loaded.kind, self.loaded.base = "stack", self._project.root
         config = stack.get("config")
         settings = validated(Stack, stack.without("config"), self._findings)
         entries = tasks.fields if (tasks := stack.get("tasks")) else {}
         self.loaded.schedule = settings.schedule if settings else None
         if settings and settings.policy:
-            self.loaded.policies[OF_THE_STACK] = settings.policy
+            self.loaded.policies[STACK_ORIGIN] = settings.policy
             for name in settings.policy.protected_tasks:
                 if not fnmatch.filter(entries, name.rpartition("/")[2]):
-                    self._findings.warnings.append(stack.says(no_such_task(name, entries), "policy", "protected_tasks"))
+                    self._findings.warnings.append(
+                        stack.diagnostic(no_such_task(name, entries), "policy", "protected_tasks")
+                    )
         defaults = stack.get("defaults")
-        shared = [stack.holding({"config": normal_config(config)} if config else {})]
-        shared += [normal_task(defaults, self._findings)] if defaults and defaults.is_map else []
+        shared = [stack.with_value({"config": normalize_config(config)} if config else {})]
+        shared += [normalize_task(defaults, self._findings)] if defaults and defaults.is_map else []
         if settings and settings.queues:
             self.loaded.queues = settings.queues
             outline = [
-                part.holding({key: part.fields[key] for key in part.fields if key in _PLACEMENT_KEYS})
+                part.with_value({key: part.fields[key] for key in part.fields if key in _PLACEMENT_KEYS})
                 for part in shared
             ]
-            if task := self._build_task(Entry(self.loaded.name, outline))[1]:
+            if task := self._build_task(TaskEntry(self.loaded.name, outline))[1]:
                 self.loaded.outline = replace(task, source=task.source.with_field("queues", stack.fields["queues"]))
-        listing = Listing(stack, self._project.root, self._findings)
+        listing = StackTaskReader(stack, self._project.root, self._findings)
         self._add_tasks(
             listing.entries(shared), settings.controller.secrets if settings and settings.controller else ()
         )
@@ -238,20 +240,20 @@ class _Loader:
         self.loaded.volumes = settings.volumes if settings else {}
         mounted = {volume.name for task in self.loaded.tasks for volume in task.spec.volumes.values()}
         for name in () if self._findings.errors else self.loaded.volumes.keys() - mounted:
-            self._findings.warnings.append(stack.says("is not made, since no task mounts it.", "volumes", name))
+            self._findings.warnings.append(stack.diagnostic("is not made, since no task mounts it.", "volumes", name))
 
-    def _add_controller(self, stack: Node, secrets: Sequence[str]) -> None:
+    def _add_controller(self, stack: YamlNode, secrets: Sequence[str]) -> None:
         """Adds the controller's task. The stack's defaults and the flags are for the other tasks, and skip it."""
         tasks = self.loaded.tasks
         stores = {task.config.logs.store for task in tasks if task.config.logs}
         stores |= {getattr(mount, "store", None) or "" for task in tasks for mount in task.spec.file_mounts.values()}
         if written := controller_task(stack, secrets, self.loaded.sources, stores, self._findings):
-            entry = Entry(CONTROLLER, [normal_task(written, self._findings)])
+            entry = TaskEntry(CONTROLLER, [normalize_task(written, self._findings)])
             source, task = self._build_task(entry, OverrideLayer(Overrides(), self._findings))
             self.loaded.sources.append(source)
             self.loaded.tasks += [task] if task else []
 
-    def _add_tasks(self, entries: list[Entry], controller_secrets: Sequence[str] = ()) -> None:
+    def _add_tasks(self, entries: list[TaskEntry], controller_secrets: Sequence[str] = ()) -> None:
         declared = (part.get("secrets") for entry in entries for part in entry.parts)
         self._secret_names = {name for secrets in declared if secrets for name in secrets.fields}
         self._findings.errors += self._overrides.leaks({*self._secret_names, *controller_secrets})
@@ -262,12 +264,14 @@ class _Loader:
             self.loaded.tasks += [replace(task, has_dependents=task.name in followed)] if task else []
             self._findings.errors += self._matrix_conflicts(entry, source)
             if entry.name == CONTROLLER:
-                self._findings.errors.append(source.says("is kept for the stack's controller. Choose another.", "name"))
+                self._findings.errors.append(
+                    source.diagnostic("is kept for the stack's controller. Choose another.", "name")
+                )
             if task and task.sweep and task.spec.keep_nodes and task.sweep.max_parallel:
                 message = "would leave no room for the rest of the matrix. Remove it, or max_parallel."
-                self._findings.errors.append(source.says(message, "keep_nodes"))
+                self._findings.errors.append(source.diagnostic(message, "keep_nodes"))
 
-    def _matrix_conflicts(self, entry: Entry, source: Node) -> list[Diagnostic]:
+    def _matrix_conflicts(self, entry: TaskEntry, source: YamlNode) -> list[Diagnostic]:
         """Returns an error for each matrix value that a flag overrides.
 
         Comparing the merged task with the matrix catches a flag that displaces a value indirectly too.
@@ -284,7 +288,7 @@ class _Loader:
             errors.append(Diagnostic(message, origin.file, origin.line))
         return errors
 
-    def _build_task(self, entry: Entry, flags: OverrideLayer | None = None) -> tuple[Node, LoadedTask | None]:
+    def _build_task(self, entry: TaskEntry, flags: OverrideLayer | None = None) -> tuple[YamlNode, LoadedTask | None]:
         """Merges and validates one task. Returns its merged YAML, and the task unless it is invalid."""
         findings, parts, flags = self._findings, entry.parts, flags or self._overrides
         task = substituted(flags.over(reduce(layered, parts), self._secret_names), findings)
@@ -294,14 +298,16 @@ class _Loader:
         spec = validated(Task, task.without("config"), findings)
         if self._skypilot_config is None:
             self._skypilot_config = skypilot_layers(self.loaded.base, findings) if self._user_config else []
-        layers = reduce(merged, [*self._skypilot_config, *own_layers], task.holding({}))
-        with_config = validated(Task, task.holding({"config": layers}), findings)
+        layers = reduce(merged, [*self._skypilot_config, *own_layers], task.with_value({}))
+        with_config = validated(Task, task.with_value({"config": layers}), findings)
         for key, consequence in _IGNORED_FIELDS.items():
             if (found := task.get(key)) and (found.value or key in ("service", "pool")):
-                findings.warnings.append(task.says(consequence, key))
+                findings.warnings.append(task.diagnostic(consequence, key))
         for section in SERVER_SECTIONS:
             if task.get("config", section):
-                findings.warnings.append(task.says("is for SkyPilot's server, and is ignored.", "config", section))
+                findings.warnings.append(
+                    task.diagnostic("is for SkyPilot's server, and is ignored.", "config", section)
+                )
         if not (spec and with_config and with_config.config):
             return task, None
         if spec.service and not all(
@@ -310,8 +316,52 @@ class _Loader:
             message = (
                 "needs exactly one port to probe, so the task runs as a plain job. Name the port in service.ports."
             )
-            findings.warnings.append(task.says(message, "service"))
+            findings.warnings.append(task.diagnostic(message, "service"))
         config_layers = (*self._skypilot_config, *filter(None, (part.get("config") for part in parts)), *flags.config)
         return task, LoadedTask(
             entry.name, spec, with_config.config, entry.after, task, config_layers, entry.sweep, entry.membership
         )
+
+
+_FILES = {"SKYPILOT_GLOBAL_CONFIG": "~/.sky/config.yaml", "SKYPILOT_PROJECT_CONFIG": ".sky.yaml"}
+
+
+def skypilot_layers(base: Path, findings: Findings) -> list[YamlNode]:
+    """Returns the contents of SkyPilot's config files, weakest first. The project's file is looked for in `base`."""
+    layers = []
+    for variable, default in _FILES.items():
+        chosen = os.environ.get(variable)
+        path = Path(os.path.expanduser(chosen)) if chosen else base / os.path.expanduser(default)
+        if not chosen and not os.path.exists(path):
+            continue
+        try:
+            documents = read_documents(path, chosen or default, findings)
+        except InputError as error:
+            findings.errors += error.diagnostics
+            continue
+        layers += [_known_part(normalize_config(document), findings) for document in documents[:1]]
+    return layers
+
+
+def _known_part(config: YamlNode, findings: Findings) -> YamlNode:
+    """Returns `config` without the keys that skyiac does not use.
+
+    An unknown key is not an error, because SkyPilot reads these files too and may know more keys.
+    """
+    unknown = [key for key in config.fields if key not in Config.known_keys()]
+    config = config.without(*SERVER_SECTIONS, *unknown)
+    try:
+        Config.model_validate(config.data())
+    except ValidationError as error:
+        for details in error.errors():
+            if details["type"] == "extra_forbidden":
+                findings.warnings.append(config.diagnostic("is not known to skyiac, and is ignored.", *details["loc"]))
+                config = _without_path(config, details["loc"])
+    return config
+
+
+def _without_path(node: YamlNode, path: tuple[str | int, ...]) -> YamlNode:
+    first, rest = path[0], path[1:]
+    if isinstance(first, int):
+        return node.with_value([_without_path(item, rest) if n == first else item for n, item in enumerate(node.items)])
+    return node.with_field(first, _without_path(node.fields[first], rest)) if rest else node.without(first)

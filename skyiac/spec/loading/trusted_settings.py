@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeVar
 from pydantic import TypeAdapter
 
 from skyiac.plugins import descriptor_of
-from skyiac.spec.config import WithSections
-from skyiac.spec.load import Loaded, LoadedTask
-from skyiac.spec.tree import Node
+from skyiac.spec.loading.load import Loaded, LoadedTask
+from skyiac.spec.models.config import WithSections
+from skyiac.spec.tree import YamlNode
 
 Commands = Mapping[str, Mapping[str, Any]]
 """The values of such settings, by task name and then by dotted path below `config`. None means the default."""
@@ -32,7 +32,7 @@ def _commands_of(task: LoadedTask) -> dict[str, Any]:
     return found
 
 
-def in_place_of_new(tasks: Sequence[LoadedTask], trusted: Iterable[LoadedTask]) -> dict[str, dict[str, Any]]:
+def trusted_substitutes(tasks: Sequence[LoadedTask], trusted: Iterable[LoadedTask]) -> dict[str, dict[str, Any]]:
     """Returns a substitute for each value that no trusted task has.
 
     The substitute comes from the trusted task of the same name, or else from the last trusted task.
@@ -85,11 +85,11 @@ def _with_value(parent: _Parent, target: str, key: str, value: Any) -> _Parent:
     return parent.model_copy(update={target: section.model_copy(update={key: value})})
 
 
-def _with_yaml_value(node: Node, path: Sequence[str], value: Any) -> Node:
+def _with_yaml_value(node: YamlNode, path: Sequence[str], value: Any) -> YamlNode:
     """Returns `node` with the value at `path` replaced, or removed if `value` is None. Adds no new key."""
     first, *rest = path
     if first not in node.fields:
         return node
     if rest:
         return node.with_field(first, _with_yaml_value(node.fields[first], rest, value))
-    return node.without(first) if value is None else node.with_field(first, Node.of(value, "the base branch"))
+    return node.without(first) if value is None else node.with_field(first, YamlNode.of(value, "the base branch"))

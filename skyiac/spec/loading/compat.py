@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from skyiac.spec.tree import Findings, Node, merged
-from skyiac.spec.units import current_spelling
+from skyiac.spec.models.units import current_spelling
+from skyiac.spec.tree import Findings, YamlNode, merged
 
 Path = tuple[str | int, ...]
 
@@ -18,12 +18,12 @@ LOGIN_LIKE = re.compile(rf"{TOKEN_LIKE.pattern}|(PASSWORD|PASSPHRASE|_KEY|^GOOGL
 """Matches more names than `TOKEN_LIKE`, for checks in which a false alarm costs little."""
 
 
-def normal_task(task: Node, findings: Findings) -> Node:
+def normalize_task(task: YamlNode, findings: Findings) -> YamlNode:
     """Returns the task with old spellings rewritten and text fields kept as typed. Warnings go to `findings`."""
     return _Rewriter(task, findings).task() if task.is_map else task
 
 
-def normal_config(config: Node) -> Node:
+def normalize_config(config: YamlNode) -> YamlNode:
     """Returns the config with each label's value as it was typed, so that `1.10` does not become `1.1`."""
     for section, fields in config.fields.items():
         if labels := fields.get("labels"):
@@ -42,25 +42,25 @@ def _env_warning(name: str, value: str) -> str | None:
     return None
 
 
-def _as_typed(node: Node) -> Node:
+def _as_typed(node: YamlNode) -> YamlNode:
     """Returns a scalar as the text that was typed, undoing YAML's conversion to a number or a boolean."""
-    return node.holding(node.text) if node.is_scalar and node.value is not None else node
+    return node.with_value(node.text) if node.is_scalar and node.value is not None else node
 
 
-def _label(node: Node) -> Node:
-    return node.holding("") if node.value is None else _as_typed(node)
+def _label(node: YamlNode) -> YamlNode:
+    return node.with_value("") if node.value is None else _as_typed(node)
 
 
-def _map_values(node: Node, change: Callable[[Node], Node]) -> Node:
-    return node.holding({key: change(child) for key, child in node.fields.items()}) if node.is_map else node
+def _map_values(node: YamlNode, change: Callable[[YamlNode], YamlNode]) -> YamlNode:
+    return node.with_value({key: change(child) for key, child in node.fields.items()}) if node.is_map else node
 
 
 class _Rewriter:
-    def __init__(self, task: Node, findings: Findings) -> None:
+    def __init__(self, task: YamlNode, findings: Findings) -> None:
         self._original = task
         self._findings = findings
 
-    def task(self) -> Node:
+    def task(self) -> YamlNode:
         task = self._without_experimental(self._original)
         for key in _SERIALISED_BY_SKYPILOT:
             if (found := task.get(key)) and found.value:
@@ -77,10 +77,10 @@ class _Rewriter:
         if resources := task.get("resources"):
             task = task.with_field("resources", self._resources(resources, ("resources",)))
         if config := task.get("config"):
-            task = task.with_field("config", normal_config(config))
+            task = task.with_field("config", normalize_config(config))
         return self._variables(task)
 
-    def _without_experimental(self, task: Node) -> Node:
+    def _without_experimental(self, task: YamlNode) -> YamlNode:
         experimental = task.get("experimental")
         if not experimental or set(experimental.fields) != {"config_overrides"}:
             return task
@@ -90,7 +90,7 @@ class _Rewriter:
             config = merged(config, current)
         return task.without("experimental").with_field("config", config)
 
-    def _variables(self, task: Node) -> Node:
+    def _variables(self, task: YamlNode) -> YamlNode:
         if envs := task.get("envs"):
             self._warn_of_changed_values(envs, ("envs",))
             for name in filter(TOKEN_LIKE.search, envs.fields):
@@ -99,23 +99,23 @@ class _Rewriter:
                 if warning := _env_warning(name, value.text):
                     self._warn(warning, "envs", name)
             task = task.with_field("envs", _map_values(envs, _as_typed))
-        secrets = task.get("secrets") or task.holding({})
+        secrets = task.get("secrets") or task.with_value({})
         if isinstance(secrets.value, list):
-            secrets = secrets.holding(self._secret_references(secrets.items))
+            secrets = secrets.with_value(self._secret_references(secrets.items))
         self._warn_of_changed_values(secrets, ("secrets",))
         if (managed := task.get("managed_secrets")) and secrets.is_map:
             names = [name for entry in managed.items for name in entry.fields or [entry.text]]
-            references = self._secret_references([Node(name, managed.file, managed.line, name) for name in names])
-            secrets = secrets.holding(references | secrets.fields)
+            references = self._secret_references([YamlNode(name, managed.file, managed.line, name) for name in names])
+            secrets = secrets.with_value(references | secrets.fields)
         return task.with_field("secrets", _map_values(secrets, _as_typed)) if secrets.value else task.without("secrets")
 
     @staticmethod
-    def _secret_references(entries: list[Node]) -> dict[str, Node]:
+    def _secret_references(entries: list[YamlNode]) -> dict[str, YamlNode]:
         """Turns references to SkyPilot's secrets server into secrets with no value, which the user must give."""
         scope = re.compile(r"^(secrets:)?((personal|workspace|global)\.)?")
-        return {scope.sub("", entry.text).partition("=")[0]: entry.holding(None) for entry in entries}
+        return {scope.sub("", entry.text).partition("=")[0]: entry.with_value(None) for entry in entries}
 
-    def _warn_of_changed_values(self, values: Node, path: Path) -> None:
+    def _warn_of_changed_values(self, values: YamlNode, path: Path) -> None:
         for name, value in values.fields.items():
             if value.is_scalar and value.value is not None and str(value.value) != value.text:
                 difference = (
@@ -125,7 +125,7 @@ class _Rewriter:
                 )
                 self._warn(f"{difference} Quote it to get the same from both.", *path, name)
 
-    def _resources(self, resources: Node, path: Path) -> Node:
+    def _resources(self, resources: YamlNode, path: Path) -> YamlNode:
         if resources.get("spot_recovery"):
             self._warn("is an old spelling. Write 'job_recovery'.", *path, "spot_recovery")
         resources = self._renamed(resources, "spot_recovery", "job_recovery", path)
@@ -148,16 +148,16 @@ class _Rewriter:
         for key in ("any_of", "ordered"):
             if (entries := resources.get(key)) and entries.items:
                 rewritten = [self._resources(entry, (*path, key, n)) for n, entry in enumerate(entries.items)]
-                resources = resources.with_field(key, entries.holding(rewritten))
+                resources = resources.with_field(key, entries.with_value(rewritten))
         return resources
 
-    def _renamed(self, node: Node, old: str, new: str, path: Path) -> Node:
+    def _renamed(self, node: YamlNode, old: str, new: str, path: Path) -> YamlNode:
         found = node.get(old)
         if found and node.get(new):
-            self._findings.errors.append(self._original.says(f"means the same as '{new}'. Keep one.", *path, old))
+            self._findings.errors.append(self._original.diagnostic(f"means the same as '{new}'. Keep one.", *path, old))
         elif found:
             node = node.with_field(new, found)
         return node.without(old)
 
     def _warn(self, message: str, *path: str | int) -> None:
-        self._findings.warnings.append(self._original.says(message, *path))
+        self._findings.warnings.append(self._original.diagnostic(message, *path))

@@ -5,17 +5,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, SecretStr, model_validator
 
-from skyiac.spec import mounts
-from skyiac.spec.config import Config
 from skyiac.spec.limits import MAX_ENV_BYTES, MAX_NODES
-from skyiac.spec.model import Model, Texts, as_list, one_of, quoted, read_with, short_for, text_or
-from skyiac.spec.mounts import DeclaredVolume, GitWorkdir, Storage, Volume
-from skyiac.spec.policy import Policy
-from skyiac.spec.queues import Queue, QueueName
-from skyiac.spec.resources import Resources
-from skyiac.spec.schedule import Schedule
-from skyiac.spec.service import Pool, Service
-from skyiac.spec.units import Seconds
+from skyiac.spec.models import mounts
+from skyiac.spec.models.base import Model, Texts, as_list, one_of, quoted, read_with, short_for, text_or
+from skyiac.spec.models.config import Config
+from skyiac.spec.models.mounts import DeclaredVolume, GitWorkdir, Storage, Volume
+from skyiac.spec.models.policy import Policy
+from skyiac.spec.models.queues import Queue, QueueName
+from skyiac.spec.models.resources import Resources
+from skyiac.spec.models.schedule import Schedule
+from skyiac.spec.models.service import Pool, Service
+from skyiac.spec.models.units import Seconds
 
 Scalar = str | float | bool | None
 

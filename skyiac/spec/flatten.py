@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterator
 
 from skyiac.names import digest
-from skyiac.spec.spellings import LOGIN_LIKE, TOKEN_LIKE
-from skyiac.spec.tree import Node
+from skyiac.spec.loading.compat import LOGIN_LIKE, TOKEN_LIKE
+from skyiac.spec.tree import YamlNode
 
 _SHOWN_SEPARATELY = ("name", "setup", "run", "secrets")
 _PASSWORD_IN_URL = re.compile(r"(://[^/:@\s]*:)([^/\s]+)@")
 
 
-def written_fields(task: Node) -> dict[str, str]:
+def written_fields(task: YamlNode) -> dict[str, str]:
     """Returns the task's fields as text, by dotted path. A secret appears by name, without its value."""
     found = dict(_leaves(task.without(*_SHOWN_SEPARATELY), ""))
-    found |= {f"secrets.{name}": "(a secret)" for name in (task.get("secrets") or task.holding({})).fields}
+    found |= {f"secrets.{name}": "(a secret)" for name in (task.get("secrets") or task.with_value({})).fields}
     # Plans are posted as pull request comments, which everyone can read and which CI does not mask.
     for path in (path for path in found if path.startswith("envs.") and TOKEN_LIKE.search(path[5:])):
         found[path] = _hidden(found[path])
@@ -24,7 +24,7 @@ def written_fields(task: Node) -> dict[str, str]:
     return found
 
 
-def without_logins(path: str, value: str) -> str:
+def masked_value(path: str, value: str) -> str:
     """Returns a field's value as a plan may show it. A short digest replaces a password, so an edit still shows."""
     if path.startswith("envs.") and LOGIN_LIKE.search(path[5:]) and not value.startswith("(hidden, "):
         return _hidden(value)
@@ -35,7 +35,7 @@ def _hidden(value: str) -> str:
     return f"(hidden, {digest(value)[:4]})"
 
 
-def _leaves(node: Node, path: str) -> Iterator[tuple[str, str]]:
+def _leaves(node: YamlNode, path: str) -> Iterator[tuple[str, str]]:
     if node.is_map:
         for key, child in node.fields.items():
             yield from _leaves(child, f"{path}.{key}" if path else key)

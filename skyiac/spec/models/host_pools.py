@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from skyiac.spec.model import Model, NotBoolean, as_list, quoted, read_with, short_for
+from skyiac.spec.models.base import Model, NotBoolean, as_list, quoted, read_with, short_for
 
 
 def _matching(what: str, pattern: str) -> AfterValidator:
@@ -41,7 +41,7 @@ class Host(_Login):
     """The address at which the pool's other hosts reach this host. The default is the one that SSH connected to."""
 
 
-class Pool(_Login):
+class HostPool(_Login):
     hosts: Annotated[
         tuple[Annotated[Host, short_for(Host, "ip", str)], ...], read_with(as_list, str | list[str | Host])
     ]
