@@ -94,7 +94,7 @@ def print_plan(plan: Plan, form: PlanFormat, view: LiveView) -> None:
         from skyiac.views.text import Style
 
         print(plan_text(plan, Style(sys.stdout)), flush=True)
-        view.warn_of(plan)
+        view.show_warnings(plan)
 
 
 @contextmanager

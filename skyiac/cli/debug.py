@@ -5,13 +5,13 @@ import platform
 import sys
 
 from skyiac import __version__
-from skyiac.views.text import inert
+from skyiac.views.text import escape_controls
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Escapes control characters, since a record may quote a file name from someone else's repository."""
-        return inert(super().format(record))
+        return escape_controls(super().format(record))
 
 
 def enable_debug_log() -> None:

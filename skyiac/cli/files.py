@@ -9,7 +9,7 @@ import typer
 from skyiac.cli import common
 from skyiac.cli.common import Format, FormatOption
 from skyiac.errors import ExitCode
-from skyiac.views.text import inert
+from skyiac.views.text import escape_controls
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def validate(
                     view.say(f"error: {error}", "red")
                 for warning in file.warnings:
                     view.say(f"warning: {warning}", "yellow")
-                print(inert(f"{file.file}: {'ok' if file.ok else 'not valid'}"), flush=True)
+                print(escape_controls(f"{file.file}: {'ok' if file.ok else 'not valid'}"), flush=True)
     raise typer.Exit(ExitCode.DONE if report.ok else ExitCode.ERROR)
 
 

@@ -111,7 +111,7 @@ def ssh(task: Reference, command: str = "", *, rank: int = 0, emit: Emit = ignor
     with Connection(target, node) as connection:
         if why := _why_storage_is_missing(connection, approved, cluster):
             emit(Warned(f"Not all of the task's storage is mounted: {why}"))
-    return target.connect(node).attach(role_command(node.site, "shell", command))
+    return target.connect(node).attach(role_command(node.agent_location, "shell", command))
 
 
 @contextmanager

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from skyiac.catalog.accelerators import GIGABYTES
 from skyiac.catalog.offering import Source
-from skyiac.commands.prices import CLOUDS, Priced, cheapest_of_each, meets, offerings_at
+from skyiac.commands.prices import CLOUDS, MachinePrice, cheapest_of_each, meets, offerings_at
 from skyiac.errors import SkyiacError, did_you_mean
 from skyiac.events import Emit, Warned, ignore
-from skyiac.planner.lookup import Reference, load_target
+from skyiac.planner.lookup import Reference, load_stack_ref
 from skyiac.plugins import all_plugins, descriptors, is_installed
 from skyiac.record import Record
 from skyiac.spec.loading.load import load_command
@@ -31,7 +31,7 @@ class GpuReport(Record):
     format_version: int = 1
     accelerators: list[GpuAvailability]
     """The accelerators of the user's own machines and clusters."""
-    prices: list[Priced]
+    prices: list[MachinePrice]
     """The machines that the clouds rent out, cheapest first."""
     sources: list[Source]
 
@@ -106,7 +106,7 @@ def _queries(reference: Reference | None, overrides: Overrides | None) -> Iterat
     if reference is None:
         loaded = load_command("true", "check", find_project(), overrides, user_config=True)
     else:
-        loaded = load_target(reference, None, overrides)[2]
+        loaded = load_stack_ref(reference, None, overrides)[2]
     loaded.findings.raise_errors()
     for task in loaded.tasks or filter(None, [loaded.outline]):
         for request in task.spec.resources.requests:

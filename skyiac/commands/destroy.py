@@ -19,7 +19,7 @@ from skyiac.names import first_few, who
 from skyiac.observe.follow import Followers
 from skyiac.observe.reports import JobReport, Result
 from skyiac.observe.snapshot import observe
-from skyiac.planner.destroy import is_over, plan_removal, removal_draft, tell_what_is_kept
+from skyiac.planner.destroy import is_over, plan_removal, removal_draft, report_kept_storage
 from skyiac.planner.folder_stacks import live_namesakes
 from skyiac.planner.inputs import check_engine_can_open
 from skyiac.planner.lookup import Reference, find_stack, source_of
@@ -39,7 +39,7 @@ from skyiac.reconciler.record import record_end, refresh
 from skyiac.state import LOCK_TIMEOUT_SECONDS, job_logs, saved_output, uploads
 from skyiac.state.entries import Destroyed, DestroyRequested
 from skyiac.state.history import History, Job
-from skyiac.state.salvage import as_if_salvaged, salvage, why_unreadable
+from skyiac.state.salvage import salvage, salvaged_view, why_unreadable
 from skyiac.state.stack import StackState
 from skyiac.targets.registry import TARGETS
 from skyiac.transport import UnreachableError, with_second_try
@@ -74,7 +74,7 @@ def destroy(
     if damage:
         advice = "Upgrade to read it." if damage.is_newer else "It is left as it is."
         emit(Warned(f"{damage.cause}. {advice} This `destroy` goes by Pulumi's state and the owner tags instead."))
-    state = as_if_salvaged(stored)
+    state = salvaged_view(stored)
 
     def ask(question: str) -> None:
         require_consent(question, yes=yes, confirm=confirm)
@@ -91,7 +91,7 @@ def destroy(
         emit(Progress(f"Stack {state.name} has nothing to destroy."))
         for other in live_namesakes(state):
             emit(Progress(f"The stack of that name that was started from {other} is separate, and is left alone."))
-        tell_what_is_kept(state, before, emit)
+        report_kept_storage(state, before, emit)
         return Result(stack=state.name)
     if forget:
         return _forget(stored, before, ask, emit, lock_timeout)
@@ -102,10 +102,10 @@ def destroy(
     what = f"{', '.join(shown.targets)} of stack" if targets else "stack"
     and_data = ", and delete its data" if delete_data else ""
     ask(f"Destroy {what} {state.name}{and_data}?")
-    return carry_out(stored, before, shown, emit, lock_timeout)
+    return execute_destroy(stored, before, shown, emit, lock_timeout)
 
 
-def carry_out(
+def execute_destroy(
     state: StackState,
     before: StackSnapshot,
     shown: Plan,
@@ -144,8 +144,8 @@ def carry_out(
             wind_down(locked, cluster, cluster.nodes, "down", snapshot)
         remove_orphans(snapshot, locked.emit)
         checkpoint = state.checkpoint()
-        if doomed & snapshot.lasting.keys():
-            _run_engine(locked, snapshot, _unprotected({**kept, **snapshot.lasting}, doomed))
+        if doomed & snapshot.persistent_storage.keys():
+            _run_engine(locked, snapshot, _unprotected({**kept, **snapshot.persistent_storage}, doomed))
             _run_engine(locked, locked.refresh(), kept)
         elif checkpoint.resources or (not checkpoint.foreign and (checkpoint.entries or checkpoint.was_interrupted)):
             _run_engine(locked, snapshot, kept)
@@ -160,7 +160,7 @@ def carry_out(
         locked.emit(Progress(f"Destroyed stack {state.name}."))
         if checkpoint.foreign:
             locked.emit(Progress(f"Left {first_few(checkpoint.foreign)}, which skyiac did not make."))
-        tell_what_is_kept(state, after, locked.emit)
+        report_kept_storage(state, after, locked.emit)
     job_logs.trim(state, state.approval())
     if used and shown.delete_data:
         reasons = " ".join(kept_for_others(snapshot.storage[name], users) for name, users in used.items())
@@ -174,7 +174,7 @@ def _data_to_delete(shown: Plan, snapshot: StackSnapshot) -> tuple[set[GroupKey]
 
     Storage that another `up` has made since the plan was shown stays too, unless it lives and dies with a task's nodes.
     """
-    deletable = snapshot.storage.keys() - (() if shown.delete_data else snapshot.lasting.keys())
+    deletable = snapshot.storage.keys() - (() if shown.delete_data else snapshot.persistent_storage.keys())
     used = snapshot.used_by_others(deletable)
     shared = snapshot.last_approval.shared if snapshot.last_approval else ()
     listed = {GroupKey.parse(change.task) for change in shown.changes} | {
@@ -253,11 +253,14 @@ def _run_engine(locked: LockedStack, before: StackSnapshot, kept: Graph) -> None
     from skyiac.engine import driver
 
     try:
-        has_gaps = any(
-            cluster.has_gaps and (cluster.target.bills or cluster.key.is_data) for cluster in before.clusters.values()
+        has_missing_resources = any(
+            cluster.has_missing_resources and (cluster.target.bills or cluster.key.is_data)
+            for cluster in before.clusters.values()
         )
         may_go = approved_to_go(locked.stack, _deletions(before, kept), before)
-        driver.apply(locked.stack, kept, settled(kept, ()), may_go, locked.emit, refresh=has_gaps, is_destroy=True)
+        driver.apply(
+            locked.stack, kept, settled(kept, ()), may_go, locked.emit, refresh=has_missing_resources, is_destroy=True
+        )
     except EngineError as error:
         snapshot = locked.refresh()
         nodes = [node for cluster in snapshot.clusters.values() for node in cluster.nodes_left]
@@ -280,11 +283,11 @@ def _deletions(snapshot: StackSnapshot, kept: Graph) -> list[Step]:
 
 def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot, data: Graph) -> NoReturn:
     """Deletes every resource that no other work uses, and then raises an error that names the rest."""
-    kept = {**snapshot.in_use, **snapshot.lasting, **data}
+    kept = {**snapshot.in_use, **snapshot.persistent_storage, **data}
     if steps := _deletions(snapshot, kept):
         apply(locked, kept, steps, snapshot)
     kept_for_users = ", ".join(f"{group.kind} {group.name}" for group in snapshot.in_use)
-    users = [user for name in snapshot.in_use for user in snapshot.clusters[name].seen.used_by]
+    users = [user for name in snapshot.in_use for user in snapshot.clusters[name].observation.used_by]
     raise SkyiacError(
         f"All is gone but {kept_for_users}, which is in use by {first_few(users)}. "
         "Run `destroy` again when that work has ended or moved."
@@ -305,7 +308,7 @@ def _forget(
         state.ledger.append(DestroyRequested())
         for job in (job for jobs in state.ledger.read_copy().jobs.values() for job in jobs.values() if job.is_active):
             record_end(state, replace(job, status="LOST", detail=f"the stack was forgotten by {who()}"))
-        state.set_checkpoint_aside()
+        state.drop_own_resources()
         locked.refresh()
         _forget_credentials(state, before)
         uploads.drop_unused(state, (), ())

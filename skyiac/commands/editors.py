@@ -53,7 +53,7 @@ def serve_ssh(task: Reference, *, rank: int = 0) -> int:
     target, node = _remote_node(task, rank)
     Connection(target, node).close()
     public_key = _ensure_key().with_suffix(".pub").read_text().strip()
-    return target.connect(node).attach(role_command(node.site, "sshd", public_key))
+    return target.connect(node).attach(role_command(node.agent_location, "sshd", public_key))
 
 
 def _remote_node(task: Reference, rank: int) -> tuple[Target, Node]:

@@ -13,7 +13,7 @@ from skyiac import git
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, Warned, ignore
 from skyiac.names import ascii_name, safe_name
-from skyiac.planner.folder_stacks import carry_over, folder_stacks, is_standing
+from skyiac.planner.folder_stacks import carry_over, folder_stacks, is_live_stack
 from skyiac.plugins import descriptors
 from skyiac.spec.models.location import parse_infra
 from skyiac.spec.project import YAML_SUFFIXES, Project, project_in
@@ -121,7 +121,7 @@ def _adopt_folder_stacks(project: Project, written: list[Path], emit: Emit) -> N
         return
     for carried in stacks:
         carry_over(project, carried, written)
-    for stack in (found.stored for found in stacks if is_standing(found.stored)):
+    for stack in (found.stored for found in stacks if is_live_stack(found.stored)):
         emit(Progress(f"Stack {stack.name}, which was started in this folder, now belongs to the project."))
         if project.backend_url and not stack.project.backend_url and not os.environ.get("SKYIAC_STATE"):
             emit(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Progress, ignore
 from skyiac.graph import GroupKey
-from skyiac.lifecycle.phase import in_force
+from skyiac.lifecycle.phase import current_phases
 from skyiac.lifecycle.recovery import end_of
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, who
@@ -31,7 +31,7 @@ def queue(stack: Reference, *, active_only: bool = False) -> Result:
         for note in history.notes
         if note.task in names
     ]
-    for name, phase in in_force(snapshot).items():
+    for name, phase in current_phases(snapshot).items():
         if name in names and phase.run and phase.state in ("CRASH_LOOP", "BUDGET_SPENT"):
             at, by = end_of(phase.run), phase.run.created.by
             events.append(EventReport(at=at, by=by, task=name, kind="gave_up", reason=phase.reason))
@@ -39,7 +39,7 @@ def queue(stack: Reference, *, active_only: bool = False) -> Result:
     return Result(stack=state.name, jobs=list(map(JobReport.of, jobs)), events=events)
 
 
-def call_off(state: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
+def cancel_pending_tasks(state: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
     """Records that these tasks, which are still waiting for a job, are not to be started."""
     for name in names:
         state.ledger.append(
@@ -56,7 +56,7 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
     """
     state, task = open_stack(stack)
     snapshot = refresh(state)
-    names, phases = task_names(state, snapshot, task), in_force(snapshot)
+    names, phases = task_names(state, snapshot, task), current_phases(snapshot)
     pending = [name for name in names if name in phases and phases[name].is_pending]
     recovering = [run for name in pending if (run := phases[name].run) and phases[name].state == "RECOVERING"]
     if job_ids:
@@ -69,7 +69,7 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
     includes_waiting = not job_ids and (all_jobs or (len(names) == 1 and not jobs))
     unstarted = [name for name in pending if includes_waiting or phases[name].run in jobs]
     # This comes first, so that no waiting task takes the place of a cancelled job.
-    call_off(state, snapshot, unstarted, emit)
+    cancel_pending_tasks(state, snapshot, unstarted, emit)
     if not unstarted and not any(job.is_active for job in jobs):
         emit(Progress("No such job is under way, so nothing was cancelled."))
     for name in names:

@@ -9,7 +9,7 @@ from typing import IO
 from skyiac.agent.logs.joblog import stream_name
 from skyiac.errors import ExitCode, NotFoundError, SkyiacError, worst
 from skyiac.events import Emit, Event, Output, Progress, Warned, ignore
-from skyiac.lifecycle.phase import in_force
+from skyiac.lifecycle.phase import current_phases
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted, first_few
 from skyiac.observe.follow import Followers, follow_to_the_end
@@ -40,7 +40,7 @@ class Runs:
 
     def __init__(self, stack: StackState, snapshot: StackSnapshot, names: Sequence[str], emit: Emit) -> None:
         self._stack, self._names, self._emit = stack, names, emit
-        self._snapshot, self._phases = snapshot, in_force(snapshot)
+        self._snapshot, self._phases = snapshot, current_phases(snapshot)
         self._latest: dict[str, Job] = {}
         self._last_seen_id = {name: snapshot.history.last_job_id(name) for name in names}
 
@@ -97,7 +97,7 @@ class Runs:
                 if is_fresh and self._stack.ledger.read().length == self._snapshot.history.length:
                     continue
             self._snapshot = refresh(self._stack)
-            self._phases = in_force(self._snapshot)
+            self._phases = current_phases(self._snapshot)
             for name in self._names:
                 new = [job for job in self._snapshot.jobs_of(name) if job.id > self._last_seen_id[name]]
                 self._last_seen_id[name] = self._snapshot.history.last_job_id(name)
@@ -143,7 +143,7 @@ def logs(
         jobs = [find_job(state, snapshot, only_task(state, names), job_id)]
     else:
         jobs = [job for name in names for job in snapshot.jobs_of(name)[-1:]]
-    phases = in_force(snapshot)
+    phases = current_phases(snapshot)
     coming = [
         approved
         for name in names

@@ -7,7 +7,7 @@ from contextlib import suppress
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.cost import total
 from skyiac.names import printable
-from skyiac.planning.describe_storage import holdings
+from skyiac.planning.describe_storage import storage_in
 from skyiac.record import Record
 from skyiac.state import known_states
 from skyiac.state.backend import Backend
@@ -50,7 +50,7 @@ def _what_bills(stack: StackState, current: Backend) -> OtherStack | None:
         resources = stack.checkpoint().resources
         recorded = {group.name: sum(map(is_node, resources[group])) for group in resources if group.is_task}
         nodes, prices = _as_last_seen(stack, recorded) if recorded else (0, [])
-        storage = [stored.title for stored in holdings(resources).values()]
+        storage = [stored.title for stored in storage_in(resources).values()]
         if not (nodes or storage):
             return None
         return OtherStack(

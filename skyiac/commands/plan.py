@@ -22,7 +22,7 @@ from skyiac.spec.loading.load import load
 from skyiac.spec.loading.trusted_settings import with_commands
 from skyiac.spec.project import find_project
 from skyiac.state.backend import Backend
-from skyiac.state.salvage import as_if_salvaged
+from skyiac.state.salvage import salvaged_view
 
 
 def plan(
@@ -95,7 +95,7 @@ def _plan_destroy(
     if base is None:
         if offline and Backend.of(find_project()).folder is None:
             raise SkyiacError("The state is not on this machine. Leave --offline out, or add --base.")
-        stack = as_if_salvaged(find_stack(stack_ref, options.stack))
+        stack = salvaged_view(find_stack(stack_ref, options.stack))
     else:
         name = (base.old or load(base.path, base.project, name=base.name)).name
         stack = without_state(base.project, name) if offline else stack_named(base.project, name)

@@ -1,10 +1,10 @@
 """`stop`, `start` and `autostop`: stop and start nodes, by hand or by timer, and keep their disks."""
 
 from skyiac.commands.confirm import require_consent
-from skyiac.commands.jobs import call_off
+from skyiac.commands.jobs import cancel_pending_tasks
 from skyiac.errors import SkyiacError
 from skyiac.events import Confirm, Emit, Progress, ignore
-from skyiac.lifecycle.phase import in_force
+from skyiac.lifecycle.phase import current_phases
 from skyiac.lifecycle.saving import is_save_due
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted, who
@@ -41,10 +41,10 @@ def stop(stack: Reference, *, yes: bool = False, confirm: Confirm | None = None,
             (job.task, job.id) not in agreed for cluster in clusters for job in snapshot.active(cluster.task)
         ):
             raise SkyiacError("A job has just been submitted, so nothing was stopped. Run the command again.")
-        phases = in_force(snapshot)
+        phases = current_phases(snapshot)
         # Pending tasks are cancelled first, or they would take the place of the jobs that end.
         pending = [name for name in task_names(state, snapshot, task) if name in phases and phases[name].is_pending]
-        call_off(state, snapshot, pending, emit)
+        cancel_pending_tasks(state, snapshot, pending, emit)
         for cluster in clusters:
             running = cluster.nodes_that_are("up")
             cancel_jobs(state, cluster, snapshot.active(cluster.task), f"its nodes were stopped by {who()}")
@@ -129,7 +129,7 @@ def autostop(
 
 
 def _require_stoppable(cluster: Cluster, advice: str) -> None:
-    if why := cluster.seen.why_no_stop:
+    if why := cluster.observation.why_no_stop:
         raise SkyiacError(f"The nodes of {cluster.task} are still running: {why}. {advice}")
     if cluster.target.power is None:
         raise SkyiacError(f"The nodes of {cluster.task} are on {cluster.target.name}, which cannot stop them. {advice}")

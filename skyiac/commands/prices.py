@@ -17,7 +17,7 @@ from skyiac.spec.models.location import Location
 CLOUDS = priced_clouds()
 
 
-class Priced(Record):
+class MachinePrice(Record):
     """One machine type, in the region where it costs least."""
 
     infra: str
@@ -105,7 +105,7 @@ def meets(name: str, memory_gb: int | None, wanted: Accelerator) -> bool:
     return name.lower() == wanted.name.lower() or (memory_gb is not None and wanted.fits_memory(maker(name), memory_gb))
 
 
-def cheapest_of_each(offerings: Sequence[Offering]) -> list[Priced]:
+def cheapest_of_each(offerings: Sequence[Offering]) -> list[MachinePrice]:
     """Returns each machine type at its cheapest region, sorted by price with unknown prices last.
 
     Between regions, a tie goes to a price that is not an estimate, and then to the first region by name.
@@ -121,7 +121,7 @@ def cheapest_of_each(offerings: Sequence[Offering]) -> list[Priced]:
     )
 
 
-def _priced(places: Sequence[Offering]) -> Priced:
+def _priced(places: Sequence[Offering]) -> MachinePrice:
     best = min(
         places, key=lambda place: (place.hourly_usd is None, place.hourly_usd or 0, place.is_estimate, place.region)
     )
@@ -131,7 +131,7 @@ def _priced(places: Sequence[Offering]) -> Priced:
         default=None,
     )
     count = best.accelerator_count
-    return Priced(
+    return MachinePrice(
         infra=best.cloud,
         accelerator=best.accelerator or "",
         count=int(count) if count.is_integer() else count,

@@ -98,7 +98,9 @@ def _move(source: Backend, destination: Backend, emit: Emit, lock_timeout: float
 
         def lock_all() -> None:
             for stack in (stack for stack in all_stacks(source) if stack.key() not in locked):
-                locks.enter_context(stack.bare_lock("state move", lambda text: emit(Progress(text)), lock_timeout))
+                locks.enter_context(
+                    stack.lock_even_if_moving("state move", lambda text: emit(Progress(text)), lock_timeout)
+                )
                 wait_for_engine(stack, emit, lock_timeout)
                 locked.add(stack.key())
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from skyiac.commands.other_projects import OtherStack, other_stacks
 from skyiac.errors import SkyiacError
 from skyiac.graph import GroupKey
-from skyiac.lifecycle.phase import State, TaskPhase, in_force
+from skyiac.lifecycle.phase import State, TaskPhase, current_phases
 from skyiac.lifecycle.saving import why_nodes_stay
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, printable
 from skyiac.observe.background import in_background, results_by
 from skyiac.observe.reports import JobReport, endpoints_of
 from skyiac.observe.snapshot import observe
-from skyiac.planner.folder_stacks import goes_by_its_name, stacks_of
+from skyiac.planner.folder_stacks import is_reachable_by_name, stacks_of
 from skyiac.planner.lookup import Reference, open_stack, task_names
 from skyiac.record import Record
 from skyiac.spec.project import find_project
@@ -28,7 +28,7 @@ from skyiac.state.stack import StackState
 from skyiac.storage.model import StorageStatus
 from skyiac.targets.api.placement import Placement
 from skyiac.targets.cluster import ClusterStatus
-from skyiac.targets.storage_drivers import core_of, driver_for
+from skyiac.targets.storage_drivers import data_resource_of, driver_for
 
 TIMEOUT_SECONDS = 15
 _LONGEST_TIMEOUT_SECONDS = 86_400
@@ -108,7 +108,7 @@ def status(stack: Reference | None = None, *, timeout: float = TIMEOUT_SECONDS) 
         backend = Backend.of(project)
         states = stacks_of(project, backend)
         names = Counter(state.name for state in states)
-        states = [state for state in states if names[state.name] == 1 or goes_by_its_name(state, project, backend)]
+        states = [state for state in states if names[state.name] == 1 or is_reachable_by_name(state, project, backend)]
         calls = {state: partial(_status_if_live, state, timeout) for state in states}
         find_others = partial(other_stacks, backend, states)
     deadline = time.monotonic() + timeout
@@ -149,7 +149,7 @@ def _stack_status(
     storage |= results_by(
         deadline, {name: partial(_with_size, name, stored, snapshot) for name, stored in storage.items()}
     )
-    phases = in_force(snapshot)
+    phases = current_phases(snapshot)
     folder = None if state.project.is_declared else state.project.stack_folder
     found = StackStatus(
         name=state.name,
@@ -170,7 +170,7 @@ def _stack_status(
 
 def _with_size(group: GroupKey, storage: StorageStatus, snapshot: StackSnapshot) -> StorageStatus:
     """Returns `storage` with its measured size and price, or unchanged if it cannot be listed."""
-    core, measured = core_of(group, snapshot.clusters[group].existing), None
+    core, measured = data_resource_of(group, snapshot.clusters[group].existing), None
     with suppress(SkyiacError, OSError):
         measured = driver_for(storage.store).bytes_in(core) if core else None
     if measured is None:
@@ -201,7 +201,7 @@ def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) ->
     return TaskStatus(
         name=name,
         status="PENDING" if is_pending else cluster.status if cluster else "DOWN",
-        detail=why.reason if (why := cluster and (cluster.wait or cluster.ending)) else "",
+        detail=why.reason if (why := cluster and (cluster.wait or cluster.termination)) else "",
         held_because=held_because,
         state=phase.state if phase else None,
         state_reason=phase.reason if phase else "",

@@ -21,7 +21,7 @@ from skyiac.planner.lookup import Reference
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.plan_files import inputs_for, is_plan_file, project_of, read_plan, require_appliable, require_fresh
 from skyiac.planning.build import Draft, propose
-from skyiac.plans.file import SavedPlan, beyond
+from skyiac.plans.file import SavedPlan, unapproved_changes
 from skyiac.plans.model import Plan
 from skyiac.reconciler import outcome
 from skyiac.reconciler.approve import approve, same_input
@@ -83,7 +83,7 @@ def up(
         shown = propose(draft, draft.snapshot, options)
     if (last := draft.snapshot.last_approval) and inputs.stack.project.stack_folder:
         with suppress(OSError):  # The stack's folder may have been moved, even if there is nothing to approve.
-            inputs.stack.note_folder(last)
+            inputs.stack.record_folder(last)
     with Followers(inputs.stack, emit, refresh) as followers:
         job_inputs = JobInputs(inputs.stack, inputs.manifests, inputs.secrets())
         reconciler = Reconciler(inputs.stack, shown.approval, draft.snapshot, job_inputs, followers, "up")
@@ -104,7 +104,7 @@ def _require_within_saved_plan(saved: SavedPlan, fresh: Plan, stack: StackState)
     require_fresh(saved, stack, stack.ledger.read())
     if any(task.action == "refuse" for task in fresh.tasks if task in saved.plan.tasks):
         return  # The saved plan already showed this refusal, which `_get_consent` reports.
-    if excess := beyond(fresh, saved.plan, same_names=saved.state_id == stack.backend.id()):
+    if excess := unapproved_changes(fresh, saved.plan, same_names=saved.state_id == stack.backend.id()):
         raise SkyiacError(
             f"The plan is stale: things have changed since it was made, and `up` would now also {first_few(excess)}. "
             "Nothing was changed. Make a new plan."
@@ -112,7 +112,7 @@ def _require_within_saved_plan(saved: SavedPlan, fresh: Plan, stack: StackState)
 
 
 def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
-    from skyiac.commands.destroy import carry_out
+    from skyiac.commands.destroy import execute_destroy
 
     stack = _stack_to_destroy(saved)
     require_fresh(saved, stack, stack.ledger.read())
@@ -125,7 +125,7 @@ def _destroy(saved: SavedPlan, emit: Emit, lock_timeout: float) -> Result:
     _require_within_saved_plan(saved, fresh, stack)
     emit(Planned(fresh))
     require_no_violations(fresh)
-    return carry_out(stack, before, fresh, emit, lock_timeout, partial(require_fresh, saved, stack))
+    return execute_destroy(stack, before, fresh, emit, lock_timeout, partial(require_fresh, saved, stack))
 
 
 def _stack_to_destroy(saved: SavedPlan) -> StackState:

@@ -131,7 +131,7 @@ def reveal(state: StackState, key: Key, output: str) -> str:
     return str(json.loads(secret["plaintext"]))
 
 
-def try_key(state: StackState, emit: Emit) -> None:
+def check_key_access(state: StackState, emit: Emit) -> None:
     """Raises unless the key service lets this user decrypt the stack, or encrypt a new one. Writes no state."""
     try:
         reader = EventReader({}, ignore)

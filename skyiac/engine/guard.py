@@ -10,7 +10,7 @@ from skyiac.state.stack import StackState
 from skyiac.targets.registry import target_of
 
 
-def foreign_parts(stack: StackState, checkpoint: Checkpoint) -> tuple[str, ...]:
+def foreign_contents(stack: StackState, checkpoint: Checkpoint) -> tuple[str, ...]:
     """Returns the names of whatever skyiac did not make in the Pulumi stack of this name."""
     if checkpoint.foreign or checkpoint.resources:
         return checkpoint.foreign
@@ -22,7 +22,7 @@ def foreign_parts(stack: StackState, checkpoint: Checkpoint) -> tuple[str, ...]:
 def require_own(stack: StackState, checkpoint: Checkpoint | None = None) -> None:
     """Raises if the Pulumi stack holds anything that skyiac did not make, since an update would delete that."""
     checkpoint = checkpoint or stack.checkpoint()
-    if not (parts := foreign_parts(stack, checkpoint)):
+    if not (parts := foreign_contents(stack, checkpoint)):
         return
     advice = "Give skyiac's stack another name: rename its file, or add --stack NAME."
     if checkpoint.resources:
@@ -54,10 +54,10 @@ def check_run(
             elif new.inputs != old.inputs and target_of(old.type).diff(old, new)[0]:
                 unapproved.append(f"replace {old.name}")
     if unapproved:
-        raise not_in_the_plan(stack, unapproved)
+        raise unapproved_steps_error(stack, unapproved)
 
 
-def not_in_the_plan(stack: StackState, steps: list[str]) -> SkyiacError:
+def unapproved_steps_error(stack: StackState, steps: list[str]) -> SkyiacError:
     return SkyiacError(
         f"The engine would {first_few(steps)}, which the approved plan does not list, so it was not started. "
         f"`skyiac up {stack.name}` and `skyiac destroy {stack.name}` each show a new plan."

@@ -8,7 +8,7 @@ from pulumi.automation.events import StepEventMetadata
 
 from skyiac.events import Emit, ResourceProgress
 from skyiac.graph import TASK_COMPONENT, Graph, GroupKey, Key, Operation, Resource, Step
-from skyiac.state.checkpoint import key_in, name_in
+from skyiac.state.checkpoint import key_in, name_from_urn
 
 _OPERATIONS: dict[OpType, Operation] = {
     OpType.CREATE: "create",
@@ -36,7 +36,7 @@ class EventReader:
         if (diagnostic := event.diagnostic_event) and diagnostic.severity == "error":
             text = re.sub(r"<\{%.*?%\}>|\x1b\[[\d;]*m", "", diagnostic.message).strip()
             if not re.fullmatch(r"(update|preview|destroy) (failed|cancell?ed)", text):
-                self.errors.append(f"{name_in(diagnostic.urn)}: {text}" if diagnostic.urn else text)
+                self.errors.append(f"{name_from_urn(diagnostic.urn)}: {text}" if diagnostic.urn else text)
                 if diagnostic.urn:
                     key = key_in(diagnostic.urn)
                     self.error_texts[key] = f"{self.error_texts.get(key, '')}\n{text}".strip()
@@ -54,10 +54,10 @@ class EventReader:
         if state is None or metadata.op not in _OPERATIONS or not is_ours:
             return None
         operation = _OPERATIONS[metadata.op]
-        resource = Resource(type=metadata.type, name=name_in(metadata.urn), inputs=dict(state.inputs or {}))
+        resource = Resource(type=metadata.type, name=name_from_urn(metadata.urn), inputs=dict(state.inputs or {}))
         return Step(
             operation=operation,
-            group=GroupKey.parse(name_in(state.parent)),
+            group=GroupKey.parse(name_from_urn(state.parent)),
             resource=resource if operation == "delete" else self._desired[resource.key],
             changed=tuple(sorted((metadata.keys if operation == "replace" else metadata.diffs) or ())),
         )

@@ -47,7 +47,7 @@ class Connection:
             raise SilenceError(error_text)
         _log.debug("%s: connecting", node.name)
         started = time.monotonic()
-        self._stream = target.connect(node).open(session_command(node.site))
+        self._stream = target.connect(node).open(session_command(node.agent_location))
         self._channel = Channel(self._stream.reader, self._stream.writer)
         try:
             with within(_GREETING_SECONDS, self._stream, node.name):

@@ -40,7 +40,7 @@ def settings_for(node: Node, nodes: Sequence[Node], shared: Message) -> Settings
 
 
 def own_settings(node: Node) -> Settings:
-    site = node.site
+    site = node.agent_location
     return {
         "rank": node.rank,
         "profile": site.profile,

@@ -170,9 +170,9 @@ def _bring_up(
         actions.starting.append(task)
         return
     in_the_way = jobs_in_the_way(active, steps, phase.run.id if phase.run else None)
-    if not _is_clear(in_the_way, task.intent.cancels, actions) or not phase.has_turn:
+    if not _is_clear(in_the_way, task.intent.cancels, actions) or not phase.may_start:
         return
-    if earlier := to_fence(task, phase, snapshot):
+    if earlier := job_to_fence(task, phase, snapshot):
         fence = snapshot.history.recovering.get(task.name)
         if fence is None or fence.job != earlier.id:
             actions.recover.append(task)
@@ -202,7 +202,7 @@ def jobs_in_the_way(active: Sequence[Job], steps: Sequence[Step], own_job: int |
     return [job for job in active if disrupts(steps) or (job.created.job_kind != "exec" and job.id != own_job)]
 
 
-def to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> Job | None:
+def job_to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) -> Job | None:
     """Returns the job that must be known to have stopped before the task runs again.
 
     A lost job may still be running on the nodes that are left.

@@ -34,7 +34,7 @@ def steps_for(group: GroupKey, wanted: Sequence[Resource], cluster: Cluster | No
             add("update", resource, ["it will be kept after `destroy`" if resource.protect else "it will not be kept"])
         elif is_node(resource) and gains_a_node and target.nodes_go_together:
             add("replace", resource, ["the nodes are made together, and one has gone"])
-        elif not is_node(resource) and resource.key in cluster.seen.edits:
+        elif not is_node(resource) and resource.key in cluster.observation.edits:
             add("update", resource, ["it was edited from outside"])
     for resource in existing.values():
         add("delete", resource)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from skyiac.state.approval import ApprovedTask
-from skyiac.targets.log_stores.registry import describe, destination_of, shipping_order
+from skyiac.targets.log_stores.registry import describe, destination_of, shipping_settings
 from skyiac.targets.registry import is_on_this_machine
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def with_logs(drafted: ApprovedTask, task: LoadedTask, project: str, stack: str,
 
 def log_settings(task: ApprovedTask) -> dict[str, Any]:
     """Returns only the log settings that are set, so that the settings digest of a task with none is unchanged."""
-    order = task.log_store and shipping_order(task.log_store, task.pin.placement.region)
+    order = task.log_store and shipping_settings(task.log_store, task.pin.placement.region)
     return {key: value for key, value in (("log_store", order), ("log_limits", task.log_limits)) if value}
 
 

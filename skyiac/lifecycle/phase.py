@@ -66,14 +66,14 @@ class TaskPhase:
     """The time at which the task's job is to be cancelled."""
 
     @property
-    def has_turn(self) -> bool:
+    def may_start(self) -> bool:
         """True if no other task has to go first, so that this one may get its nodes and its job."""
         return self.state in ("STARTING", "RECOVERING")
 
     @property
     def is_pending(self) -> bool:
         """True if the task has a job, or another attempt of one, still to be submitted."""
-        return self.has_turn or self.state == "WAITING"
+        return self.may_start or self.state == "WAITING"
 
     @property
     def is_running(self) -> bool:
@@ -109,7 +109,7 @@ def phases(approval: Approval, snapshot: StackSnapshot) -> dict[str, TaskPhase]:
     return by_task
 
 
-def in_force(snapshot: StackSnapshot) -> dict[str, TaskPhase]:
+def current_phases(snapshot: StackSnapshot) -> dict[str, TaskPhase]:
     """Returns the tasks' phases under the approval in force, or nothing if the stack has no such approval."""
     return phases(snapshot.approval, snapshot) if snapshot.approval else {}
 

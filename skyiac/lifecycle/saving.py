@@ -34,9 +34,9 @@ def failed_save(jobs: list[Job]) -> str | None:
     return f"job {last.id} could not save its results ({last.unsaved})" if last and last.unsaved else None
 
 
-def fell_short(jobs: list[Job]) -> bool:
+def has_incomplete_results(jobs: list[Job]) -> bool:
     """Whether the task's own storage may lack what one of these jobs made."""
-    return any(job.fell_short for job in jobs)
+    return any(job.has_incomplete_results for job in jobs)
 
 
 def has_left_files(cluster: Cluster) -> bool:
@@ -51,7 +51,7 @@ def is_save_due(task: ApprovedTask, cluster: Cluster, snapshot: StackSnapshot) -
         is_wanted = not all(job.created.has_storage for job in jobs)
     else:
         is_wanted = keeps_output(task) or has_left_files(cluster)
-    if not (jobs and (is_wanted or fell_short(jobs))):
+    if not (jobs and (is_wanted or has_incomplete_results(jobs))):
         return False
     if last is None or last.job < jobs[-1].id:
         return True

@@ -64,7 +64,7 @@ class StackSnapshot:
     @property
     def in_use(self) -> dict[GroupKey, Sequence[Resource]]:
         """The shared resources that other people's work still uses. They are kept, whatever the stack says."""
-        return {key: cluster.existing for key, cluster in self.clusters.items() if cluster.seen.used_by}
+        return {key: cluster.existing for key, cluster in self.clusters.items() if cluster.observation.used_by}
 
     @property
     def storage(self) -> dict[GroupKey, StorageStatus]:
@@ -73,7 +73,7 @@ class StackSnapshot:
         return {key: status for key, resources in groups if (status := storage_status_of(key, resources))}
 
     @property
-    def lasting(self) -> dict[GroupKey, Sequence[Resource]]:
+    def persistent_storage(self) -> dict[GroupKey, Sequence[Resource]]:
         """The buckets and volumes that only --delete-data removes."""
         return {key: self.clusters[key].existing for key, status in self.storage.items() if status.persistent}
 

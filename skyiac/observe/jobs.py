@@ -151,8 +151,8 @@ class JobObserver:
 
     def _not_on_the_head(self, job: Job, cluster: Cluster) -> JobObservation:
         was_deferred = job.created.was_deferred
-        if was_deferred and cluster.ending:
-            return JobObservation(_ended_by(job, replace(cluster.ending, had_started=False)), never_arrived=True)
+        if was_deferred and cluster.termination:
+            return JobObservation(_ended_by(job, replace(cluster.termination, had_started=False)), never_arrived=True)
         if was_deferred and cluster.has_deferred_job and not cluster.nodes_that_are("gone"):
             wait = cluster.wait
             return JobObservation(
@@ -180,7 +180,7 @@ class JobObserver:
         # What a node saves may lack its oldest jobs, but never its newest.
         is_accounted_for = bool(record) or (saved is not None and job.id >= max(saved.job_ids(), default=0))
         never_started = is_complete and last_seen.started_at is None
-        termination = cluster.ending if cluster and head else None
+        termination = cluster.termination if cluster and head else None
         if not last_seen.is_active:
             job = _blame_a_lost_node(last_seen, cluster, range(job.created.num_nodes)) if cluster else last_seen
         elif job.cancelled_by:
@@ -210,7 +210,7 @@ def _blame_a_lost_node(job: Job, cluster: Cluster, ranks: Collection[int]) -> Jo
     """A script that failed after another rank's node had gone is not at fault, so the job takes that node's cause."""
     if job.status not in ("LOST", "FAILED", "FAILED_SETUP") or cluster.target.runs_on_this_machine:
         return job
-    for termination in (node.ending for node in cluster.again().nodes if node.ending and node.rank in ranks):
+    for termination in (node.termination for node in cluster.again().nodes if node.termination and node.rank in ranks):
         if job.status == "LOST" or (termination.at and job.ended_at and termination.at <= job.ended_at):
             return _ended_by(job, termination)
     return job

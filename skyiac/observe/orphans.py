@@ -16,7 +16,7 @@ def find_orphans(snapshot: StackSnapshot, *, with_gone: bool = False) -> dict[st
         # A task's first resource is recorded before any other is begun, so a task with none has no orphans.
         if finder and (
             not task
-            or cluster.has_gaps
+            or cluster.has_missing_resources
             or {resource.key for resource in pinned} - {resource.key for resource in cluster.resources}
         ):
             keep = cluster.existing if with_gone else cluster.resources

@@ -103,7 +103,7 @@ class Result(Record):
 def endpoints_of(task: ApprovedTask, cluster: Cluster) -> list[str]:
     """The addresses of the task's ports. A private port has none, since nothing outside the stack can reach it."""
     own = (f"{cluster.nodes[0].address}:{port}" for port in task.ports)
-    found = own if cluster.seen.endpoints is None else cluster.seen.endpoints
+    found = own if cluster.observation.endpoints is None else cluster.observation.endpoints
     return [endpoint for endpoint in found if endpoint.rpartition(":")[2] not in task.pin.private_ports]
 
 

@@ -38,8 +38,8 @@ def why_stop_waiting(cluster: Cluster | None, timeouts: Mapping[str, int], *, is
     With `is_pending`, the task has no job yet and any node that has ended counts, or it would be made again for ever.
     """
     for node in cluster.nodes if cluster else ():
-        if node.ending and (is_pending or node.ending.cause == "failed_to_start"):
-            return node.ending.reason
+        if node.termination and (is_pending or node.termination.cause == "failed_to_start"):
+            return node.termination.reason
     if not (wait := cluster.wait if cluster else None):
         return None
     if wait.stage in timeouts and time.time() - wait.since > timeouts[wait.stage]:

@@ -81,13 +81,13 @@ def plan_identity(
     # A simulated snapshot has the resources of all its tasks, though those of ephemeral tasks would have gone.
     kept = [name for name, task in {**tasks, **excluded}.items() if not (snapshot.revision and task.is_ephemeral)]
     has_a_machine = CONTROLLER in tasks and TARGETS[tasks[CONTROLLER].pin.placement.infra].bills
-    storage_groups = [*(group.resources for group in storage), *snapshot.lasting.values()]
+    storage_groups = [*(group.resources for group in storage), *snapshot.persistent_storage.values()]
     request = IdentityRequest(
         owner=owner,
         pins={name: task.pin for name, task in tasks.items()},
         excluded=[task.pin for task in excluded.values()],
         existing={name: made[name] for name in (*kept, *busy) if name in made},
-        at_work=[resource for name in busy for resource in made[name]],
+        running=[resource for name in busy for resource in made[name]],
         data=[resource for group in storage_groups for resource in group],
         state=state_part() if has_a_machine else StatePart(),
         offline=offline,

@@ -58,7 +58,7 @@ def removal_draft(
         raise SkyiacError(f"Stack {stack.name} is wholly or partly destroyed. Leave --target out to finish that.")
     others = tuple(task for task in last.tasks if task.name not in names)
     used = {mount.data.group for task in others for mount in task.pin.mounts if mount.data}
-    used |= snapshot.used_by_others(snapshot.storage.keys() - snapshot.lasting.keys() - used).keys()
+    used |= snapshot.used_by_others(snapshot.storage.keys() - snapshot.persistent_storage.keys() - used).keys()
     shared = tuple(group for group in last.shared if group.key in used or not group.key.is_data)
     stored_policies = {origin: Policy.stored(rules) for origin, rules in last.policies.items()}
     return Draft(
@@ -76,13 +76,13 @@ def removal_draft(
 
 def is_over(stack: StackState, snapshot: StackSnapshot, *, delete_data: bool) -> bool:
     """Whether `destroy` has nothing left to do."""
-    left = snapshot.clusters.keys() - (() if delete_data else snapshot.lasting.keys())
+    left = snapshot.clusters.keys() - (() if delete_data else snapshot.persistent_storage.keys())
     has_output = delete_data and stack.exists and saved_output.tasks_with_any(stack)
     is_done = snapshot.history.is_destroyed and not left and not has_output
-    return not stack.exists or (is_done and not last_jobs.any_since_destroy(stack, snapshot.history))
+    return not stack.exists or (is_done and not last_jobs.has_jobs_since_destroy(stack, snapshot.history))
 
 
-def tell_what_is_kept(stack: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
+def report_kept_storage(stack: StackState, snapshot: StackSnapshot, emit: Emit) -> None:
     for status in snapshot.storage.values():
         emit(Progress(f"Kept the {status.title}: {status.location}, {price_text(status)}."))
     if snapshot.storage:

@@ -33,7 +33,7 @@ from skyiac.spec.models.mounts import is_url
 from skyiac.spec.models.policy import Policies
 from skyiac.spec.tree import Findings
 from skyiac.state.approval import Approval, ApprovedTask
-from skyiac.state.part import part_of
+from skyiac.state.part import state_part_of
 from skyiac.state.stack import StackState
 from skyiac.state.uploads import read_manifest
 from skyiac.storage import stores
@@ -155,7 +155,7 @@ class Drafter:
         )
 
     def _state_part(self) -> StatePart:
-        return part_of(StackState(self.project, self.loaded.name), self.inputs.stack.seal())
+        return state_part_of(StackState(self.project, self.loaded.name), self.inputs.stack.seal())
 
     def _chosen(self) -> set[str]:
         """Returns the names of the tasks to plan, which is all of them without --target.

@@ -47,7 +47,7 @@ class FolderStack:
         record, project, here = self.record, self._project, Path.cwd()
         if record and record.in_project and project.is_declared and record.project == project.name:
             return project.root / record.in_project
-        return record.find([*self._near, here, *here.parents], lambda: is_standing(self.stored)) if record else None
+        return record.find([*self._near, here, *here.parents], lambda: is_live_stack(self.stored)) if record else None
 
     @property
     def source(self) -> Path | None:
@@ -79,7 +79,7 @@ class FolderStack:
         return printable(str(self.source or "a file that the state no longer names"))
 
 
-def is_standing(stack: StackState) -> bool:
+def is_live_stack(stack: StackState) -> bool:
     """True unless the stack has been destroyed, or never was applied."""
     try:
         return stack.exists and not stack.ledger.read().is_destroyed
@@ -123,7 +123,7 @@ def stack_named(project: Project, name: str, backend: Backend | None = None) -> 
     nearest = min(map(_distance, found))
     found = [stack for stack in found if _distance(stack) == nearest]
     if found[1:]:
-        found = [stack for stack in found if is_standing(stack.stored)] or [max(found, key=_keeps_data)]
+        found = [stack for stack in found if is_live_stack(stack.stored)] or [max(found, key=_keeps_data)]
     if found[1:]:
         raise SkyiacError(
             f"Several folders have a stack called {name}: {', '.join(map(str, found))}. Give one of these paths in "
@@ -145,7 +145,7 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
     found = [
         stack
         for stack in namesakes
-        if stack.stored.backend is backend or is_standing(stack.stored) or _keeps_data(stack)
+        if stack.stored.backend is backend or is_live_stack(stack.stored) or _keeps_data(stack)
     ]
     visible = [stack for stack in found if stack.is_in_project or not project.is_declared]
     matches = [stack for stack in visible if stack.source and stack.source.parent == file.parent]
@@ -156,9 +156,9 @@ def project_for(project: Project, path: Path, loaded: Loaded, *, is_named: bool 
     if project.is_declared and not _is_taken(own, found) and (not matches or _takes_precedence(own, matches, file)):
         return project
     if matches:
-        match = max(matches, key=lambda stack: is_standing(stack.stored)) if matches[1:] else matches[0]
+        match = max(matches, key=lambda stack: is_live_stack(stack.stored)) if matches[1:] else matches[0]
         return replace(match.stored.project, stack_folder=match.folder or file.parent)
-    for stack in (stack for stack in visible if stack.folder is None and is_standing(stack.stored)):
+    for stack in (stack for stack in visible if stack.folder is None and is_live_stack(stack.stored)):
         raise SkyiacError(
             f"Stack {loaded.name} was started from {stack}, whose folder is no longer there, and it has not been "
             f"destroyed. Nothing was changed. If {printable(str(path))} is that stack's file, add `--stack "
@@ -173,7 +173,7 @@ def _warn_of_a_new_name(project: Project, backend: Backend, file: Path, loaded: 
     """Warns if the file has a live stack under another name. Renaming a file, or its `name`, starts a new stack."""
     for stack in folder_stacks(project, backend) if loaded.sources and os.path.exists(file) else ():
         is_the_file = stack.record and stack.record.file_identity and stack.record.file_identity == identity(file)
-        if is_the_file and (name := stack.stored.name) != loaded.name and is_standing(stack.stored):
+        if is_the_file and (name := stack.stored.name) != loaded.name and is_live_stack(stack.stored):
             message = (
                 f"has started the stack {name}, which still exists, and now starts another. To go on with {name}, add "
                 f"`--stack {name}` or write `name: {name}`. To end it, run `skyiac destroy {name}`."
@@ -192,7 +192,7 @@ def stacks_of(project: Project, backend: Backend) -> list[StackState]:
     return sorted(stacks, key=lambda stack: stack.name)
 
 
-def goes_by_its_name(stack: StackState, project: Project, backend: Backend) -> bool:
+def is_reachable_by_name(stack: StackState, project: Project, backend: Backend) -> bool:
     """False if the stack's bare name refers to another stack when it is used here."""
     try:
         named = stack_named(project, stack.name, backend)
@@ -206,7 +206,7 @@ def live_namesakes(stack: StackState) -> list[FolderStack]:
     if stack.project.is_declared:
         return []
     found = folder_stacks(stack.project, stack.backend, stack.name)
-    return [other for other in found if other.stored.key() != stack.key() and is_standing(other.stored)]
+    return [other for other in found if other.stored.key() != stack.key() and is_live_stack(other.stored)]
 
 
 def carry_over(project: Project, stack: FolderStack, added: Sequence[Path]) -> None:
@@ -225,10 +225,10 @@ def _is_taken(own: StackState, found: Sequence[FolderStack]) -> bool:
 
 def _takes_precedence(own: StackState, carried: Sequence[FolderStack], file: Path | None = None) -> bool:
     """True if the project's own stack takes precedence over those of its name that were carried into the project."""
-    if not any(is_standing(stack.stored) for stack in carried):
+    if not any(is_live_stack(stack.stored) for stack in carried):
         return own.is_known
     last = own.last_readable_approval() if file else None
-    return is_standing(own) and (last is None or own.project.root / last.source == file)
+    return is_live_stack(own) and (last is None or own.project.root / last.source == file)
 
 
 def _has_moved_to(stack: FolderStack, file: Path, loaded: Loaded) -> bool:

@@ -164,6 +164,6 @@ def check_engine_can_open(stack: StackState, emit: Emit = ignore) -> None:
     if seal.key_url:
         from skyiac.engine import driver
 
-        driver.try_key(stack, emit)
+        driver.check_key_access(stack, emit)
     elif seal.salt or not backend.folder:  # A new stack in a folder gets a generated passphrase if need be.
         stack.passphrase(seal)

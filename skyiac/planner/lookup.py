@@ -12,7 +12,7 @@ from skyiac.engine.guard import require_own
 from skyiac.errors import Diagnostic, NotFoundError, SkyiacError, did_you_mean
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import printable, safe_name
-from skyiac.planner.folder_stacks import is_standing, live_namesakes, project_for, stack_named, stacks_of
+from skyiac.planner.folder_stacks import is_live_stack, live_namesakes, project_for, stack_named, stacks_of
 from skyiac.spec.project import YAML_SUFFIXES, Project, absolute, enclosing_root, find_project
 from skyiac.state.backend import Backend
 from skyiac.state.neighbours import all_stacks, title_of
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Reference = str | os.PathLike[str]
 
 
-def load_target(
+def load_stack_ref(
     stack_ref: Reference, stack: str | None = None, overrides: Overrides | None = None
 ) -> tuple[Project, Path, Loaded]:
     """Loads a stack file, a task file, or the file of a named stack: the one in stacks/, or the last one applied."""
@@ -56,8 +56,8 @@ def load_target(
 def open_stack_ref(
     stack_ref: Reference, stack: str | None, overrides: Overrides | None, *, offline: bool = False
 ) -> tuple[Project, Path, Loaded]:
-    """Loads a stack for a plan. Unlike with `load_target`, the project also says where the stack is stored."""
-    project, path, loaded = load_target(stack_ref, stack, overrides)
+    """Loads a stack for a plan. Unlike with `load_stack_ref`, the project also says where the stack is stored."""
+    project, path, loaded = load_stack_ref(stack_ref, stack, overrides)
     return project_to_plan(project, path, loaded, is_named=stack is not None, offline=offline), path, loaded
 
 
@@ -101,7 +101,7 @@ def find_stack(stack_ref: Reference, stack: str | None = None) -> StackState:
         if not (file or state.is_known):
             raise _no_such_stack(stack or str(stack_ref), project)
         return state
-    project, path, loaded = load_target(stack_ref, stack)
+    project, path, loaded = load_stack_ref(stack_ref, stack)
     named = StackState(project_for(project, path, loaded, is_named=stack is not None), loaded.name)
     if stack or named.is_known:
         return named
@@ -113,7 +113,7 @@ def find_stack(stack_ref: Reference, stack: str | None = None) -> StackState:
         if last and project.root / last.source == absolute(path)
     }
     own = [candidate for candidate, last in from_file.items() if last.own_name == candidate.name]
-    live = [candidate for candidate in from_file if is_standing(candidate)]
+    live = [candidate for candidate in from_file if is_live_stack(candidate)]
     if len(own) == 1:
         return own[0]
     if live:

@@ -41,7 +41,7 @@ def new_key(stack: StackState) -> tuple[bytes, bytes]:
     return key, stored.model_dump_json().encode()
 
 
-def opened_key(stack: StackState, raw: bytes, place: str) -> bytes | None:
+def decrypt_key(stack: StackState, raw: bytes, place: str) -> bytes | None:
     """Decrypts a stored key, or returns None if it was encrypted under another passphrase.
 
     `place` says where `raw` was read, for error messages.
@@ -66,7 +66,7 @@ def _from_key_service(key_url: str, wrapped: str) -> bytes:
 def upload_key(stack: StackState) -> bytes:
     """The key with which the kept uploads were encrypted."""
     raw = stack.store.read(place := stack.key(_UPLOAD_KEY_FILE))
-    if raw is None or (key := opened_key(stack, raw, place)) is None:
+    if raw is None or (key := decrypt_key(stack, raw, place)) is None:
         raise SkyiacError(
             f"The kept uploads of {stack.name} were encrypted under another passphrase, or their key has gone from "
             f"the state. Set PULUMI_CONFIG_PASSPHRASE to that one, or run `skyiac up {stack.name}` in the checkout."
@@ -82,7 +82,7 @@ def ensure_upload_key(stack: StackState) -> bytes:
     """
     raw = stack.store.read(place := stack.key(_UPLOAD_KEY_FILE))
     is_current = raw and parse_stored(StoredKey.model_validate_json, raw, place).key_url == stack.seal().key_url
-    if raw and is_current and (key := opened_key(stack, raw, place)):
+    if raw and is_current and (key := decrypt_key(stack, raw, place)):
         return key
     key, stored = new_key(stack)
     uploads.drop_encrypted(stack)

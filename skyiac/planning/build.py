@@ -10,7 +10,7 @@ from skyiac.lifecycle import peers
 from skyiac.lifecycle.cost import concurrent_amounts, hourly_now, max_hourly, total
 from skyiac.lifecycle.desired import desired_graph
 from skyiac.lifecycle.diff import by_name, settled, steps_to
-from skyiac.lifecycle.phase import in_force, phases
+from skyiac.lifecycle.phase import current_phases, phases
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named, workload_of
 from skyiac.planning.decide import (
@@ -35,7 +35,7 @@ from skyiac.planning.describe import (
     shared_plans,
     task_plan,
 )
-from skyiac.planning.describe_storage import data_plans, data_risks, holdings
+from skyiac.planning.describe_storage import data_plans, data_risks, storage_in
 from skyiac.planning.edits import FileEdit, policy_changes
 from skyiac.planning.policy import (
     Footprint,
@@ -147,7 +147,7 @@ def propose(
         for task in tasks
     ]
     plans += [removed_task_plan(name, decision, snapshot) for name, decision in removals.items()]
-    storage = holdings(graph)
+    storage = storage_in(graph)
     used = {mount.data.group for task in tasks for mount in task.pin.mounts if mount.data}
     shared = (*shared_plans(approval.shared, snapshot), *data_plans(storage, used, snapshot))
     later |= {group.name for group in approval.shared if group.goes_with in later}
@@ -200,7 +200,7 @@ def propose(
 def _decisions(draft: Draft, snapshot: StackSnapshot, options_for: Callable[[str], RunOptions]) -> dict[str, Decision]:
     """Decides each task alone, then job groups as a whole, and last the controller, which depends on the rest."""
     found: dict[str, Decision] = {}
-    so_far = in_force(snapshot) if draft.excluded else {}
+    so_far = current_phases(snapshot) if draft.excluded else {}
 
     def decided(task: ApprovedTask, **more: bool) -> Decision:
         options = replace(options_for(task.name), **more)

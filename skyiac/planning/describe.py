@@ -19,7 +19,7 @@ from skyiac.plans.model import RUNS, Change, ClusterAction, Drift, FieldChange, 
 from skyiac.state.approval import ApprovedTask
 from skyiac.targets.api.placement import Shared
 from skyiac.targets.registry import TARGETS, is_node, target_of
-from skyiac.targets.storage_drivers import core_of
+from skyiac.targets.storage_drivers import data_resource_of
 
 _MOST_FILES = 100
 
@@ -125,7 +125,7 @@ def removed_task_plan(name: str, decision: Decision, snapshot: StackSnapshot) ->
         cancels=decision.intent.cancels,
         waits_for=decision.waits_for,
         num_nodes=len(cluster.nodes),
-        cluster_action="delete" if cluster.existing or cluster.seen.leftovers else "none",
+        cluster_action="delete" if cluster.existing or cluster.observation.stale_records else "none",
         placement=before.placement_of(cluster.id) if before else None,
         hourly_usd_before=current_hourly(cluster, before),
         sweep=before.sweep if before else None,
@@ -160,7 +160,7 @@ def change_for(step: Step, snapshot: StackSnapshot, *, is_later: bool) -> Change
         reason=reason,
         inputs=old.inputs if old and step.operation == "delete" else step.resource.inputs,
         fields=tuple(fields),
-        loses_data=bool(has_a_disk or (step.group.is_data and core_of(step.group, [step.resource])))
+        loses_data=bool(has_a_disk or (step.group.is_data and data_resource_of(step.group, [step.resource])))
         and step.is_destructive,
     )
 
@@ -171,9 +171,13 @@ def drift(snapshot: StackSnapshot) -> list[Drift]:
         last = snapshot.latest_run(group.name) if group.is_task else None
         # Cancelling a job that waits for its nodes removes them.
         is_own_doing = last and last.cancelled_by and not last.has_started and last.created.cluster == cluster.id
-        facts = {node.resource.key: node.ending.reason for node in cluster.nodes if node.ending and not is_own_doing}
-        facts |= {resource.key: "it was deleted" for resource in cluster.seen.missing}
-        for key, edits in cluster.seen.edits.items():
+        facts = {
+            node.resource.key: node.termination.reason
+            for node in cluster.nodes
+            if node.termination and not is_own_doing
+        }
+        facts |= {resource.key: "it was deleted" for resource in cluster.observation.missing}
+        for key, edits in cluster.observation.edits.items():
             facts[key] = f"it was edited: {first_few(list(map(str, edits)))}"
         found += [Drift(task=str(group), type=key[0], name=key[1], description=text) for key, text in facts.items()]
     return found
@@ -240,7 +244,9 @@ def shared_plans(declared: Sequence[Shared], snapshot: StackSnapshot) -> tuple[S
         if not group.is_task and cluster.existing
     }
     for group in snapshot.in_use:
-        undeclared[group] = f"is kept for now, as it is in use by {first_few(snapshot.clusters[group].seen.used_by)}"
+        undeclared[group] = (
+            f"is kept for now, as it is in use by {first_few(snapshot.clusters[group].observation.used_by)}"
+        )
     summaries = undeclared | {shared.key: shared.summary for shared in declared}
     return tuple(
         SharedPlan(name=str(group), summary=summary) for group, summary in summaries.items() if not group.is_data

@@ -11,7 +11,7 @@ from skyiac.storage.model import Mount, StorageStatus
 from skyiac.targets.storage_drivers import storage_status_of
 
 
-def holdings(graph: Graph) -> dict[GroupKey, StorageStatus]:
+def storage_in(graph: Graph) -> dict[GroupKey, StorageStatus]:
     """Returns the status of each bucket and volume in the graph."""
     return {group: status for group in graph if group.is_data and (status := storage_status_of(group, graph[group]))}
 

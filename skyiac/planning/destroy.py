@@ -15,7 +15,7 @@ from skyiac.planning.describe import (
     removed_task_plan,
     shared_plans,
 )
-from skyiac.planning.describe_storage import data_plans, data_risks, holdings, kept_for_others
+from skyiac.planning.describe_storage import data_plans, data_risks, kept_for_others, storage_in
 from skyiac.planning.policy import protection_violations
 from skyiac.plans.model import Cost, Plan
 from skyiac.spec.models.policy import Policies
@@ -34,10 +34,10 @@ def propose_destroy(
     delete_data: bool = False,
 ) -> Plan:
     """Returns the plan that deletes the stack. `source` is the file that the user named the stack by, if any."""
-    kept = {} if delete_data else snapshot.lasting
+    kept = {} if delete_data else snapshot.persistent_storage
     used = snapshot.used_by_others(snapshot.storage.keys() - kept.keys())
     kept |= {name: snapshot.clusters[name].existing for name in used}
-    storage, plans = holdings(kept), []
+    storage, plans = storage_in(kept), []
     for name in snapshot.task_clusters:
         cancels = tuple(job.id for job in snapshot.active(name))
         plans.append(
@@ -45,7 +45,9 @@ def propose_destroy(
         )
     steps = steps_to(snapshot.in_use | kept, snapshot)
     for group, cluster in snapshot.clusters.items():
-        steps += [Step(operation="delete", group=group, resource=resource) for resource in cluster.seen.leftovers]
+        steps += [
+            Step(operation="delete", group=group, resource=resource) for resource in cluster.observation.stale_records
+        ]
     changes = [change_for(step, snapshot, is_later=False) for step in by_name(steps) if step.operation == "delete"]
     changes += orphan_changes(orphans)
     storage_risks = data_risks(storage, (), changes, snapshot)

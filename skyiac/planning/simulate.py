@@ -57,7 +57,7 @@ def _cluster(group: GroupKey, resources: Sequence[Resource], hosts: int = 1) -> 
             address="",
             cpus=0,
             gpus=(),
-            site=AgentLocation("", ""),
+            agent_location=AgentLocation("", ""),
         )
         for rank, resource in enumerate(machines)
     ]

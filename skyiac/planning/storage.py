@@ -8,7 +8,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planning.describe_storage import kept_for_others
 from skyiac.storage.model import StorageSpec, StorageStatus
 from skyiac.targets.api.placement import PinnedPlacement, Shared
-from skyiac.targets.storage_drivers import Purpose, bucket_driver_for, core_of, driver_for, storage_status_of
+from skyiac.targets.storage_drivers import Purpose, bucket_driver_for, data_resource_of, driver_for, storage_status_of
 
 
 class StoragePlanner:
@@ -59,7 +59,7 @@ class StoragePlanner:
             if earlier
             else self._current_resources(data.group) or storage_driver.compile(data, purpose)
         )
-        core, status = core_of(data.group, resources), storage_status_of(data.group, resources)
+        core, status = data_resource_of(data.group, resources), storage_status_of(data.group, resources)
         assert core and status
         before = self._before.get(data.group)
         if before and before.gigabytes and data.gigabytes and data.gigabytes < before.gigabytes:

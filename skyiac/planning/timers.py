@@ -30,7 +30,7 @@ def with_timer(task: ApprovedTask, snapshot: StackSnapshot, *, down: bool, upgra
     # The pin is for the next run, so the existing nodes decide. Stopping a spot machine would delete it.
     if not cluster.target.has_default_timer:
         return task.model_copy(update={"autostop": None})
-    return task.with_default_timer(can_stop=cluster.target.power is not None and not cluster.seen.why_no_stop)
+    return task.with_default_timer(can_stop=cluster.target.power is not None and not cluster.observation.why_no_stop)
 
 
 def _staying_nodes(task: ApprovedTask, snapshot: StackSnapshot) -> Cluster | None:

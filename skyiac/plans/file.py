@@ -140,7 +140,7 @@ def _unequal(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return [key for key in {**old, **new} if old.get(key) != new.get(key)]
 
 
-def beyond(fresh: Plan, approved: Plan, *, same_names: bool = True) -> list[str]:
+def unapproved_changes(fresh: Plan, approved: Plan, *, same_names: bool = True) -> list[str]:
     """Describes everything that the fresh plan would do and the approved plan did not show.
 
     Pass `same_names=False` if the approved plan was made before the state had its id. Names then differ, and inputs

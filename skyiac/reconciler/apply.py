@@ -8,7 +8,7 @@ from itertools import chain, product
 
 from skyiac.engine.additions import Additions
 from skyiac.engine.failure import EngineError
-from skyiac.engine.guard import check_run, not_in_the_plan
+from skyiac.engine.guard import check_run, unapproved_steps_error
 from skyiac.engine.plugins import package_of
 from skyiac.errors import SkyiacError
 from skyiac.events import Emit, Warned
@@ -22,7 +22,7 @@ from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.reconciler.nodes import wind_down
 from skyiac.state.stack import StackState
 from skyiac.targets.registry import is_node, target_of, targets_on_this_machine
-from skyiac.targets.storage_drivers import core_of
+from skyiac.targets.storage_drivers import data_resource_of
 
 
 class Apply:
@@ -52,7 +52,10 @@ class Apply:
         may_go, unchanged = approved_to_go(locked.stack, steps, snapshot), settled(graph, steps)
         check_run(locked.stack, locked.stack.checkpoint(), graph, unchanged, may_go)
         clusters = snapshot.clusters.values()
-        is_stale = any(cluster.has_gaps or cluster.seen.edits or cluster.seen.is_ahead for cluster in clusters)
+        is_stale = any(
+            cluster.has_missing_resources or cluster.observation.edits or cluster.observation.is_ahead
+            for cluster in clusters
+        )
         is_stale |= self._see_off_old_nodes()
         is_stale |= self._prepare(steps)
         stores = [step.resource.inputs for step in steps if step.group.is_data and "keys" in step.resource.inputs]
@@ -171,8 +174,8 @@ def approved_to_go(stack: StackState, steps: Sequence[Step], snapshot: StackSnap
     if approval := snapshot.approval:
         known = {task.name for task in approval.tasks} | approval.removed.keys()
         if unknown := [step for step in harmful if step.group.is_task and step.task not in known]:
-            raise not_in_the_plan(stack, [f"{step.operation} {step.resource.name}" for step in unknown])
-    data = {step.group for step in harmful if step.group.is_data and core_of(step.group, [step.resource])}
+            raise unapproved_steps_error(stack, [f"{step.operation} {step.resource.name}" for step in unknown])
+    data = {step.group for step in harmful if step.group.is_data and data_resource_of(step.group, [step.resource])}
     for name, users in snapshot.used_by_others(data).items():
         raise SkyiacError(f"{kept_for_others(snapshot.storage[name], users)} Run the command again for a new plan.")
     recorded = {resource.key for cluster in snapshot.clusters.values() for resource in cluster.resources}

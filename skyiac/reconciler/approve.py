@@ -12,7 +12,7 @@ from skyiac.names import first_few, printable
 from skyiac.planner.options import PlanOptions
 from skyiac.planner.stack_keys import ensure_upload_key
 from skyiac.planning.build import Draft, Proposal, propose
-from skyiac.plans.file import beyond
+from skyiac.plans.file import unapproved_changes
 from skyiac.reconciler.apply import remove_orphans
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.spec.secret_files import SecretFiles
@@ -50,7 +50,7 @@ def approve(
     if request and request != draft.snapshot.history.destroy:
         raise SkyiacError(f"{request.by} has destroyed the stack since the plan was made. Nothing was changed.")
     fresh = propose(draft, snapshot, options)
-    if excess := beyond(fresh.plan, shown.plan):
+    if excess := unapproved_changes(fresh.plan, shown.plan):
         raise SkyiacError(
             f"The stack has changed since the plan was made, and `up` would now also {', '.join(excess)}. "
             "Nothing was changed. Run it again to see the new plan."
@@ -94,7 +94,7 @@ def _keep_uploads(
         if manifest.digest not in listed:
             listed.add(manifest.digest)
             uploads.store_manifest(stack, manifest)
-        is_for_later = task.recovery or task.membership or task.name in waiting or not now[task.name].has_turn
+        is_for_later = task.recovery or task.membership or task.name in waiting or not now[task.name].may_start
         is_wanted = (has_controller or is_for_later) and manifest.digest not in kept
         if is_wanted and any(entry.kind == FILE for entry in manifest.own_entries):
             kept.add(manifest.digest)

@@ -161,7 +161,7 @@ class Reconciler:
         if self.is_detaching and self.snapshot.history.job_count == self._jobs_before:
             self._for_later = {name for name, phase in now.items() if phase.state == "WAITING"}
         left_alone = self._not_its_own | self._for_later
-        due = (task for task in self.approval.tasks if now[task.name].has_turn and task.name not in left_alone)
+        due = (task for task in self.approval.tasks if now[task.name].may_start and task.name not in left_alone)
         self.missing_inputs = {task.name: why for task in due if (why := self._job_inputs.why_missing(task))}
         for name, why in self.missing_inputs.items():
             self.warn(f"{name} cannot be started: {why}.")
@@ -501,7 +501,7 @@ class Reconciler:
 
 def _after_grace(cluster: Cluster, created_at: float | None) -> Cluster:
     """Gives nodes that have just been created a few seconds to come up, and returns them as they then are."""
-    while created_at and (waiting := cluster.wait) and not waiting.is_terminal and not cluster.ending:
+    while created_at and (waiting := cluster.wait) and not waiting.is_terminal and not cluster.termination:
         if time.monotonic() - created_at > _GRACE_SECONDS[waiting.stage]:
             break
         time.sleep(0.1)

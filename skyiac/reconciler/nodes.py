@@ -109,7 +109,7 @@ def wind_down(
         with_second_try(partial(_run_hooks, locked, cluster, running, event))
     if event == "down" and cluster.head and cluster.head in nodes:
         for job in _jobs_since_first_on_head(locked.stack, cluster, snapshot):
-            if head_of(job, cluster) and job.has_started and not locked.stack.has_kept_logs(job):
+            if head_of(job, cluster) and job.has_started and not locked.stack.has_saved_logs(job):
                 with _warning_on_failure(locked, f"keep the logs of job {job.id} of {cluster.task}"):
                     with_second_try(partial(_keep_logs, locked.stack, cluster, cluster.head, job))
 
@@ -137,10 +137,10 @@ def _run_hooks(locked: LockedStack, cluster: Cluster, nodes: Sequence[Node], eve
 
 def _keep_logs(stack: StackState, cluster: Cluster, head: Node, job: Job) -> None:
     if head.state == "up":
-        with Connection(cluster.target, head) as connection, stack.keep_logs(job) as folder:
+        with Connection(cluster.target, head) as connection, stack.save_logs(job) as folder:
             download_logs(connection, job.id, folder)
     elif (saved := cluster.target.collect(head)) and os.path.isdir(logs := saved.job(job.id).logs):
-        with stack.keep_logs(job) as folder:
+        with stack.save_logs(job) as folder:
             shutil.copytree(logs, folder, dirs_exist_ok=True)
 
 

@@ -52,7 +52,7 @@ def detach(reconciler: Reconciler) -> Result:
     _say_what_will_not_happen(reconciler)
     result = _result(reconciler, detached=True)
     has_failed_attempt = not _has_controller(reconciler) and any(
-        reconciler.actions.phases[task.name].has_turn
+        reconciler.actions.phases[task.name].may_start
         for task in reconciler.tasks()
         if task.name in reconciler.snapshot.history.failed_attempts
     )

@@ -143,7 +143,7 @@ class Provisioner:
         locked, cluster, run = self._locked, snapshot.clusters[task.key], phase.run
         # Nodes that only took too long for a first attempt have met the limit that the task set for that.
         is_a_later_attempt = run is not None and (run.created.attempt > 1 or not run.is_active)
-        tries_again = task.recovery and not _is_broken(cluster) and (is_a_later_attempt or cluster.ending)
+        tries_again = task.recovery and not _is_broken(cluster) and (is_a_later_attempt or cluster.termination)
         for job in snapshot.active(task.name):
             if tries_again:
                 record_end(locked.stack, replace(job, status="CANCELLED", detail=why, cause=UNPLACED))
@@ -213,5 +213,5 @@ def _tasks_getting_nodes(steps: list[Step]) -> set[str]:
 
 def _is_broken(cluster: Cluster) -> bool:
     """Whether the nodes failed for a reason that other nodes would share."""
-    has_failed = any(node.ending and node.ending.cause == "failed_to_start" for node in cluster.nodes)
+    has_failed = any(node.termination and node.termination.cause == "failed_to_start" for node in cluster.nodes)
     return has_failed or bool(cluster.wait and cluster.wait.is_terminal)

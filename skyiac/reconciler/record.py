@@ -111,10 +111,10 @@ def _finish(stack: StackState, cluster: Cluster | None, seen: JobObservation, he
             )
     with suppress(OSError):
         if cluster and seen.log_bytes_on_head is not None and seen.log_bytes_on_head <= _KEPT_AT_ONCE_BYTES:
-            with stack.keep_logs(job) as folder:
+            with stack.save_logs(job) as folder:
                 download_logs(head.to(cluster), job.id, folder)
         elif seen.saved_logs and os.path.isdir(seen.saved_logs) and total_bytes(seen.saved_logs) <= _KEPT_AT_ONCE_BYTES:
-            with stack.keep_logs(job) as folder:  # the target may drop its copy at any time
+            with stack.save_logs(job) as folder:  # the target may drop its copy at any time
                 shutil.copytree(seen.saved_logs, folder, dirs_exist_ok=True)
     with suppress(OSError):
         record_end(stack, job)

@@ -6,7 +6,7 @@ from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
 from skyiac.events import Progress
 from skyiac.executor.connection import Connection
-from skyiac.lifecycle.actions import to_fence
+from skyiac.lifecycle.actions import job_to_fence
 from skyiac.lifecycle.phase import TaskPhase
 from skyiac.lifecycle.recovery import failure_of
 from skyiac.lifecycle.snapshot import StackSnapshot
@@ -22,14 +22,14 @@ def recover(
     locked: LockedStack, task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot, failover: Failover
 ) -> None:
     """A node that does not confirm that the attempt has stopped is marked for deletion, which also stops it."""
-    job, cluster = to_fence(task, phase, snapshot), snapshot.clusters.get(task.key)
+    job, cluster = job_to_fence(task, phase, snapshot), snapshot.clusters.get(task.key)
     assert job
     if cluster and phase.state != "RECOVERING":
         return _before_a_new_run(locked, cluster, job.id)
     locked.emit(Progress(f"recovering: {phase.reason}", task.name))
     failure = failure_of(job, task, snapshot.jobs_of(task.name))
     nodes = cluster.nodes_left if cluster and job.has_started else []
-    discard = [node for node in nodes if failure == "time_limit" or node.id in job.lost_nodes or node.ending]
+    discard = [node for node in nodes if failure == "time_limit" or node.id in job.lost_nodes or node.termination]
     if cluster and (asked := [node for node in nodes if node not in discard and node.state != "stopped"]):
         with ThreadPoolExecutor(16) as pool:
             answers = list(pool.map(lambda node: _is_fenced(cluster, node, job.id), asked))

@@ -10,7 +10,7 @@ from skyiac.events import Progress, Warned
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.spec.limits import MAX_WAIT_SECONDS
 from skyiac.state.approval import Approval, ApprovedTask
-from skyiac.state.entries import FailedAttempt, GaveUp, GivenUp
+from skyiac.state.entries import FailedAttempt, GaveUp, GiveUpState
 from skyiac.state.errors import StateError
 from skyiac.targets.registry import TARGETS
 
@@ -62,7 +62,7 @@ def after_error(locked: LockedStack, approval: Approval, task: ApprovedTask, rea
         give_up(locked, approval, task, "FAILED_PROVISION", reason)
 
 
-def give_up(locked: LockedStack, approval: Approval, task: ApprovedTask, state: GivenUp, reason: str) -> None:
+def give_up(locked: LockedStack, approval: Approval, task: ApprovedTask, state: GiveUpState, reason: str) -> None:
     locked.log.add(task.name, reason)
     locked.stack.ledger.append(GaveUp(task=task.name, serial=approval.serial, state=state, reason=reason))
 

@@ -15,11 +15,11 @@ from skyiac.errors import SkyiacError
 from skyiac.events import Progress, Warned
 from skyiac.executor.connection import Connection, on_each
 from skyiac.graph import GroupKey
-from skyiac.lifecycle.saving import failed_save, fell_short, has_storage, jobs_on, why_nodes_stay
+from skyiac.lifecycle.saving import failed_save, has_incomplete_results, has_storage, jobs_on, why_nodes_stay
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import counted, size
-from skyiac.planner.stack_keys import new_key, opened_key
+from skyiac.planner.stack_keys import decrypt_key, new_key
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.reconciler.nodes import wind_down
 from skyiac.scratch import scratch_folder
@@ -83,10 +83,10 @@ def save_before_deleting(
     """
     jobs, task, stack = jobs_on(cluster, snapshot), snapshot.approved_task(cluster.task), locked.stack.name
     has_no_storage = any(not job.created.has_storage for job in jobs) or (task is not None and not has_storage(task))
-    is_at_stake = bool(jobs) and (has_no_storage or fell_short(jobs))
+    is_at_stake = bool(jobs) and (has_no_storage or has_incomplete_results(jobs))
     if not (is_at_stake or (jobs and not is_recovering and not workload_named(cluster.task).is_system)):
         return
-    problem = _save(locked, cluster, [node for node in nodes if node.left_output or not node.ending], jobs[-1].id)
+    problem = _save(locked, cluster, [node for node in nodes if node.left_output or not node.termination], jobs[-1].id)
     if problem and is_at_stake and not is_recovering:
         start = f"run `skyiac start {stack}/{cluster.task}` and " if cluster.nodes_that_are("stopped") else ""
         raise SkyiacError(
@@ -163,7 +163,7 @@ def opened(stack: StackState, task: str, kept: SavedOutput) -> Iterator[Path]:
         return
     if (folder := stack.store.folder(place := saved_output.key_of(stack, task, kept.name))) is None:
         raise damaged(place)
-    if (key := opened_key(stack, (folder / _KEY).read_bytes(), place)) is None:
+    if (key := decrypt_key(stack, (folder / _KEY).read_bytes(), place)) is None:
         raise SkyiacError(
             f"The output of {task} was saved under another passphrase. Set PULUMI_CONFIG_PASSPHRASE to it."
         )

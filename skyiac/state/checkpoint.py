@@ -59,13 +59,13 @@ def read_checkpoint(store: Store, project: str, stack: str) -> Checkpoint:
         ) from error
 
 
-def name_in(urn: str) -> str:
+def name_from_urn(urn: str) -> str:
     return urn.rpartition("::")[2]
 
 
 def key_in(urn: str) -> Key:
     """Returns the resource's own type, without its parents' types, and its name."""
-    return urn.split("::")[2].rpartition("$")[2], name_in(urn)
+    return urn.split("::")[2].rpartition("$")[2], name_from_urn(urn)
 
 
 def without_own(raw: bytes) -> bytes:
@@ -88,7 +88,7 @@ def _is_own(entry: Entry) -> bool:
 
 
 def _is_own_provider(entry: Entry) -> bool:
-    return bool(entry["type"].startswith(_PROVIDER) and _OWN_PROVIDER_NAME.fullmatch(name_in(entry["urn"])))
+    return bool(entry["type"].startswith(_PROVIDER) and _OWN_PROVIDER_NAME.fullmatch(name_from_urn(entry["urn"])))
 
 
 def _own_urns(entries: list[Entry], but: Collection[Key]) -> list[str]:
@@ -109,7 +109,7 @@ def _foreign(entries: list[Entry]) -> tuple[str, ...]:
         if entry["type"] == _ROOT:
             found += [f"the output {name}" for name in entry.get("outputs") or ()]
         elif not (_is_own(entry) or _is_own_provider(entry)):
-            found.append(f"{entry['type']} {name_in(entry['urn'])}")
+            found.append(f"{entry['type']} {name_from_urn(entry['urn'])}")
     return tuple(sorted(found, key=lambda part: part.startswith("the output")))
 
 
@@ -122,7 +122,7 @@ def _provider_settings(provider: dict[str, Any] | None) -> dict[str, Any] | None
 def _parse(latest: dict[str, Any]) -> Checkpoint:
     entries = latest.get("resources") or []
     tasks = {
-        entry["urn"]: GroupKey.parse(name_in(entry["urn"]))
+        entry["urn"]: GroupKey.parse(name_from_urn(entry["urn"]))
         for entry in entries
         if entry["type"] == TASK_COMPONENT and _is_own(entry)
     }
@@ -135,10 +135,10 @@ def _parse(latest: dict[str, Any]) -> Checkpoint:
             resources.setdefault(tasks[entry["parent"]], []).append(
                 Deployed(
                     type=entry["type"],
-                    name=name_in(entry["urn"]),
+                    name=name_from_urn(entry["urn"]),
                     inputs=entry.get("inputs", {}),
                     provider=_provider_settings(provider),
-                    provider_name=name_in(provider["urn"]) if provider else None,
+                    provider_name=name_from_urn(provider["urn"]) if provider else None,
                     after=tuple(map(key_in, entry.get("dependencies", ()))),
                     protect=entry.get("protect", False),
                     id=entry.get("id", ""),

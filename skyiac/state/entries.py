@@ -17,7 +17,7 @@ JobStatus = Literal[
     "INIT", "PENDING", "SETTING_UP", "RUNNING", "SUCCEEDED", "FAILED", "FAILED_SETUP", "CANCELLED", "LOST"
 ]
 
-GivenUp = Literal["NO_RESOURCES", "FAILED_PROVISION", "CANCELLED"]
+GiveUpState = Literal["NO_RESOURCES", "FAILED_PROVISION", "CANCELLED"]
 
 NEVER_ARRIVED, UNPLACED, GROUP_ENDED, TIME_LIMIT = "never_arrived", "unplaced", "group_ended", "time_limit"
 """Causes of a job's end. The others are `crash_loop`, `never_ready`, and the causes of a node's end (`Cause`)."""
@@ -130,7 +130,7 @@ class GaveUp(_Entry):
     kind: Literal["gave_up"] = "gave_up"
     task: str
     serial: int
-    state: GivenUp
+    state: GiveUpState
     reason: str
 
 

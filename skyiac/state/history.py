@@ -81,7 +81,7 @@ class Job:
         return self.created.cluster.split("+")
 
     @property
-    def fell_short(self) -> bool:
+    def has_incomplete_results(self) -> bool:
         """Whether the task's own storage may lack something that this job made."""
         return bool(self.unsaved or self.unmatched or self.links_out)
 
@@ -311,6 +311,6 @@ def _still_needed(jobs: list[Job]) -> Iterator[Job]:
     for job in jobs:
         created = job.created
         place = created.cluster if nodes.intersection(job.node_ids) else None
-        storage = (created.has_storage, created.artifact_store is not None, job.saves, job.fell_short)
+        storage = (created.has_storage, created.artifact_store is not None, job.saves, job.has_incomplete_results)
         last[place, created.job_kind, job.has_started, storage] = job
     yield from last.values()

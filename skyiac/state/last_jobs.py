@@ -27,7 +27,7 @@ def by_task(stack: StackState) -> dict[str, int]:
     return {task: int(text) for task, text in noted.items() if text.isdigit()}
 
 
-def any_since_destroy(stack: StackState, history: History) -> bool:
+def has_jobs_since_destroy(stack: StackState, history: History) -> bool:
     """Whether the stack was started again after the `destroy` with which a restored ledger ends."""
     unknown = (task for task, job_id in by_task(stack).items() if job_id > history.last_job_id(task))
     noted_at = ((folders.home() / "last-jobs" / stack.owner / task).stat().st_mtime for task in unknown)

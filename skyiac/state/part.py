@@ -9,7 +9,7 @@ from skyiac.state.stack import StackState
 from skyiac.targets.api.identity import StatePart
 
 
-def part_of(stack: StackState, seal: SecretsProvider) -> StatePart:
+def state_part_of(stack: StackState, seal: SecretsProvider) -> StatePart:
     """Returns the keys in the state's bucket, and the encryption keys, to which a controller needs access."""
     address = stack.backend.location
     if not isinstance(address, Address) or stack.backend.is_database or "endpoint" in address.options:

@@ -14,7 +14,7 @@ def why_unreadable(stack: StackState) -> UnreadableError | None:
     return None
 
 
-def as_if_salvaged(stack: StackState) -> StackState:
+def salvaged_view(stack: StackState) -> StackState:
     """Returns a view of the stack that omits what is unreadable, for planning a destroy. Never write to the view."""
     if why_unreadable(stack) is None:
         return stack

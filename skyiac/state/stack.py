@@ -100,7 +100,7 @@ class StackState:
             raise SkyiacError(WRONG_PASSPHRASE)
         return passphrase
 
-    def set_checkpoint_aside(self) -> None:
+    def drop_own_resources(self) -> None:
         """Drops skyiac's resources from Pulumi's state, and keeps a copy of it. What others have added stays."""
         key = checkpoint_key(*self.pulumi_names)
         if raw := self.store.read(key):
@@ -168,7 +168,7 @@ class StackState:
         if self.store.read(key) != raw:
             self.store.write(key, raw)
 
-    def note_folder(self, approval: Approval) -> None:
+    def record_folder(self, approval: Approval) -> None:
         """Records where the file of a stack is now, if the stack was started outside a project."""
         source, base = (self.project.root / path for path in (approval.source, approval.base))
         if not (self.project.stored_as and source.is_file()):
@@ -183,7 +183,7 @@ class StackState:
 
     def store_approval(self, approval: Approval) -> None:
         """Stores an approval, which takes effect only once an `Approved` entry in the ledger names it."""
-        self.note_folder(approval)
+        self.record_folder(approval)
         known_states.note(self.backend)
         self.store.write(self.key("approvals", f"{approval.serial}.json"), approval.model_dump_json().encode())
 
@@ -192,14 +192,14 @@ class StackState:
         history = self.ledger.read()
         return (self.ledger.read_whole() if task in history.dropped_jobs else history).jobs.get(task, {}).copy()
 
-    def has_kept_logs(self, job: Job) -> bool:
+    def has_saved_logs(self, job: Job) -> bool:
         """Whether the job's logs were saved to the state, even if they were dropped later. Does not fetch them."""
         return self.store.has_folder(self.key("logs", job.task, job.id)) or bool(job_logs.why_dropped(self, job))
 
     def kept_logs(self, job: Job) -> Path | None:
         return self.store.folder(self.key("logs", job.task, job.id))
 
-    def keep_logs(self, job: Job) -> AbstractContextManager[Path]:
+    def save_logs(self, job: Job) -> AbstractContextManager[Path]:
         return job_logs.keep(self, job)
 
     @contextmanager
@@ -210,12 +210,12 @@ class StackState:
 
         Raises `LockedError` after `timeout` seconds, and raises if the state is being moved.
         """
-        with self.bare_lock(purpose, on_wait, timeout):
+        with self.lock_even_if_moving(purpose, on_wait, timeout):
             self.backend.check_not_moved(to_change=True)
             yield
 
     @contextmanager
-    def bare_lock(self, purpose: str, on_wait: Callable[[str], object], timeout: float) -> Iterator[None]:
+    def lock_even_if_moving(self, purpose: str, on_wait: Callable[[str], object], timeout: float) -> Iterator[None]:
         """Holds the stack's lock like `lock`, but also in a state that is being moved."""
         started, delays, has_reported = time.monotonic(), backoff(), False
         while True:

@@ -10,7 +10,7 @@ from skyiac.graph import Deployed, GroupKey
 from skyiac.targets.api.nodes import Node, Observation, Termination, Wait
 from skyiac.targets.api.target import Power, Target
 from skyiac.targets.registry import target_of
-from skyiac.targets.storage_drivers import core_of, driver_for, store_of
+from skyiac.targets.storage_drivers import data_resource_of, driver_for, store_of
 
 ClusterStatus = Literal["UP", "STOPPED", "PENDING", "INIT", "DOWN"]
 
@@ -21,7 +21,7 @@ class Cluster:
     target: Target
     resources: Sequence[Deployed]
     """The resources in the state, which may include nodes that have since gone."""
-    seen: Observation
+    observation: Observation
 
     @classmethod
     def observe(cls, key: GroupKey, resources: Sequence[Deployed], *, offline: bool = False) -> "Cluster":
@@ -51,7 +51,7 @@ class Cluster:
 
     @property
     def nodes(self) -> Sequence[Node]:
-        return self.seen.nodes
+        return self.observation.nodes
 
     @property
     def nodes_left(self) -> list[Node]:
@@ -74,12 +74,12 @@ class Cluster:
     def existing(self) -> list[Deployed]:
         """The resources in the state, without those that have gone and those that depend on one that has."""
         gone = {node.resource.key for node in self.nodes_that_are("gone")}
-        gone |= {resource.key for resource in self.seen.missing}
+        gone |= {resource.key for resource in self.observation.missing}
         parts = {resource.key for resource in self.resources if gone.intersection(resource.after)}
         return [resource for resource in self.resources if resource.key not in gone | parts]
 
     @property
-    def has_gaps(self) -> bool:
+    def has_missing_resources(self) -> bool:
         """True if the state lists a resource that has gone."""
         return len(self.existing) < len(self.resources)
 
@@ -112,9 +112,9 @@ class Cluster:
         return min(waits, key=lambda wait: (not wait.is_terminal, stages.index(wait.stage)), default=None)
 
     @property
-    def ending(self) -> Termination | None:
+    def termination(self) -> Termination | None:
         """Why nodes were terminated. A more specific cause is preferred to "deleted"."""
-        endings = [node.ending for node in self.nodes if node.ending]
+        endings = [node.termination for node in self.nodes if node.termination]
         return min(endings, key=lambda ending: ending.cause == "deleted", default=None)
 
     def nodes_that_are(self, state: str) -> list[Node]:
@@ -126,7 +126,7 @@ def _missing_storage(group: GroupKey, resources: Sequence[Deployed]) -> Sequence
 
     After an error it is taken to exist, so that keeping it needs no login.
     """
-    core = core_of(group, resources)
+    core = data_resource_of(group, resources)
     with suppress(SkyiacError):
         return () if core is None or driver_for(store_of(group)).exists(core) else resources
     return ()

@@ -43,7 +43,7 @@ def store_of(group: GroupKey) -> str:
     return group.name.partition("/")[0]
 
 
-def core_of(group: GroupKey, resources: Sequence[Resource]) -> Resource | None:
+def data_resource_of(group: GroupKey, resources: Sequence[Resource]) -> Resource | None:
     """Returns the resource in a bucket's or a volume's group that contains the data. The others have longer names."""
     return next(
         (resource for resource in resources if resource.name == f"{group.kind}/{group.name.partition('/')[2]}"), None
@@ -51,7 +51,7 @@ def core_of(group: GroupKey, resources: Sequence[Resource]) -> Resource | None:
 
 
 def storage_status_of(group: GroupKey, resources: Sequence[Resource]) -> StorageStatus | None:
-    if (core := core_of(group, resources)) is None:
+    if (core := data_resource_of(group, resources)) is None:
         return None
     facts = {"kind": group.kind, "store": store_of(group), "persistent": core.protect}
-    return driver_for(store_of(group)).holding(core).model_copy(update=facts)
+    return driver_for(store_of(group)).status_of(core).model_copy(update=facts)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from skyiac.commands.check import CheckReport, GpuReport
-from skyiac.commands.prices import Priced
+from skyiac.commands.prices import MachinePrice
 from skyiac.targets.api.target import Checked, GpuAvailability
-from skyiac.views.text import dollars, inert, table
+from skyiac.views.text import dollars, escape_controls, table
 
 
 def check_text(report: CheckReport) -> str:
@@ -15,7 +15,7 @@ def check_text(report: CheckReport) -> str:
         lines.append(where)
         for check in (check for check in report.checks if _where(check) == where):
             lines.append(f"  {'ok' if check.ok else 'no'}  {check.subject:<11}  {check.detail}")
-    return inert("\n".join(lines))
+    return escape_controls("\n".join(lines))
 
 
 def gpus_text(report: GpuReport, *, by_machine: bool) -> str:
@@ -31,11 +31,11 @@ def gpus_text(report: GpuReport, *, by_machine: bool) -> str:
             notes.append("~ is an estimate.")
         if any(source.is_bundled for source in report.sources):
             notes.append("`skyiac catalog refresh` downloads today's prices, with spot prices and all regions.")
-        parts.append(inert("\n".join(notes)))
+        parts.append(escape_controls("\n".join(notes)))
     return "\n\n".join(parts) or "No accelerators were found. A node pool that is scaled to zero shows none."
 
 
-def _by_machine(prices: Sequence[Priced]) -> str:
+def _by_machine(prices: Sequence[MachinePrice]) -> str:
     rows = [
         (
             f"{priced.accelerator}:{priced.count:g}",
@@ -51,8 +51,8 @@ def _by_machine(prices: Sequence[Priced]) -> str:
     return table(("GPU", "INFRA", "MACHINE", "CPUS", "MEMORY", "AN HOUR", "SPOT"), rows)
 
 
-def _by_accelerator(prices: Sequence[Priced]) -> str:
-    groups: dict[tuple[str, str], list[Priced]] = {}
+def _by_accelerator(prices: Sequence[MachinePrice]) -> str:
+    groups: dict[tuple[str, str], list[MachinePrice]] = {}
     for priced in prices:
         name = re.sub(r"^(tpu-.*-)\d+$", r"\1N", priced.accelerator)  # A TPU's size is part of its name.
         groups.setdefault((name, priced.infra), []).append(priced)
@@ -70,7 +70,7 @@ def _by_accelerator(prices: Sequence[Priced]) -> str:
     return table(("GPU", "MEMORY", "CLOUD", "AN HOUR, FROM", "COUNTS"), rows)
 
 
-def _price(priced: Priced) -> str:
+def _price(priced: MachinePrice) -> str:
     return ("~" if priced.is_estimate and priced.hourly_usd is not None else "") + dollars(priced.hourly_usd)
 
 

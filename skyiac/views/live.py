@@ -8,7 +8,7 @@ import select
 from typing import IO, TYPE_CHECKING
 
 from skyiac.events import Event, JobChanged, Output, Planned, Progress, ResourceProgress, Warned
-from skyiac.views.text import Style, inert
+from skyiac.views.text import Style, escape_controls
 
 if TYPE_CHECKING:
     from skyiac.plans.model import Plan
@@ -98,9 +98,9 @@ class LiveView:
     def say(self, text: str, colour: str | None = None) -> None:
         # If the job's output stopped in mid-line, the message starts on a new line.
         start, self._line_is_open = "\n" if self._line_is_open else "", False
-        print(start + (self._style(text, colour) if colour else inert(text)), file=self._messages, flush=True)
+        print(start + (self._style(text, colour) if colour else escape_controls(text)), file=self._messages, flush=True)
 
-    def warn_of(self, plan: Plan) -> None:
+    def show_warnings(self, plan: Plan) -> None:
         for warning in plan.warnings[len(plan.notices) :]:
             self(Warned(warning))
 
@@ -113,7 +113,7 @@ class LiveView:
 
         self._name_tasks = sum(task.cluster_action != "delete" and not task.is_system for task in plan.tasks) > 1
         print(plan_text(plan, self._style), file=self._messages, flush=True)
-        self.warn_of(plan)
+        self.show_warnings(plan)
 
     def _labelled(self, output: Output) -> bytes:
         job = output.job

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Sequence
 from skyiac.names import counted
 from skyiac.plans.model import Change, Plan, TaskPlan
 from skyiac.views.summary import (
+    belongs_in_summary,
     changes_by_task,
     cost_change,
     counts,
     field_text,
     headline,
-    is_worth_a_line,
     signed,
     storage_cost,
     values_text,
 )
-from skyiac.views.sweeps import folded
+from skyiac.views.sweeps import fold_sweeps
 from skyiac.views.task import change_lines, file_lines, task_rows
-from skyiac.views.text import inert
+from skyiac.views.text import escape_controls
 
 # GitHub accepts 65,536 characters. The remainder is left for the comment's marker.
 LIMIT_BYTES = 64_000
@@ -32,7 +32,7 @@ def text(value: str) -> str:
 
     Code in backticks stays code.
     """
-    pieces = re.split(r"`([^`|<\\]+)`", inert(_cut(value)).replace("\n", " "))
+    pieces = re.split(r"`([^`|<\\]+)`", escape_controls(_cut(value)).replace("\n", " "))
     return "".join(f"`{piece}`" if number % 2 else _escaped(piece) for number, piece in enumerate(pieces))
 
 
@@ -50,7 +50,7 @@ def _cut(line: str) -> str:
 
 def block(lines: Iterable[str], language: str = "text", most: int = _MOST_LINES) -> str:
     """Returns a code block. Its fence is longer than any run of backticks inside, so no line can end it early."""
-    shown = [inert(_cut(line).replace("\n", "\\n").expandtabs(4)) for line in lines]
+    shown = [escape_controls(_cut(line).replace("\n", "\\n").expandtabs(4)) for line in lines]
     shown = [*shown[:most], f"[{len(shown) - most:,} more lines are cut]"] if shown[most:] else shown
     # GitLab runs a line that starts with a slash as a command, should it misjudge a fence.
     body = "\n".join(f" {line}" if line.startswith("/") else line for line in shown)
@@ -92,11 +92,11 @@ class _Page:
 
 
 def plan_markdown(plan: Plan) -> str:
-    unchanged, plan = sum(not is_worth_a_line(task) for task in plan.tasks), folded(plan)
+    unchanged, plan = sum(not belongs_in_summary(task) for task in plan.tasks), fold_sweeps(plan)
     page, changes = _Page(LIMIT_BYTES - 500), changes_by_task(plan)
     # Tasks with irreversible changes come first, so that they are the last to be cut.
     tasks = sorted(
-        filter(is_worth_a_line, plan.tasks), key=lambda task: not _is_destructive(task, changes.get(task.name, ()))
+        filter(belongs_in_summary, plan.tasks), key=lambda task: not _is_destructive(task, changes.get(task.name, ()))
     )
     page.add(0, _heading(plan))
     page.add_list(

@@ -5,31 +5,31 @@ from collections.abc import Sequence
 from skyiac.plans.model import Change, Plan, TaskPlan
 from skyiac.views.placement import Row
 from skyiac.views.summary import (
+    belongs_in_summary,
     changes_by_task,
     cost_change,
     counts,
     field_text,
     headline,
-    is_worth_a_line,
     storage_cost,
 )
-from skyiac.views.sweeps import folded
+from skyiac.views.sweeps import fold_sweeps
 from skyiac.views.task import change_lines, file_lines, task_rows
-from skyiac.views.text import Style, inert
+from skyiac.views.text import Style, escape_controls
 
 _COLOURS = {"+": "green", "~": "yellow", "±": "red", "-": "red", "@": "dim"}
 _MOST_FILES = 10
 
 
 def plan_text(plan: Plan, style: Style) -> str:
-    plan = folded(plan)
+    plan = fold_sweeps(plan)
     changes, only = changes_by_task(plan), f", only {', '.join(plan.targets)}" if plan.targets else ""
     lines = [style(notice, "yellow") for notice in plan.notices]
     title = f"{'Destroy' if plan.destroy else 'Plan for'} stack {plan.stack} (project {plan.project}){only}"
     lines.append(style(title, "bold"))
     lines += [
         f"  {style(task.name, 'bold')}: {_one_line(headline(task, changes.get(task.name, []), plan))}"
-        for task in filter(is_worth_a_line, plan.tasks)
+        for task in filter(belongs_in_summary, plan.tasks)
     ]
     if plan.drift:
         lines += ["", style("  Drift: changed outside skyiac", "yellow")]
@@ -38,10 +38,10 @@ def plan_text(plan: Plan, style: Style) -> str:
         lines += [
             "",
             f"  {style('policy', 'bold')}",
-            *(inert(f"    {field_text(change)}") for change in plan.policy_changes),
+            *(escape_controls(f"    {field_text(change)}") for change in plan.policy_changes),
         ]
     for shared in plan.shared:
-        lines += ["", f"  {style(shared.name.replace(':', ' '), 'bold')}", inert(f"    {shared.summary}")]
+        lines += ["", f"  {style(shared.name.replace(':', ' '), 'bold')}", escape_controls(f"    {shared.summary}")]
         lines += _resources(changes.get(shared.name, ()), style)
     for task in (task for task in plan.tasks if task.has_work or not plan.targets):
         lines += ["", *_task_lines(task, plan, style), *_resources(changes.get(task.name, ()), style)]
@@ -53,12 +53,12 @@ def plan_text(plan: Plan, style: Style) -> str:
 
 
 def _one_line(text: str) -> str:
-    return inert(text.replace("\n", "\\n"))
+    return escape_controls(text.replace("\n", "\\n"))
 
 
 def _coloured(line: str, style: Style) -> str:
     line = line.replace("\n", "\\n").expandtabs(4)
-    return style(line, _COLOURS[line[0]]) if line[:1] in _COLOURS else inert(line)
+    return style(line, _COLOURS[line[0]]) if line[:1] in _COLOURS else escape_controls(line)
 
 
 def _resources(changes: Sequence[Change], style: Style) -> list[str]:

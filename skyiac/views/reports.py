@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from skyiac.names import counted, first_few, size
 from skyiac.targets.registry import TARGETS
-from skyiac.views.text import dollars, duration, inert, table
+from skyiac.views.text import dollars, duration, escape_controls, table
 
 if TYPE_CHECKING:
     from skyiac.commands.cost import CostReport
@@ -46,7 +46,7 @@ def job_status_text(job: JobReport) -> str:
 
 
 def status_text(status: Status) -> str:
-    elsewhere = [inert(_other_stack(other)) for other in status.elsewhere]
+    elsewhere = [escape_controls(_other_stack(other)) for other in status.elsewhere]
     if not status.stacks:
         return "\n".join([f"No stacks in the project {status.project}.", *elsewhere])
     rows = [
@@ -77,7 +77,9 @@ def status_text(status: Status) -> str:
     header = ("STACK", "TASK", "STATUS", "NODES", "AUTOSTOP", "LATEST JOB")
     stored = [_storage_row(stack.name, item) for stack in status.stacks for item in stack.storage]
     storage = ["", table(("STACK", "STORAGE", "WHERE", "SIZE", "A MONTH", "DESTROY"), stored)] if stored else []
-    return "\n".join([table(header, rows), *map(inert, notes), *storage, *([""] if elsewhere else []), *elsewhere])
+    return "\n".join(
+        [table(header, rows), *map(escape_controls, notes), *storage, *([""] if elsewhere else []), *elsewhere]
+    )
 
 
 def _kept_nodes_note(stack: str, task: TaskStatus) -> str:

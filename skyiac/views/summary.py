@@ -24,7 +24,7 @@ def changes_by_task(plan: Plan) -> dict[str, list[Change]]:
     return found
 
 
-def is_worth_a_line(task: TaskPlan) -> bool:
+def belongs_in_summary(task: TaskPlan) -> bool:
     return task.has_work or bool(task.edits or task.script_diffs) or task.action == "attach"
 
 

@@ -8,7 +8,7 @@ from skyiac.plans.model import Plan, TaskPlan
 _PER_TASK_FIELDS = {"name", "sweep", "reason", "waits_for", "cancels"}
 
 
-def folded(plan: Plan) -> Plan:
+def fold_sweeps(plan: Plan) -> Plan:
     """Returns the plan with like tasks of a matrix merged. It is for display only, and its totals are unchanged."""
     alike: dict[Hashable, list[TaskPlan]] = {}
     for task in plan.tasks:

@@ -8,7 +8,7 @@ from typing import IO
 _COLOURS = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escapes control characters, so that a name or value from someone else's file cannot control the terminal."""
     unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)
@@ -21,11 +21,11 @@ class Style:
         self._is_on = bool(stream and stream.isatty() and "NO_COLOR" not in os.environ)
 
     def __call__(self, text: str, colour: str) -> str:
-        return f"\x1b[{_COLOURS[colour]}m{inert(text)}\x1b[0m" if self._is_on else inert(text)
+        return f"\x1b[{_COLOURS[colour]}m{escape_controls(text)}\x1b[0m" if self._is_on else escape_controls(text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(header), *([inert(str(cell)).replace("\n", " ") for cell in row] for row in rows)]
+    cells = [list(header), *([escape_controls(str(cell)).replace("\n", " ") for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

@@ -34,11 +34,11 @@ class Cluster:
         unused = dict.fromkeys(("profile", "mount_root", "installer", "programs"))
         folder = str(self._machine.root / name / "agent")
         site = SimpleNamespace(python=sys.executable, folder=folder, halt_commands={}, **unused)
-        return SimpleNamespace(id=name, name=name, rank=rank, address="127.0.0.1", cpus=4, gpus=[], site=site)
+        return SimpleNamespace(id=name, name=name, rank=rank, address="127.0.0.1", cpus=4, gpus=[], agent_location=site)
 
     def _environment(self, node):
-        home = Path(node.site.folder).with_name("home")
-        return self._machine.env | {"HOME": str(home), "SKYIAC_NODE": node.site.folder}
+        home = Path(node.agent_location.folder).with_name("home")
+        return self._machine.env | {"HOME": str(home), "SKYIAC_NODE": node.agent_location.folder}
 
     def connect(self, node):
         return SubprocessTransport(self._environment(node))
@@ -51,7 +51,7 @@ class Cluster:
 
     def start_agent(self, rank, package=ROOT, **edits):
         """Starts a node's daemon from another copy of skyiac. `edits` are lines to append to its protocol modules."""
-        folder = self.nodes[rank].site.folder
+        folder = self.nodes[rank].agent_location.folder
         code = Path(folder, "code-other")
         shutil.copytree(package / "skyiac/agent", code / "skyiac_agent", dirs_exist_ok=True)
         (code / "__main__.py").write_text("from skyiac_agent.main import main\nmain()\n")
@@ -75,7 +75,7 @@ class Cluster:
             worker.call("configure", settings=launch.settings_for(worker.node, self.nodes, SETTINGS | reply))
 
     def settings(self, rank):
-        return read_json(f"{self.nodes[rank].site.folder}/settings.json")
+        return read_json(f"{self.nodes[rank].agent_location.folder}/settings.json")
 
     def daemon(self, rank):
         [process] = self._machine.processes("daemon", f"/{self.nodes[rank].name}/")
@@ -102,7 +102,9 @@ class Cluster:
 
     def output(self, job_id, rank):
         """Returns what the head has of one rank's output."""
-        return joblog.read_stream(NodeState(self.nodes[0].site.folder).job(job_id).logs, "run", rank, 0).decode()
+        return joblog.read_stream(
+            NodeState(self.nodes[0].agent_location.folder).job(job_id).logs, "run", rank, 0
+        ).decode()
 
     def finish(self, job_id):
         eventually(lambda: self.record(job_id)["status"] not in ACTIVE)

@@ -12,7 +12,7 @@ from skyiac.lifecycle.diff import steps_for
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planner.draft import Drafter
 from skyiac.planner.inputs import inputs_from
-from skyiac.planner.lookup import load_target
+from skyiac.planner.lookup import load_stack_ref
 from skyiac.planner.options import PlanOptions
 from skyiac.planning.simulate import as_if_applied
 from skyiac.spec.loading.overrides import Overrides
@@ -33,7 +33,7 @@ def write(machine, tasks, controller="aws", state="s3://state/team"):
 
 def drafted(machine, tasks, controller="aws", state="s3://state/team", after=None, options=None):
     """`after` is a draft whose nodes are up."""
-    found = load_target(write(machine, tasks, controller, state), None, Overrides())
+    found = load_stack_ref(write(machine, tasks, controller, state), None, Overrides())
     stack = inputs_from(*found, options or PlanOptions(), offline=True)
     snapshot = replace(as_if_applied(after, ""), revision=None) if after else StackSnapshot()
     return Drafter(stack, snapshot).run()

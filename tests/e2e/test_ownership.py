@@ -113,7 +113,7 @@ def test_the_engine_removes_only_what_was_approved_and_is_skyiacs(machine):
     foreign = [(ROOT["type"], {"vpc": "vpc-123"}), (VPC["type"], None)]
     with pytest.raises(skyiac.SkyiacError, match=r"acme:net:Vpc my-vpc, the output vpc.*destroy dev` still works"):
         skyiac.up("dev.yaml", skyiac.PlanOptions(rerun=True), yes=True)
-    stack.set_checkpoint_aside()
+    stack.drop_own_resources()
     assert left() == foreign
     path.write_text(json.dumps(checkpoint))
     assert "Left acme:net:Vpc my-vpc" in machine.run("destroy", "dev", "--delete-data", "--yes").err

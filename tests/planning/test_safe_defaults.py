@@ -13,7 +13,7 @@ from skyiac.lifecycle.peers import peers_of
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planner.draft import Drafter
 from skyiac.planner.inputs import inputs_from
-from skyiac.planner.lookup import load_target
+from skyiac.planner.lookup import load_stack_ref
 from skyiac.planning.build import propose
 from skyiac.planning.simulate import as_if_applied
 from skyiac.state.approval import ApprovedTask
@@ -35,7 +35,7 @@ def proposed(machine, content, snapshot=None, **flags):
     """Returns the draft and the proposal."""
     snapshot, options = snapshot or StackSnapshot(), skyiac.PlanOptions(**flags)
     machine.write("t.yaml", content if isinstance(content, str) else json.dumps(content))
-    stack = inputs_from(*load_target("t.yaml", None, options.overrides), options, offline=True)
+    stack = inputs_from(*load_stack_ref("t.yaml", None, options.overrides), options, offline=True)
     draft = Drafter(stack, snapshot, owner=EARLIER["owner"]).run()
     return draft, propose(draft, snapshot, options, offline=True)
 
@@ -130,7 +130,9 @@ def test_failover_brings_the_timer_that_suits_the_new_place(machine, keep_nodes,
 def test_spot_nodes_are_never_told_to_stop_because_the_next_run_would_be_on_demand(machine):
     snapshot = applied(proposed(machine, {"run": "true", "resources": {"infra": AWS, **SPOT}})[0])
     cluster = snapshot.clusters[GroupKey.of_task("t")]
-    snapshot.clusters[GroupKey.of_task("t")] = replace(cluster, seen=Observation(cluster.nodes, why_no_stop="spot"))
+    snapshot.clusters[GroupKey.of_task("t")] = replace(
+        cluster, observation=Observation(cluster.nodes, why_no_stop="spot")
+    )
     on_demand = {"run": "true", "resources": {"infra": AWS}}
     assert fate(proposed(machine, on_demand, snapshot)[1].plan.tasks[0]) == GOES
     assert fate(proposed(machine, on_demand, snapshot, rerun=True)[1].plan.tasks[0]) == STOPS
@@ -195,7 +197,7 @@ def test_a_group_stays_in_one_region_and_speaks_at_private_addresses(machine):
     snapshot = applied(draft)
     cluster = snapshot.clusters[GroupKey.of_task("server")]
     node = replace(cluster.nodes[0], address="10.0.0.5", outside_address="192.0.2.5")
-    snapshot.clusters[GroupKey.of_task("server")] = replace(cluster, seen=Observation([node]))
+    snapshot.clusters[GroupKey.of_task("server")] = replace(cluster, observation=Observation([node]))
     assert peers_of(draft.tasks[1], proposal.approval, snapshot)["server-0.g"] == "10.0.0.5"
     documents[2]["resources"]["infra"] = "aws/us-east-1"
     assert "different regions" in str(proposed(machine, "\n---\n".join(map(json.dumps, documents)))[1].plan.warnings)

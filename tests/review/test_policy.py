@@ -9,7 +9,7 @@ import skyiac
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.planner.draft import Drafter
 from skyiac.planner.inputs import inputs_from
-from skyiac.planner.lookup import load_target
+from skyiac.planner.lookup import load_stack_ref
 from skyiac.planning.build import propose
 from skyiac.planning.simulate import as_if_applied
 from tests.review.repository import stack
@@ -152,7 +152,7 @@ def test_machines_that_change_only_with_the_next_run_count_both_as_they_are_and_
             policy={"max_hourly_cost": 1},
         )
         options = skyiac.PlanOptions()
-        draft = Drafter(inputs_from(*load_target("s"), options, offline=True), snapshot).run()
+        draft = Drafter(inputs_from(*load_stack_ref("s"), options, offline=True), snapshot).run()
         return draft, propose(draft, snapshot, options)
 
     small, large = (

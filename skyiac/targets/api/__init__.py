@@ -72,9 +72,9 @@ if TYPE_CHECKING:
     from skyiac.targets.api.validate import refuse_secret_files as refuse_secret_files
     from skyiac.targets.api.validate import warn_of_unused_sections as warn_of_unused_sections
     from skyiac.targets.hosts.on_node.folder import Folder as Folder
-    from skyiac.targets.log_stores.capabilities import check_log_store as check_log_store
     from skyiac.targets.log_stores.destination import Destination as Destination
     from skyiac.targets.log_stores.destination import LogStore as LogStore
+    from skyiac.targets.log_stores.validate import check_log_store as check_log_store
     from skyiac.targets.vm.cloud import Access as Access
     from skyiac.targets.vm.cloud import Cloud as Cloud
     from skyiac.targets.vm.cloud import Compiled as Compiled
@@ -150,7 +150,7 @@ _EXPORTS = {
     ),
     "targets.api.validate": ("other_targets", "refuse_pod_settings", "refuse_secret_files", "warn_of_unused_sections"),
     "targets.hosts.on_node.folder": ("Folder",),
-    "targets.log_stores.capabilities": ("check_log_store",),
+    "targets.log_stores.validate": ("check_log_store",),
     "targets.log_stores.destination": ("Destination", "LogStore"),
     "targets.vm.validate": ("labels_of", "require_down"),
     "targets.vm.cloud": (

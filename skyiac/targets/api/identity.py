@@ -32,7 +32,7 @@ class IdentityRequest:
     """The pins of the tasks that --target excludes, which must stay as they are."""
     existing: Mapping[str, Sequence[Resource]]
     """The resources that tasks have now, and may still have after this `up`."""
-    at_work: Sequence[Resource]
+    running: Sequence[Resource]
     """The resources of the tasks whose job has not ended."""
     data: Sequence[Resource]
     """The stack's buckets and volumes."""

@@ -63,9 +63,9 @@ class Node:
     address: str
     cpus: float
     gpus: Sequence[str]
-    site: AgentLocation
+    agent_location: AgentLocation
     wait: Wait | None = None
-    ending: Termination | None = None
+    termination: Termination | None = None
     has_deferred_job: bool = False
     """A job has been left for the node, which is not yet known to have picked it up."""
     since: float | None = None
@@ -108,7 +108,7 @@ class Observation:
     """Other resources that have gone."""
     edits: Mapping[tuple[str, str], Sequence[Difference]] = field(default_factory=dict)
     """By resource: the changes that were made outside skyiac."""
-    leftovers: Sequence[Deployed] = ()
+    stale_records: Sequence[Deployed] = ()
     """Nodes that have gone, but whose records are still there to delete."""
     used_by: Sequence[str] = ()
     """For shared resources: the workloads of others that deleting them would break."""

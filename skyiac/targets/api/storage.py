@@ -36,7 +36,7 @@ class StorageDriver(Protocol):
     def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
         """The first resource holds the data and is named `data.resource_name`. The other methods get that one."""
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         """Describes the resource for `status` and the plan. Makes no network call."""
 
     def grown(self, resource: Resource, gigabytes: int) -> Resource:

@@ -209,7 +209,7 @@ def plan_identity(request: IdentityRequest, capacity: ElasticCapacity) -> Contro
         for candidate in (pin, *pin.fallbacks)
         if _is_on_aws(candidate)
     ]
-    shared = [boundary(request.owner, role, requests, request.at_work)] if role else []
+    shared = [boundary(request.owner, role, requests, request.running)] if role else []
     if own and is_planned and all_pins:
         scope = {"mandate": _scope(request, all_pins, requests, resources).model_dump(mode="json")}
         pins[CONTROLLER] = own = _with_facts(own, scope, scope, capacity, request)

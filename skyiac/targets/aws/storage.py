@@ -86,7 +86,7 @@ class S3:
     def granted(self, data: StorageSpec, bucket: Resource) -> list[Resource]:
         return []
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         name = resource.inputs["bucket"]
         return StorageStatus(
             kind="bucket",
@@ -201,7 +201,7 @@ class Ebs:
             Resource(type=names.VOLUME, name=data.resource_name, inputs=inputs, provider=provider, updatable=("size",))
         ]
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         inputs = resource.inputs
         return StorageStatus(
             kind="volume",

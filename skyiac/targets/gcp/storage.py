@@ -59,7 +59,7 @@ class Gcs:
         }
         return [bucket.model_copy(update=changes)]
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         name = resource.inputs["name"]
         return StorageStatus(
             kind="bucket",
@@ -118,7 +118,7 @@ class Disks:
             Resource(type=names.DISK, name=data.resource_name, inputs=inputs, provider=provider, updatable=("size",))
         ]
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         inputs, zone = resource.inputs, resource.inputs["zone"].rpartition("/")[2]
         return StorageStatus(
             kind="volume",

@@ -17,7 +17,7 @@ from skyiac.targets.api.validate import (
     warn_of_templates,
     warn_of_unused_sections,
 )
-from skyiac.targets.log_stores.capabilities import check_log_store
+from skyiac.targets.log_stores.validate import check_log_store
 
 _HINTS = ("use_spot", "disk_tier", "network_tier", "local_disk", "labels", "priority_class", "accelerator_args")
 _NEEDED_BY_SCRIPTS = ("/bin", "/etc", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/dev/null")

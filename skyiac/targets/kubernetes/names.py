@@ -141,6 +141,6 @@ def node_of(pod: Deployed, **facts: Any) -> Node:
         id=pod_uid(pod),
         cpus=float(cpus[:-1]) / 1000 if cpus.endswith("m") else float(cpus),
         gpus=list(map(str, range(gpus))),
-        site=AGENT_LOCATION,
+        agent_location=AGENT_LOCATION,
         **{"address": "", **facts},
     )

@@ -137,7 +137,7 @@ def observe(resources: Sequence[Deployed]) -> Observation:
     nodes = sorted((_node(pod, live.get(pod.key), waits) for pod in pods if waits), key=lambda node: node.rank)
     return Observation(
         nodes=nodes,
-        leftovers=[node.resource for node in nodes if node.state == "gone" and node.resource.key in live],
+        stale_records=[node.resource for node in nodes if node.state == "gone" and node.resource.key in live],
         used_by=[
             name
             for resource in resources
@@ -171,7 +171,7 @@ def _listed(pods: Sequence[Deployed]) -> dict[Address, Manifest]:
 
 def _node(resource: Deployed, pod: Manifest | None, waits: Waits) -> Node:
     if pod is None:
-        return names.node_of(resource, state="gone", ending=termination.termination_of_missing(resource))
+        return names.node_of(resource, state="gone", termination=termination.termination_of_missing(resource))
     has_deferred_job = names.HAS_DEFERRED_JOB in pod["metadata"].get("annotations", {})
     address, state = pod["status"].get("podIP", ""), termination.container_state(pod)
     if (
@@ -183,7 +183,7 @@ def _node(resource: Deployed, pod: Manifest | None, waits: Waits) -> Node:
             resource,
             state="gone",
             address=address,
-            ending=termination.termination_of(resource, pod),
+            termination=termination.termination_of(resource, pod),
             has_deferred_job=has_deferred_job,
         )
     if "running" in state and address:

@@ -12,7 +12,7 @@ from skyiac.targets.api.validate import other_targets, refuse_secret_files, warn
 from skyiac.targets.kubernetes import images
 from skyiac.targets.kubernetes.pods import MAX_PORTS
 from skyiac.targets.kubernetes.settings import MAIN_CONTAINER_NAMES, Settings, about
-from skyiac.targets.log_stores.capabilities import check_log_store
+from skyiac.targets.log_stores.validate import check_log_store
 
 _LONGEST_DWS_SECONDS = 7 * 86400
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?")

@@ -45,7 +45,7 @@ class Claims:
         }
         return [names.resource_for(data.resource_name, manifest, address.context)]
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         address, spec = Address.of(resource), resource.inputs["spec"]
         gigabytes = _gigabytes(spec["resources"]["requests"]["storage"])
         is_usual = cloud_of_context(address.context) and not spec.get("storageClassName")

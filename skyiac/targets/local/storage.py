@@ -36,7 +36,7 @@ class Folders:
         inputs = {"owner": purpose.owner, "folder": str(folder_for(data))}
         return [Resource(type=FOLDER_TYPE, name=data.resource_name, inputs=inputs)]
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         folder = resource.inputs["folder"]
         return StorageStatus(
             kind="bucket", store="local", name=os.path.basename(folder), location=folder, persistent=True, monthly_usd=0

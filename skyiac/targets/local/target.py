@@ -135,7 +135,7 @@ def _observe(resource: Deployed) -> Node:
         address=inputs["address"],
         cpus=inputs["cpus"],
         gpus=inputs["gpus"],
-        site=AgentLocation(
+        agent_location=AgentLocation(
             python=inputs["python"],
             folder=folder.agent.folder,
             profile=str(folder.profile),

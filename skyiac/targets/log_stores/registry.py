@@ -41,7 +41,7 @@ def written_to_by_nodes(task: LoadedTask, cloud: str) -> dict[str, Any] | None:
     return destination.settings if destination and destination.store == cloud and not destination.key_file else None
 
 
-def shipping_order(destination: Destination, region: str | None) -> dict[str, Any]:
+def shipping_settings(destination: Destination, region: str | None) -> dict[str, Any]:
     """Returns the agent's settings for shipping logs. They hold no secret."""
     store = store_named(destination.store)
     return {

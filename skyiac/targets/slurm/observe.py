@@ -78,9 +78,11 @@ def _node(allocation: Deployed, rank: int, status: Status | None) -> HostNode:
         address=record.get("address", ""),
         cpus=outputs["cpus"],
         gpus=list(map(str, range(int(outputs["gpus"])))),
-        site=agent_location(folder, record.get("python", ""), {"down": empty_node_command(folder, _UNLESS_TIME_IS_UP)}),
+        agent_location=agent_location(
+            folder, record.get("python", ""), {"down": empty_node_command(folder, _UNLESS_TIME_IS_UP)}
+        ),
         wait=wait,
-        ending=_termination(outputs, own, status) if status and (is_gone or status["time_is_up"]) else None,
+        termination=_termination(outputs, own, status) if status and (is_gone or status["time_is_up"]) else None,
         left_output=partial(rpc(outputs["login"]).output_of, str(folder.path)) if has_left_home else None,
         has_deferred_job=bool(status and status["has_deferred_job"]),
         since=None if is_gone else record.get("at"),

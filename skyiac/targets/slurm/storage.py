@@ -36,7 +36,7 @@ class Folders:
         inputs = {"owner": purpose.owner, "folder": data.id, "cluster": data.place, "login": data.login}
         return [Resource(type=FOLDER, name=data.resource_name, inputs=inputs)]
 
-    def holding(self, resource: Resource) -> StorageStatus:
+    def status_of(self, resource: Resource) -> StorageStatus:
         folder, cluster = resource.inputs["folder"], resource.inputs["cluster"]
         name, location = folder.rpartition("/")[2], f"{cluster}:{folder}"
         return StorageStatus(

@@ -46,8 +46,8 @@ def _node(reservation: Deployed, rank: int, seen: Mapping[str, Any]) -> HostNode
         address=placed["login"].get("address", placed["address"]),
         cpus=placed["cpus"],
         gpus=list(map(str, range(int(placed["gpus"])))),
-        site=agent_location(folder, placed["python"], halts),
-        ending=Termination("deleted", f"the folder of {reservation.name}-{rank} was deleted from {host}")
+        agent_location=agent_location(folder, placed["python"], halts),
+        termination=Termination("deleted", f"the folder of {reservation.name}-{rank} was deleted from {host}")
         if is_lost
         else None,
         rpc=rpc(placed["login"]),

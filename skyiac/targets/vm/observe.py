@@ -106,7 +106,7 @@ def _machine(
         address=private if has_private_peers else public,
         cpus=float(access["cpus"]),
         gpus=list(map(str, range(int(access["gpus"])))),
-        site=_AGENT_LOCATION,
+        agent_location=_AGENT_LOCATION,
         wait=Wait("start", time.time(), "the cloud is starting or repairing it") if state == "pending" else None,
         since=instance.since if instance else None,
         outside_address=address,
@@ -131,7 +131,7 @@ def _with_termination(cloud: Cloud, node: Machine, last: tuple[str, float] | Non
         if cloud.watchdog and not cloud.outcomes:
             reason = f"it was deleted by its timer or outside skyiac, and {cloud.name} keeps no record of its jobs"
         ending = Termination("deleted", reason, at)
-    return replace(node, ending=ending, since=at or node.since)
+    return replace(node, termination=ending, since=at or node.since)
 
 
 _NAME = re.compile(r"(?P<node>[^/]+)/(?P<at>\d{1,20})-(?P<what>[\w.-]+)")

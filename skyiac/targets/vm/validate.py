@@ -15,7 +15,7 @@ from skyiac.targets.api.validate import (
     warn_of_templates,
     warn_of_unused_sections,
 )
-from skyiac.targets.log_stores.capabilities import check_log_store
+from skyiac.targets.log_stores.validate import check_log_store
 from skyiac.targets.vm import names
 from skyiac.targets.vm.cloud import Cloud
 from skyiac.targets.vm.request import ANYWHERE, NO_IDENTITY, for_this_task, kept_open, settings_of, split_images

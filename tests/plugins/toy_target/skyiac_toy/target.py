@@ -74,7 +74,7 @@ def _node(resource: Deployed) -> Node:
         address="127.0.0.1",
         cpus=1,
         gpus=[],
-        site=AgentLocation(
+        agent_location=AgentLocation(
             python=resource.inputs["python"],
             folder=Folder(Path(folder)).agent.folder,
             halt_commands={"down": ["rm", "-rf", folder]},
