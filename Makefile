@@ -21,7 +21,7 @@ ON_CLUSTER := tests/lab/k8s/cluster.sh with
 
 .DELETE_ON_ERROR:
 .PHONY: demo test test-slow lab lab-choice lab-all lab-local lab-engine lab-k8s lab-clouds lab-state lab-buckets lab-logs lab-hosts lab-go lab-packages faults smoke lint
-.PHONY: bench bench-floors bench-scale bench-skypilot bench-k8s bench-hosts needs-rsync catalog constraints
+.PHONY: bench bench-release bench-floors bench-scale bench-skypilot bench-k8s bench-hosts needs-rsync catalog constraints
 
 demo: $(READY)  ## Plan, apply, read and destroy a two-node training job on this machine
 	$(BIN)/skyiac plan demo
@@ -147,6 +147,9 @@ needs-rsync:
 
 bench-floors: needs-rsync $(READY)
 	$(BIN)/python -m benchmarks
+
+bench-release: $(READY)
+	$(BIN)/python -m benchmarks.beside_release
 
 bench-scale: $(READY)
 	$(BIN)/python -m benchmarks.scale

@@ -131,7 +131,11 @@ def test_a_deferred_job_brings_a_certificate_for_several_nodes(machine, size):
     deferred_job.leave(jobs, cluster.nodes, SETTINGS, Manifest(), job, None)
     for node in cluster.nodes:
         cluster.connection(node.rank).close()
-        argv = [*role_command(node.agent_location, "parcel", str(node.rank)), str(packed), str(machine.scratch / "message")]
+        argv = [
+            *role_command(node.agent_location, "parcel", str(node.rank)),
+            str(packed),
+            str(machine.scratch / "message"),
+        ]
         assert cluster.connect(node).attach(argv) == 0
     assert cluster.finish(1) == "SUCCEEDED" and cluster.output(1, size - 1) == "ran\n"
     [public] = {cluster.settings(rank).get("certificate", {}).get("public") for rank in range(size)}
