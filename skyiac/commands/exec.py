@@ -81,9 +81,7 @@ def exec_job(
         ):
             stack.ledger.append(Synced(task=synced.task, cluster=synced.cluster, serial=synced.serial, manifest=""))
         if approved.job.setup not in (None, ":") and (why := connections[0].request(ops.SETUP({}))["outdated"]):
-            again = (
-                f"`skyiac up {stack.name}` runs it again" if approved.is_dev_box else "The task's next run repeats it"
-            )
+            again = f"`skyiac up {stack.name}` runs it again" if approved.is_pool else "The task's next run repeats it"
             emit(Warned(f"The setup of {approved.name} is out of date: {why}. {again}."))
         job = submission.submit(spec, secrets_of(loaded.tasks[0]), job_kind="exec", name=label)
     if detach:

@@ -32,8 +32,8 @@ def queue(stack: Reference, *, active_only: bool = False) -> Result:
         if note.task in names
     ]
     for name, phase in current_phases(snapshot).items():
-        if name in names and phase.run and phase.state in ("CRASH_LOOP", "BUDGET_SPENT"):
-            at, by = end_of(phase.run), phase.run.created.by
+        if name in names and phase.latest_attempt and phase.state in ("CRASH_LOOP", "BUDGET_SPENT"):
+            at, by = end_of(phase.latest_attempt), phase.latest_attempt.created.by
             events.append(EventReport(at=at, by=by, task=name, kind="gave_up", reason=phase.reason))
     events = [] if active_only else sorted(events, key=lambda event: event.at)
     return Result(stack=state.name, jobs=list(map(JobReport.of, jobs)), events=events)
@@ -58,7 +58,9 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
     snapshot = refresh(state)
     names, phases = task_names(state, snapshot, task), current_phases(snapshot)
     pending = [name for name in names if name in phases and phases[name].is_pending]
-    recovering = [run for name in pending if (run := phases[name].run) and phases[name].state == "RECOVERING"]
+    recovering = [
+        run for name in pending if (run := phases[name].latest_attempt) and phases[name].state == "RECOVERING"
+    ]
     if job_ids:
         jobs = [find_job(state, snapshot, only_task(state, names), job_id) for job_id in dict.fromkeys(job_ids)]
     else:
@@ -67,7 +69,7 @@ def cancel(stack: Reference, job_ids: Sequence[int] = (), *, all_jobs: bool = Fa
             listed = first_few([f"{job.task} {job.id}" for job in jobs])
             raise SkyiacError(f"{len(jobs)} jobs are under way ({listed}). Give their ids, or add --all.")
     includes_waiting = not job_ids and (all_jobs or (len(names) == 1 and not jobs))
-    unstarted = [name for name in pending if includes_waiting or phases[name].run in jobs]
+    unstarted = [name for name in pending if includes_waiting or phases[name].latest_attempt in jobs]
     # This comes first, so that no waiting task takes the place of a cancelled job.
     cancel_pending_tasks(state, snapshot, unstarted, emit)
     if not unstarted and not any(job.is_active for job in jobs):

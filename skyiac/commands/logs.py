@@ -14,7 +14,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import counted, first_few
 from skyiac.observe.follow import Followers, follow_to_the_end
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import Look, observe, observe_nodes
+from skyiac.observe.snapshot import TakeSnapshot, observe, observe_nodes
 from skyiac.observe.wait import slowing
 from skyiac.planner.lookup import Reference, find_job, only_task, open_stack, task_names
 from skyiac.reconciler.record import refresh
@@ -27,7 +27,7 @@ _UNATTENDED_SECONDS = 10
 """How long an action may be overdue before `logs` concludes that no reconciler is running."""
 
 
-def _observer(*, follow: bool) -> Look:
+def _observer(*, follow: bool) -> TakeSnapshot:
     """Returns the function that reads the stack.
 
     A follower records each job's end, so that losing the node later cannot make the job run again.

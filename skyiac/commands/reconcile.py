@@ -17,7 +17,7 @@ from skyiac.reconciler.outcome import GivenUpError, detach, follow
 from skyiac.reconciler.record import refresh
 from skyiac.spec.loading.overrides import Overrides, secrets_in
 from skyiac.spec.project import Project
-from skyiac.state.entries import FailedAttempt, Watching
+from skyiac.state.entries import FailedStart, Watching
 from skyiac.state.stack import StackState
 from skyiac.targets.registry import TARGETS
 
@@ -48,7 +48,7 @@ def _reconcile(state: StackState, secrets: dict[str, str], role: Role, emit: Emi
         if role == "controller":
             state.ledger.append(Watching(job=int(os.environ["SKYPILOT_INTERNAL_JOB_ID"])))
         if not watch:
-            reconciler.step()
+            reconciler.converge_if_due()
             return detach(reconciler)
         reconciler.actions.wait_until(before.at)
         result = follow(reconciler, before.history)
@@ -56,7 +56,7 @@ def _reconcile(state: StackState, secrets: dict[str, str], role: Role, emit: Emi
             # The ledger is where `status` and `queue` find why a task did not start.
             for name, missing in reconciler.missing_inputs.items():
                 reason = f"The controller could not start it: {missing}."
-                state.ledger.append(FailedAttempt(task=name, reason=reason, lacks_machines=False))
+                state.ledger.append(FailedStart(task=name, reason=reason, lacks_machines=False))
         return result
 
 

@@ -193,7 +193,7 @@ def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) ->
     if held_because and timer and (timer.is_default or timer == AFTER_THE_JOB):
         timer = None  # skyiac's own timers never delete nodes that have unsaved output.
     endpoints = endpoints_of(approved, cluster) if approved and cluster and is_up else []
-    if approved and approved.is_dev_box and phase and phase.state == "SUCCEEDED":
+    if approved and approved.is_pool and phase and phase.state == "SUCCEEDED":
         phase = None  # A task without `run` has no job whose success could be reported.
     jobs, last_run = snapshot.jobs_of(name), snapshot.latest_run(name)
     recent = {job.id for job in jobs[-snapshot.history.recent_job_count :]}

@@ -64,7 +64,7 @@ def up(
             wait_for_detached_engine(inputs.stack, emit, lock_timeout)
     options, draft = (
         inputs.options,
-        draft_of(inputs, to_apply=True, choices=saved.choices if saved else None, look=refresh),
+        draft_of(inputs, to_apply=True, choices=saved.choices if saved else None, take_snapshot=refresh),
     )
     shown = propose(draft, draft.snapshot, options)
     to_run = [task.name for task in shown.approval.tasks if task.intent.pending and needs_job(task)]
@@ -75,7 +75,7 @@ def up(
         shown = with_engine_steps(shown, inputs, draft, emit)
     if saved:
         _require_within_saved_plan(saved, shown.plan, inputs.stack)
-        draft = replace(draft, unasked=())  # The saved plan already showed where each task would run.
+        draft = replace(draft, implicitly_local=())  # The saved plan already showed where each task would run.
     emit(Planned(shown.plan))
     _get_consent(shown.plan, draft, yes or saved is not None, confirm)
     if agreed := tuple(task.name for task in shown.plan.tasks if task.action == "refuse"):
@@ -95,7 +95,7 @@ def up(
                 reconciler.adopt(
                     approve(locked, draft, inputs.manifests, shown, options, retry_until_up=retry_until_up)
                 )
-                reconciler.converge(locked, is_attended=True)
+                reconciler.converge(locked, fail_fast=True)
         return outcome.detach(reconciler) if detach else outcome.follow(reconciler, draft.snapshot.history)
 
 
@@ -155,10 +155,12 @@ def _get_consent(plan: Plan, draft: Draft, yes: bool, confirm: Confirm | None) -
     require_no_violations(plan)
     if not plan.has_work:
         return
-    if yes and (unasked := [task.name for task in plan.tasks if task.has_work and task.name in draft.unasked]):
+    if yes and (
+        implicitly_local := [task.name for task in plan.tasks if task.has_work and task.name in draft.implicitly_local]
+    ):
         here = targets_on_this_machine()[0].name
         raise SkyiacError(
-            f"{', '.join(unasked)} would run on this machine, which --yes accepts only where it is named. "
+            f"{', '.join(implicitly_local)} would run on this machine, which --yes accepts only where it is named. "
             f"Add --infra {here}, or write `infra: {here}` under `resources`."
         )
     if doomed := [task.name for task in plan.tasks if (task.action, task.cluster_action) == ("attach", "replace")]:

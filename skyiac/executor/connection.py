@@ -62,7 +62,7 @@ class Connection:
 
     def _start_session(self) -> None:
         with self.talking():
-            if self._stream.reader.read(1) == b"n":
+            if self._stream.reader.read(1) == b"n":  # the node lacks this build of the agent
                 _log.debug("%s: sending the agent (%d bytes)", self.node.name, len(bundle()))
                 self._stream.writer.write(b"%d\n%s" % (len(bundle()), bundle()))
         self.greet(ops.HELLO)

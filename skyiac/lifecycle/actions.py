@@ -128,11 +128,11 @@ def _advance_task(
     if phase.is_pending:
         _bring_up(task, goal, approval, snapshot, actions)
         return
-    if phase.run and phase.ends_at is not None:
+    if phase.latest_attempt and phase.ends_at is not None:
         if phase.ends_at > snapshot.at:
             actions.wait_until(phase.ends_at)
         else:
-            (actions.blockers if phase.run.is_ending else actions.end).append(phase.run)
+            (actions.blockers if phase.latest_attempt.is_ending else actions.end).append(phase.latest_attempt)
     if cluster is None:
         return
     is_released = phase.is_over and task.intent.release
@@ -169,7 +169,7 @@ def _bring_up(
     ):
         actions.starting.append(task)
         return
-    in_the_way = jobs_in_the_way(active, steps, phase.run.id if phase.run else None)
+    in_the_way = jobs_in_the_way(active, steps, phase.latest_attempt.id if phase.latest_attempt else None)
     if not _is_clear(in_the_way, task.intent.cancels, actions) or not phase.may_start:
         return
     if earlier := job_to_fence(task, phase, snapshot):
@@ -208,7 +208,7 @@ def job_to_fence(task: ApprovedTask, phase: TaskPhase, snapshot: StackSnapshot) 
     A lost job may still be running on the nodes that are left.
     """
     if phase.state == "RECOVERING":
-        return phase.run
+        return phase.latest_attempt
     last, cluster = snapshot.latest_run(task.name), snapshot.clusters.get(task.key)
     left = {node.id for node in cluster.nodes_that_are("up")} if cluster else set()
     return last if last and last.status == "LOST" and left.intersection(last.node_ids) else None

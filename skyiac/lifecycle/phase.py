@@ -55,8 +55,8 @@ _EXIT_CODES = {
 @dataclass(frozen=True)
 class TaskPhase:
     state: State
-    run: Job | None = None
-    """The latest attempt of the task's current job."""
+    latest_attempt: Job | None = None
+    """The latest job of the task's current run."""
     reason: str = ""
     not_before: float = 0
     """The earliest time at which the task may be tried again."""
@@ -104,7 +104,7 @@ def phases(approval: Approval, snapshot: StackSnapshot) -> dict[str, TaskPhase]:
         by_task |= _align_group(tasks, by_task)
     if (controller := approval.controller) and not by_task[controller.name].is_running and not is_work_left(by_task):
         by_task[controller.name] = TaskPhase(
-            "ENDED", by_task[controller.name].run, "there is nothing left for it to do"
+            "ENDED", by_task[controller.name].latest_attempt, "there is nothing left for it to do"
         )
     return by_task
 
@@ -160,9 +160,9 @@ def _phase_of(
             return TaskPhase("BLOCKED", reason=f"it comes after {first_few(failed)}, which did not succeed")
         if unmet:
             return TaskPhase("WAITING", reason=f"it comes after {first_few(unmet)}")
-    if is_in_force and (failed_attempts := history.failed_attempts.get(task.name)):
-        last = failed_attempts[-1]
-        delay = min(_FIRST_DELAY_SECONDS * 2 ** (len(failed_attempts) - 1), _LONGEST_DELAY_SECONDS)
+    if is_in_force and (failed_starts := history.failed_starts.get(task.name)):
+        last = failed_starts[-1]
+        delay = min(_FIRST_DELAY_SECONDS * 2 ** (len(failed_starts) - 1), _LONGEST_DELAY_SECONDS)
         return replace(phase, reason=last.reason, not_before=last.at + delay, lacks_machines=last.lacks_machines)
     return phase
 
@@ -186,7 +186,7 @@ def _phase_without_job(task: ApprovedTask, run: Job | None, approval: Approval, 
         return TaskPhase("STARTING", run)
     if run:
         return _phase_after_job(task, run, snapshot)
-    return TaskPhase("SUCCEEDED") if task.is_dev_box else TaskPhase("BLOCKED", reason="it is not to run")
+    return TaskPhase("SUCCEEDED") if task.is_pool else TaskPhase("BLOCKED", reason="it is not to run")
 
 
 def _phase_after_job(task: ApprovedTask, run: Job, snapshot: StackSnapshot) -> TaskPhase:
@@ -266,7 +266,7 @@ def _align_group(tasks: Sequence[ApprovedTask], by_task: Mapping[str, TaskPhase]
     """Returns the phases that change because a job group's tasks start together and end with its primary tasks."""
     members = {task.name: task.membership for task in tasks if task.membership}
     starting = [name for name in members if by_task[name].state == "STARTING"]
-    unplaced = [name for name in members if by_task[name].is_over and by_task[name].run is None]
+    unplaced = [name for name in members if by_task[name].is_over and by_task[name].latest_attempt is None]
     if starting and unplaced:
         reason = f"it starts together with {first_few(unplaced)}, which did not"
         changed = dict.fromkeys(starting, TaskPhase("BLOCKED", reason=reason))
@@ -277,12 +277,12 @@ def _align_group(tasks: Sequence[ApprovedTask], by_task: Mapping[str, TaskPhase]
     primaries = [now[name] for name, member in members.items() if member.is_primary]
     if not all(phase.is_over for phase in primaries):
         return changed
-    ended = max((end_of(phase.run) for phase in primaries if phase.run), default=0)
+    ended = max((end_of(phase.latest_attempt) for phase in primaries if phase.latest_attempt), default=0)
     have_succeeded = all(phase.state == "SUCCEEDED" for phase in primaries)
     for name, member in ((name, member) for name, member in members.items() if not member.is_primary):
         if now[name].is_running:
             delay = member.delay_seconds if have_succeeded else 0
             changed[name] = replace(now[name], ends_at=ended + delay)
         elif now[name].state not in ("SUCCEEDED", "BLOCKED") and name not in unplaced:
-            changed[name] = TaskPhase("ENDED", now[name].run, "its group's primary tasks have ended")
+            changed[name] = TaskPhase("ENDED", now[name].latest_attempt, "its group's primary tasks have ended")
     return changed

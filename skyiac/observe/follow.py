@@ -19,7 +19,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.observe.forward import TaskForwards
 from skyiac.observe.jobs import head_of, with_record
 from skyiac.observe.reports import Result
-from skyiac.observe.snapshot import Look, observe
+from skyiac.observe.snapshot import TakeSnapshot, observe
 from skyiac.observe.wait import RECONNECT_SECONDS, NodeWatcher, slowing
 from skyiac.state.history import Job
 from skyiac.state.job_logs import why_dropped
@@ -45,7 +45,7 @@ class _Follower:
     def __init__(
         self,
         stack: StackState,
-        look: Look,
+        take_snapshot: TakeSnapshot,
         job: Job,
         cursor: LogCursor,
         emit: Emit,
@@ -54,7 +54,7 @@ class _Follower:
         until_ready: bool,
         forward: Callable[[Job, StackSnapshot], None],
     ) -> None:
-        self._look, self._until_ready, self._forward = look, until_ready, forward
+        self._take_snapshot, self._until_ready, self._forward = take_snapshot, until_ready, forward
         self._stack, self._job, self._cursor, self._emit, self._follow = stack, job, cursor, emit, follow
         self._connection: Connection | None = None
         self._told: tuple[str, str] | None = None
@@ -85,7 +85,7 @@ class _Follower:
 
     def _read(self) -> bool:
         """Reads the output so far. Returns whether that was all, which only the job's own record can say."""
-        snapshot = self._look(self._stack, only=[self._job.task])
+        snapshot = self._take_snapshot(self._stack, only=[self._job.task])
         job, cluster = snapshot.jobs[self._job.task].get(self._job.id, self._job), snapshot.cluster_of(self._job.task)
         head = head_of(job, cluster)
         self._forward(job, snapshot)
@@ -130,11 +130,11 @@ class _Follower:
 
         with Connection(cluster.target, head) as self._connection:
             record = self._cursor.read_node(
-                self._connection, on_record, follow=self._follow, replace_hung=self._look is not observe
+                self._connection, on_record, follow=self._follow, replace_hung=self._take_snapshot is not observe
             )
         if record and job.is_active and record["status"] in ("LOST", "FAILED", "FAILED_SETUP"):
             # Only the target can tell whether a node is to blame.
-            job = self._look(self._stack, only=[job.task]).jobs[job.task][job.id]
+            job = self._take_snapshot(self._stack, only=[job.task]).jobs[job.task][job.id]
         return with_record(job, record) if record and job.is_active else job
 
     def _note(self, job: Job, *, is_last: bool = False) -> None:
@@ -150,8 +150,8 @@ class _Follower:
 class Followers:
     """Follows any number of jobs at once. Leaving the `with` block detaches from them, and they go on."""
 
-    def __init__(self, stack: StackState, emit: Emit, look: Look = observe) -> None:
-        self._stack, self._emit, self._look = stack, emit, look
+    def __init__(self, stack: StackState, emit: Emit, take_snapshot: TakeSnapshot = observe) -> None:
+        self._stack, self._emit, self._take_snapshot = stack, emit, take_snapshot
         self._emitting = threading.RLock()
         self._followers: dict[tuple[str, int, bool], _Follower] = {}
         self._ends: queue.SimpleQueue[tuple[Job | BaseException | None, bool]] = queue.SimpleQueue()
@@ -192,7 +192,7 @@ class Followers:
         # A ready server is followed in the background of `up`. All other quiet following has no user who waits for it.
         forward = self._forward if follow and (in_background or not quiet) else lambda *_: None
         follower = _Follower(
-            self._stack, self._look, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward
+            self._stack, self._take_snapshot, job, cursor, emit, follow=follow, until_ready=until_ready, forward=forward
         )
         self._followers[key] = follower
         self._start(follower.run, partial(self._followers.pop, key), in_background=in_background)
@@ -204,7 +204,7 @@ class Followers:
             del self._watchers[task]
 
         if task not in self._watchers:
-            watcher = self._watchers[task] = NodeWatcher(self._stack, self._look, task, timeouts, self.emit)
+            watcher = self._watchers[task] = NodeWatcher(self._stack, self._take_snapshot, task, timeouts, self.emit)
             self._start(watch, partial(self._watchers.pop, task))
 
     def next_end(self, timeout: float | None = None) -> Job | None:
@@ -274,20 +274,20 @@ def follow_to_the_end(
     stack: StackState,
     job: Job,
     emit: Emit,
-    look: Look,
+    take_snapshot: TakeSnapshot,
     *,
     follow: bool = True,
     tail: int | None = None,
     rank: int | None = None,
 ) -> Result:
-    with Followers(stack, emit, look) as followers:
+    with Followers(stack, emit, take_snapshot) as followers:
         try:
             followers.add(job, follow=follow, tail=tail, rank=rank)
             ended = followers.next_end() or job
         except KeyboardInterrupt:
             return Result.of(stack.name, [job], interrupted=True)
     if job.is_active and follow:
-        look(stack)
+        take_snapshot(stack)
     return Result.of(stack.name, [ended])
 
 

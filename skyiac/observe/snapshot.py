@@ -23,7 +23,7 @@ from skyiac.targets.cluster import Cluster
 _log = logging.getLogger(__name__)
 
 
-class Look(Protocol):
+class TakeSnapshot(Protocol):
     """`observe`, or the reconciler's `refresh`, which also records what it finds."""
 
     def __call__(self, stack: StackState, *, only: Collection[str] | None = None) -> StackSnapshot: ...

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from skyiac.agent.node.waiting import backoff
 from skyiac.events import Emit, Progress
 from skyiac.lifecycle.phase import TaskPhase
-from skyiac.observe.snapshot import Look
+from skyiac.observe.snapshot import TakeSnapshot
 from skyiac.state.approval import ApprovedTask
 from skyiac.state.stack import StackState
 from skyiac.targets.cluster import Cluster
@@ -49,9 +49,9 @@ def why_stop_waiting(cluster: Cluster | None, timeouts: Mapping[str, int], *, is
 
 def why_nodes_failed(task: ApprovedTask, phase: TaskPhase, cluster: Cluster | None) -> str | None:
     """As `why_stop_waiting`, but only for nodes that were made for the task's next job or for its deferred one."""
-    are_new = cluster is not None and not (phase.run and phase.run.created.cluster == cluster.id)
+    are_new = cluster is not None and not (phase.latest_attempt and phase.latest_attempt.created.cluster == cluster.id)
     if phase.is_over or (phase.state == "RECOVERING" and not are_new):
-        is_broken = phase.run is not None and phase.run.cause == "failed_to_start" and not are_new
+        is_broken = phase.latest_attempt is not None and phase.latest_attempt.cause == "failed_to_start" and not are_new
         return why_stop_waiting(cluster, {}) if is_broken else None
     return why_stop_waiting(cluster, task.pin.timeouts, is_pending=phase.is_pending and are_new)
 
@@ -59,9 +59,11 @@ def why_nodes_failed(task: ApprovedTask, phase: TaskPhase, cluster: Cluster | No
 class NodeWatcher:
     """Polls one task's nodes and reports why they wait, until they are up or never will be."""
 
-    def __init__(self, stack: StackState, look: Look, task: str, timeouts: Mapping[str, int], emit: Emit) -> None:
+    def __init__(
+        self, stack: StackState, take_snapshot: TakeSnapshot, task: str, timeouts: Mapping[str, int], emit: Emit
+    ) -> None:
         self._stack, self._task, self._timeouts, self._emit = stack, task, timeouts, emit
-        self._look = look
+        self._take_snapshot = take_snapshot
         self._stopped = threading.Event()
 
     def stop(self) -> None:
@@ -71,7 +73,7 @@ class NodeWatcher:
         told, delays, reached = None, slowing(), time.monotonic()
         while not self._stopped.is_set():
             try:
-                cluster = self._look(self._stack, only=[self._task]).cluster_of(self._task)
+                cluster = self._take_snapshot(self._stack, only=[self._task]).cluster_of(self._task)
             except UnreachableError:
                 if time.monotonic() - reached > RECONNECT_SECONDS:
                     raise

@@ -15,7 +15,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named
 from skyiac.names import CONTROLLER, counted, printable, safe_name, size
 from skyiac.observe.orphans import find_orphans
-from skyiac.observe.snapshot import Look, observe
+from skyiac.observe.snapshot import TakeSnapshot, observe
 from skyiac.placement.place import is_implicitly_on_this_machine, place, place_as_reviewed
 from skyiac.planner.controller import check_controller, plan_identity
 from skyiac.planner.inputs import Inputs, check_engine_can_open
@@ -49,7 +49,7 @@ from skyiac.uploads.routes import to_nodes, within
 
 
 def draft_of(
-    inputs: Inputs, *, to_apply: bool = False, choices: Choices | None = None, look: Look | None = None
+    inputs: Inputs, *, to_apply: bool = False, choices: Choices | None = None, take_snapshot: TakeSnapshot | None = None
 ) -> Draft:
     """Observes the stack and drafts against it. Unless `to_apply` is set, this writes nothing and needs no secret."""
     stack, loaded = inputs.stack, inputs.loaded
@@ -62,7 +62,7 @@ def draft_of(
     if to_apply and not loaded.findings.errors:
         check_engine_can_open(stack)
         stack.backend.initialise()
-    snapshot = look(stack) if look else observe(stack, offline=inputs.offline)
+    snapshot = take_snapshot(stack) if take_snapshot else observe(stack, offline=inputs.offline)
     return Drafter(inputs, snapshot, to_apply=to_apply, choices=choices).run()
 
 
@@ -95,7 +95,7 @@ class Drafter:
         excluded = {name: task for name, task in last.items() if self.options.targets and name not in chosen}
         planned = [resource for task in excluded.values() for resource in task.pin.resources]
         tasks: dict[str, ApprovedTask] = {}
-        unasked, storage_planner = [], StoragePlanner(self.snapshot)
+        implicitly_local, storage_planner = [], StoragePlanner(self.snapshot)
         for excluded_task in excluded.values():
             storage_planner.keep_for(excluded_task.pin)
         for task in (task for task in loaded.tasks if task.name in chosen):
@@ -103,7 +103,7 @@ class Drafter:
                 tasks[task.name] = drafted
                 planned += drafted.pin.resources
                 if is_implicitly_on_this_machine(task, drafted.pin):
-                    unasked.append(task.name)
+                    implicitly_local.append(task.name)
         tasks, identities = plan_identity(
             loaded,
             tasks,
@@ -150,7 +150,7 @@ class Drafter:
                 *(printable(str(warning)) for warning in in_reading_order(findings.warnings)),
                 *storage_planner.notices,
             ),
-            unasked=tuple(unasked),
+            implicitly_local=tuple(implicitly_local),
             upgrades=self.options.upgrade,
         )
 

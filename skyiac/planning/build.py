@@ -75,7 +75,7 @@ class Draft:
     """True for `destroy --target`: the draft only removes the tasks in `only_tasks`."""
     notices: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    unasked: tuple[str, ...] = ()
+    implicitly_local: tuple[str, ...] = ()
     """Tasks that would run on this machine although their `infra` does not name it."""
     orphans: Mapping[str, Sequence[Resource]] = field(default_factory=dict)
     """The resources that an interrupted apply has left in a cloud, by task."""
@@ -273,9 +273,9 @@ def _notices(draft: Draft, snapshot: StackSnapshot, plans: Sequence[TaskPlan], o
     flags_before = snapshot.approval.flags if snapshot.approval else ()
     if busy and (dropped := [flag for flag in flags_before if flag not in draft.approval.flags]):
         notices.append(f"The last `up` had {' '.join(dropped)}, and this plan does not. That is a cause of the change.")
-    if unasked := [name for name in draft.unasked if name in busy]:
+    if implicitly_local := [name for name in draft.implicitly_local if name in busy]:
         notices.append(
-            f"No infra is named and no cloud is set up, so the scripts of {', '.join(unasked)} will run here, "
+            f"No infra is named and no cloud is set up, so the scripts of {', '.join(implicitly_local)} will run here, "
             "on this machine, as you."
         )
     missing = (

@@ -52,7 +52,7 @@ def decide(
     if stuck := next((name for name in task.after if earlier[name].is_dead_end), None):
         reason = f"it comes after {stuck}, which is not known to have succeeded"
         return Decision("none", reason, Intent(), is_dead_end=True)
-    if task.is_dev_box:
+    if task.is_pool:
         decision = _ready_dev_box(task, latest, snapshot, steps, options)
     else:
         changed = _changes(task, latest, snapshot, earlier, changed_files)
@@ -208,9 +208,9 @@ def decide_excluded(task: ApprovedTask, phase: TaskPhase | None, *, was_given_up
     intent = Intent(excluded=True, release=task.intent.release)
     # A new approval clears the record that a task was given up, so such a task must follow no job that could be
     # recovered.
-    if phase and not was_given_up and (phase.run or not phase.is_over):
+    if phase and not was_given_up and (phase.latest_attempt or not phase.is_over):
         is_unstarted = phase.is_pending and phase.state != "RECOVERING"
-        facts = {"follows": phase.run.id if phase.run else None, "still_pending": is_unstarted}
+        facts = {"follows": phase.latest_attempt.id if phase.latest_attempt else None, "still_pending": is_unstarted}
         intent = task.intent.model_copy(update={"excluded": True, "pending": False, **facts})
     return Decision("none", "it is not a target", intent)
 
@@ -226,7 +226,7 @@ def decide_job_group(
     The group runs again as a whole if any member is to run, except for an unchanged member that was only ended along
     with it.
     """
-    members = [task for task in tasks if task.membership and not (task.is_dev_box or alone[task.name].intent.excluded)]
+    members = [task for task in tasks if task.membership and not (task.is_pool or alone[task.name].intent.excluded)]
     if any(snapshot.active(task.name) for task in members):
         return {}
     spared = {}
@@ -249,7 +249,7 @@ def decide_controller(
     exit.
     """
     last, active = snapshot.latest_run(task.name), snapshot.active(task.name)
-    other_decisions = [decisions[other.name] for other in others if not other.is_dev_box or other.after]
+    other_decisions = [decisions[other.name] for other in others if not other.is_pool or other.after]
     is_new = any(decision.intent.pending for decision in other_decisions)
     is_under_way = any(decision.action == "attach" or decision.intent.still_pending for decision in other_decisions)
     is_under_way |= any(snapshot.active(other.name) for other in others if decisions[other.name].intent.excluded)

@@ -27,7 +27,7 @@ _MOST_FILES = 100
 def task_plan(
     task: ApprovedTask, decision: Decision, steps: list[Step], snapshot: StackSnapshot, files: Sequence[FileEdit]
 ) -> TaskPlan:
-    runs = decision.action in RUNS and not task.is_dev_box
+    runs = decision.action in RUNS and not task.is_pool
     cluster = snapshot.clusters.get(task.key)
     is_left_alone = not (task.intent.pending or task.intent.excluded or steps)
     if is_left_alone and asks_for_other_machines(task, snapshot):
@@ -110,9 +110,7 @@ def _cluster_action(task: ApprovedTask, steps: list[Step], snapshot: StackSnapsh
     if task.intent.pending and cluster.nodes_that_are("stopped"):
         return "start"
     is_current = configured is not None and configured.settings == settings_digest(task, cluster)
-    return (
-        "update" if (task.is_dev_box and task.intent.pending) or (cluster.status == "UP" and not is_current) else "none"
-    )
+    return "update" if (task.is_pool and task.intent.pending) or (cluster.status == "UP" and not is_current) else "none"
 
 
 def removed_task_plan(name: str, decision: Decision, snapshot: StackSnapshot) -> TaskPlan:

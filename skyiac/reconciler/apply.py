@@ -56,7 +56,7 @@ class Apply:
             cluster.has_missing_resources or cluster.observation.edits or cluster.observation.is_ahead
             for cluster in clusters
         )
-        is_stale |= self._see_off_old_nodes()
+        is_stale |= self._prepare_nodes_for_deletion()
         is_stale |= self._prepare(steps)
         stores = [step.resource.inputs for step in steps if step.group.is_data and "keys" in step.resource.inputs]
         keys = dict[str, str]()
@@ -90,7 +90,7 @@ class Apply:
             self.steps += steps
         return is_added
 
-    def _see_off_old_nodes(self) -> bool:
+    def _prepare_nodes_for_deletion(self) -> bool:
         """Runs the hooks of the nodes that go, and removes those that the engine cannot be left to delete.
 
         Returns whether the engine must then refresh its state.
@@ -124,7 +124,7 @@ class Apply:
         return has_cleared
 
     def _clear_unfinished_groups(self) -> None:
-        """Where nodes go together, some of a task's nodes can run nothing, and would keep their accelerators."""
+        """On targets that need all of a task's nodes at once, deletes the groups that were only partly created."""
         for group, resources in _new_resources(self.steps).items():
             target = target_of(resources[0].type)
             if target.nodes_go_together and group.is_task and group.name in self._locked.without_work:

@@ -82,22 +82,22 @@ def _keep_uploads(
     Returns the manifests of all tasks that are not over.
     """
     approval, waiting = proposal.approval, {task.name for task in proposal.plan.tasks if task.action == "wait"}
-    now, checked, listed, kept = phases(approval, snapshot), set(), set(), set()
+    phase_of, verified_sources, stored_manifests, stored_contents = phases(approval, snapshot), set(), set(), set()
     upload_key = cache(partial(ensure_upload_key, stack))
-    unfinished = [task for task in approval.tasks if not now[task.name].is_over]
+    unfinished = [task for task in approval.tasks if not phase_of[task.name].is_over]
     has_controller = approval.controller is not None
     for task in (task for task in unfinished if not task.intent.excluded and (task.intent.pending or task.recovery)):
         manifest = manifests[task.name]
-        if id(manifest.sources) not in checked:  # tasks with the same uploads share their sources
-            checked.add(id(manifest.sources))
+        if id(manifest.sources) not in verified_sources:  # tasks with the same uploads share their sources
+            verified_sources.add(id(manifest.sources))
             _require_as_planned(manifest, emit)
-        if manifest.digest not in listed:
-            listed.add(manifest.digest)
+        if manifest.digest not in stored_manifests:
+            stored_manifests.add(manifest.digest)
             uploads.store_manifest(stack, manifest)
-        is_for_later = task.recovery or task.membership or task.name in waiting or not now[task.name].may_start
-        is_wanted = (has_controller or is_for_later) and manifest.digest not in kept
+        is_for_later = task.recovery or task.membership or task.name in waiting or not phase_of[task.name].may_start
+        is_wanted = (has_controller or is_for_later) and manifest.digest not in stored_contents
         if is_wanted and any(entry.kind == FILE for entry in manifest.own_entries):
-            kept.add(manifest.digest)
+            stored_contents.add(manifest.digest)
             uploads.store_content(stack, manifest, upload_key())
             if not has_controller:  # a controller from release 0.1.0 can read only the unencrypted copy
                 uploads.drop_clear_content(stack, manifest)

@@ -26,7 +26,7 @@ from skyiac.names import size, who
 from skyiac.observe.background import in_background
 from skyiac.observe.follow import Followers
 from skyiac.observe.wait import is_awaited, why_nodes_failed, why_stop_waiting
-from skyiac.reconciler import nodes, retry
+from skyiac.reconciler import nodes, start_failures
 from skyiac.reconciler.apply import Apply
 from skyiac.reconciler.approve import same_input
 from skyiac.reconciler.cancel import cancel_jobs
@@ -58,12 +58,12 @@ _TO_REPORT_AN_END_SECONDS = 5
 
 
 @dataclass
-class _Turn:
+class _WhileLocked:
     """What the reconciler remembers for as long as it holds the lock."""
 
     locked: LockedStack
     provisioner: Provisioner
-    is_attended: bool
+    fail_fast: bool
     """Someone has only just approved the plan, so an error ends the command. Otherwise the task is tried again."""
     last_steps: list[Step] = field(default_factory=list)
     """The steps that the previous pass applied."""
@@ -151,8 +151,7 @@ class Reconciler:
             return False
         if current.serial >= self.approval.serial:
             return True
-        # An approval from before this `up` must have nothing due that the plan did not show, but the end of a group
-        # or an upgrade of idle agents.
+        # `up` acts on an older approval only if all that is due is to end jobs or to upgrade idle agents.
         has_planned_work = any(task.intent.pending for task in self.approval.tasks)
         return not has_planned_work and not replace(next_actions(current, self.snapshot), end=[], upgrade=[])
 
@@ -186,7 +185,7 @@ class Reconciler:
 
     # Acting, under the lock
 
-    def step(self) -> None:
+    def converge_if_due(self) -> None:
         """Takes the lock and converges, if any action is due."""
         controller = self.approval.controller
         has_controller_begun = controller and any(job.started_at for job in self.snapshot.active(controller.name))
@@ -195,64 +194,66 @@ class Reconciler:
             with lock_stack(self.stack, purpose, self.followers.emit, math.inf) as locked:
                 self.converge(locked)
 
-    def converge(self, locked: LockedStack, *, is_attended: bool = False) -> None:
+    def converge(self, locked: LockedStack, *, fail_fast: bool = False) -> None:
         """Observes and acts, pass after pass, until no action is due."""
-        turn = _Turn(locked, Provisioner(locked, self._job_inputs, is_attended=is_attended), is_attended)
+        context = _WhileLocked(locked, Provisioner(locked, self._job_inputs, fail_fast=fail_fast), fail_fast)
         try:
-            while self._pass(turn):
+            while self._pass(context):
                 pass
         except KeyboardInterrupt:
-            turn.provisioner.after_interrupt(self.approval)
+            context.provisioner.after_interrupt(self.approval)
             raise
 
-    def _pass(self, turn: _Turn) -> bool:
+    def _pass(self, context: _WhileLocked) -> bool:
         """Returns whether another pass is needed."""
-        self._decide(turn.locked.refresh())
+        self._decide(context.locked.refresh())
         snapshot, approval = self.snapshot, self.snapshot.approval
         if approval is None or not self._is_in_force(approval):
             return False
-        for created in snapshot.adopted if turn.is_attended and self.is_in_charge else ():
+        for created in snapshot.adopted if context.fail_fast and self.is_in_charge else ():
             if snapshot.jobs[created.task][created.job].is_active:
                 raise unknown_to_the_plan(created.task, created.job)
-        last_steps, turn.last_steps = turn.last_steps, []
-        if failed := self._failed_nodes(list(turn.provisioner.created_at)):
+        last_steps, context.last_steps = context.last_steps, []
+        if failed := self._failed_nodes(list(context.provisioner.created_at)):
             task, why = failed
-            turn.provisioner.remove_failed_nodes(approval, task, why, phases(approval, snapshot)[task.name], snapshot)
+            context.provisioner.remove_failed_nodes(
+                approval, task, why, phases(approval, snapshot)[task.name], snapshot
+            )
             return True
-        actions, booting = self._due_now(turn)
+        actions, booting = self._due_now(context)
         if not actions:
             if booting:
                 self._follow_meanwhile()
                 wait(booting, _SLOW_POLL_SECONDS[1], FIRST_COMPLETED)
             return bool(booting)
         try:
-            self._act(turn, actions, last_steps)
-        except retry.StartError as failure:
-            if turn.is_attended:
+            self._act(context, actions, last_steps)
+        except start_failures.StartError as failure:
+            if context.fail_fast:
                 raise failure.error from failure.error.__cause__
             self.stack.store.check_locks()
             for task in failure.tasks:
-                retry.after_error(turn.locked, approval, task, str(failure.error))
+                start_failures.after_error(context.locked, approval, task, str(failure.error))
         return True
 
-    def _due_now(self, turn: _Turn) -> tuple[Actions, list[Future[None]]]:
+    def _due_now(self, context: _WhileLocked) -> tuple[Actions, list[Future[None]]]:
         """The actions without the tasks that must wait for their nodes, and the bootstraps that those wait for."""
         actions, booting, waiting = self.actions, [], set()
         for task in (*actions.launch, *actions.configure):
             if (cluster := self.snapshot.clusters.get(task.key)) is None:
                 continue
-            if (bootstrap := turn.bootstraps.get((task.name, cluster.id))) and not bootstrap.done():
+            if (bootstrap := context.bootstraps.get((task.name, cluster.id))) and not bootstrap.done():
                 booting.append(bootstrap)
                 waiting.add(task.name)
-            elif task.name in turn.undeferrable and cluster.status == "PENDING":
+            elif task.name in context.undeferrable and cluster.status == "PENDING":
                 waiting.add(task.name)
         launch = [task for task in actions.launch if task.name not in waiting]
         configure = [task for task in actions.configure if task.name not in waiting]
         return replace(actions, launch=launch, configure=configure), booting
 
-    def _act(self, turn: _Turn, actions: Actions, last_steps: list[Step]) -> None:
+    def _act(self, context: _WhileLocked, actions: Actions, last_steps: list[Step]) -> None:
         """Takes the first kind of action that is due. The next pass sees its effect before any other kind is taken."""
-        locked, provisioner, approval, snapshot = turn.locked, turn.provisioner, self.approval, self.snapshot
+        locked, provisioner, approval, snapshot = context.locked, context.provisioner, self.approval, self.snapshot
         if actions.cancel or actions.end:
             self._cancel(locked, actions.cancel, f"replaced by the `up` of {who()}")
             for job in actions.end:
@@ -261,7 +262,7 @@ class Reconciler:
                 self._cancel(locked, [job], reason, None if gave_up else GROUP_ENDED)
         elif actions.recover:
             for task in actions.recover:
-                with retry.starting(task):
+                with start_failures.starting(task):
                     recover(locked, task, actions.phases[task.name], snapshot, provisioner.failover)
         elif actions.save:
             self._save_output(locked, actions.save)
@@ -269,18 +270,18 @@ class Reconciler:
             pass
         elif actions.steps == last_steps != []:
             names = ", ".join(step.resource.name for step in actions.steps)
-            with retry.starting(*tasks_changed_by(actions)):
+            with start_failures.starting(*tasks_changed_by(actions)):
                 raise SkyiacError(f"{names} went away again as soon as it was made. See `skyiac logs --provision`.")
         elif actions.steps:
-            meanwhile = partial(self._going_on_meanwhile, turn) if len(approval.tasks) > 1 else None
+            meanwhile = partial(self._advancing_during_apply, context) if len(approval.tasks) > 1 else None
             if provisioner.apply(approval, actions, snapshot, meanwhile):
-                turn.last_steps = actions.steps
+                context.last_steps = actions.steps
         elif actions.start:
             for task in actions.start:
-                with retry.starting(task):
+                with start_failures.starting(task):
                     nodes.start_stopped_nodes(locked, snapshot.clusters[task.key])
         elif actions.launch or actions.configure:
-            self._submit_all(turn, [*actions.launch, *actions.configure])
+            self._submit_all(context, [*actions.launch, *actions.configure])
         else:
             for task in actions.upgrade:
                 self._tried_to_upgrade.add(task.name)
@@ -300,53 +301,53 @@ class Reconciler:
         for task in tasks:
             save_or_stop(locked, task, self.snapshot.clusters[task.key], self.snapshot)
 
-    def _submit_all(self, turn: _Turn, tasks: Sequence[ApprovedTask]) -> None:
-        created_at = turn.provisioner.created_at
+    def _submit_all(self, context: _WhileLocked, tasks: Sequence[ApprovedTask]) -> None:
+        created_at = context.provisioner.created_at
         for task in tasks:
             cluster = _after_grace(self.snapshot.clusters[task.key], created_at.get(task.name))
             if not self._is_in_force(self.approval) or (task.name in created_at and why_stop_waiting(cluster, {})):
                 return
-            with retry.starting(*([task] if self.actions.phases[task.name].is_pending else [])):
+            with start_failures.starting(*([task] if self.actions.phases[task.name].is_pending else [])):
                 if cluster.has_deferred_job:
                     withdraw(cluster, keep_place=True)
-                elif cluster.status == "PENDING" and not self._submitter(turn, task).defer(cluster):
-                    turn.undeferrable.add(task.name)
+                elif cluster.status == "PENDING" and not self._submitter(context, task).defer(cluster):
+                    context.undeferrable.add(task.name)
                 elif cluster.status == "UP":
-                    if not self._bootstrap(turn, task, cluster):
+                    if not self._bootstrap(context, task, cluster):
                         continue
-                    self._submit(turn, task, cluster)
+                    self._submit(context, task, cluster)
             if cluster.status in ("PENDING", "UP"):
-                turn.locked.without_work.discard(task.name)
+                context.locked.without_work.discard(task.name)
 
-    def _bootstrap(self, turn: _Turn, task: ApprovedTask, cluster: Cluster) -> bool:
+    def _bootstrap(self, context: _WhileLocked, task: ApprovedTask, cluster: Cluster) -> bool:
         """Returns whether the nodes are ready. Machines that are slow to boot do so while other tasks go on."""
         key = task.name, cluster.id
         if cluster.target.needs_bootstrap and len(self.approval.tasks) > 1:
-            self._bootstrap_in_background(turn, task, cluster)
-        if key in turn.bootstraps and not turn.bootstraps[key].done():
+            self._bootstrap_in_background(context, task, cluster)
+        if key in context.bootstraps and not context.bootstraps[key].done():
             return False
-        with turn.provisioner.rolling_back_if_new(task):
-            if key in turn.bootstraps:
-                turn.bootstraps.pop(key).result()
+        with context.provisioner.rolling_back_if_new(task):
+            if key in context.bootstraps:
+                context.bootstraps.pop(key).result()
             else:
-                nodes.bootstrap(turn.locked, task, cluster, self._job_inputs.variables(task))
+                nodes.bootstrap(context.locked, task, cluster, self._job_inputs.variables(task))
         return True
 
-    def _bootstrap_in_background(self, turn: _Turn, task: ApprovedTask, cluster: Cluster) -> Future[None]:
+    def _bootstrap_in_background(self, context: _WhileLocked, task: ApprovedTask, cluster: Cluster) -> Future[None]:
         key = task.name, cluster.id
-        if key not in turn.bootstraps:
+        if key not in context.bootstraps:
             variables = self._job_inputs.variables(task)
-            turn.bootstraps[key] = in_background(partial(nodes.bootstrap, turn.locked, task, cluster, variables))
-        return turn.bootstraps[key]
+            context.bootstraps[key] = in_background(partial(nodes.bootstrap, context.locked, task, cluster, variables))
+        return context.bootstraps[key]
 
-    def _submitter(self, turn: _Turn, task: ApprovedTask) -> Submitter:
-        return Submitter(turn.locked, self._job_inputs, task, self.approval, self.snapshot)
+    def _submitter(self, context: _WhileLocked, task: ApprovedTask) -> Submitter:
+        return Submitter(context.locked, self._job_inputs, task, self.approval, self.snapshot)
 
-    def _submit(self, turn: _Turn, task: ApprovedTask, cluster: Cluster) -> None:
-        phase, is_new = self.actions.phases[task.name], task.name in turn.provisioner.created_at
+    def _submit(self, context: _WhileLocked, task: ApprovedTask, cluster: Cluster) -> None:
+        phase, is_new = self.actions.phases[task.name], task.name in context.provisioner.created_at
         is_still_wanted = partial(self._is_in_force, self.approval, task)
         try:
-            self._submitter(turn, task).submit(cluster, is_still_wanted, with_job=phase.is_pending)
+            self._submitter(context, task).submit(cluster, is_still_wanted, with_job=phase.is_pending)
         except UnreachableError:
             # A target takes a moment to report a node that has ended. The next pass then removes it.
             deadline = time.monotonic() + (0 if cluster.target.runs_on_this_machine else _TO_REPORT_AN_END_SECONDS)
@@ -358,7 +359,7 @@ class Reconciler:
     # Acting while the engine runs
 
     @contextmanager
-    def _going_on_meanwhile(self, turn: _Turn, run: Apply) -> Iterator[Callable[[], None]]:
+    def _advancing_during_apply(self, context: _WhileLocked, run: Apply) -> Iterator[Callable[[], None]]:
         """Keeps the other tasks going while a slow create holds up the engine. It yields a function that stops that.
 
         The work is done in a second thread, because the engine needs the main one to forward signals.
@@ -369,7 +370,7 @@ class Reconciler:
             delays, submitted = backoff(*_SLOW_POLL_SECONDS), set[str]()
             while not stop.wait(next(delays)):
                 try:
-                    self._pass_meanwhile(turn, run, submitted, stop)
+                    self._pass_during_apply(context, run, submitted, stop)
                 except SkyiacError as error:  # the pass after the engine's run meets it again, and can roll back
                     _log.debug("Could not go on while the engine runs: %s", error)
 
@@ -380,42 +381,42 @@ class Reconciler:
             stop.set()
             thread.result()
 
-    def _pass_meanwhile(self, turn: _Turn, run: Apply, submitted: set[str], stop: threading.Event) -> None:
+    def _pass_during_apply(self, context: _WhileLocked, run: Apply, submitted: set[str], stop: threading.Event) -> None:
         """Takes the actions that need no engine run of their own. Each task's job is tried only once here."""
-        self._decide(turn.locked.refresh())
+        self._decide(context.locked.refresh())
         actions, snapshot = self.actions, self.snapshot
         if snapshot.adopted or any(not step.group.is_task and step.operation != "delete" for step in actions.steps):
             return
         # The checkpoint shows when a create is done. Any other step may be under way until the engine returns.
         changing = {step.group for step in run.steps if step.operation != "create"}
         # A node that is to be released deletes itself by its timer, once its output has been saved.
-        self._save_output(turn.locked, [task for task in actions.save if task.key not in changing])
+        self._save_output(context.locked, [task for task in actions.save if task.key not in changing])
         for task in actions.launch:
             if stop.is_set() or not self._is_in_force(self.approval):
                 return
-            if task.key in changing or task.name in submitted or turn.provisioner.has_buckets_to_fill(task):
+            if task.key in changing or task.name in submitted or context.provisioner.has_buckets_to_fill(task):
                 continue
             cluster, steps = snapshot.clusters.get(task.key), [step for step in actions.steps if step.group == task.key]
             if cluster is None and task.key not in run.graph:
-                turn.provisioner.add_to(run, task, steps, snapshot)
+                context.provisioner.add_to(run, task, steps, snapshot)
             elif cluster and not steps and cluster.status == "UP" and not cluster.has_deferred_job:
-                bootstrap = self._bootstrap_in_background(turn, task, cluster)
+                bootstrap = self._bootstrap_in_background(context, task, cluster)
                 wait([bootstrap], 0 if cluster.target.needs_bootstrap else _SLOW_POLL_SECONDS[0])
                 if bootstrap.done() and not bootstrap.exception() and not stop.is_set():
                     submitted.add(task.name)
-                    del turn.bootstraps[task.name, cluster.id]
-                    self._submit(turn, task, cluster)
-                    turn.locked.without_work.discard(task.name)
+                    del context.bootstraps[task.name, cluster.id]
+                    self._submit(context, task, cluster)
+                    context.locked.without_work.discard(task.name)
         self._follow_meanwhile()
 
     # Waiting, without the lock
 
     def run_while(self, is_busy: Callable[[], bool]) -> None:
-        """A stack that recovers its jobs outlasts a cloud that does not answer for a while."""
+        """Waits and acts while `is_busy()`. An error is retried, except in an `up` with no task that recovers."""
         delays = backoff(2, 60)
         while is_busy():
             try:
-                self._wait_and_step()
+                self._wait_and_converge()
                 delays = backoff(2, 60)
             except SkyiacError as error:
                 if self._role == "up" and not any(task.recovery for task in self.tasks()):
@@ -424,14 +425,14 @@ class Reconciler:
                 time.sleep(next(delays))
                 self.actions.wait_until(time.time())
 
-    def _wait_and_step(self) -> None:
+    def _wait_and_converge(self) -> None:
         ended = self._wait()
         snapshot = refresh(self.stack)
         if ended and not ended.is_active and snapshot.jobs[ended.task][ended.id].is_active:
             record_end(self.stack, ended)  # the follower saw it end, and the head has since gone out of reach
             snapshot = refresh(self.stack)
         self._decide(snapshot)
-        self.step()
+        self.converge_if_due()
 
     def _wait(self) -> Job | None:
         """Returns when a job or a wait for nodes has ended, an action is due, or the ledger has a new entry."""
@@ -463,7 +464,7 @@ class Reconciler:
             self._follow(task)
 
     def _follow(self, task: ApprovedTask) -> None:
-        workload, run = workload_of(task), self.actions.phases[task.name].run
+        workload, run = workload_of(task), self.actions.phases[task.name].latest_attempt
         shows_output = self._role == "up" and not workload.is_system
         for job in self.snapshot.jobs_of(task.name) if run else ():
             is_old = (job.task, job.id) in self.finished_before or not (job.is_active or shows_output)

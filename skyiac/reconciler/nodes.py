@@ -115,7 +115,7 @@ def wind_down(
 
 
 def _jobs_since_first_on_head(stack: StackState, cluster: Cluster, snapshot: StackSnapshot) -> list[Job]:
-    """The snapshot always has a head's first job. The whole ledger is read only if it lacks one that came later."""
+    """Returns at least the jobs since the first on this head. It reads the whole ledger only if that is needed."""
     jobs = snapshot.jobs.get(cluster.task, {})
     first = min((job.id for job in jobs.values() if head_of(job, cluster)), default=None)
     if first is not None and any(job_id not in jobs for job_id in range(first, max(jobs))):

@@ -24,7 +24,7 @@ def follow(reconciler: Reconciler, before: History) -> Result:
     """Reconciles and shows the jobs' output until nothing is left to do. `before` is the history at the start."""
     try:
         if reconciler.actions.save or reconciler.actions.upgrade:
-            reconciler.step()
+            reconciler.converge_if_due()
         reconciler.run_while(reconciler.watch)
     except KeyboardInterrupt:
         _say_what_will_not_happen(reconciler)
@@ -51,12 +51,12 @@ def detach(reconciler: Reconciler) -> Result:
         )
     _say_what_will_not_happen(reconciler)
     result = _result(reconciler, detached=True)
-    has_failed_attempt = not _has_controller(reconciler) and any(
+    has_failed_start = not _has_controller(reconciler) and any(
         reconciler.actions.phases[task.name].may_start
         for task in reconciler.tasks()
-        if task.name in reconciler.snapshot.history.failed_attempts
+        if task.name in reconciler.snapshot.history.failed_starts
     )
-    if undeferrable or reconciler.missing_inputs or has_failed_attempt:
+    if undeferrable or reconciler.missing_inputs or has_failed_start:
         return result.model_copy(update={"exit_code": worst([result.exit_code, ExitCode.NOT_FINISHED])})
     return result
 
@@ -84,8 +84,8 @@ def _must_stay(reconciler: Reconciler) -> bool:
     controller, own = reconciler.approval.controller, _controller_phase(reconciler)
     if controller and own and not own.is_over and controller.name not in reconciler.missing_inputs:
         starting += [controller] if controller in reconciler.tasks() else []
-        if own.run and own.run.is_active and not own.run.is_deferred:
-            reconciler.followers.add(own.run, quiet=True, in_background=True)
+        if own.latest_attempt and own.latest_attempt.is_active and not own.latest_attempt.is_deferred:
+            reconciler.followers.add(own.latest_attempt, quiet=True, in_background=True)
     for task in (task for task in starting if task.key in clusters and is_awaited(clusters[task.key])):
         reconciler.await_nodes(task)
     is_unplaced = reconciler.approval.retries_until_up and any(
@@ -95,7 +95,7 @@ def _must_stay(reconciler: Reconciler) -> bool:
 
 
 def _new_runs(reconciler: Reconciler) -> list[Job]:
-    runs = (reconciler.actions.phases[task.name].run for task in _user_tasks(reconciler))
+    runs = (reconciler.actions.phases[task.name].latest_attempt for task in _user_tasks(reconciler))
     return [run for run in runs if run and (run.task, run.id) not in reconciler.finished_before]
 
 
@@ -157,8 +157,8 @@ def _result(reconciler: Reconciler, *, detached: bool = False, interrupted: bool
     tasks, controller = _user_tasks(reconciler), reconciler.approval.controller
     errors = [now[task.name].reason for task in reconciler.tasks() if now[task.name].outcome == ExitCode.ERROR]
     if controller and (own := now[controller.name]) and own.is_over and own.outcome == ExitCode.JOB_FAILED and detached:
-        if own.run:
-            follow_to_the_end(reconciler.stack, own.run, reconciler.followers.emit, refresh, tail=5)
+        if own.latest_attempt:
+            follow_to_the_end(reconciler.stack, own.latest_attempt, reconciler.followers.emit, refresh, tail=5)
         errors.append(
             f"The controller has failed. `skyiac logs {reconciler.stack.name}/{controller.name}` has all its output."
         )
@@ -167,19 +167,21 @@ def _result(reconciler: Reconciler, *, detached: bool = False, interrupted: bool
         raise GivenUpError("\n".join(errors) + (" The other jobs go on." if going_on else ""))
     codes, unstarted, fresh = [], [], _new_runs(reconciler)
     for task, phase in ((task, now[task.name]) for task in tasks):
-        is_unstarted = phase.run is None and (phase.is_pending or (phase.state != "SUCCEEDED" and task.intent.pending))
+        is_unstarted = phase.latest_attempt is None and (
+            phase.is_pending or (phase.state != "SUCCEEDED" and task.intent.pending)
+        )
         if is_unstarted:
             unstarted.append(task.name)
         if snapshot.history.destroy and (phase.is_pending or is_unstarted):
             codes.append(ExitCode.CANCELLED)
         # When detached, the exit code must not depend on how quickly a job that was just submitted happens to end.
-        elif not detached or (phase.is_over and phase.run and phase.run not in fresh):
+        elif not detached or (phase.is_over and phase.latest_attempt and phase.latest_attempt not in fresh):
             codes.append(phase.outcome)
     urls = {task.name: url_of(task, snapshot) for task in tasks if now[task.name].state == "READY"}
     servers = ((task, task.job.server) for task in tasks if task.name in urls and task.job.server)
     forwards = {task.name: forward_command(reconciler.stack.name, task, server.port) for task, server in servers}
     result = Result.of(
-        reconciler.stack.name, filter(None, (now[task.name].run for task in tasks)), interrupted=interrupted
+        reconciler.stack.name, filter(None, (now[task.name].latest_attempt for task in tasks)), interrupted=interrupted
     )
     facts = {"exit_code": worst(codes), "not_started": unstarted, "urls": urls, "port_forwards": forwards}
     return result.model_copy(update=facts)

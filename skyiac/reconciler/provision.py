@@ -15,7 +15,7 @@ from skyiac.lifecycle.diff import steps_for
 from skyiac.lifecycle.phase import TaskPhase
 from skyiac.lifecycle.saving import has_storage
 from skyiac.lifecycle.snapshot import StackSnapshot
-from skyiac.reconciler import retry
+from skyiac.reconciler import start_failures
 from skyiac.reconciler.apply import Apply, Meanwhile, apply, roll_back
 from skyiac.reconciler.bucket_upload import BucketUpload
 from skyiac.reconciler.failover import Failover
@@ -33,9 +33,9 @@ from skyiac.transport import UnreachableError
 class Provisioner:
     """Lasts as long as the lock does, and remembers which nodes were created under it."""
 
-    def __init__(self, locked: LockedStack, job_inputs: JobInputs, *, is_attended: bool) -> None:
-        """`is_attended` says that someone has only just approved the plan, and can mend what is wrong."""
-        self._locked, self._job_inputs, self._is_attended = locked, job_inputs, is_attended
+    def __init__(self, locked: LockedStack, job_inputs: JobInputs, *, fail_fast: bool) -> None:
+        """`fail_fast` says that someone has only just approved the plan, and can mend what is wrong."""
+        self._locked, self._job_inputs, self._fail_fast = locked, job_inputs, fail_fast
         self.failover = Failover(locked)
         self.created_at: dict[str, float] = {}
         """By task: when the engine returned from making its nodes, by `time.monotonic`."""
@@ -56,11 +56,11 @@ class Provisioner:
         steps = [step for step in actions.steps if step.group.is_data and step.operation == "create"]
         if uploading and steps:
             graph = snapshot.existing | {step.group: actions.graph[step.group] for step in steps}
-            with retry.starting(*uploading):
+            with start_failures.starting(*uploading):
                 Apply(self._locked, graph, steps, snapshot, self._variables(approval)).run()
             return True
         for task in uploading:
-            with retry.starting(task):
+            with start_failures.starting(task):
                 upload = BucketUpload(self._locked, task, self._job_inputs.manifest(task))
                 upload.fill_buckets(self._job_inputs.secrets(task))
             self._filled_buckets.add(task.name)
@@ -69,7 +69,7 @@ class Provisioner:
     def apply(self, approval: Approval, actions: Actions, snapshot: StackSnapshot, meanwhile: Meanwhile | None) -> bool:
         """Returns whether the steps were made. If not, the next pass has something else to do first."""
         run = Apply(self._locked, actions.graph, actions.steps, snapshot, self._variables(approval))
-        with retry.starting(*tasks_changed_by(actions)):
+        with start_failures.starting(*tasks_changed_by(actions)):
             if self._adopts_unknown_jobs(approval, actions, snapshot):
                 return False
             self._save_what_would_go(approval, actions, snapshot)
@@ -82,7 +82,7 @@ class Provisioner:
                     *(task.key for task in tasks_changed_by(actions)),
                     *(run.graph.keys() - actions.graph.keys()),
                 }
-                with retry.starting(*(task for task in approval.tasks if task.key in faulty & starting)):
+                with start_failures.starting(*(task for task in approval.tasks if task.key in faulty & starting)):
                     self._fail_over(error, approval, run.steps, snapshot)
                 return False
         self.created_at |= dict.fromkeys(_tasks_getting_nodes(run.steps), time.monotonic())
@@ -102,7 +102,9 @@ class Provisioner:
         with self._rolling_back():
             exhausted = self.failover.after(error, approval, steps, before)
         for task in (task for task in approval.tasks if task.name in exhausted):
-            retry.after_no_capacity(self._locked, approval, task, exhausted[task.name], is_attended=self._is_attended)
+            start_failures.after_no_capacity(
+                self._locked, approval, task, exhausted[task.name], fail_fast=self._fail_fast
+            )
             self._locked.without_work.discard(task.name)
 
     def _adopts_unknown_jobs(self, approval: Approval, actions: Actions, snapshot: StackSnapshot) -> bool:
@@ -140,7 +142,7 @@ class Provisioner:
         self, approval: Approval, task: ApprovedTask, why: str, phase: TaskPhase, snapshot: StackSnapshot
     ) -> None:
         """Deletes nodes that will never come up. The task then waits for others, or is given up."""
-        locked, cluster, run = self._locked, snapshot.clusters[task.key], phase.run
+        locked, cluster, run = self._locked, snapshot.clusters[task.key], phase.latest_attempt
         # Nodes that only took too long for a first attempt have met the limit that the task set for that.
         is_a_later_attempt = run is not None and (run.created.attempt > 1 or not run.is_active)
         tries_again = task.recovery and not _is_broken(cluster) and (is_a_later_attempt or cluster.termination)
@@ -154,9 +156,9 @@ class Provisioner:
         locked.without_work.discard(task.name)
         reason = f"The nodes of {task.name} did not come up, and have been removed: {why.rstrip('.')}."
         if tries_again:
-            retry.after_no_capacity(locked, approval, task, reason, is_attended=False)
+            start_failures.after_no_capacity(locked, approval, task, reason, fail_fast=False)
         else:
-            retry.give_up(locked, approval, task, "FAILED_PROVISION", reason)
+            start_failures.give_up(locked, approval, task, "FAILED_PROVISION", reason)
 
     @contextmanager
     def rolling_back_if_new(self, task: ApprovedTask) -> Iterator[None]:

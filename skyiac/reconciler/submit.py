@@ -70,7 +70,7 @@ class _NewJob:
     logins: Mapping[str, str]
 
     def order(self, secrets: Mapping[str, str], generation: int = 0) -> dict[str, Any]:
-        """The nodes get the job's ledger entry too, in case the state is restored from a backup that lacks it."""
+        """Builds the STAGE request. It has the job's ledger entry, in case the state is restored from a backup."""
         order, created = launch.job_order(self.job.id, self.spec, self.variables, secrets), self.job.created
         order["spec"] |= {"uid": created.uid, "first_attempt": created.first_attempt, "generation": generation}
         order["spec"]["created"] = created.model_dump(mode="json")
@@ -206,7 +206,7 @@ class Submitter:
         peers = peers_of(task, self._approval, self._snapshot)
         with connected(cluster.target, cluster.nodes) as connections:
             settings = settings_to_deliver(locked.stack, task, locked.emit)
-            configure(connections, settings | {"starts_anew": with_job and not task.is_dev_box, "peers": peers})
+            configure(connections, settings | {"starts_anew": with_job and not task.is_pool, "peers": peers})
             record_configured(locked.stack, task, cluster, connections, peers)
             if not with_job:
                 return

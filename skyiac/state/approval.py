@@ -138,7 +138,7 @@ class ApprovedTask(Record):
         return GroupKey.of_task(self.name)
 
     @property
-    def is_dev_box(self) -> bool:
+    def is_pool(self) -> bool:
         return not self.job.run
 
     @property

@@ -115,7 +115,7 @@ class Recovering(_Entry):
     """The ids of nodes that must be deleted first."""
 
 
-class FailedAttempt(_Entry):
+class FailedStart(_Entry):
     """A task did not get its nodes or its job, and is to be tried again."""
 
     kind: Literal["set_back"] = "set_back"
@@ -247,7 +247,7 @@ Entry = Annotated[
     | NodesChanged
     | Moved
     | Recovering
-    | FailedAttempt
+    | FailedStart
     | GaveUp
     | Watching
     | Configured

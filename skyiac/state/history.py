@@ -157,9 +157,9 @@ class History:
     """By task, the id of the last job before any of its nodes was last seen stopped."""
     meters: dict[str, Meter] = field(default_factory=dict)
     moved: dict[str, entries.Moved] = field(default_factory=dict)
-    """By task, the latest failover. Each approval resets this, `gave_up` and `failed_attempts`."""
+    """By task, the latest failover. Each approval resets this, `gave_up` and `failed_starts`."""
     gave_up: dict[str, entries.GaveUp] = field(default_factory=dict)
-    failed_attempts: dict[str, tuple[entries.FailedAttempt, ...]] = field(default_factory=dict)
+    failed_starts: dict[str, tuple[entries.FailedStart, ...]] = field(default_factory=dict)
     """By task, the attempts that have failed since one of its jobs last reached its nodes."""
     recovering: dict[str, entries.Recovering] = field(default_factory=dict)
     watching: int | None = None
@@ -215,7 +215,7 @@ class History:
             meters=dict(self.meters),
             moved=dict(self.moved),
             gave_up=dict(self.gave_up),
-            failed_attempts=dict(self.failed_attempts),
+            failed_starts=dict(self.failed_starts),
             recovering=dict(self.recovering),
             notes=list(self.notes),
             dropped_jobs=dict(self.dropped_jobs),
@@ -227,15 +227,15 @@ class History:
         match entry:
             case entries.Approved():
                 self.serial, self.approved, self.destroy, self.is_destroyed = entry.serial, entry, None, False
-                self.moved, self.gave_up, self.failed_attempts = {}, {}, {}
+                self.moved, self.gave_up, self.failed_starts = {}, {}, {}
             case entries.Moved():
                 self.moved[entry.task] = entry
                 self._note(entry, f"to {entry.pin.placement.where}: {entry.reason}")
             case entries.Recovering():
                 self.recovering[entry.task] = entry
                 self._note(entry, entry.reason)
-            case entries.FailedAttempt():
-                self.failed_attempts[entry.task] = (*self.failed_attempts.get(entry.task, ()), entry)
+            case entries.FailedStart():
+                self.failed_starts[entry.task] = (*self.failed_starts.get(entry.task, ()), entry)
                 self._note(entry, entry.reason)
             case entries.GaveUp() if entry.serial == self.serial:
                 self.gave_up.setdefault(entry.task, entry)
@@ -271,7 +271,7 @@ class History:
             case entries.JobCreated() if entry.job not in self.jobs.get(entry.task, ()):
                 self.jobs.setdefault(entry.task, {})[entry.job] = Job(entry)
                 if not entry.was_deferred:
-                    self.failed_attempts.pop(entry.task, None)
+                    self.failed_starts.pop(entry.task, None)
             case entries.CancelRequested():
                 # The request is noted even if the job has ended, because it rules out any further attempt.
                 self.jobs[entry.task][entry.job] = replace(self.jobs[entry.task][entry.job], cancelled_by=entry.by)
@@ -281,14 +281,14 @@ class History:
                     self.jobs[entry.task][entry.job], recorded_at=entry.at, **facts
                 )
                 if job.has_started:
-                    self.failed_attempts.pop(entry.task, None)
+                    self.failed_starts.pop(entry.task, None)
 
     def _was_dropped(self, entry: entries.JobCreated | entries.CancelRequested | entries.JobEnded) -> bool:
         is_absent = entry.task in self.dropped_jobs and entry.job not in self.jobs[entry.task]
         return is_absent and entry.job < self.last_job_id(entry.task)
 
     def _note(
-        self, entry: entries.Moved | entries.Recovering | entries.FailedAttempt | entries.GaveUp, text: str
+        self, entry: entries.Moved | entries.Recovering | entries.FailedStart | entries.GaveUp, text: str
     ) -> None:
         self.notes.append(Note(entry.at, entry.by, entry.task, entry.kind, text))
 

@@ -127,7 +127,7 @@ class Scanner:
         return with_commits(Manifest(listed, uploads, sources, stamps, logs=logs, withheld=withheld), commits)
 
     def _commits(self, tree: Tree, destination: str, where: tuple[str, ...]) -> dict[str, Commit]:
-        """A workdir gets its commit wherever it lies in a checkout. A file mount gets it only if it holds the top."""
+        """A workdir gets its commit anywhere in a checkout. A file mount must contain the repository's root."""
         commits = {}
         for path, repository in tree.repositories.items() if len(where) <= 2 else ():
             is_wanted = where == ("workdir",) or repository.top == tree.root + path

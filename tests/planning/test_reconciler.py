@@ -169,7 +169,7 @@ def test_a_group_has_no_nodes_while_one_of_its_tasks_finds_none():
     member = Membership(group="g", is_connected=False)
     world = World([task("a", membership=member), task("b", membership=member)])
     world.step(crashes=True)
-    world.record(entries.FailedAttempt, task="b", reason="no capacity", lacks_machines=True)
+    world.record(entries.FailedStart, task="b", reason="no capacity", lacks_machines=True)
     world.step()
     assert world.alive == set() and world.actions().due_at == world.now + 10
     world.record(entries.GaveUp, task="b", serial=1, state="NO_RESOURCES", reason="")

@@ -105,7 +105,7 @@ class World:
             self.record(entries.CancelRequested, task=ending[0].task, job=ending[0].id)
             self.end(ending[0], "CANCELLED")
         elif actions.recover:
-            self._fence(actions.recover[0].name, actions.phases[actions.recover[0].name].run, crashes)
+            self._fence(actions.recover[0].name, actions.phases[actions.recover[0].name].latest_attempt, crashes)
         elif actions.save:
             last = max(self.history.jobs[actions.save[0].name].values(), key=lambda job: (job.has_started, job.id))
             self.record(entries.OutputSaved, task=last.task, job=last.id)
@@ -114,7 +114,7 @@ class World:
             for step in sorted(actions.steps, key=lambda step: step.operation)[: 1 if crashes else None]:
                 self._apply(step)
         elif actions.launch:
-            self._launch(actions.launch[0], actions.phases[actions.launch[0].name].run, crashes)
+            self._launch(actions.launch[0], actions.phases[actions.launch[0].name].latest_attempt, crashes)
         else:
             for one in actions.configure:
                 self._configure(one)

@@ -10,7 +10,7 @@ from skyiac.events import Progress, Warned
 from skyiac.reconciler.locked_stack import LockedStack
 from skyiac.spec.limits import MAX_WAIT_SECONDS
 from skyiac.state.approval import Approval, ApprovedTask
-from skyiac.state.entries import FailedAttempt, GaveUp, GiveUpState
+from skyiac.state.entries import FailedStart, GaveUp, GiveUpState
 from skyiac.state.errors import StateError
 from skyiac.targets.registry import TARGETS
 
@@ -37,14 +37,14 @@ def starting(*tasks: ApprovedTask) -> Iterator[None]:
 
 
 def after_no_capacity(
-    locked: LockedStack, approval: Approval, task: ApprovedTask, reason: str, *, is_attended: bool
+    locked: LockedStack, approval: Approval, task: ApprovedTask, reason: str, *, fail_fast: bool
 ) -> None:
     """Someone who has only just approved the plan hears at once. Otherwise the task waits as long as it may."""
-    may_wait = 0 if is_attended else task.recovery.wait_seconds if task.recovery else MAX_WAIT_SECONDS
-    earlier = [attempt for attempt in _failed_attempts(locked, task) if attempt.lacks_machines]
+    may_wait = 0 if fail_fast else task.recovery.wait_seconds if task.recovery else MAX_WAIT_SECONDS
+    earlier = [attempt for attempt in _failed_starts(locked, task) if attempt.lacks_machines]
     waited = time.time() - earlier[0].at if earlier else 0
     if waited < (math.inf if approval.retries_until_up else may_wait):
-        locked.stack.ledger.append(FailedAttempt(task=task.name, reason=reason, lacks_machines=True))
+        locked.stack.ledger.append(FailedStart(task=task.name, reason=reason, lacks_machines=True))
         locked.emit(Progress(f"{reason} Asking again shortly."))
         return
     advice = "Add --retry-until-up to keep asking"
@@ -54,8 +54,8 @@ def after_no_capacity(
 
 
 def after_error(locked: LockedStack, approval: Approval, task: ApprovedTask, reason: str) -> None:
-    if sum(not attempt.lacks_machines for attempt in _failed_attempts(locked, task)) + 1 < _MOST_ERRORS:
-        locked.stack.ledger.append(FailedAttempt(task=task.name, reason=reason, lacks_machines=False))
+    if sum(not attempt.lacks_machines for attempt in _failed_starts(locked, task)) + 1 < _MOST_ERRORS:
+        locked.stack.ledger.append(FailedStart(task=task.name, reason=reason, lacks_machines=False))
         locked.emit(Warned(f"{task.name} will be tried again: {reason}"))
     else:
         reason = f"{task.name} could not be started, {_MOST_ERRORS} times: {reason}"
@@ -67,5 +67,5 @@ def give_up(locked: LockedStack, approval: Approval, task: ApprovedTask, state: 
     locked.stack.ledger.append(GaveUp(task=task.name, serial=approval.serial, state=state, reason=reason))
 
 
-def _failed_attempts(locked: LockedStack, task: ApprovedTask) -> tuple[FailedAttempt, ...]:
-    return locked.stack.ledger.read().failed_attempts.get(task.name, ())
+def _failed_starts(locked: LockedStack, task: ApprovedTask) -> tuple[FailedStart, ...]:
+    return locked.stack.ledger.read().failed_starts.get(task.name, ())
