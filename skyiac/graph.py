@@ -16,6 +16,8 @@ REF = "$idOf"
 
 
 class Resource(Record):
+    """One Pulumi resource that should exist. A type that skyiac's own provider handles needs the input `owner`."""
+
     type: str
     """The Pulumi type token."""
     name: str

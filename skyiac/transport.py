@@ -101,6 +101,8 @@ def within(seconds: float | None, stream: Stream, name: str) -> Iterator[None]:
 
 
 class Transport(Protocol):
+    """Starts commands on one node."""
+
     def open(self, argv: Sequence[str]) -> Stream:
         """Starts a command on the node. No shell interprets `argv`."""
 
@@ -110,6 +112,8 @@ class Transport(Protocol):
 
 @dataclass(frozen=True)
 class SubprocessTransport:
+    """A transport that reaches the node through a program on this machine, such as `ssh`."""
+
     environment: Mapping[str, str]
 
     def open(self, argv: Sequence[str]) -> Stream:

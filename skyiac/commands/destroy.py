@@ -18,7 +18,7 @@ from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few, who
 from skyiac.observe.follow import Followers
 from skyiac.observe.reports import JobReport, Result
-from skyiac.observe.snapshot import observe
+from skyiac.observe.snapshot import observe, observe_nodes
 from skyiac.planner.destroy import is_over, plan_removal, removal_draft, report_kept_storage
 from skyiac.planner.folder_stacks import live_namesakes
 from skyiac.planner.inputs import check_engine_can_open
@@ -41,7 +41,7 @@ from skyiac.state.entries import Destroyed, DestroyRequested
 from skyiac.state.history import History, Job
 from skyiac.state.salvage import salvage, salvaged_view, why_unreadable
 from skyiac.state.stack import StackState
-from skyiac.targets.registry import TARGETS
+from skyiac.targets.registry import TARGETS, targets_on_this_machine
 from skyiac.transport import UnreachableError, with_second_try
 
 
@@ -84,6 +84,11 @@ def destroy(
 
     try:
         before = observe(state, offline=forget) if forget or damage else refresh(state)
+    except PluginError as error:
+        if not forget:
+            advice = f"To drop the stack and leave its resources, run `skyiac destroy {state.name} --forget`."
+            raise PluginError(f"{error}\nNothing was deleted. {advice}") from error
+        return _forget(stored, _tasks_on_this_machine(state), ask, emit, lock_timeout)
     except UnreachableError as error:
         advice = f"If it is gone for good, `skyiac destroy {state.name} --forget` drops the stack."
         raise UnreachableError(f"{error}\nNothing was deleted. {advice}") from error
@@ -294,6 +299,14 @@ def _destroy_all_but_what_is_in_use(locked: LockedStack, snapshot: StackSnapshot
     )
 
 
+def _tasks_on_this_machine(state: StackState) -> StackSnapshot:
+    """Observes only what `_forget` must know of, for a stack that needs a plugin which is missing or broken."""
+    prefixes = tuple(prefix for target in targets_on_this_machine() for prefix in target.type_prefixes)
+    groups = state.checkpoint().resources.items()
+    here = [group.name for group, resources in groups if resources[0].type.startswith(prefixes)]
+    return observe_nodes(state, only=here, offline=True)
+
+
 def _forget(
     state: StackState, before: StackSnapshot, ask: Callable[[str], None], emit: Emit, lock_timeout: float
 ) -> Result:
@@ -301,7 +314,7 @@ def _forget(
     local = (cluster for cluster in before.clusters.values() if cluster.target.runs_on_this_machine)
     if here := [cluster.task for cluster in local if cluster.status != "DOWN"]:
         raise SkyiacError(f"{first_few(here)} is on this machine, and would be left running. Leave --forget out.")
-    names = [resource.name for cluster in before.clusters.values() for resource in cluster.resources]
+    names = [resource.name for resources in state.checkpoint().resources.values() for resource in resources]
     emit(Warned(f"Nothing will be deleted. Whatever is left of {first_few(names)} goes on running, and billing."))
     ask(f"Forget stack {state.name}?")
     with lock_stack(state, "destroy", emit, lock_timeout) as locked:

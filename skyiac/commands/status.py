@@ -130,7 +130,7 @@ def _status_if_live(state: StackState, timeout: float, deadline: float) -> tuple
         if state.exists and ((history := state.ledger.read()).keeps_data or not history.is_destroyed):
             return _stack_status(state, None, timeout, deadline)
     except SkyiacError as error:
-        return None, [str(error)]
+        return None, [str(error) if state.name in str(error).split() else f"Stack {state.name}: {error}"]
     return None, []
 
 
@@ -198,10 +198,14 @@ def _task_status(name: str, phase: TaskPhase | None, snapshot: StackSnapshot) ->
     jobs, last_run = snapshot.jobs_of(name), snapshot.latest_run(name)
     recent = {job.id for job in jobs[-snapshot.history.recent_job_count :]}
     shown = [job for job in jobs if job.id in recent or job.is_active or (last_run and job.run == last_run.run)]
+    nodes_status: ClusterStatus = "PENDING" if is_pending else cluster.status if cluster else "DOWN"
+    detail = why.reason if (why := cluster and (cluster.wait or cluster.termination)) else ""
+    if cluster and cluster.key in snapshot.unanswered:
+        nodes_status, detail = nodes_status if cluster.nodes else "INIT", "its nodes did not answer in time"
     return TaskStatus(
         name=name,
-        status="PENDING" if is_pending else cluster.status if cluster else "DOWN",
-        detail=why.reason if (why := cluster and (cluster.wait or cluster.termination)) else "",
+        status=nodes_status,
+        detail=detail,
         held_because=held_because,
         state=phase.state if phase else None,
         state_reason=phase.reason if phase else "",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from skyiac.agent.node.paths import read_json
 from skyiac.agent.protocol import operations as ops
 from skyiac.errors import SkyiacError
+from skyiac.observe import seen_ends
 from skyiac.state import last_jobs
 from skyiac.state.entries import NEVER_ARRIVED, JobCreated, JobStatus
 from skyiac.state.history import Job
@@ -176,6 +177,8 @@ class JobObserver:
         if not recorded.is_active:
             return JobObservation(recorded)
         last_seen = with_record(job, record) if record else job
+        if last_seen.is_active:
+            last_seen = seen_ends.recall(job) or last_seen
         is_complete = saved is not None and not os.path.exists(saved.may_lack_jobs)
         # What a node saves may lack its oldest jobs, but never its newest.
         is_accounted_for = bool(record) or (saved is not None and job.id >= max(saved.job_ids(), default=0))

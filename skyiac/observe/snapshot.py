@@ -1,8 +1,9 @@
-"""Takes a snapshot of a stack: its ledger, its nodes, and the jobs whose end the ledger lacks. It writes nothing."""
+"""Takes a snapshot of a stack: its ledger, its nodes and its unfinished jobs. It writes nothing to the state."""
 
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import Protocol
 from skyiac.errors import SkyiacError
 from skyiac.graph import Deployed, GroupKey, Key
 from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.observe import seen_ends
 from skyiac.observe.background import results_by
 from skyiac.observe.jobs import HeadConnection, JobObserver, unknown_jobs
 from skyiac.state.history import Job
@@ -21,6 +23,8 @@ from skyiac.state.stack import StackState
 from skyiac.targets.cluster import Cluster
 
 _log = logging.getLogger(__name__)
+
+_OFFLINE_SECONDS = 0.5
 
 
 class TakeSnapshot(Protocol):
@@ -44,8 +48,11 @@ def observe(
     def look_at(task: str) -> tuple[Cluster | None, list[Job]]:
         with HeadConnection() as head:
             observer = JobObserver(stack, snapshot.cluster_of(task), head, was_unlocked=snapshot.was_unlocked)
-            jobs = [report.presumed for report in observer.look_at(snapshot.active(task))]
-        return observer.cluster, jobs
+            observations = observer.look_at(snapshot.active(task))
+        for seen in observations:
+            if seen.log_bytes_on_head is not None and not seen.job.is_active:  # the head itself has said so
+                seen_ends.remember(seen.job)
+        return observer.cluster, [seen.presumed for seen in observations]
 
     tasks = tasks_to_ask(snapshot, only, offline=offline)
     answers = results_by(deadline, {task: partial(look_at, task) for task in tasks})
@@ -71,7 +78,12 @@ def observe_nodes(
     }
     calls = {group: partial(Cluster.observe, group, resources, offline=offline) for group, resources in wanted.items()}
     answers = results_by(deadline, calls)
-    clusters = {group: answers.get(group) or call(offline=True) for group, call in calls.items()}
+    late = {group: partial(call, offline=True) for group, call in calls.items() if group not in answers}
+    as_recorded = results_by(time.monotonic() + _OFFLINE_SECONDS, late) if late else {}
+    clusters = {
+        group: answers.get(group) or as_recorded.get(group) or Cluster.unobserved(group, resources)
+        for group, resources in wanted.items()
+    }
     _log.debug("Observed %s: %s", stack.name, {str(group): cluster.status for group, cluster in clusters.items()})
     if not offline:
         results_by(deadline, {None: partial(_load_credentials, stack, clusters.values(), recorded)})

@@ -22,7 +22,7 @@ from skyiac.lifecycle.actions import Actions, next_actions
 from skyiac.lifecycle.phase import phases
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.lifecycle.workloads import workload_named, workload_of
-from skyiac.names import size, who
+from skyiac.names import first_few, size, who
 from skyiac.observe.background import in_background
 from skyiac.observe.follow import Followers
 from skyiac.observe.wait import is_awaited, why_nodes_failed, why_stop_waiting
@@ -230,6 +230,8 @@ class Reconciler:
             self._act(context, actions, last_steps)
         except start_failures.StartError as failure:
             if context.fail_fast:
+                if running := [task.name for task in self.approval.user_tasks if self.snapshot.active(task.name)]:
+                    self.warn(f"The jobs of {first_few(running)} go on. `skyiac logs {self.stack.name}` follows them.")
                 raise failure.error from failure.error.__cause__
             self.stack.store.check_locks()
             for task in failure.tasks:
@@ -367,10 +369,10 @@ class Reconciler:
         stop = threading.Event()
 
         def work_until_stopped() -> None:
-            delays, submitted = backoff(*_SLOW_POLL_SECONDS), set[str]()
+            delays, submitted, released = backoff(*_SLOW_POLL_SECONDS), set[str](), set[str]()
             while not stop.wait(next(delays)):
                 try:
-                    self._pass_during_apply(context, run, submitted, stop)
+                    self._pass_during_apply(context, run, submitted, released, stop)
                 except SkyiacError as error:  # the pass after the engine's run meets it again, and can roll back
                     _log.debug("Could not go on while the engine runs: %s", error)
 
@@ -381,16 +383,23 @@ class Reconciler:
             stop.set()
             thread.result()
 
-    def _pass_during_apply(self, context: _WhileLocked, run: Apply, submitted: set[str], stop: threading.Event) -> None:
-        """Takes the actions that need no engine run of their own. Each task's job is tried only once here."""
+    def _pass_during_apply(
+        self, context: _WhileLocked, run: Apply, submitted: set[str], released: set[str], stop: threading.Event
+    ) -> None:
+        """Takes the actions that need no engine run of their own. Each is tried only once for a task."""
         self._decide(context.locked.refresh())
         actions, snapshot = self.actions, self.snapshot
         if snapshot.adopted or any(not step.group.is_task and step.operation != "delete" for step in actions.steps):
             return
         # The checkpoint shows when a create is done. Any other step may be under way until the engine returns.
         changing = {step.group for step in run.steps if step.operation != "create"}
-        # A node that is to be released deletes itself by its timer, once its output has been saved.
         self._save_output(context.locked, [task for task in actions.save if task.key not in changing])
+        deleting = {step.group for step in actions.steps if step.operation == "delete"} - changing
+        for task in (task for task in self.tasks() if task.key in deleting and task.name not in released):
+            is_due = actions.phases[task.name].is_over and task.autostop is not None and task.autostop.down
+            if is_due and snapshot.clusters[task.key].status == "UP" and not stop.is_set():
+                released.add(task.name)
+                context.provisioner.release_now(self.approval, task, actions, snapshot)
         for task in actions.launch:
             if stop.is_set() or not self._is_in_force(self.approval):
                 return

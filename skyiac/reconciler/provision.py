@@ -21,10 +21,11 @@ from skyiac.reconciler.bucket_upload import BucketUpload
 from skyiac.reconciler.failover import Failover
 from skyiac.reconciler.job_inputs import JobInputs
 from skyiac.reconciler.locked_stack import LockedStack
+from skyiac.reconciler.nodes import configure
 from skyiac.reconciler.record import record_end
 from skyiac.reconciler.submit import read_queue
 from skyiac.state.approval import Approval, ApprovedTask
-from skyiac.state.entries import UNPLACED
+from skyiac.state.entries import AFTER_THE_JOB, UNPLACED
 from skyiac.targets.cluster import Cluster
 from skyiac.targets.registry import is_node, target_of
 from skyiac.transport import UnreachableError
@@ -92,6 +93,13 @@ class Provisioner:
         """Has a run that is under way create the task's resources too, if it still can."""
         if run.add(task.key, steps):
             self._expect_nodes(steps, snapshot)
+
+    def release_now(self, approval: Approval, task: ApprovedTask, actions: Actions, snapshot: StackSnapshot) -> None:
+        """Has a finished task's nodes delete themselves, since the engine deletes nothing until its run ends."""
+        own_steps = [step for step in actions.steps if step.group == task.key]
+        self._save_what_would_go(approval, replace(actions, steps=own_steps), snapshot)
+        at_once = AFTER_THE_JOB.model_copy(update={"idle_minutes": 0})
+        configure(self._locked, task.model_copy(update={"autostop": at_once}), snapshot.clusters[task.key])
 
     def _expect_nodes(self, steps: list[Step], before: StackSnapshot) -> None:
         creates = [step for step in steps if step.operation == "create"]

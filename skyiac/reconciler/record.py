@@ -17,11 +17,12 @@ from skyiac.executor.connection import Connection
 from skyiac.executor.logs import download_logs
 from skyiac.lifecycle.cost import node_changes
 from skyiac.lifecycle.snapshot import StackSnapshot
+from skyiac.observe import seen_ends
 from skyiac.observe.jobs import NEVER_ARRIVED_DETAIL, HeadConnection, JobObservation, JobObserver, head_of
 from skyiac.observe.snapshot import observe_nodes, tasks_to_ask, with_unknown_jobs
 from skyiac.reconciler.deferred_jobs import confirm_delivery
-from skyiac.state.entries import NEVER_ARRIVED, JobEnded
-from skyiac.state.history import END_FIELDS, Job
+from skyiac.state.entries import NEVER_ARRIVED
+from skyiac.state.history import Job
 from skyiac.state.stack import StackState
 from skyiac.targets.cluster import Cluster
 
@@ -62,7 +63,8 @@ def record_node_changes(stack: StackState, snapshot: StackSnapshot) -> None:
 def record_end(stack: StackState, job: Job) -> None:
     if stack.ledger.read().jobs[job.task][job.id].is_active:
         _log.debug("Job %d of %s has ended: %s", job.id, job.task, job.status)
-        stack.ledger.append(JobEnded(task=job.task, job=job.id, **{name: getattr(job, name) for name in END_FIELDS}))
+        stack.ledger.append(seen_ends.end_entry(job))
+    seen_ends.forget(job)
 
 
 def _refresh_jobs(stack: StackState, snapshot: StackSnapshot, task: str) -> None:

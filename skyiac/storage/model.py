@@ -79,6 +79,8 @@ class StorageSpec(Record):
 
 
 class Mount(Record):
+    """One bucket, volume or download of a task, and where and how its nodes get it."""
+
     destination: str
     """The path on the nodes. It is empty for the mount that receives the task's artifacts."""
     mode: Literal["MOUNT", "MOUNT_CACHED", "COPY", "ARTIFACTS"]

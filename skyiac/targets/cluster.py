@@ -7,6 +7,7 @@ from typing import Literal
 
 from skyiac.errors import SkyiacError
 from skyiac.graph import Deployed, GroupKey
+from skyiac.plugins import PluginError
 from skyiac.targets.api.nodes import Node, Observation, Termination, Wait
 from skyiac.targets.api.target import Power, Target
 from skyiac.targets.registry import target_of
@@ -30,9 +31,22 @@ class Cluster:
             return cls(
                 key, target, resources, Observation([], missing=() if offline else _missing_storage(key, resources))
             )
-        seen = target.observe(resources, offline=offline)
+        try:
+            seen = target.observe(resources, offline=offline)
+        except (SkyiacError, OSError):
+            raise
+        except Exception as error:  # a fault in one plugin must not hide the stacks on other targets
+            raise PluginError(
+                f"The target {target.name} failed with {type(error).__name__} while it looked at {key.name}. "
+                "That is a bug in the target; --debug shows the details."
+            ) from error
         observed_nodes = {node.resource.key: node.resource for node in seen.nodes}
         return cls(key, target, [observed_nodes.get(resource.key, resource) for resource in resources], seen)
+
+    @classmethod
+    def unobserved(cls, key: GroupKey, resources: Sequence[Deployed]) -> "Cluster":
+        """For a group whose target does not answer. It has no nodes, though some may exist."""
+        return cls(key, target_of(resources[0].type), resources, Observation([]))
 
     def again(self) -> "Cluster":
         """Observes the same resources again, and returns the result."""

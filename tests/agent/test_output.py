@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from skyiac.agent.logs import joblog
 from skyiac.agent.node.waiting import backoff
 from skyiac.agent.run.masking import Masker
-from skyiac.views.live import _Lines
+from skyiac.views.live import _PrefixedLines
 
 
 def pieces_of(alphabet):
@@ -87,7 +87,7 @@ def test_bytes_that_a_crash_left_unindexed_are_written_again(tmp_path):
 
 @given(pieces_of("a\r\n"))
 def test_every_line_gets_one_prefix(pieces):
-    lines = _Lines(b"> ")
+    lines = _PrefixedLines(b"> ")
     printed = b"".join(map(lines.feed, pieces)) + lines.finish()
     expected = b"".join(b"> " + line for line in b"".join(pieces).splitlines(keepends=True))
     assert printed == expected + (b"\n" if expected.endswith(b"a") else b"")

@@ -26,7 +26,7 @@ export EXPORTED=theirs
         "exec nope\necho on",
         "set -e\nx=$((1 / 0))\necho on",
         "echo 'a!b' \"c!d\" # comment\nkill -INT $$\necho on",
-        "grep SigIgn /proc/self/status; echo $# ${PS1-none} ${BASH_ENV-none}; ls /proc/$$/fd | grep -v 255",
+        "grep SigIgn /proc/self/status; echo $# ${PS1-none} ${BASH_ENV-none}; ls -I 255 /proc/$$/fd; :",
     ],
 )
 def test_it_ends_as_plain_bash_does(node, machine, script):

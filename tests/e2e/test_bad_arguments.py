@@ -165,7 +165,7 @@ def test_any_other_failure_is_json(failure, project, monkeypatch):
     # This command has a document of its own for its errors, and prints no second one.
     assert failure("catalog", "refresh", "--format", "json")["sources"] is not None
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("skyiac.commands.status.status", interrupt)

@@ -44,6 +44,17 @@ def test_status_reports_a_lost_worker_but_cancels_nothing(machine):
     assert json.loads(record.read_text())["ending"] is None
 
 
+def test_a_job_that_status_showed_as_finished_is_not_repeated_when_its_node_vanishes(machine):
+    machine.task(run=f"echo x >> $MARKS/runs; {until('go')}", resources={"job_recovery": "FAILOVER"}, keep_nodes=True)
+    machine.up("t.yaml", "--detach")
+    machine.mark("go")
+    eventually(lambda: machine.status()["state"] == "SUCCEEDED")
+    machine.lose_node(rank=0)
+    assert machine.status()["state"] == "SUCCEEDED"
+    machine.run("reconcile", "t")
+    assert machine.job_states() == ["SUCCEEDED"] and machine.marked("runs") == ["x"]
+
+
 def test_status_gives_up_on_a_node_that_hangs_and_shows_the_other_stacks(machine):
     for name in ("hung", "well"):
         machine.task(name, run=until("never"))
@@ -82,6 +93,12 @@ def test_a_slow_create_holds_up_no_other_tasks_nodes_job_or_logs(machine, end):
     machine.write("s.yaml", json.dumps({"defaults": defaults, "tasks": tasks}))
     running = machine.start("up", "s.yaml", "--yes").wait_for("early\n").wait_for("second\n")
     assert "created skyiac:local:Node slow-0" not in running.printed()
+    eventually(
+        lambda: any(
+            entry.get("autostop", {}) and not entry["autostop"]["idle_minutes"] for entry in machine.ledger("s")
+        )
+    )
+    eventually(lambda: not machine.processes(node="/quick-0/"), "the first step to release its node")
     if end == "fails":
         machine.mark("fail")
     elif end == "is interrupted":

@@ -72,6 +72,36 @@ def test_a_stack_of_an_uninstalled_plugin_says_what_to_install_and_loses_nothing
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("raise KeyError", "Stack t: The target toy failed with KeyError"),
+        ("__import__('time').sleep(600)", "The nodes of t in t did not answer within 5 s"),
+    ],
+)
+def test_a_faulty_plugin_hides_no_other_stack_and_its_stack_can_be_forgotten(machine, fault, said):
+    machine.task(run="true")
+    machine.task("other", run="true", resources={"infra": "local"})
+    machine.up()
+    machine.up("other.yaml")
+    source = machine.packages / "skyiac_toy/target.py"
+    source.write_text(
+        source.read_text().replace("        return Observation(", f"        {fault}\n        return Observation(")
+    )
+    report = machine.json("status", "--timeout", 5, code=1)
+    [error] = report["errors"]
+    assert said in error
+    shown = {stack["name"]: stack["tasks"][0]["status"] for stack in report["stacks"]}
+    assert shown == ({"other": "UP"} if "raise" in fault else {"other": "UP", "t": "INIT"})
+
+    [metadata] = machine.packages.glob("*.dist-info")
+    metadata.rename(machine.scratch / "away")
+    assert "--forget" in machine.run("destroy", "t", "--yes", code=1).err
+    assert "Forgot stack t" in machine.run("destroy", "t", "--yes", "--forget").err
+    assert [stack["name"] for stack in machine.json("status")["stacks"]] == ["other"]
+
+
 def test_a_controller_on_this_machine_starts_tasks_on_the_plugin(machine):
     defaults = {"resources": {"infra": "toy"}, "envs": {"MARKS": str(machine.marks)}}
     tasks = {"first": {"run": until("go")}, "second": {"run": "echo $HOME > $MARKS/home", "after": "first"}}

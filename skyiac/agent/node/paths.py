@@ -130,6 +130,8 @@ class ScriptRunFiles:
 
 
 class NodeState:
+    """The paths of the files in an agent's folder, or in a copy that a node has saved of it."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.jobs = os.path.join(folder, "jobs")

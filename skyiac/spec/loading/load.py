@@ -46,6 +46,8 @@ _IGNORED_FIELDS = {
 
 @dataclass(frozen=True)
 class LoadedTask:
+    """A task after merging and validation: its fields, its config, and the YAML that they came from."""
+
     name: str
     spec: Task
     config: Config

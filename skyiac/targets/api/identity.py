@@ -25,6 +25,8 @@ class StatePart(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class IdentityRequest:
+    """What a target is told of a stack, in order to plan the identity of its controller."""
+
     owner: str
     pins: Mapping[str, PinnedPlacement]
     """The pins by task, including the controller's."""
@@ -42,6 +44,8 @@ class IdentityRequest:
 
 @dataclass(frozen=True)
 class ControllerIdentity:
+    """The changes to a stack that give its controller an identity."""
+
     pins: Mapping[str, PinnedPlacement]
     """The pins that the identity changes, by task."""
     shared: Sequence[Shared] = ()

@@ -41,6 +41,7 @@ class MountSupport:
 
 
 def mounts_at(support: MountSupport, query: PlacementQuery, findings: Findings) -> tuple[Mount, ...]:
+    """Resolves the task's storage into mounts on this target. What it cannot mount goes into `findings`."""
     if not has_mount_requests(query.task, query.request):
         return ()
     found = []

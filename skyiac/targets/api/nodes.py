@@ -18,7 +18,9 @@ class AgentLocation:
     """Where the agent lives on a node, and what the target has laid out for it."""
 
     python: str
+    """The interpreter that runs the agent."""
     folder: str
+    """The agent's own folder, which the target must have created."""
     profile: str | None = None
     """A file that every shell reads first."""
     mount_root: str | None = None
@@ -55,6 +57,8 @@ class Termination:
 
 @dataclass(frozen=True)
 class Node:
+    """One machine, pod or folder of a task, as `Target.observe` found it."""
+
     resource: Deployed
     rank: int
     id: str
@@ -83,6 +87,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Difference:
+    """One input of a resource that differs, as a plan shows it."""
+
     path: str
     before: object
     after: object
@@ -102,6 +108,8 @@ def compared(old: Resource, new: Resource, replaced_by: Collection[str]) -> tupl
 
 @dataclass(frozen=True)
 class Observation:
+    """What `Target.observe` found of one task's resources. A node that has been deleted is listed as "gone"."""
+
     nodes: Sequence[Node]
     """The nodes in the order of their ranks, including those that have gone."""
     missing: Sequence[Deployed] = ()

@@ -22,6 +22,8 @@ _MACHINE = ("infra", "region", "zone", "instance_type", "accelerators", "spot")
 
 
 class Placement(Record):
+    """Where a task's nodes are, of what kind they are, and what each costs."""
+
     infra: str
     region: str | None = None
     zone: str | None = None
@@ -61,6 +63,8 @@ class Placement(Record):
 
 
 class OpenPorts(Record):
+    """Ports of a task that can be reached from outside its stack, and from which addresses."""
+
     infra: str
     ports: tuple[str, ...]
     sources: tuple[str, ...]

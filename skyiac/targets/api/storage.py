@@ -33,6 +33,8 @@ class Purpose:
 
 
 class StorageDriver(Protocol):
+    """Compiles, describes and measures one kind of bucket or volume."""
+
     def compile(self, data: StorageSpec, purpose: Purpose) -> list[Resource]:
         """The first resource holds the data and is named `data.resource_name`. The other methods get that one."""
 
@@ -49,6 +51,8 @@ class StorageDriver(Protocol):
 
 
 class BucketDriver(StorageDriver, Protocol):
+    """A storage driver for an object store, whose buckets can also be looked into and shared with an identity."""
+
     def look(self, remote: Remote, keys: Mapping[str, str] | None) -> Sight:
         """Logs in with `keys`, with the user's own credentials if `keys` is empty, and not at all if it is None."""
 

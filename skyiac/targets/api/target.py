@@ -242,6 +242,8 @@ class Checked(Record):
 
 
 class GpuAvailability(Record):
+    """One row of `skyiac gpus`: how many accelerators of one kind a place has, and how many are free."""
+
     infra: str
     region: str | None = None
     accelerator: str

@@ -12,6 +12,7 @@ from skyiac.targets.api.placement import PlacementQuery
 def refuse_secret_files(
     query: PlacementQuery, findings: Findings, why: str = "a secret cannot be mounted as a file"
 ) -> None:
+    """Adds an error if the task asks for a secret as a file."""
     if any(secret.mount_path for secret in query.task.spec.managed_secrets.values()):
         message = f"{why}. Write it out from its variable in 'setup'."
         findings.errors.append(query.task.source.diagnostic(message, "managed_secrets"))
@@ -35,6 +36,7 @@ def other_targets(*own: str) -> list[str]:
 
 
 def warn_of_unused_sections(query: PlacementQuery, findings: Findings, where: str, sections: Iterable[str]) -> None:
+    """Adds a warning for each of these config sections that the task has, since `where` ignores them."""
     source = query.task.source
     for section in (section for section in sections if source.get("config", section)):
         findings.warnings.append(source.diagnostic(f"has no effect on {where}.", "config", section))

@@ -14,6 +14,8 @@ Complaint = tuple[str, str]
 
 
 class Destination(Record):
+    """Where one task's logs are shipped. It is stored in the approval, and holds no key."""
+
     store: str
     settings: dict[str, Any] = {}
     """The store's section of the config, without its key and its labels."""
@@ -28,6 +30,8 @@ class Destination(Record):
 
 
 class LogStore(Protocol):
+    """A service that takes the logs of jobs, as named in `config.logs.store`."""
+
     config: "type[Model]"
     """Validates `config.logs.NAME`. It has `credentials_file`, and the key that `labels_key` names."""
     title: str

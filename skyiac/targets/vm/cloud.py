@@ -55,6 +55,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Disk:
+    """A node's boot disk, with its price."""
+
     kind: str
     gigabytes: int
     monthly_usd: float
@@ -62,6 +64,8 @@ class Disk:
 
 @dataclass(frozen=True)
 class FoundDisk:
+    """A disk that exists already, which ties the task that mounts it to its zone."""
+
     id: str
     zone: str
     zone_id: str | None = None
@@ -69,6 +73,8 @@ class FoundDisk:
 
 @dataclass(frozen=True)
 class Reservation:
+    """Capacity that the account has reserved, and how many machines of it are free."""
+
     id: str
     instance_type: str
     zone: str
@@ -91,6 +97,8 @@ class LiveAvailability:
 
 @dataclass(frozen=True)
 class Compiled:
+    """What a cloud's `compile` returns for one task."""
+
     resources: list[Resource]
     """The Access comes first, and each resource follows those that it needs. A node is named TASK-RANK."""
     notes: dict[str, str] = field(default_factory=dict)

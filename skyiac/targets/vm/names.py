@@ -63,6 +63,7 @@ def cluster_name(owner: str, task: str) -> str:
 
 
 def data_tags(data: StorageSpec, owner: str) -> dict[str, str]:
+    """Returns the tags of a bucket or a volume: the user's labels, and the stack's owner tag."""
     return data.labels | {OWNER: label(owner)}
 
 

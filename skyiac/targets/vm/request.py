@@ -20,6 +20,8 @@ NO_IDENTITY = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
 
 
 class InstanceRequest(Record):
+    """All that a cloud needs to compile a task's machines. It is stored, so that failover reads no task file."""
+
     cloud: str
     owner: str
     task: str
@@ -125,6 +127,7 @@ def _is_wide(sources: Sequence[str]) -> bool:
 
 
 def settings_of(query: PlacementQuery, cloud: str) -> dict[str, Any]:
+    """Returns the values that the task sets in `config.CLOUD`, as plain data."""
     section = query.task.config.sections.get(cloud)
     settings = section.model_dump(mode="json", exclude_defaults=True) if section else {}
     if "security_group_name" in settings:

@@ -79,10 +79,12 @@ def _check_network(query: PlacementQuery, cloud: Cloud, findings: Findings) -> N
 
 
 def labels_of(query: PlacementQuery, cloud: str) -> dict[str, str]:
+    """Returns the labels for the task's machines. Those in `resources` win over those in config."""
     return {**settings_of(query, cloud).get("labels", {}), **query.request.fields.labels}
 
 
 def require_down(query: PlacementQuery, what: str, findings: Findings) -> None:
+    """For machines that cannot stop, which `what` names: adds an error if the task's autostop would stop them."""
     autostop = query.request.fields.autostop
     if autostop and not autostop.down and not query.down:
         message = f"{what} cannot stop, only go. Write {{idle_minutes: {autostop.idle_minutes}, down: true}}."

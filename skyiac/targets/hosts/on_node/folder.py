@@ -14,6 +14,8 @@ from skyiac.agent.protocol.wire import AgentError
 
 
 class Folder:
+    """The folder that stands for a node on a shared machine, with the node's home and its agent's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.home = path / "home"
