@@ -4,7 +4,7 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from skyiac.agent.node.paths import short_path
@@ -42,6 +42,10 @@ def on_the_node(written: str) -> str:
         raise SkyiacError(f"{written} {error}") from None
 
 
+class _DeletedError(NotFoundError):
+    """The bucket or volume that held the path has been deleted."""
+
+
 class Fetch:
     """One download of the path `written`, as the user typed it, to the local path `destination`."""
 
@@ -54,8 +58,18 @@ class Fetch:
 
     def run(self, job_id: int | None, rank: int) -> Copied | None:
         """Copies from the first source that has the path. Returns None if the task has stored nothing anywhere."""
-        if job_id is None and (copied := self._from_a_mount()):
-            return copied
+        try:
+            if job_id is None and (copied := self._from_a_mount()):
+                return copied
+        except _DeletedError:
+            # A volume that went with its nodes may have held artifacts, which outlast it.
+            with suppress(NotFoundError):
+                if copied := self._from_a_job(None, rank):
+                    return copied
+            raise
+        return self._from_a_job(job_id, rank)
+
+    def _from_a_job(self, job_id: int | None, rank: int) -> Copied | None:
         jobs = self._snapshot.jobs_of(self._task)
         runs = [job for job in jobs if job.created.job_kind == "run" and job.has_started]
         job = find_job(self._stack, self._snapshot, self._task, job_id) if job_id is not None else None
@@ -160,7 +174,7 @@ class Fetch:
 
     def _require_not_deleted(self, mount: Mount, title: str) -> None:
         if mount.data and mount.data.is_own and mount.data.group not in self._snapshot.storage:
-            raise NotFoundError(f"{title[0].upper()}{title[1:]} have been deleted, with the stack's data.")
+            raise _DeletedError(f"{self._written} cannot be read, because {title} went with the stack's data.")
 
     def _copy(self, mount: Mount, top: str, path: str) -> Copied | None:
         """Copies `path`, which is relative to the folder `top` of the mount. Returns None if it does not exist.

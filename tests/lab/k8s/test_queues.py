@@ -184,7 +184,9 @@ def test_a_worker_waits_for_a_late_head_and_the_secret_goes_after_autodown(machi
     machine.mark("start")
     eventually(lambda: machine.pods()[0]["status"]["phase"] == "Running")
     eventually(lambda: {pod["status"]["phase"] for pod in machine.pods()} == {"Succeeded"}, "autodown")
-    assert machine.job_states() == ["SUCCEEDED"] and machine.get("secrets") == []
+    assert machine.job_states() == ["SUCCEEDED"] and machine.get("secrets")  # `queue` only looks
+    machine.run("reconcile", "t")
+    assert machine.get("secrets") == []
 
 
 def test_a_workdir_that_cannot_wait_is_named_and_is_sent_by_an_attached_up(machine):
