@@ -174,7 +174,7 @@ class Fetch:
 
     def _require_not_deleted(self, mount: Mount, title: str) -> None:
         if mount.data and mount.data.is_own and mount.data.group not in self._snapshot.storage:
-            raise _DeletedError(f"{self._written} cannot be read, because {title} went with the stack's data.")
+            raise _DeletedError(f"{self._written} was in {title}. The files have been deleted, with the stack's data.")
 
     def _copy(self, mount: Mount, top: str, path: str) -> Copied | None:
         """Copies `path`, which is relative to the folder `top` of the mount. Returns None if it does not exist.
