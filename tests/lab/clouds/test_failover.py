@@ -66,6 +66,7 @@ def test_another_tasks_new_machine_is_not_left_without_its_job(gcp):
     gcp.write("s.yaml", json.dumps({"defaults": {"run": "true"}, "tasks": tasks}))
     gcp.lab.no_capacity("us-west1")
     trying = gcp.start("up", "s.yaml", "--yes").wait_for("b: trying")
+    eventually(gcp.lab.instances, "a's machine")  # b's first failure can end the engine's run before a is launched
     gcp.lab.refuse_launches("invalid", "no such thing")
     assert "The new nodes of a have been removed" in trying.finish(1).err and gcp.lab.leftovers() == []
 
