@@ -1,5 +1,6 @@
 """The `skyiac` command: its list of commands, and how errors become messages and exit codes."""
 
+import copy
 import io
 import os
 import signal
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (
+_GROUPS = (
     stacks.app,
     reconcile.app,
     jobs.app,
@@ -31,8 +32,9 @@ for group in (
     review.app,
     state.app,
     files.app,
-):
-    app.add_typer(group)
+)
+for _group in _GROUPS:
+    app.add_typer(_group)
 
 
 def _print_version(context: typer.Context, asked: bool) -> None:
@@ -103,9 +105,24 @@ def _refuse_repeated_files(arguments: list[str]) -> None:
             raise SkyiacError(f"{flag} takes one file, and was given several. Join them into one.")
 
 
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """Returns the app with only the command that `arguments` start with, since each command's parser is slow to build.
+
+    For anything else, such as `--help` or a mistyped command, it returns the whole app.
+    """
+    for group in _GROUPS:
+        for command in group.registered_commands:
+            name = command.name or typer.main.get_command_name(getattr(command.callback, "__name__", ""))
+            if arguments[:1] == [name]:
+                narrowed = copy.copy(app)
+                narrowed.registered_groups, narrowed.registered_commands = [], [command]
+                return narrowed
+    return app
+
+
 def _run(arguments: list[str]) -> int:
     """Replaces Typer's runner, which exits 130 on Ctrl-C and 2 on wrong usage. Here 2 means that a plan has work."""
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(_app_for(arguments))
     if "_SKYIAC_COMPLETE" in os.environ:
         command.main(prog_name="skyiac")
     try:
