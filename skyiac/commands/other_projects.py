@@ -7,7 +7,6 @@ from contextlib import suppress
 from skyiac.errors import SkyiacError
 from skyiac.lifecycle.cost import total
 from skyiac.names import printable
-from skyiac.planning.describe_storage import storage_in
 from skyiac.record import Record
 from skyiac.state import known_states
 from skyiac.state.backend import Backend
@@ -15,6 +14,7 @@ from skyiac.state.errors import UnreadableError
 from skyiac.state.neighbours import all_stacks, title_of
 from skyiac.state.stack import StackState
 from skyiac.targets.registry import is_node
+from skyiac.targets.storage_drivers import storage_in
 
 _PARALLEL_READS = 8
 

@@ -35,7 +35,7 @@ from skyiac.planning.describe import (
     shared_plans,
     task_plan,
 )
-from skyiac.planning.describe_storage import data_plans, data_risks, storage_in
+from skyiac.planning.describe_storage import data_plans, data_risks
 from skyiac.planning.edits import FileEdit, policy_changes
 from skyiac.planning.policy import (
     Footprint,
@@ -49,6 +49,7 @@ from skyiac.planning.timers import missing_timer_warnings, with_timer
 from skyiac.plans.model import Cost, Plan, TaskPlan
 from skyiac.spec.models.policy import Policies
 from skyiac.state.approval import Approval, ApprovedTask, Intent
+from skyiac.targets.storage_drivers import storage_in
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from skyiac.graph import Graph, GroupKey
+from skyiac.graph import GroupKey
 from skyiac.lifecycle.snapshot import StackSnapshot
 from skyiac.names import first_few
 from skyiac.plans.model import Change, MountPlan, SharedPlan
 from skyiac.state.approval import ApprovedTask
 from skyiac.storage.model import Mount, StorageStatus
-from skyiac.targets.storage_drivers import storage_status_of
-
-
-def storage_in(graph: Graph) -> dict[GroupKey, StorageStatus]:
-    """Returns the status of each bucket and volume in the graph."""
-    return {group: status for group in graph if group.is_data and (status := storage_status_of(group, graph[group]))}
 
 
 def price_text(status: StorageStatus) -> str:

@@ -15,11 +15,12 @@ from skyiac.planning.describe import (
     removed_task_plan,
     shared_plans,
 )
-from skyiac.planning.describe_storage import data_plans, data_risks, kept_for_others, storage_in
+from skyiac.planning.describe_storage import data_plans, data_risks, kept_for_others
 from skyiac.planning.policy import protection_violations
 from skyiac.plans.model import Cost, Plan
 from skyiac.spec.models.policy import Policies
 from skyiac.state.approval import Intent
+from skyiac.targets.storage_drivers import storage_in
 
 
 def propose_destroy(

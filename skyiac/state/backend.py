@@ -180,3 +180,12 @@ def _open_remote_store(address: Address) -> Store:
     from skyiac.state.remote.gcs import Gcs
 
     return BucketStore(address, Gcs(address))
+
+
+def stack_keys(store: Store) -> list[str]:
+    """Returns the key of every stack that has anything stored, even just a lock."""
+    return child_keys(store, child_keys(store, ["skyiac/projects"]))
+
+
+def child_keys(store: Store, keys: list[str]) -> list[str]:
+    return [f"{key}/{name}" for key in keys for name in store.names(key)]

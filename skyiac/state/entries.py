@@ -259,4 +259,6 @@ Entry = Annotated[
     Field(discriminator="kind"),
 ]
 
-ENTRY_KINDS = frozenset(model.model_fields["kind"].default for model in get_args(get_args(Entry)[0]))
+ENTRY_KINDS: dict[str, type[Entry]] = {
+    model.model_fields["kind"].default: model for model in get_args(get_args(Entry)[0])
+}

@@ -6,10 +6,10 @@ import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
+from pydantic_core import from_json
 
 from skyiac import folders
 from skyiac.names import digest
@@ -63,9 +63,9 @@ def _version_of(raw: bytes) -> int:
         return FORMAT_VERSION
 
 
-@cache
-def _entries() -> TypeAdapter[Entry]:
-    return TypeAdapter(Entry)
+def _parse_entry(raw: bytes) -> Entry:
+    """Parses with the model of the entry's kind, because a validator for all kinds is slow to build."""
+    return ENTRY_KINDS[from_json(raw)["kind"]].model_validate_json(raw)
 
 
 class Ledger:
@@ -192,7 +192,7 @@ class Ledger:
             self._length = number
 
     def _add(self, raw: bytes) -> Entry:
-        entry = _entries().validate_json(raw)
+        entry = _parse_entry(raw)
         self._history.add(entry)
         self._last_entry = raw
         return entry

@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from skyiac.state.backend import Backend
+from skyiac.state.backend import Backend, child_keys, stack_keys
 from skyiac.state.store import Store
 from skyiac.uploads.hashes import hash_file
 
@@ -41,23 +41,14 @@ def mirror(source: Backend, destination: Backend) -> int:
     )
 
 
-def stack_keys(store: Store) -> list[str]:
-    """Returns the key of every stack that has anything stored, even just a lock."""
-    return _children(store, _children(store, ["skyiac/projects"]))
-
-
-def _children(store: Store, keys: list[str]) -> list[str]:
-    return [f"{key}/{name}" for key in keys for name in store.names(key)]
-
-
 def _objects(store: Store) -> set[str]:
     return {_LAYOUT, *(key for tree in _TREES for key in store.keys(tree) if not _NOT_PLAIN_OBJECTS.match(key))}
 
 
 def _folders(store: Store) -> set[str]:
     stacks = stack_keys(store)
-    tasks = _children(store, [f"{stack}/{kind}" for stack in stacks for kind in ("logs", "outputs")])
-    return set(filter(store.has_folder, _children(store, [*tasks, *(f"{stack}/uploads" for stack in stacks)])))
+    tasks = child_keys(store, [f"{stack}/{kind}" for stack in stacks for kind in ("logs", "outputs")])
+    return set(filter(store.has_folder, child_keys(store, [*tasks, *(f"{stack}/uploads" for stack in stacks)])))
 
 
 def _copy_folder(key: str, source_store: Store, destination_store: Store) -> bool:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from skyiac.spec.project import NO_PROJECT, Project
 from skyiac.state.approval import Approval
-from skyiac.state.backend import Backend
+from skyiac.state.backend import Backend, stack_keys
 from skyiac.state.errors import UnreadableError
-from skyiac.state.migrate import stack_keys
 from skyiac.state.stack import StackState
 from skyiac.storage.model import Mount, Remote, StorageStatus
 

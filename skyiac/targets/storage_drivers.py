@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from skyiac.graph import GroupKey, Resource
+from skyiac.graph import Graph, GroupKey, Resource
 from skyiac.plugins import PluginError, descriptor_of, descriptors, load_part
 from skyiac.storage.model import StorageStatus
 from skyiac.targets.api.storage import ArtifactStoreDriver, BucketDriver, StorageDriver
@@ -55,3 +55,8 @@ def storage_status_of(group: GroupKey, resources: Sequence[Resource]) -> Storage
         return None
     facts = {"kind": group.kind, "store": store_of(group), "persistent": core.protect}
     return driver_for(store_of(group)).status_of(core).model_copy(update=facts)
+
+
+def storage_in(graph: Graph) -> dict[GroupKey, StorageStatus]:
+    """Returns the status of each bucket and volume in the graph."""
+    return {group: status for group in graph if group.is_data and (status := storage_status_of(group, graph[group]))}
