@@ -31,7 +31,9 @@ export EXPORTED=theirs
 )
 def test_it_ends_as_plain_bash_does(node, machine, script):
     (machine.home / ".bashrc").write_text(BASHRC)
-    plain = subprocess.run(["bash", machine.write("plain.sh", script)], capture_output=True, text=True, check=False)
+    # A test run in the background or under nohup ignores these signals, and the agent does not pass that on.
+    bash = ["env", "--default-signal=INT,QUIT,HUP,TERM", "bash", machine.write("plain.sh", script)]
+    plain = subprocess.run(bash, capture_output=True, text=True, check=False)
     job = node.run(run=script)
     assert job["exit_code"] == (plain.returncode if plain.returncode >= 0 else 128 - plain.returncode)
     assert [line for line in job["output"].splitlines() if ".sh: line" not in line] == plain.stdout.splitlines()
