@@ -56,7 +56,7 @@ class S3(Pausable, servers.S3):
             self.client("s3").put_object(Bucket=bucket, Key=key, Body=text.encode())
 
     def buckets(self):
-        return [one["Name"] for one in self.client("s3").list_buckets()["BucketDriver"]]
+        return [one["Name"] for one in self.client("s3").list_buckets()["Buckets"]]
 
     def objects(self, bucket):
         s3 = self.client("s3")
