@@ -11,6 +11,7 @@ import pytest
 import skyiac
 from skyiac.state.entries import Approved
 from skyiac.state.errors import LockLostError, StateError
+from skyiac.state.ledger_snapshot import INTERVAL
 from skyiac.state.remote import lock
 from skyiac.state.remote.lock import Process
 from skyiac.state.remote.packed import PART_BYTES
@@ -72,13 +73,15 @@ def test_a_write_whose_answer_is_lost_counts_once(export, open_backend):
 
 
 @pytest.mark.parametrize("kind", ["s3"])
-def test_a_ledger_that_was_seen_before_takes_three_requests_however_long(server, open_backend):
+@pytest.mark.parametrize(("length", "requests"), [(30, 4), (INTERVAL + 30, 5)])
+def test_a_ledger_that_was_seen_before_takes_a_fixed_number_of_requests(server, open_backend, length, requests):
+    """They are for the move marker, the snapshot, its last entry if there is one, the listing and the next entry."""
     ledger = stack_in(open_backend()).ledger
-    for serial in range(1, 31):
+    for serial in range(1, length + 1):
         ledger.append(Approved(serial=serial))
     stack_in(open_backend()).ledger.read()
     server.requests_by("member")
-    assert stack_in(open_backend()).ledger.read().serial == 30 and server.requests_by("member") == 3
+    assert stack_in(open_backend()).ledger.read().serial == length and server.requests_by("member") == requests
 
 
 @pytest.mark.parametrize("kind", ["gs"])
