@@ -238,7 +238,7 @@ class OutputSaved(_Entry):
     problem: str | None = None
 
 
-Entry = Annotated[
+Entry = (
     Approved
     | DestroyRequested
     | Destroyed
@@ -255,10 +255,7 @@ Entry = Annotated[
     | JobCreated
     | CancelRequested
     | JobEnded
-    | OutputSaved,
-    Field(discriminator="kind"),
-]
+    | OutputSaved
+)
 
-ENTRY_KINDS: dict[str, type[Entry]] = {
-    model.model_fields["kind"].default: model for model in get_args(get_args(Entry)[0])
-}
+ENTRY_KINDS: dict[str, type[Entry]] = {model.model_fields["kind"].default: model for model in get_args(Entry)}
